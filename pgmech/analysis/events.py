@@ -1,0 +1,106 @@
+"""Retreats and endpoint classes of one block-accuracy curve (Secs. 3.3, 4.2 and A.2).
+
+Everything here is an index into the curve, which has one value for each evaluation.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pgmech.errors import UsageError
+
+CLASSES = ("never", "stable", "retreat", "recovery", "neither")
+ENDPOINT_ONLY_CLASSES = ("retreat", "stable", "other")
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """A curve is high at or above `reach`, and low below `fall`."""
+
+    reach: float = 0.8
+    fall: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fall <= self.reach <= 1:
+            raise UsageError(f"Thresholds need 0 < --fall <= --reach <= 1, not {self.fall} and {self.reach}.")
+
+
+PAPER_THRESHOLDS = Thresholds()
+
+
+@dataclass(frozen=True)
+class Retreat:
+    """One fall from high to low. The next can only begin after a recovery."""
+
+    reach: int  # The first reach, or the recovery from the retreat before.
+    peak: int  # The best point from `reach` to `retreat`; the earliest on ties.
+    last_high: int
+    retreat: int  # The first low point.
+    trough: int  # The worst point before recovery; the earliest on ties.
+    recovery: int | None  # The first high point afterwards; None if the curve ends first.
+    stable: tuple[int, int] | None = None  # Start and end of the matched stable interval, if there is one.
+
+
+def first_reach(accuracy: ArrayLike, thresholds: Thresholds = PAPER_THRESHOLDS) -> int | None:
+    high = np.flatnonzero(np.asarray(accuracy) >= thresholds.reach)
+    return int(high[0]) if len(high) else None
+
+
+def find_retreats(
+    accuracy: ArrayLike, thresholds: Thresholds = PAPER_THRESHOLDS, *, times: ArrayLike | None = None
+) -> list[Retreat]:
+    """Every retreat, in order. `times` are the evaluations' updates, needed where they are uneven.
+
+    The stable interval is high throughout, lasts exactly as long as the fall from last-high to retreat, and
+    shares no point with any retreat's fall. The nearest one is taken, the earlier on ties.
+    """
+    curve = np.asarray(accuracy, np.float64)
+    high, low = curve >= thresholds.reach, curve < thresholds.fall
+    retreats: list[Retreat] = []
+    reach = first_reach(curve, thresholds)
+    while reach is not None and low[reach:].any():
+        fall = reach + int(low[reach:].argmax())
+        recovery = fall + int(high[fall:].argmax()) if high[fall:].any() else None
+        peak = reach + int(curve[reach:fall].argmax())
+        last_high = int(np.flatnonzero(high[:fall])[-1])
+        trough = fall + int(curve[fall:recovery].argmin())
+        retreats.append(Retreat(reach, peak, last_high, fall, trough, recovery))
+        reach = recovery
+
+    clock = np.arange(len(curve)) if times is None else np.asarray(times)
+    calm = high.copy()
+    calm[[event.last_high for event in retreats]] = False
+    breaks = np.concatenate([[0], np.cumsum(~calm)])
+
+    def stable_interval(event: Retreat) -> tuple[int, int] | None:
+        lag = clock[event.retreat] - clock[event.last_high]
+        ends = np.minimum(np.searchsorted(clock, clock + lag), len(curve) - 1)
+        starts = np.flatnonzero((clock[ends] == clock + lag) & (breaks[ends + 1] == breaks[:-1]))
+        if not len(starts):
+            return None
+        start = int(starts[np.abs(clock[starts] - clock[event.last_high]).argmin()])
+        return start, int(ends[start])
+
+    return [replace(event, stable=stable_interval(event)) for event in retreats]
+
+
+def endpoint_class(accuracy: ArrayLike, thresholds: Thresholds = PAPER_THRESHOLDS) -> str:
+    """The class of Table C1 at the curve's last point; cut the curve to observe earlier."""
+    curve = np.asarray(accuracy, np.float64)
+    reach = first_reach(curve, thresholds)
+    if reach is None:
+        return "never"
+    if curve[reach:].min() >= thresholds.fall:
+        return "stable"
+    if curve[-1] < thresholds.fall:
+        return "retreat"
+    return "recovery" if curve[-1] >= thresholds.reach else "neither"
+
+
+def endpoint_only_class(accuracy: ArrayLike, thresholds: Thresholds = PAPER_THRESHOLDS) -> str:
+    """App. A.2's class, in which `stable` means ending strictly above the upper threshold."""
+    curve = np.asarray(accuracy, np.float64)
+    if endpoint_class(curve, thresholds) == "retreat":
+        return "retreat"
+    return "stable" if curve[-1] > thresholds.reach else "other"

@@ -1,0 +1,39 @@
+"""The convolutional control of Sec. 2.3."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pgmech.models.network import Network, initialize_affine
+from pgmech.spec import Spec
+from pgmech.task import CHANNELS
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(width, width, 3, padding=1)
+        self.norm = nn.GroupNorm(1, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + F.gelu(self.norm(self.conv(hidden.mT))).mT
+
+
+class CNN(Network):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.stem = nn.Conv1d(CHANNELS, spec.width, 3, padding=1)
+        self.blocks = nn.ModuleList(Block(spec.width) for _ in range(spec.depth))
+        self.head = nn.Conv1d(spec.width, 1, 1)
+
+    def initialize(self, generator: torch.Generator) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv1d):
+                initialize_affine(layer, generator)
+
+    def embed(self, encoded: Tensor) -> Tensor:
+        return F.gelu(self.stem(encoded.mT)).mT
+
+    def readout(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.head(hidden.mT)
+        return logits.squeeze(1)
