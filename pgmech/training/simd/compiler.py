@@ -1,0 +1,114 @@
+"""Compile the kernel once, and keep it in Numba's cache in a folder that can be written."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numba
+import platformdirs
+from numba.core import config, event, types
+
+from pgmech.spec import Spec
+from pgmech.training.simd import network
+from pgmech.training.simd.layout import layout_of
+
+_SOURCE = Path(__file__).parent
+_lock = threading.Lock()
+
+
+def _candidates() -> Iterator[Path]:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        yield Path(chosen)
+    yield _SOURCE / "__pycache__"
+    yield platformdirs.user_cache_path("pgmech")
+    # Cached code gets run, so in a shared place the folder must be ours alone.
+    with contextlib.suppress(OSError):
+        private = Path(tempfile.gettempdir(), f"pgmech-{os.getuid()}")
+        private.mkdir(mode=0o700, exist_ok=True)
+        status = private.lstat()
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077:
+            yield private
+
+
+def cache_folder() -> Path | None:
+    """Named after the sources, because Numba notices an edit only to the file of the function it caches."""
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCE.glob("*.py")))
+    name = f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-numba-{numba.__version__}"
+    for parent in _candidates():
+        with contextlib.suppress(OSError):
+            (parent / name).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=parent / name).close()
+            return parent / name
+    return None
+
+
+class _Announcer(event.Listener):
+    """Numba reports a compilation only when its cache has nothing to offer."""
+
+    announced = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.announced:
+            logging.getLogger("pgmech").info(
+                "Compiling the simd engine for this processor. This happens once."
+            )
+        self.announced = True
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+def _signatures() -> dict[Any, tuple[Any, ...]]:
+    layout, flat = numba.typeof(layout_of(Spec())), types.float32[::1]
+    encoded, targets = (types.Array(types.float32, axes, "C", readonly=True) for axes in (3, 2))
+    return {
+        network.forward: (layout, flat, encoded, flat, types.boolean),
+        network.backward: (layout, flat, encoded, targets, flat, flat),
+        network.fold_norms: (layout, flat, flat),
+        network.fold_norms_back: (layout, flat, flat),
+    }
+
+
+def _compile(folder: Path | None) -> None:
+    with event.install_listener("numba:compile", _Announcer()):
+        for function, signature in _signatures().items():
+            if folder:
+                usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+                try:
+                    function.enable_caching()
+                finally:
+                    config.CACHE_DIR = usual
+            function.compile(signature)
+    for function in _signatures():
+        function.disable_compile()
+
+
+@functools.cache
+def _load() -> None:
+    folder = cache_folder()
+    if folder is None:
+        _compile(None)
+        return
+    with filelock.FileLock(folder / "lock"):
+        try:
+            _compile(folder)
+        except Exception:  # A damaged cache fails in many ways. Any other fault will come up again.
+            for cached in folder.glob("*/"):
+                shutil.rmtree(cached, ignore_errors=True)
+            _compile(folder)
+
+
+def load() -> None:
+    """Make the entries of `network` ready to call."""
+    with _lock:
+        _load()

@@ -1,0 +1,149 @@
+"""The kernel as Python sees it: checks its arguments, cuts a batch into tiles, and shares them among threads."""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.errors import UsageError
+from pgmech.spec import Spec, checked_integer
+from pgmech.task import CHANNELS
+from pgmech.training.simd.layout import LANES, layout_of, packed_places
+from pgmech.training.simd.support import unsupported
+
+Floats = NDArray[np.float32]
+
+MAX_THREADS = 1024
+# Tiles whose gradients are held at once. They are added in order, so this has no effect on the bits.
+_ROUND = 8
+
+
+def prepare(spec: Spec) -> None:
+    """Compile the kernel or load it from the cache. One compiled kernel serves every supported spec."""
+    if reason := unsupported(spec):
+        raise UsageError(f"The simd engine can't run this: {reason}. Use --engine torch.")
+    from pgmech.training.simd import compiler  # Numba is a slow import.
+
+    compiler.load()
+
+
+def _aligned(vectors: int) -> Floats:
+    """Zeroed vectors, each in a cache line of its own."""
+    raw = np.zeros((vectors + 1) * LANES, np.float32)
+    return raw[-raw.ctypes.data // 4 % LANES :][: vectors * LANES]
+
+
+def _check(name: str, array: Any, shape: tuple[int, ...], dtype: Any = None) -> None:
+    if not isinstance(array, np.ndarray) or array.shape != shape or dtype not in (None, array.dtype.type):
+        wanted = "an array" if dtype is None else f"a {dtype.__name__} array"
+        given = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
+        raise UsageError(f"The {name} must be {wanted} of shape {shape}, not {given}.")
+
+
+class Kernel:
+    """The spec's Transformer as a function of its flat weights. `threads` has no effect on the bits."""
+
+    def __init__(self, spec: Spec, threads: int = 1) -> None:
+        threads = checked_integer("threads", threads, 1, MAX_THREADS)
+        prepare(spec)
+        from pgmech.training.simd import network
+
+        self._network = network
+        self._layout = sizes, weights, tape, scratch = layout_of(spec)
+        self._places = packed_places(spec)
+        self._packed, self._folded, self._sum = (_aligned(weights.size) for _ in range(3))
+        self._parts = [_aligned(weights.size) for _ in range(max(_ROUND, threads))]
+        self._memories = [_aligned(scratch.size + sizes.depth * tape.size) for _ in range(threads)]
+        self._helpers = ThreadPoolExecutor(threads, "pgmech-simd")
+        self._lock = threading.Lock()
+
+    def logits(self, weights: Floats, encoded: Floats) -> Floats:
+        """`[input, position]`, from `encoded[input, position, channel]`."""
+        encoded = self._checked(weights, encoded)
+        length, start = self._layout.sizes.length, self._layout.scratch.logits * LANES
+        logits = np.full((len(encoded), length), np.nan, np.float32)
+
+        def run(first: int, memory: Floats) -> None:
+            tile = encoded[first : first + LANES]
+            self._network.forward(self._layout, self._folded, tile, memory, False)
+            logits[first : first + LANES] = (
+                memory[start : start + length * LANES].reshape(length, LANES).T[: len(tile)]
+            )
+
+        if np.isfinite(weights).all():
+            with self._lock:
+                self._pack(weights)
+                self._share(run, range(0, len(encoded), LANES))
+        return logits
+
+    def gradient(self, weights: Floats, encoded: Floats, targets: NDArray[Any]) -> tuple[float, Floats]:
+        """The mean binary cross-entropy over inputs and positions, and its gradient."""
+        encoded = self._checked(weights, encoded)
+        _check("targets", targets, encoded.shape[:2])
+        if not len(encoded):
+            raise UsageError("A gradient needs at least one input.")
+        if not np.isfinite(weights).all():
+            return math.nan, np.full_like(weights, np.nan)
+        loss, step = 0.0, len(self._parts) * LANES
+        with self._lock, np.errstate(all="ignore"):
+            self._pack(weights)
+            self._sum[:] = 0
+            for first in range(0, len(encoded), step):
+                bits = np.require(targets[first : first + step], np.float32, "CA")
+                losses = [0.0] * -(-len(bits) // LANES)
+                self._share(
+                    partial(self._tile_gradient, encoded[first : first + step], bits, losses),
+                    range(len(losses)),
+                )
+                for tile_loss, part in zip(losses, self._parts, strict=False):
+                    loss += tile_loss
+                    self._sum += part
+            self._network.fold_norms_back(self._layout, self._packed, self._sum)
+            return loss / targets.size, self._sum.take(self._places) / np.float32(targets.size)
+
+    def _tile_gradient(
+        self, encoded: Floats, targets: Floats, losses: list[float], tile: int, memory: Floats
+    ) -> None:
+        rows = slice(tile * LANES, (tile + 1) * LANES)
+        self._network.forward(self._layout, self._folded, encoded[rows], memory, True)
+        losses[tile] = self._network.backward(
+            self._layout, self._folded, encoded[rows], targets[rows], memory, self._parts[tile]
+        )
+
+    def _checked(self, weights: Floats, encoded: Floats) -> Floats:
+        _check("weights", weights, self._places.shape, np.float32)
+        _check(
+            "encoded inputs",
+            encoded,
+            (*np.shape(encoded)[:1], self._layout.sizes.length, CHANNELS),
+            np.float32,
+        )
+        return np.require(encoded, np.float32, "CA")
+
+    def _pack(self, weights: Floats) -> None:
+        self._packed[self._places] = weights
+        self._folded[:] = self._packed
+        self._network.fold_norms(self._layout, self._packed, self._folded)
+
+    def _share(self, run: Callable[[int, Floats], None], tiles: range) -> None:
+        """Each thread takes the next tile when it is free, so none waits for a helper that found no core."""
+        waiting = iter(tiles)
+
+        def work(memory: Floats) -> None:
+            for tile in waiting:
+                run(tile, memory)
+
+        helpers = [self._helpers.submit(work, memory) for memory in self._memories[1 : len(tiles)]]
+        try:
+            work(self._memories[0])
+        finally:
+            for _ in waiting:  # After an interruption, leave the helpers nothing more to do.
+                pass
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
