@@ -1,0 +1,40 @@
+"""How far a checkpoint is from stationary (App. A.1)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmech.models import flat_weights
+from pgmech.probes.kinds import GradientSettings
+from pgmech.probes.layers import layer_norms, layer_slices
+from pgmech.probes.objective import Objective
+from pgmech.probes.result import Result
+from pgmech.probes.subject import Subject
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gradient(Result):
+    SCALARS = ("loss", "grad_norm")
+    TABLES = (("layer", "layer_size", "layer_weight_norm", "layer_grad_norm"),)
+
+    loss: float
+    grad_norm: float
+    layer: list[str]
+    layer_size: list[int]
+    layer_weight_norm: list[float]
+    layer_grad_norm: list[float]
+
+
+def gradient(subject: Subject, settings: GradientSettings | None = None) -> Gradient:
+    """The loss of Eq. 33 and the Euclidean norm of its gradient."""
+    objective, model = Objective(subject), subject.model
+    layers = layer_slices(model)
+    return Gradient(
+        n_inputs=len(subject.inputs),
+        loss=objective.loss,
+        grad_norm=float(np.linalg.norm(objective.gradient)),
+        layer=list(layers),
+        layer_size=[part.stop - part.start for part in layers.values()],
+        layer_weight_norm=layer_norms(model, flat_weights(model)),
+        layer_grad_norm=layer_norms(model, objective.gradient),
+    )

@@ -1,0 +1,120 @@
+"""The ends of the Hessian's spectrum (Eq. 35), the layers they live in, and its trace."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pgmech.errors import UsageError
+from pgmech.models import Network
+from pgmech.probes.kinds import HessianSettings
+from pgmech.probes.layers import layer_norms, layer_slices, layer_sums
+from pgmech.probes.objective import Objective, Vector
+from pgmech.probes.result import Result
+from pgmech.probes.spectrum import NOT_CONVERGED, Eigenpair, Solver
+from pgmech.probes.subject import Subject
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hessian(Result):
+    """A `_residual` bounds the distance from its value to a true eigenvalue."""
+
+    SCALARS = ("loss", "grad_norm", "lambda_min", "lambda_max", "trace")
+    TABLES = (
+        ("rank", "top_eigenvalues", "top_residuals"),
+        ("layer", "layer_grad_norm", "layer_share_min", "layer_share_max", "layer_trace", "layer_trace_se"),
+    )
+
+    loss: float
+    grad_norm: float
+    lambda_min: float | None
+    lambda_min_residual: float | None
+    lambda_max: float | None
+    lambda_max_residual: float | None
+    trace: float | None
+    trace_se: float | None
+    converged: bool
+    n_products: int
+    rank: list[int]
+    top_eigenvalues: list[float]
+    top_residuals: list[float]
+    layer: list[str]
+    layer_grad_norm: list[float]
+    layer_share_min: list[float] | None  # Of the eigenvector's squared norm.
+    layer_share_max: list[float] | None
+    layer_trace: list[float] | None
+    layer_trace_se: list[float] | None
+
+
+def hessian(subject: Subject, settings: HessianSettings | None = None) -> Hessian:
+    settings = settings or HessianSettings()
+    if settings.trace == 1:
+        raise UsageError("--trace needs at least 2 vectors, to give an error.")
+    if settings.precision == "float64":
+        subject = replace(subject)
+        subject.model.double()
+    objective, model = Objective(subject, keep_graphs=True), subject.model
+    if settings.top >= objective.size - 1:
+        raise UsageError(f"--top must be below {objective.size - 1} for a model of {objective.size} weights.")
+    solver = Solver(objective.product, objective.size, settings.tol, settings.restarts, settings.seed)
+    top, bottom = _ends(solver, settings.top)
+    pairs = top + bottom
+    traces = _trace_samples(solver, model, pairs, settings.trace) if settings.trace else None
+
+    undefined = {
+        name: NOT_CONVERGED for name, end in [("lambda_min", bottom), ("lambda_max", top)] if not end
+    }
+    if traces is None:
+        undefined["trace"] = "not asked for; --trace 30 estimates it"
+    loose = not all(pair.converged for pair in pairs)
+    return Hessian(
+        n_inputs=len(subject.inputs),
+        loss=objective.loss,
+        grad_norm=float(np.linalg.norm(objective.gradient)),
+        lambda_min=bottom[0].value if bottom else None,
+        lambda_min_residual=bottom[0].residual if bottom else None,
+        lambda_max=top[0].value if top else None,
+        lambda_max_residual=top[0].residual if top else None,
+        trace=None if traces is None else float(traces.sum(1).mean()),
+        trace_se=None if traces is None else float(traces.sum(1).std(ddof=1) / len(traces) ** 0.5),
+        converged=bool(top and bottom) and not loose,
+        n_products=solver.n_products,
+        rank=list(range(1, len(top) + 1)),
+        top_eigenvalues=[pair.value for pair in top],
+        top_residuals=[pair.residual for pair in top],
+        layer=list(layer_slices(model)),
+        layer_grad_norm=layer_norms(model, objective.gradient),
+        layer_share_min=layer_sums(model, bottom[0].vector ** 2) if bottom else None,
+        layer_share_max=layer_sums(model, top[0].vector ** 2) if top else None,
+        layer_trace=None if traces is None else traces.mean(0).tolist(),
+        layer_trace_se=None if traces is None else (traces.std(0, ddof=1) / len(traces) ** 0.5).tolist(),
+        undefined=undefined,
+        notes=["A residual exceeds --tol. Raise it, or use --precision float64."] if loose else [],
+    )
+
+
+def _ends(solver: Solver, count: int) -> tuple[list[Eigenpair], list[Eigenpair]]:
+    """The `count` largest pairs and the smallest one; a list is empty where ARPACK fails."""
+    if count > 2:
+        return solver.solve(count, "LA"), solver.solve(1, "SA")
+    # One Krylov space serves both ends. Asked for three, ARPACK takes two from the top.
+    if both := solver.solve(count + 1, "BE"):
+        return both[:-1], both[-1:]
+    # The hard end is the lower one, where a minimum has a cluster of eigenvalues near zero.
+    return solver.solve(count, "LA"), []
+
+
+def _trace_samples(solver: Solver, model: Network, known: list[Eigenpair], count: int) -> Vector:
+    """Hutchinson's estimates `[sample, layer]` of the trace.
+
+    The known pairs cause most of the variance, so their part is taken out of each sample and added back
+    exactly. That is unbiased however accurate they are.
+    """
+    generator = np.random.default_rng([solver.seed, 1])
+    samples = []
+    for _ in range(count):
+        signs = generator.choice([-1.0, 1.0], solver.size)
+        diagonal = signs * solver.product(signs)
+        for pair in known:
+            diagonal += pair.value * pair.vector * (pair.vector - signs * (signs @ pair.vector))
+        samples.append(layer_sums(model, diagonal))
+    return np.array(samples)

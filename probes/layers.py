@@ -1,0 +1,38 @@
+"""The flat weight vector, grouped by layer: `embed`, `blocks.0.attn`, `blocks.0.ffn`, ..., `readout`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.models import Network
+
+
+def layer_slices(model: Network) -> dict[str, slice]:
+    """Each layer's part of the flat vector, in order. A norm belongs to the sublayer that it feeds."""
+    slices: dict[str, slice] = {}
+    start = 0
+    for name, parameter in model.named_parameters():
+        if name.startswith("blocks."):
+            _, index, part, *_ = name.split(".")
+            part = part.removeprefix("norm_")
+            layer = f"blocks.{index}.{part}" if part in ("attn", "ffn") else f"blocks.{index}"
+        else:
+            layer = "readout" if any(seen.startswith("blocks.") for seen in slices) else "embed"
+        stop = start + parameter.numel()
+        slices[layer] = slice(slices[layer].start if layer in slices else start, stop)
+        start = stop
+    return slices
+
+
+def layer_sums(model: Network, vector: NDArray[Any]) -> list[float]:
+    return [float(vector[part].sum(dtype=np.float64)) for part in layer_slices(model).values()]
+
+
+def layer_norms(model: Network, vector: NDArray[Any]) -> list[float]:
+    return [total**0.5 for total in layer_sums(model, np.square(vector, dtype=np.float64))]
+
+
+def stage_names(model: Network) -> list[str]:
+    """The points at which the hidden state can be read: after the embedding and after each block."""
+    return ["embed", *(f"blocks.{index}" for index in range(len(model.blocks)))]

@@ -1,0 +1,28 @@
+"""What every probe's result offers to the store, the tables and `contrast`."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Fields hold plain numbers, text and lists, so a result goes to JSON and comes back equal."""
+
+    # The single numbers that sum a result up: these are logged as metrics, and contrasted.
+    SCALARS: ClassVar[tuple[str, ...]]
+    # Lists by position that `contrast` averages at the peak and at the retreat.
+    PROFILES: ClassVar[tuple[str, ...]] = ()
+    # Lists to print side by side. The first of each group labels the rows.
+    TABLES: ClassVar[tuple[tuple[str, ...], ...]] = ()
+
+    n_inputs: int
+    undefined: dict[str, str] = field(default_factory=dict)  # Why a field is None, or holds a None.
+    notes: list[str] = field(default_factory=list)  # What a reader must know before using the numbers.
+
+    def scalars(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in self.SCALARS}
+
+
+def late_positions(length: int) -> slice:
+    """The second half of the positions: Fig. A1's j ≥ 6 at L = 12."""
+    return slice((length + 1) // 2, length)

@@ -1,0 +1,61 @@
+"""Extreme eigenpairs of a symmetric operator by ARPACK, each checked with a fresh product."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+
+from pgmech.probes.objective import Vector
+
+NOT_CONVERGED = "ARPACK did not converge; raise --restarts or --tol"
+
+
+@dataclass(frozen=True)
+class Eigenpair:
+    """Some true eigenvalue lies within `residual`, which is ‖Av − λv‖, of `value`."""
+
+    value: float
+    vector: Vector
+    residual: float
+    converged: bool
+
+
+@dataclass
+class Solver:
+    operator: Callable[[Vector], Vector]
+    size: int
+    tol: float
+    restarts: int
+    seed: int
+    n_products: int = 0
+
+    def product(self, vector: Vector) -> Vector:
+        self.n_products += 1
+        return self.operator(vector)
+
+    def solve(self, count: int, which: str, basis: int = 20) -> list[Eigenpair]:
+        """`count` pairs in descending order, or none if ARPACK fails. `which` is as for `eigsh`.
+
+        ARPACK first tests for convergence after `basis` products.
+        """
+        generator = np.random.default_rng(self.seed)
+        try:
+            _, vectors = eigsh(
+                LinearOperator((self.size, self.size), self.product, dtype=np.float64),
+                k=count,
+                which=which,
+                v0=generator.standard_normal(self.size),
+                ncv=min(self.size, max(basis, 2 * count + 1)),
+                tol=0.9 * self.tol,  # Its own estimate of a residual leaves out the products' rounding.
+                maxiter=self.restarts,
+            )
+        except ArpackError:
+            return []
+        return sorted(map(self._checked, vectors.T), key=lambda pair: -pair.value)
+
+    def _checked(self, vector: Vector) -> Eigenpair:
+        image = self.product(vector)
+        value = float(vector @ image)  # The Rayleigh quotient of Eq. 35.
+        residual = float(np.linalg.norm(image - value * vector))
+        return Eigenpair(value, vector, residual, residual <= self.tol * abs(value))
