@@ -40,10 +40,21 @@ def test_overlaps_equal_brute_force(count):
     assert result.chi_sg == pytest.approx(spins.var(0, ddof=1).mean(), abs=1e-14)
 
 
+def test_jackknife_errors_equal_deleting_each_replica():
+    spins, truth = random_spins(1, 6)
+    result = overlaps(spins, truth)
+    deleted = [overlaps(np.delete(spins, r, 0), truth) for r in range(6)]
+    for name in OBSERVABLES:
+        field = f"{name}_jackknife_se" if name in ("q_cross", "chi_sg") else f"{name}_se"
+        assert getattr(result, field) == pytest.approx(5**0.5 * np.std([getattr(d, name) for d in deleted]))
+        by_position = 5**0.5 * np.std([getattr(d.by_position, name) for d in deleted], axis=0)
+        np.testing.assert_allclose(getattr(result.by_position, field), by_position)
+
+
 def test_too_few_replicas_give_none_with_a_reason():
     one, two = overlaps(*random_spins(0, 1)), overlaps(*random_spins(0, 2))
-    assert set(one.undefined) == {"q_cross", "chi_sg", *(f"{name}_se" for name in OBSERVABLES)}
-    assert set(two.undefined) == {"q_cross_se", "chi_sg_se"}
+    assert set(two.undefined) == {"q_cross_se", "chi_sg_se", "q_cross_jackknife_se", "chi_sg_jackknife_se"}
+    assert set(one.undefined) == {"q_cross", "chi_sg", "m_se", "q_self_se", "delta_n_se", *two.undefined}
     for result in (one, two):
         for name in result.undefined:
             assert getattr(result, name) is None

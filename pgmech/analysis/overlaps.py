@@ -1,4 +1,4 @@
-"""The overlaps of Sec. 2.1 and their two gaps, with the standard errors of Fig. 6."""
+"""The overlaps of Sec. 2.1 and their two gaps, with the standard errors of Figs. 5 and 6."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -28,6 +28,10 @@ class Observables(Generic[T]):
     delta_n_se: T | None
     chi_sg: T | None
     chi_sg_se: T | None
+    # Fig. 5's delete-one errors. Those of the other three equal Fig. 6's.
+    q_cross_jackknife_se: T | None
+    chi_sg_jackknife_se: T | None
+    undefined: dict[str, str]  # Why each field that is None is so.
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,6 @@ class Overlaps(Observables[float]):
     by_position: Observables[Array]
     n_replicas: int
     n_inputs: int
-    undefined: dict[str, str]  # Why each field that is None is so.
 
 
 def overlaps(spins: ArrayLike, truth: ArrayLike) -> Overlaps:
@@ -54,32 +57,41 @@ def overlaps(spins: ArrayLike, truth: ArrayLike) -> Overlaps:
     with_all = np.einsum("rbj,bj->rj", spins, spins.sum(0)) / n_inputs
     q_others = (with_all - q_self) / max(count - 1, 1)
 
-    # Each observable's terms to average, the terms whose spread gives its error, and the replicas it needs.
-    terms = {
-        "m": (m, m, 1),
-        "q_self": (q_self, q_self, 1),
-        "q_cross": (q_others, 2 * q_others, 2),
-        "delta_n": (q_self - m, q_self - m, 1),
-        "chi_sg": (q_self - q_others, q_self - 2 * q_others, 2),
+    # Each field is the mean, or the error of the mean, of some terms, and needs so many replicas.
+    means = {
+        "m": (m, 1),
+        "q_self": (q_self, 1),
+        "q_cross": (q_others, 2),
+        "delta_n": (q_self - m, 1),
+        "chi_sg": (q_self - q_others, 2),
+    }
+    # Deleting a replica moves q_cross by 2/(R − 2) of its deviation, and a plain mean by 1/(R − 1).
+    deletion = 2 * (count - 1) / max(count - 2, 1)
+    errors = {
+        "m_se": (m, 2),
+        "q_self_se": (q_self, 2),
+        "q_cross_se": (2 * q_others, 3),
+        "delta_n_se": (q_self - m, 2),
+        "chi_sg_se": (q_self - 2 * q_others, 3),
+        "q_cross_jackknife_se": (deletion * q_others, 3),
+        "chi_sg_jackknife_se": (q_self - deletion * q_others, 3),
     }
     overall, by_position, undefined = {}, {}, {}
-    for name, (values, spread, needed) in terms.items():
-        if count >= needed:
+    for name, (terms, needed) in (means | errors).items():
+        if count < needed:
+            undefined[name] = f"needs at least {needed} replicas"
+        elif name in means:
             # χ_SG is a variance (Eq. 13), which rounding must not make negative.
-            by_position[name] = np.maximum(values.mean(0), 0 if name == "chi_sg" else -np.inf)
+            by_position[name] = np.maximum(terms.mean(0), 0 if name == "chi_sg" else -np.inf)
             overall[name] = float(by_position[name].mean())
         else:
-            undefined[name] = f"needs at least {needed} replicas"
-        if count > needed:
-            by_position[f"{name}_se"] = spread.std(0, ddof=1) / np.sqrt(count)
-            overall[f"{name}_se"] = float(spread.mean(1).std(ddof=1) / np.sqrt(count))
-        else:
-            undefined[f"{name}_se"] = f"needs at least {needed + 1} replicas"
+            by_position[name] = terms.std(0, ddof=1) / np.sqrt(count)
+            overall[name] = float(terms.mean(1).std(ddof=1) / np.sqrt(count))
 
     missing = dict.fromkeys(undefined)
     return Overlaps(
         **(overall | missing),
-        by_position=Observables(**(by_position | missing)),
+        by_position=Observables(**(by_position | missing), undefined=undefined),
         n_replicas=count,
         n_inputs=n_inputs,
         undefined=undefined,

@@ -1,0 +1,70 @@
+"""A number with its uncertainty, or the reason that there is none."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+T = TypeVar("T")
+
+# Cosines closer than this are equal: what separates them is rounding.
+TOLERANCE = 1e-12
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None
+    se: float | None = None
+    ci: tuple[float, float] | None = None  # 95%
+    reason: str | None = None  # Why the value, or else its error, is None.
+
+
+def checked(value: float, se: float, *, no_value: str, no_error: str) -> Estimate:
+    """An estimate from a computation in which NaN stands for undefined."""
+    if math.isnan(value):
+        return Estimate(None, reason=no_value)
+    if math.isnan(se):
+        return Estimate(float(value), reason=no_error)
+    return Estimate(float(value), float(se))
+
+
+def mean_of(values: Array, unit: str = "replicas") -> Estimate:
+    """The mean of independent values, and its standard error."""
+    if len(values) < 2:
+        return Estimate(float(values.mean()), reason=f"needs at least 2 {unit}")
+    return Estimate(float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values))))
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A result whose estimates also read as plain numbers: `x.r_coph`, `x.r_coph_se`, `x.gap_raw_ci`."""
+
+    estimates: dict[str, Estimate]
+
+    def __getattr__(self, name: str) -> Any:
+        estimates = vars(self).get("estimates", {})
+        stem, _, part = name.rpartition("_")
+        if name in estimates:
+            return estimates[name].value
+        if stem in estimates and part in ("se", "ci"):
+            return getattr(estimates[stem], part)
+        raise AttributeError(f"{type(self).__name__} has no {name!r}.")
+
+
+class Undefined(Exception):
+    """A part of the analysis does not exist for these replicas. The message is the reason."""
+
+
+def attempt(reasons: dict[str, str], name: str, compute: Callable[[], T]) -> T | None:
+    """What `compute` gives, or None with the reason put in `reasons`."""
+    try:
+        return compute()
+    except Undefined as undefined:
+        reasons[name] = str(undefined)
+        return None

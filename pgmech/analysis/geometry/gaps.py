@@ -1,0 +1,64 @@
+"""How much a set fragments: the gaps of Eq. 25 and the correlations of App. C.2."""
+
+import numpy as np
+
+from pgmech.analysis.geometry.decomposition import ZERO_RESIDUAL, Decomposition
+from pgmech.analysis.geometry.estimate import TOLERANCE, Array, Estimate
+from pgmech.analysis.geometry.resampling import Resamples, resample
+
+GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
+RESIDUALS = ("shared_residual", "individual_residual")
+
+
+def gaps(parts: Decomposition, *, draws: int, seed: int) -> dict[str, Estimate]:
+    """The gaps, the residual share and Eq. 32's two mean squares; also the overlaps, for their intervals."""
+    count = len(parts.m)
+    if count < 2:
+        return dict.fromkeys((*GAPS, *RESIDUALS), Estimate(None, reason="needs at least 2 replicas"))
+    matrices = (parts.scalar, parts.profile, parts.residual)
+
+    def statistics(resamples: Resamples) -> dict[str, Array]:
+        own = np.array([resamples.mean(matrix.diagonal()) for matrix in matrices])
+        cross = np.array([resamples.pair_mean(matrix) for matrix in matrices])
+        # Identical replicas must give 0 and no share, not a ratio of rounding errors.
+        scalar, profile, residual = np.where(own - cross > TOLERANCE * own + ZERO_RESIDUAL, own - cross, 0)
+        connected = profile + residual
+        m, individual = resamples.mean(parts.m), residual * (count - 1) / count
+        return {
+            "m": m,
+            "q_self": own.sum(0),
+            "q_cross": cross.sum(0),
+            "delta_n": own.sum(0) - m,
+            "chi_sg": scalar + connected,
+            "gap_raw": scalar + connected,
+            "gap_scalar": scalar,
+            "gap_connected": connected,
+            "gap_profile": profile,
+            "gap_residual": residual,
+            "residual_share": residual / np.where(connected > 0, connected, np.nan),
+            "shared_residual": own[2] - individual,
+            "individual_residual": individual,
+        }
+
+    return resample(statistics, count, no_value="the connected gap is zero", draws=draws, seed=seed)
+
+
+def pair_correlation(first: Array, second: Array) -> Estimate:
+    """The Pearson correlation of two `[replica, replica]` matrices over the pairs r < s."""
+    if len(first) < 3:
+        return Estimate(None, reason="needs at least 3 replicas")
+    pairs = ~np.eye(len(first), dtype=np.bool_)
+    x, y = (np.where(pairs, matrix - matrix[pairs].mean(), 0) for matrix in (first, second))
+
+    def correlation(resamples: Resamples) -> dict[str, Array]:
+        mean_x, mean_y = resamples.pair_mean(x), resamples.pair_mean(y)
+
+        def spread(values: Array, mean: Array) -> Array:
+            variance = resamples.pair_mean(values**2) - mean**2
+            rounding = TOLERANCE * (values**2).mean() + TOLERANCE**2
+            return np.sqrt(np.where(variance > rounding, variance, np.nan))
+
+        covariance = resamples.pair_mean(x * y) - mean_x * mean_y
+        return {"r": np.clip(covariance / (spread(x, mean_x) * spread(y, mean_y)), -1, 1)}
+
+    return resample(correlation, len(x), no_value="one of the two quantities is the same for every pair")["r"]

@@ -1,0 +1,35 @@
+"""Which replicas and inputs enter a set."""
+
+import numpy as np
+
+from pgmech.analysis.events import Thresholds
+from pgmech.analysis.geometry.estimate import Indices, Mask, Undefined
+from pgmech.analysis.geometry.replicas import Replicas
+from pgmech.analysis.geometry.settings import MAX_REPLICAS
+
+
+def select(replicas: Replicas, name: str, thresholds: Thresholds) -> Indices:
+    history = replicas.history
+    if name == "all":
+        chosen = np.arange(len(replicas.seeds))
+    elif history is None:
+        raise Undefined(f"the class {name} needs `block_acc` [replica, epoch]; add it, or leave --class out")
+    else:
+        chosen = np.flatnonzero(history.members(name, thresholds))
+        if not len(chosen):
+            counts = ", ".join(f"{count} {other}" for other, count in history.counts(thresholds).items())
+            raise Undefined(
+                f"no replica is in the class {name} at epoch {history.epochs[-1]:g} with thresholds "
+                f"{thresholds.reach:g} and {thresholds.fall:g} (there are {counts})"
+            )
+    if len(chosen) > MAX_REPLICAS:
+        raise Undefined(f"{len(chosen):,} replicas are past the limit of {MAX_REPLICAS:,}; give fewer")
+    return chosen
+
+
+def unseen_inputs(replicas: Replicas) -> Mask:
+    if replicas.unseen is None:
+        raise Undefined("the training inputs are not known; add `unseen` [input] or `train_inputs`")
+    if not replicas.unseen.any():
+        raise Undefined("every one of these inputs is in the training set")
+    return replicas.unseen
