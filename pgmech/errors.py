@@ -10,7 +10,11 @@ class UsageError(PgmechError, ValueError):
 
 
 class DivergedError(PgmechError):
-    """Training blew up."""
+    """Training blew up. `replica` is the place in the stack of the one that did."""
+
+    def __init__(self, message: str, replica: int = 0) -> None:
+        super().__init__(message)
+        self.replica = replica
 
 
 class ReplayError(PgmechError):
@@ -19,3 +23,7 @@ class ReplayError(PgmechError):
 
 class StoreError(PgmechError):
     """The store could not be opened, read or written."""
+
+
+class ClusterError(PgmechError):
+    """The scheduler can't be reached, or its workers don't match this installation."""

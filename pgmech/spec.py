@@ -199,3 +199,25 @@ def _checked(name: str, value: Any) -> Any:
     if not re.fullmatch(pattern, str(value), re.ASCII):
         raise UsageError(f"{flag(name)} must be one of {forms.replace('|', ', ')}; not {value!r}.")
     return str(value)
+
+
+# Options of `train` that shape a spec or its budget without being settings of it, with their types.
+_OTHER_OPTIONS = {"epochs": int, "updates": int, "seeding": str}
+DERIVED = ("horizon", "branch_at")
+
+
+def parse_option(name: str, value: Any) -> tuple[str, Any]:
+    """An option of `train` and its value, as `--vary` and `--where` spell them, in canonical form."""
+    name = name.strip().lstrip("-").replace("-", "_")
+    kinds = {key: type(f.default) for key, f in SETTINGS.items() if key not in DERIVED} | _OTHER_OPTIONS
+    if name not in kinds:
+        hint = "Use --seeds." if name == "seed" else "`pgmech train --help` lists the options."
+        raise UsageError(f"{name!r} is not an option that can be varied. {hint}")
+    if isinstance(value, str):
+        words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+        value = value.strip()
+        try:
+            value = words[value.lower()] if kinds[name] is bool else kinds[name](value)
+        except (ValueError, KeyError):
+            raise UsageError(f"{value!r} is not a value for {flag(name)}.") from None
+    return name, _checked(name, value) if name in SETTINGS and name != "engine" else value

@@ -41,6 +41,11 @@ class Retreat:
     recovery: int | None  # The first high point afterwards; None if the curve ends first.
     stable: tuple[int, int] | None = None  # Start and end of the matched stable interval, if there is one.
 
+    @property
+    def window(self) -> slice:
+        """From 20 points before the retreat to 30 after it, as in Fig. 4."""
+        return slice(max(0, self.retreat - 20), self.retreat + 31)
+
 
 def first_reach(accuracy: ArrayLike, thresholds: Thresholds = PAPER_THRESHOLDS) -> int | None:
     high = np.flatnonzero(np.asarray(accuracy) >= thresholds.reach)

@@ -1,0 +1,57 @@
+"""What the loop asks of an engine, and which engine serves a spec."""
+
+from importlib import metadata
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.spec import Spec
+from pgmech.training import simd
+from pgmech.training.optimizers import Array
+
+
+class Engine(Protocol):
+    """Computes on a stack of replicas; `weights` is `[replica, parameter]`, in its own array type."""
+
+    def place(self, array: NDArray[Any]) -> Array:
+        """Hand over an array, which the engine may share or copy."""
+
+    def fetch(self, array: Array) -> NDArray[Any]: ...
+
+    def gradients(self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any]) -> tuple[Array, Array]:
+        """Each replica's loss (Eq. 15) and gradient on a minibatch of its own, `[replica, input, ...]`."""
+
+    def logits(self, weights: Array, encoded: NDArray[Any]) -> NDArray[Any]:
+        """`[replica, input, position]` on inputs that the replicas share."""
+
+
+class SimdEngine:
+    def __init__(self, spec: Spec, threads: int) -> None:
+        self._kernel = simd.Kernel(spec, threads)
+
+    def place(self, array: NDArray[Any]) -> Array:
+        return array
+
+    def fetch(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def gradients(self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any]) -> tuple[Array, Array]:
+        losses, gradients = zip(*map(self._kernel.gradient, weights, encoded, targets), strict=True)
+        return np.array(losses), np.stack(gradients)
+
+    def logits(self, weights: Array, encoded: NDArray[Any]) -> NDArray[Any]:
+        return np.stack([self._kernel.logits(row, encoded) for row in weights])
+
+
+def make_engine(spec: Spec, threads: int = 1) -> Engine:
+    if spec.engine == "simd":
+        return SimdEngine(spec, threads)
+    from pgmech.training.torch_engine import TorchEngine
+
+    return TorchEngine(spec)
+
+
+def engine_version(spec: Spec) -> str:
+    """Runs of two versions are never spliced."""
+    return str(simd.VERSION) if spec.engine == "simd" else metadata.version("torch").partition("+")[0]

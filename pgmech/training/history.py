@@ -1,0 +1,59 @@
+"""A run's evaluations, as a NumPy structured array with one row for each. NaN marks what was not measured."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.analysis.events import PAPER_THRESHOLDS, Retreat, Thresholds, find_retreats
+from pgmech.spec import Spec
+
+History = NDArray[Any]
+
+TRAIN_SCORES = ("train_loss", "train_bit_acc", "train_block_acc", "train_q_self")
+SCALARS = (
+    "loss",
+    "bit_acc",
+    "block_acc",
+    "heldout_block_acc",
+    "heldout_bit_acc",
+    "m",
+    "q_self",
+    "delta_n",
+    "uncertain_0.2",
+    "uncertain_0.5",
+    "weight_norm",
+    "grad_norm",
+    "lr",
+    *TRAIN_SCORES,
+)
+PROFILES = ("acc_by_position", "m_by_position", "q_self_by_position")
+
+
+def blank_history(length: int, rows: int = 0) -> History:
+    """`time_ms` is the wall clock at the evaluation; `digest` identifies the weights that were evaluated."""
+    columns: list[Any] = [("update", "<i8"), ("time_ms", "<i8"), ("digest", "S32")]
+    columns += [(name, "<f8") for name in SCALARS] + [(name, "<f8", (length,)) for name in PROFILES]
+    history = np.zeros(rows, columns)
+    for name in SCALARS:
+        history[name] = np.nan
+    return history
+
+
+def retreats(history: History, thresholds: Thresholds = PAPER_THRESHOLDS) -> list[Retreat]:
+    return find_retreats(history["block_acc"], thresholds, times=history["update"])
+
+
+def own_retreats(
+    spec: Spec, history: History, thresholds: Thresholds = PAPER_THRESHOLDS
+) -> list[tuple[int, Retreat]]:
+    """Numbered from 1. Those before a branch point belong to the parent, and are left out."""
+    numbered = enumerate(retreats(history, thresholds), 1)
+    return [
+        (number, event) for number, event in numbered if history["update"][event.retreat] > spec.branch_at
+    ]
+
+
+def ending_with(history: History, last: History) -> History:
+    """The history as seen from `last`, a single row that need not lie on the evaluation grid."""
+    return np.concatenate([history[history["update"] < last["update"][0]], last])

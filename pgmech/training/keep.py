@@ -1,0 +1,66 @@
+"""Which checkpoints a run stores. The first and the last always are; any other can be replayed."""
+
+import re
+
+import numpy as np
+
+from pgmech.analysis.events import PAPER_THRESHOLDS
+from pgmech.errors import UsageError
+from pgmech.spec import Spec
+from pgmech.training.history import History, retreats
+from pgmech.training.schedules import next_evaluation
+
+# A run that can't be replayed holds this many recent states, from which to store its stable intervals.
+_RECENT = 12
+
+
+def check_policy(policy: str) -> str:
+    if not re.fullmatch(r"all|events|last|every:[1-9]\d{0,8}", policy):
+        raise UsageError(f"--keep must be all, every:K, events or last; not {policy!r}.")
+    return policy
+
+
+def replayable(spec: Spec) -> bool:
+    """A GPU's sums come in no fixed order."""
+    return spec.device == "cpu"
+
+
+def _stride(policy: str, spec: Spec) -> int:
+    return int(policy.partition(":")[2] or 0) * spec.updates_per_epoch
+
+
+def next_stop(policy: str, spec: Spec, update: int) -> int:
+    """The next update at which there may be something to store."""
+    evaluation, stride = next_evaluation(spec, update), _stride(policy, spec)
+    return min(evaluation, (update // stride + 1) * stride) if stride else evaluation
+
+
+def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
+    """The updates to store, given the evaluations so far."""
+    history = history[history["update"] <= budget]
+    updates = history["update"]
+    chosen = {spec.branch_at, budget}
+    if policy == "all":
+        chosen.update(updates.tolist())
+    elif stride := _stride(policy, spec):
+        chosen.update(range(0, budget, stride))
+    elif policy == "events":
+        for event in retreats(history):
+            rows = [event.peak, event.last_high, event.retreat, event.recovery]
+            if event.stable and not replayable(spec):
+                rows += event.stable
+            chosen.update(int(updates[row]) for row in rows if row is not None)
+    return {update for update in chosen if update >= spec.branch_at}
+
+
+def candidates(policy: str, spec: Spec, history: History) -> set[int]:
+    """The updates that a later evaluation may make wanted, so that they are worth holding in memory."""
+    if policy != "events":
+        return set()
+    updates, accuracy = history["update"], history["block_acc"]
+    held = set() if replayable(spec) else set(updates[-_RECENT:].tolist())
+    since = max(np.flatnonzero(accuracy < PAPER_THRESHOLDS.fall), default=0)
+    high = since + np.flatnonzero(accuracy[since:] >= PAPER_THRESHOLDS.reach)
+    if len(high):
+        held |= {int(updates[high[-1]]), int(updates[high[accuracy[high].argmax()]])}
+    return held

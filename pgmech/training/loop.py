@@ -1,0 +1,155 @@
+"""The one training loop. Live curves, resuming, workers, replay, zoom and branches all call `advance`."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.analysis.events import PAPER_THRESHOLDS
+from pgmech.errors import DivergedError
+from pgmech.spec import Spec
+from pgmech.training.batches import Batches
+from pgmech.training.engines import make_engine
+from pgmech.training.evaluation import InputSet
+from pgmech.training.history import TRAIN_SCORES, History, blank_history
+from pgmech.training.optimizers import OPTIMIZERS, moment_names
+from pgmech.training.schedules import is_evaluated, learning_rate, next_evaluation
+from pgmech.training.state import State, Vector
+
+DIVERGED_LOSS = 1e4  # Guessing scores 0.69.
+
+
+def stack_key(spec: Spec) -> Spec:
+    """Replicas can train as one stack if this is equal: they differ in seeds alone."""
+    data_seed = spec.data_seed if spec.eval_inputs in ("heldout", "test") else 0
+    return replace(spec, init_seed=0, order_seed=0, data_seed=data_seed, parent=None, branch_at=0)
+
+
+def _norm(vector: Vector) -> float:
+    return float(np.sqrt(np.square(vector, dtype=np.float64).sum()))
+
+
+class Trainer:
+    """The data and engine of a stack of replicas, each with its own seed streams. Holds no training state."""
+
+    def __init__(self, specs: Sequence[Spec], threads: int = 1) -> None:
+        assert len({stack_key(spec) for spec in specs}) == 1
+        self.specs, self.threads = tuple(specs), threads
+        self.engine = make_engine(specs[0], threads)
+        self.batches = [Batches(spec) for spec in specs]
+        self._evaluation_sets = [InputSet(spec, "eval") for spec in specs]
+
+    @cached_property
+    def _training_sets(self) -> list[InputSet]:
+        return [InputSet(spec, "train") for spec in self.specs]
+
+    def advance(self, states: Sequence[State], until: int) -> tuple[list[State], list[History]]:
+        """Train to update `until`, and record the evaluations after the start and up to there."""
+        spec, states = self.specs[0], list(states)
+        records = [[blank_history(spec.length)] for _ in states]
+        while states[0].update < until:
+            states = self._train(states, min(until, next_evaluation(spec, states[0].update)))
+            if is_evaluated(spec, states[0].update):
+                for i, record in enumerate(self.evaluate(states)):
+                    records[i].append(record)
+                    if states[i].reached_at is None and record["block_acc"][0] >= PAPER_THRESHOLDS.reach:
+                        states[i] = replace(states[i], reached_at=states[i].update)
+        return states, [np.concatenate(rows) for rows in records]
+
+    @np.errstate(over="ignore", invalid="ignore")  # Divergence is reported below.
+    def _train(self, states: list[State], until: int) -> list[State]:
+        spec, engine, task = self.specs[0], self.engine, self.specs[0].problem
+        zeros = np.zeros_like(states[0].weights)
+        weights = engine.place(np.stack([state.weights for state in states]))
+        moments = {
+            name: engine.place(np.stack([state.moments.get(name, zeros) for state in states]))
+            for name in moment_names(spec)
+        }
+        for update in range(states[0].update, until):
+            inputs = [batches[update] for batches in self.batches]
+            encoded, targets = (np.stack(list(map(part, inputs))) for part in (task.encode, task.targets))
+            losses, gradients = engine.gradients(weights, encoded, targets)
+            self._check_losses(engine.fetch(losses), update)
+            rates = np.array([[learning_rate(spec, update, s.reached_at)] for s in states], spec.dtype)
+            OPTIMIZERS[spec.optimizer](spec, update + 1, engine.place(rates), weights, moments, gradients)
+
+        weights, gradients = engine.fetch(weights), engine.fetch(gradients)
+        moments = {name: engine.fetch(value) for name, value in moments.items()}
+        return [
+            replace(
+                state,
+                update=until,
+                weights=weights[i].copy(),
+                moments={name: value[i].copy() for name, value in moments.items()},
+                grad_norm=_norm(gradients[i]),
+            )
+            for i, state in enumerate(states)
+        ]
+
+    def _check_losses(self, losses: NDArray[Any], update: int) -> None:
+        for i in np.flatnonzero(~(losses < DIVERGED_LOSS)):
+            raise DivergedError(
+                f"Training diverged after update {update} (epoch {self.specs[i].epoch(update):g}): "
+                f"the loss is {losses[i]:.3g}. Try a smaller --lr.",
+                int(i),
+            )
+
+    def _logits(self, states: Sequence[State], inputs: InputSet) -> NDArray[Any]:
+        return self.engine.logits(self.engine.place(np.stack([s.weights for s in states])), inputs.encoded)
+
+    def logits(self, states: Sequence[State]) -> NDArray[Any]:
+        """`[replica, input, position]` on the evaluation set."""
+        inputs = self._evaluation_sets[0]
+        return self._logits(states, inputs)[:, inputs.rows]
+
+    @np.errstate(invalid="ignore")
+    def evaluate(self, states: Sequence[State], *, score_training_set: bool = False) -> list[History]:
+        """One row of history for each state."""
+        spec, records = self.specs[0], []
+        logits = self._logits(states, self._evaluation_sets[0])
+        for i, state in enumerate(states):
+            values = self._evaluation_sets[i].scores(logits[i])
+            if score_training_set or spec.track_train:
+                seen = self._training_sets[i].scores(self._logits([state], self._training_sets[i])[0])
+                values |= {name: seen[name.removeprefix("train_")] for name in TRAIN_SCORES}
+            values |= {
+                "update": state.update,
+                "time_ms": time.time_ns() // 10**6,
+                "digest": state.digest,
+                "weight_norm": _norm(state.weights),
+                "grad_norm": np.nan if state.grad_norm is None else state.grad_norm,
+                "lr": learning_rate(spec, state.update, state.reached_at),
+            }
+            records.append(blank_history(spec.length, 1))
+            for name, value in values.items():
+                records[i][name] = value
+        self._check_losses(np.concatenate(records)["loss"], states[0].update)
+        return records
+
+
+_recent = threading.local()
+
+
+def trainer_for(specs: Sequence[Spec], threads: int = 1) -> Trainer:
+    """The thread's last trainer if it fits, since callers advance one spec a short stretch at a time."""
+    trainer: Trainer | None = getattr(_recent, "trainer", None)
+    if trainer is None or (trainer.specs, trainer.threads) != (tuple(specs), threads):
+        trainer = _recent.trainer = Trainer(specs, threads)
+    return trainer
+
+
+def advance(spec: Spec, state: State, until: int, *, threads: int = 1) -> tuple[State, History]:
+    """Train one replica to update `until`. How a run is cut into stretches never changes its bits."""
+    if spec.parent and state.update < spec.branch_at:
+        state, inherited = advance(spec.parent, state, min(until, spec.branch_at), threads=threads)
+    else:
+        inherited = blank_history(spec.length)
+    if state.update >= until:
+        return state, inherited
+    [state], [records] = trainer_for([spec], threads).advance([state], until)
+    return state, np.concatenate([inherited, records])

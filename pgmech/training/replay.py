@@ -1,0 +1,53 @@
+"""Recomputing the states that were not stored, checked against the digests that were."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pgmech.errors import ReplayError
+from pgmech.spec import Spec
+from pgmech.training.loop import advance
+from pgmech.training.state import State
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What a run logged about its weights, and what to tell the user if a replay contradicts it."""
+
+    digests: dict[int, str]  # By update.
+    run: str
+    stored: str  # The stored epochs, in words.
+
+    def check(self, spec: Spec, update: int, digest: str) -> None:
+        if self.digests.get(update, digest) != digest:
+            raise ReplayError(
+                f"Replaying {self.run} here does not reproduce its weights at epoch {spec.epoch(update):g}: "
+                f"it was trained with another engine version or, under torch, on another processor. "
+                f"Its stored epochs are {self.stored}."
+            )
+
+    def vouch(self, spec: Spec, state: State) -> None:
+        """Check a replayed state. One between evaluations is checked by training on to the next."""
+        later = min((update for update in self.digests if update >= state.update), default=None)
+        if later is not None:
+            self.check(spec, later, advance(spec, state, later)[0].digest)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A self-contained order for some of a run's states, which any worker can fill."""
+
+    spec: Spec
+    updates: tuple[int, ...]  # Ascending.
+    starts: dict[int, State]  # The nearest stored state at or before each of them.
+    witness: Witness
+
+    def states(self) -> Iterator[State]:
+        state = None
+        for update in self.updates:
+            start = self.starts[max(stored for stored in self.starts if stored <= update)]
+            if state is None or state.update <= start.update:
+                state = start
+            if state.update < update:
+                state, _ = advance(self.spec, state, update)
+                self.witness.vouch(self.spec, state)
+            yield state

@@ -1,0 +1,37 @@
+"""When a replica is evaluated, and what learning rate it has."""
+
+import math
+
+from pgmech.spec import Spec
+
+
+def next_evaluation(spec: Spec, update: int) -> int:
+    """The first point of the evaluation grid after `update`. The grid does not depend on the budget."""
+    if spec.eval_every.isdigit():
+        stride = int(spec.eval_every)
+    else:
+        stride = spec.updates_per_epoch
+        if spec.eval_every == "log":
+            stride *= _log_stride(update // stride)
+    return (update // stride + 1) * stride
+
+
+def _log_stride(epoch: int) -> int:
+    """Epochs 1, 2 … 20, 22 … 50, 55 … 100, 110 … 200, 220 …: 45 round numbers a decade."""
+    if epoch < 10:
+        return 1
+    unit: int = 10 ** (len(str(epoch)) - 2)
+    return unit * (1 if epoch < 20 * unit else 2 if epoch < 50 * unit else 5)
+
+
+def is_evaluated(spec: Spec, update: int) -> bool:
+    return update == 0 or next_evaluation(spec, update - 1) == update
+
+
+def learning_rate(spec: Spec, update: int, reached_at: int | None) -> float:
+    """η(t) of Sec. 5.2 after `update` updates, which is the rate of the next one."""
+    if spec.schedule == "constant" or reached_at is None or update <= reached_at:
+        return spec.lr
+    floor = spec.lr_floor * spec.lr
+    progress = (update - reached_at) / (spec.horizon - reached_at) if update < spec.horizon else 1
+    return floor + (spec.lr - floor) * (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,33 @@
+"""All that a replica carries from one update to the next."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from pgmech.spec import Spec
+
+Vector = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """The minibatch order needs no state of its own: it is a function of `update`."""
+
+    update: int
+    weights: Vector
+    moments: dict[str, Vector] = field(default_factory=dict)  # The optimizer's; none before the first update.
+    reached_at: int | None = None  # The first evaluated update with high block accuracy.
+    grad_norm: float | None = None  # Of the last minibatch.
+
+    @property
+    def digest(self) -> str:
+        """Identifies the weights, bit for bit."""
+        return hashlib.sha256(self.weights.tobytes()).hexdigest()[:32]
+
+
+def initial_state(spec: Spec) -> State:
+    from pgmech.models import build_model, flat_weights  # A `simd` worker never needs torch.
+
+    return State(0, flat_weights(build_model(spec)))

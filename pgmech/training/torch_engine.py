@@ -1,0 +1,100 @@
+"""The reference engine: autograd on any model, precision and device, for one replica or a stack."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from pgmech.models import build_model, torch_device, weight_shapes
+from pgmech.spec import Spec
+
+_ACTIVATIONS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}  # Values in one layer of an evaluation.
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Torch's sums depend on its thread count, and a replica's bits must not."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class TorchEngine:
+    def __init__(self, spec: Spec) -> None:
+        self._device = torch_device(spec.device)
+        self._model = build_model(spec)
+        self._shapes = weight_shapes(spec)
+        self._widest = spec.length * max(3 * spec.width, spec.ffn, spec.heads * spec.length)
+        self._graphs: dict[torch.Size, tuple[Any, list[Tensor], tuple[Tensor, Tensor]]] = {}
+
+    def place(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def fetch(self, array: Tensor) -> NDArray[Any]:
+        return array.cpu().numpy()
+
+    def _forward_one(self, weights: Tensor, encoded: Tensor) -> Tensor:
+        parts = torch.split(weights, [math.prod(shape) for shape in self._shapes.values()])
+        named = {
+            name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
+        logits: Tensor = torch.func.functional_call(self._model, named, (encoded.to(weights.dtype),))
+        return logits
+
+    def _forward(self, weights: Tensor, encoded: Tensor) -> Tensor:
+        if len(weights) == 1:
+            return self._forward_one(weights[0], encoded[0])[None]
+        logits: Tensor = torch.vmap(self._forward_one)(weights, encoded)
+        return logits
+
+    def _differentiate(self, weights: Tensor, encoded: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            logits = self._forward(weights, encoded)
+            terms = F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
+            losses = terms.mean((1, 2))
+            return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
+
+    def gradients(
+        self, weights: Tensor, encoded: NDArray[Any], targets: NDArray[Any]
+    ) -> tuple[Tensor, Tensor]:
+        arguments = [weights, self.place(encoded), self.place(targets)]
+        if self._device.type == "cuda":
+            return self._replay_graph(arguments)
+        with _one_thread():
+            return self._differentiate(*arguments)
+
+    def _replay_graph(self, arguments: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """A pass is a thousand tiny kernels, so it is captured once for each batch shape and replayed."""
+        shape = arguments[1].shape
+        if shape not in self._graphs:
+            slots = [argument.clone() for argument in arguments]
+            side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):  # Capture needs the libraries warmed up, on another stream.
+                for _ in range(3):
+                    self._differentiate(*slots)
+            torch.cuda.current_stream().wait_stream(side)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._graphs[shape] = graph, slots, self._differentiate(*slots)
+        graph, slots, results = self._graphs[shape]
+        for slot, argument in zip(slots, arguments, strict=True):
+            slot.copy_(argument)
+        graph.replay()
+        return results
+
+    def logits(self, weights: Tensor, encoded: NDArray[Any]) -> NDArray[Any]:
+        size = max(1, _ACTIVATIONS_AT_ONCE[self._device.type] // (self._widest * len(weights)))
+        with torch.no_grad(), _one_thread():
+            chunks = torch.split(self.place(encoded), size)
+            parts = [self._forward(weights, chunk.expand(len(weights), -1, -1, -1)) for chunk in chunks]
+        return self.fetch(torch.cat(parts, 1))
