@@ -1,1 +1,32 @@
+"""pgmech: how neural networks learn, lose and regain a rule. See docs/python.md."""
+
+from importlib import import_module
+from typing import Any
+
 __version__ = "0.1.0"
+
+# The public API. Each name is imported on first use, since torch and MLflow take seconds.
+_EXPORTS = {
+    "PgmechError": "pgmech.errors",
+    "Report": "pgmech.api.report",
+    "Spec": "pgmech.spec",
+    "UsageError": "pgmech.errors",
+    "ensemble": "pgmech.api.ensemble",
+    "events": "pgmech.api.events",
+    "export": "pgmech.api.export",
+    "load_model": "pgmech.api.export",
+    "runs": "pgmech.api.runs",
+    "show": "pgmech.api.runs",
+    "train": "pgmech.api.train",
+}
+__all__ = sorted(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'pgmech' has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

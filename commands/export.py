@@ -1,0 +1,27 @@
+from typing import Any
+
+import click
+
+import pgmech
+from pgmech.commands.options import given, jobs_option, where_option
+from pgmech.commands.session import Session, with_session
+
+
+@click.command("export")
+@click.argument("subject", metavar="RUN|ENSEMBLE")
+@click.option("--out", required=True, metavar="FILE", help="Its ending says what to write.")
+@click.option("--epoch", help="A number, or last, peak, last-high, retreat or recovery.  [default: last]")
+@where_option
+@jobs_option
+@with_session
+def command(session: Session, **options: Any) -> None:
+    """Write weights, curves or predictions as a plain file.
+
+    \b
+    .pt, .safetensors  a run's weights, as a state dict
+    .csv               a run's curves
+    .npz               a run's or an ensemble's predictions, as `geometry` reads them
+    """
+    with session.progress("export") as progress:
+        report = pgmech.export(store=session.store, progress=progress, **given(options))
+    session.emit(report)

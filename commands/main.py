@@ -1,0 +1,99 @@
+"""The `pgmech` command."""
+
+import logging
+import os
+import signal
+import sys
+from importlib import import_module
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+import pgmech
+from pgmech.commands.session import Session, shared_options
+from pgmech.errors import PgmechError, UsageError
+from pgmech.text import first_line
+
+# In the order of --help. Each is the attribute `command` of the module with its name.
+COMMANDS = (
+    "train",
+    "ensemble",
+    "runs",
+    "show",
+    "events",
+    "export",
+    "ui",
+)
+
+
+class Interrupted(BaseException):
+    """A signal asked us to stop. Click would turn a `KeyboardInterrupt` into its own message."""
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        found: click.Command = import_module(f"pgmech.commands.{cmd_name}").command
+        return found
+
+
+@click.group(
+    "pgmech", cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(pgmech.__version__, prog_name="pgmech")
+@shared_options
+def cli() -> None:
+    """Study how neural networks learn, lose and regain a rule.
+
+    Start with `pgmech train --seed 7`.
+    """
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    raise Interrupted(number)
+
+
+def _fail(message: str, code: int) -> int:
+    click.echo(message, err=True)
+    return code
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Run a command, and give its exit code."""
+    session = Session()
+    logger = logging.getLogger("pgmech")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(session.notes)
+    try:
+        return int(cli.main(arguments, "pgmech", standalone_mode=False, obj=session) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        return _fail(error.format_message(), 2)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        hint = f" See `{context.command_path} --help`." if context else ""
+        return _fail(f"Error: {error.format_message()}{hint}", error.exit_code)
+    except Interrupted as stop:
+        return _fail(f"Stopped. {session.when_stopped}".strip(), 128 + stop.args[0])
+    except Exception as error:
+        if session.debug:
+            raise
+        if isinstance(error, PgmechError):
+            return _fail(f"Error: {error}", 2 if isinstance(error, UsageError) else 1)
+        return _fail(f"Error: {type(error).__name__}: {first_line(error)}. --debug shows the traceback.", 1)
+    finally:
+        logger.removeHandler(session.notes)
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As `nohup` sets it.
+        signal.signal(signal.SIGHUP, _interrupt)
+    # Our parallelism is by process and by our own threads; idle BLAS threads would only spin against them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.exit(run())

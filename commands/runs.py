@@ -1,0 +1,15 @@
+import click
+
+import pgmech
+from pgmech.commands.session import Session, with_session
+from pgmech.text import counted
+
+
+@click.command("runs")
+@click.option("--ensemble", metavar="NAME", help="Only this ensemble's replicas.")
+@with_session
+def command(session: Session, ensemble: str | None) -> None:
+    """List the replicas' runs, oldest first."""
+    table = pgmech.runs(ensemble=ensemble, store=session.store)
+    short = table.assign(run_id=[run_id[:8] for run_id in table["run_id"]]).drop(columns="seed")
+    session.emit(pgmech.Report(counted(len(table), "run"), {"runs": table}, {"runs": short}))

@@ -1,0 +1,18 @@
+import click
+
+import pgmech
+from pgmech.commands.session import Session, with_session
+
+
+@click.command("ui")
+@click.option("--port", type=int, default=5000, show_default=True, help="If it is busy, a free one is taken.")
+@with_session
+def command(session: Session, port: int) -> None:
+    """Browse the store in the MLflow UI, on this machine only."""
+    from pgmech.api.ui import ui
+
+    def ready(url: str, links: dict[str, str]) -> None:
+        notes = [f"{title}:\n  {link}" for title, link in links.items()]
+        session.emit(pgmech.Report(f"The MLflow UI is at {url}", {"url": url, "links": links}, notes=notes))
+
+    ui(ready, port=port, store=session.store)

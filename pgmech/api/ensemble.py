@@ -1,0 +1,179 @@
+"""Training many replicas under one name."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from pgmech.analysis.events import CLASSES, PAPER_THRESHOLDS, Thresholds, endpoint_class
+from pgmech.analysis.intervals import wilson
+from pgmech.api.grid import Grid, parse_seeds, parse_vary
+from pgmech.api.report import PathLike, Report, check_folder, publish
+from pgmech.api.selection import Cell, select_cells
+from pgmech.models import torch_device
+from pgmech.plots.classes import classes_figure
+from pgmech.progress import Progress, silent
+from pgmech.runner.coordinator import Outcome, train_requests
+from pgmech.runner.pool import open_pool
+from pgmech.runner.request import Request, check_name
+from pgmech.store.client import Store, StoreLike, fingerprint, open_store
+from pgmech.store.ensembles import Entry, Roster, read_roster, require_roster, roster_lock, write_roster
+from pgmech.text import counted, first_line
+from pgmech.training.history import retreats
+
+log = logging.getLogger("pgmech")
+
+
+@dataclass(frozen=True)
+class EnsembleResult:
+    name: str
+    classes: pd.DataFrame  # Table C1, cell by cell.
+    replicas: pd.DataFrame  # The complete ones.
+    failures: pd.DataFrame
+    report: Report
+
+
+def ensemble(
+    seeds: str | int | Iterable[int],
+    *,
+    name: str | None = None,
+    vary: Mapping[str, Any] | None = None,
+    own_data: bool = False,
+    new: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
+    store: StoreLike = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> EnsembleResult:
+    """Train a replica for each seed, in each cell of the grid `vary`. `options` are those of `train`.
+
+    Asking again under the same name resumes the ensemble, or extends it by seeds, values or epochs.
+    A replica that fails is listed in the result's `failures`.
+    """
+    grid = Grid(parse_seeds(seeds), parse_vary(vary or {}), {"keep": "events", **options}, own_data)
+    planned = grid.requests()
+    name = _default_name(grid) if name is None else check_name(name)
+    check_folder(out)
+    on_gpu = any(request.spec.device == "cuda" for _, request in planned)
+    if on_gpu and not scheduler:
+        torch_device("cuda")
+
+    with open_pool(1 if on_gpu and jobs is None else jobs, scheduler, tasks=len(planned)) as pool:
+        opened = open_store(store, create=True)
+        roster, requests = _enrol(opened, name, grid, new)
+        outcomes = train_requests(opened, requests, pool, progress=progress)
+    _pin(opened, roster, outcomes)
+
+    if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes):
+        log.info("Reused %s from the store.", counted(reused, "finished replica"))
+    failures = pd.DataFrame(
+        [
+            {**entry.cell, "seed": entry.seed, "run_id": outcome.run_id, "error": first_line(outcome.error)}
+            for entry, outcome in zip(roster.entries, outcomes, strict=True)
+            if outcome.error
+        ]
+    )
+    cells = select_cells(opened, name)
+    classes, replicas = class_table(cells), _replica_table(cells)
+    report = publish(_report(name, cells, classes, replicas, failures), opened, "classes", name, {}, out)
+    return EnsembleResult(name, classes, replicas, failures, report)
+
+
+def _default_name(grid: Grid) -> str:
+    """`L12-N1280`, and a digest if anything else departs from the defaults. Seeds and budget don't count."""
+    fixed = {key: value for key, value in grid.options.items() if key not in ("keep", *grid.budget)}
+    spec = grid.request(0, {name: values[0] for name, values in grid.axes.items()}).spec
+    others = {
+        key: value
+        for key, value in spec.changes().items()
+        if key in fixed and key not in ("length", "train_size")
+    }
+    rest = [sorted(others.items()), sorted(grid.axes), grid.own_data, fixed.get("seeding") == "formula"]
+    sizes = [
+        f"{k}{getattr(spec, n)}" for k, n in [("L", "length"), ("N", "train_size")] if n not in grid.axes
+    ]
+    return "-".join(sizes + ([fingerprint(repr(rest))[:6]] if any(rest) else []))
+
+
+def _enrol(store: Store, name: str, grid: Grid, new: bool) -> tuple[Roster, list[Request]]:
+    with store.failures(), store.lock(roster_lock(name)):
+        stored = read_roster(store, name)
+        grid = grid.extending(stored) if stored else grid
+        pinned = {entry.spec: entry.run_id for entry in stored.entries} if stored and not new else {}
+        planned = grid.requests()
+        entries = (Entry(r.seed, cell, r.spec, r.budget, pinned.get(r.spec)) for cell, r in planned)
+        roster = Roster(name, tuple(entries), grid.budget)
+        write_roster(store, roster)
+    return roster, [replace(r, ensemble=name, new=new, run_id=pinned.get(r.spec)) for _, r in planned]
+
+
+def _pin(store: Store, roster: Roster, outcomes: Sequence[Outcome]) -> None:
+    """Note each entry's run, so that a later `train --new` changes no ensemble."""
+    runs = {entry.spec: outcome.run_id for entry, outcome in zip(roster.entries, outcomes, strict=True)}
+    with store.failures(), store.lock(roster_lock(roster.name)):
+        latest = require_roster(store, roster.name)  # Another command may have added to it meanwhile.
+        entries = (replace(entry, run_id=runs.get(entry.spec) or entry.run_id) for entry in latest.entries)
+        write_roster(store, replace(latest, entries=tuple(entries)))
+
+
+def class_table(cells: Sequence[Cell], thresholds: Thresholds = PAPER_THRESHOLDS) -> pd.DataFrame:
+    """Table C1 with 95% Wilson intervals. `returning` is a share of the replicas that ever fell."""
+    rows = []
+    for cell in cells:
+        counts = Counter(endpoint_class(member.history["block_acc"], thresholds) for member in cell.members)
+        fallen = [events for member in cell.members if (events := retreats(member.history, thresholds))]
+        shares = [(name, counts[name], len(cell.members)) for name in CLASSES]
+        shares.append(("returning", sum(events[0].recovery is not None for events in fallen), len(fallen)))
+        for name, count, total in shares:
+            share, interval = (count / total, wilson(count, total)) if total else (None, None)
+            rows.append(
+                {
+                    **cell.values,
+                    "class": name,
+                    "count": count,
+                    "of": total,
+                    "share": share,
+                    "share_ci": interval,
+                }
+            )
+    return pd.DataFrame(rows)
+
+
+def _replica_table(cells: Sequence[Cell]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            **cell.values,
+            "seed": member.seed,
+            "run_id": member.replica.run_id,
+            "epochs": cell.spec.epoch(member.update),
+            "endpoint_class": endpoint_class(member.history["block_acc"]),
+            "block_acc": member.history["block_acc"][-1],
+            "heldout_block_acc": member.history["heldout_block_acc"][-1],
+            "weights_digest": member.replica.endpoints[member.update],
+        }
+        for cell in cells
+        for member in cell.members
+    )
+
+
+def _report(
+    name: str, cells: Sequence[Cell], classes: pd.DataFrame, replicas: pd.DataFrame, failures: pd.DataFrame
+) -> Report:
+    counts = {key: int(classes.loc[classes["class"] == key, "count"].sum()) for key in CLASSES}
+    values = {"name": name, "classes": counts, "shares": classes, "replicas": replicas, "failures": failures}
+    epochs = sorted({cell.spec.epoch(member.update) for cell in cells for member in cell.members})
+    when = f" at epoch {', '.join(f'{epoch:g}' for epoch in epochs)}" if epochs else ""
+    title = f"{name}: {counted(len(replicas), 'replica')}{when}"
+    labels = [cell.label.removeprefix(name).strip() for cell in cells]
+    notes = [
+        "Classes of Table C1, with 95% Wilson intervals. `returning` is of the replicas that ever fell.",
+        *(note for cell in cells for note in cell.notes()),
+    ]
+    tables = {"classes": classes} | ({"failures": failures} if len(failures) else {})
+    figure = classes_figure(labels, classes[classes["class"] != "returning"], title)
+    return Report(title, values, tables, {"replicas": replicas}, {"classes": figure}, notes)

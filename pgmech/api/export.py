@@ -1,0 +1,109 @@
+"""Weights, curves and predictions as plain files, and a checkpoint as a torch module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pgmech.api.epochs import Epochs, resolve_epoch
+from pgmech.api.report import PathLike, Report, check_folder, to_csv
+from pgmech.api.runs import run_result
+from pgmech.api.selection import Member, Where, is_ensemble, observed_at, outputs, run_member, select_cell
+from pgmech.data import named_inputs, training_set
+from pgmech.errors import UsageError
+from pgmech.progress import Progress, silent
+from pgmech.store.client import StoreLike, open_store
+from pgmech.store.files import write_atomically, writing
+from pgmech.store.predictions import write_predictions
+from pgmech.text import counted
+
+if TYPE_CHECKING:
+    from pgmech.models import Network
+
+
+def export(
+    subject: str,
+    out: PathLike,
+    *,
+    epoch: Epochs = "last",
+    where: Where = None,
+    jobs: int | None = None,
+    store: StoreLike = None,
+    progress: Progress = silent,
+) -> Report:
+    """Write a run's weights (`.pt`, `.safetensors`) or curves (`.csv`), or any predictions (`.npz`)."""
+    path = Path(out).expanduser()
+    suffix = path.suffix.lower()
+    if suffix not in (".pt", ".pth", ".safetensors", ".csv", ".npz"):
+        raise UsageError(f"--out must end in .pt, .safetensors, .csv or .npz; not {path.name!r}.")
+    check_folder(path.parent)
+    opened = open_store(store)
+    notes = []
+    if is_ensemble(opened, subject):
+        if suffix != ".npz":
+            raise UsageError(f"{subject} is an ensemble, whose predictions go into an .npz file.")
+        cell = select_cell(opened, subject, where=where, epoch=epoch)
+        cell.require_one_training_set()
+        members, notes = cell.members, cell.notes()
+    elif where:
+        raise UsageError("--where chooses a cell of an ensemble, and this is one run.")
+    else:
+        members = (observed_at(run_member(opened, subject), epoch),)
+
+    replica, update = members[0].replica, members[0].update
+    values = {"path": str(path), "n_replicas": len(members), "epoch": replica.spec.epoch(update)}
+    if suffix == ".npz":
+        what = f"the predictions of {counted(len(members), 'replica')}"
+        _write_predictions(path, members, jobs, progress)
+    elif suffix == ".csv":
+        what = f"the curves of {replica.name}"
+        with writing(path):
+            write_atomically(path, to_csv(run_result(replica, update).history))
+    else:
+        from pgmech.store.weights_files import write_weights  # The one case that needs torch.
+
+        what, state = f"the weights of {replica.name}", replica.state(update)
+        write_weights(path, replica.spec, state)
+        values |= {"run_id": replica.run_id, "weights_digest": state.digest}
+    if len({member.update for member in members}) > 1:
+        values["epoch"] = epoch  # type: ignore[assignment]
+    return Report(f"Wrote {what} at epoch {values['epoch']} to {path}", values, notes=notes)
+
+
+def _write_predictions(path: Path, members: Sequence[Member], jobs: int | None, progress: Progress) -> None:
+    spec = members[0].replica.spec
+    logits, rows = outputs(members, jobs=jobs, progress=progress)
+    curves = {}
+    if (
+        len({member.update for member in members}) == 1 and members[0].update
+    ):  # Else they have no common axis.
+        histories = np.stack([member.history[1:] for member in members])
+        curves = {
+            "block_acc": histories["block_acc"],
+            "epochs": histories["update"][0] / spec.updates_per_epoch,
+        }
+        if np.isfinite(histories["heldout_block_acc"]).all():
+            curves["heldout_block_acc"] = histories["heldout_block_acc"]
+    with writing(path):
+        write_predictions(
+            path,
+            truth=spec.problem.truth(named_inputs(spec, "eval")),
+            logits=logits,
+            seeds=[member.seed for member in members],
+            train_inputs=training_set(spec),
+            train_acc=rows["train_bit_acc"],
+            task=spec.task,
+            **curves,
+        )
+
+
+def load_model(run: str, epoch: Epochs = "last", *, store: StoreLike = None) -> Network:
+    """A run's network at any epoch, as a torch module."""
+    from pgmech.models import build_model
+
+    member = run_member(open_store(store), run)
+    spec = member.replica.spec
+    return build_model(spec, member.replica.state(resolve_epoch(epoch, spec, member.history)).weights)

@@ -1,0 +1,130 @@
+"""From `--seeds` and `--vary` to an ensemble's entries, and the rule for extending a stored one."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pgmech.errors import UsageError
+from pgmech.runner.request import Request, check_feasible, make_request
+from pgmech.spec import MAX_SEED, Spec, checked_integer, flag, parse_option
+from pgmech.store.ensembles import Entry, Roster
+
+MAX_REPLICAS = 100_000
+_BUDGETS = ("epochs", "updates")
+
+
+def parse_seeds(seeds: str | int | Iterable[int]) -> list[int]:
+    """`0-99`, `1,5,8-10`, one number or any collection of them."""
+    if isinstance(seeds, str):
+        ranges = []
+        for part in seeds.split(","):
+            match = re.fullmatch(r"\s*(\d{1,12})\s*(?:-\s*(\d{1,12})\s*)?", part)
+            if not match or int(match[2] or match[1]) < int(match[1]):
+                raise UsageError(f"Can't read --seeds {seeds!r}. Give numbers and ranges, as in 0-99,200.")
+            ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+        seeds = itertools.chain(*ranges)
+    listed = list(itertools.islice(seeds if isinstance(seeds, Iterable) else [seeds], MAX_REPLICAS + 1))
+    if not 0 < len(listed) <= MAX_REPLICAS:
+        raise UsageError(f"--seeds must name 1 to {MAX_REPLICAS:,} replicas.")
+    return sorted({checked_integer("seeds", seed, 0, MAX_SEED - 1) for seed in listed})
+
+
+def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Each option's values: a list, or text with commas."""
+    axes: dict[str, list[Any]] = {}
+    for option, values in vary.items():
+        listed = (
+            values.split(",")
+            if isinstance(values, str)
+            else values
+            if isinstance(values, Iterable)
+            else [values]
+        )
+        for name, value in (parse_option(option, item) for item in listed):
+            axes[name] = list(dict.fromkeys([*axes.get(name, []), value]))
+    if len(axes) < len(vary):
+        raise UsageError("Each --vary needs an option of its own, and at least one value.")
+    return axes
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every seed in every cell."""
+
+    seeds: Sequence[int]
+    axes: dict[str, list[Any]]
+    options: dict[str, Any]
+    own_data: bool
+
+    def __post_init__(self) -> None:
+        for name in self.axes.keys() & self.options.keys():
+            raise UsageError(f"{flag(name)} is both given and varied. Drop one of them.")
+        if len(self.seeds) * math.prod(map(len, self.axes.values())) > MAX_REPLICAS:
+            raise UsageError(
+                f"An ensemble holds at most {MAX_REPLICAS:,} replicas. Use fewer seeds or values."
+            )
+
+    @property
+    def budget(self) -> dict[str, int]:
+        return {name: self.options[name] for name in _BUDGETS if name in self.options}
+
+    def request(self, seed: int, cell: Mapping[str, Any]) -> Request:
+        options = {**self.options, **cell}
+        if self.own_data:
+            options["data_seed"] = options.get("data_seed", Spec.data_seed) + seed
+        return make_request(seed, **options)
+
+    def requests(self) -> list[tuple[dict[str, Any], Request]]:
+        """Each replica's cell and request. Impossible ones are refused here."""
+        listed = []
+        for values in itertools.product(*self.axes.values()):
+            cell = dict(zip(self.axes, values, strict=True))
+            requests = [self.request(seed, cell) for seed in self.seeds]
+            if len({request.spec for request in requests}) < len(requests):
+                raise UsageError(
+                    "With both --init-seed and --order-seed fixed, all replicas are the same one."
+                )
+            check_feasible(requests[0].spec)
+            listed += [(cell, request) for request in requests]
+        return listed
+
+    def extending(self, stored: Roster) -> "Grid":
+        """This grid joined with a stored ensemble's, which it may add to but not change."""
+        first, refusal = stored.entries[0], f"The ensemble {stored.name!r} already exists"
+        if first.cell.keys() != self.axes.keys():
+            then, now = (", ".join(map(flag, names)) or "nothing" for names in (first.cell, self.axes))
+            raise UsageError(f"{refusal} and varies {then}, not {now}. Choose another --name.")
+        options = {**({} if self.budget else stored.budget), **self.options}
+        cadences = {entry.spec.eval_every for entry in stored.entries}
+        if "eval_every" not in self.axes and cadences == {"epoch"}:  # Also past 1,000 epochs.
+            options.setdefault("eval_every", "epoch")
+        joined = replace(
+            self,
+            seeds=sorted({*self.seeds, *(entry.seed for entry in stored.entries)}),
+            axes={
+                name: list(dict.fromkeys([*(entry.cell[name] for entry in stored.entries), *self.axes[name]]))
+                for name in first.cell
+            },
+            options=options,
+        )
+        for entry in stored.entries:
+            _require_same(entry, joined.request(entry.seed, entry.cell), refusal)
+        return joined
+
+
+def _require_same(entry: Entry, request: Request, refusal: str) -> None:
+    if names := entry.spec.differences(request.spec):
+        changes = "; ".join(
+            f"{flag(name)} {getattr(entry.spec, name)}, not {getattr(request.spec, name)}" for name in names
+        )
+        changes = changes.replace("--horizon", "a schedule that ends at update")
+        raise UsageError(f"{refusal} with {changes} (seed {entry.seed}). Choose another --name.")
+    if request.budget < entry.update:
+        then, now = entry.spec.epoch(entry.update), entry.spec.epoch(request.budget)
+        raise UsageError(
+            f"{refusal} with {then:g} epochs, not {now:g}. Analyses take an earlier --epoch; or choose "
+            "another --name, which reuses the runs."
+        )

@@ -1,0 +1,123 @@
+"""The shape in which any result is printed, logged and written out."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pgmech.errors import UsageError
+from pgmech.store.files import write_atomically, writing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from pgmech.store.client import Store
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """The names of tables, data and figures become file names."""
+
+    title: str
+    values: Mapping[str, Any]  # What `--json` prints.
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Printed, and written as CSV.
+    data: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Too long to print; written as CSV.
+    figures: Mapping[str, Figure] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # Context that belongs with the numbers, printed below the tables.
+    run_id: str | None = None  # The MLflow run that holds it, once it is logged.
+
+    def files(self, formats: Sequence[str] = ("png",)) -> dict[str, bytes]:
+        files = {"result.json": json.dumps(jsonable(self.values), allow_nan=False).encode()}
+        files |= {f"{name}.csv": to_csv(table) for name, table in {**self.tables, **self.data}.items()}
+        if self.notes:
+            files["notes.txt"] = "\n".join([self.title, *self.notes, ""]).encode()
+        for name, figure in self.figures.items():
+            from pgmech.plots.style import render  # Listings do without matplotlib.
+
+            files |= {f"{name}.{format}": render(figure, format) for format in formats}
+        return files
+
+    def write(self, out: PathLike) -> None:
+        """Into a folder: the values as JSON, tables as CSV, and figures as PNG and PDF."""
+        _write(Path(out), self.files(("png", "pdf")))
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    with writing(folder):
+        for name, content in files.items():
+            write_atomically(folder / name, content)
+
+
+def check_folder(out: PathLike | None) -> None:
+    """Refuse an impossible `--out` before the work is done."""
+    if out is not None:
+        existing = next(path for path in [Path(out), *Path(out).absolute().parents] if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UsageError(
+                f"Can't write into {out}: {existing} is not a writable folder. Choose another --out."
+            )
+
+
+def publish(
+    report: Report,
+    store: Store | None,
+    kind: str,
+    subject: str,
+    settings: Mapping[str, Any],
+    out: PathLike | None,
+) -> Report:
+    """Write an analysis into `out` and log it as a run of `store`, where each is given."""
+    if store is None and out is None:
+        return report
+    files = report.files(("png",) if out is None else ("png", "pdf"))
+    if out is not None:
+        _write(Path(out), files)
+    if store is None:
+        return report
+    from pgmech.store.analyses import record_analysis
+
+    logged = {name: content for name, content in files.items() if not name.endswith(".pdf")}
+    run_id = record_analysis(store, kind, subject, jsonable(settings), jsonable(report.values), logged)
+    return replace(report, run_id=run_id)
+
+
+def jsonable(value: Any) -> Any:
+    """Plain numbers, lists and dicts. What is not a finite number becomes None."""
+    if isinstance(value, pd.DataFrame):
+        return jsonable(value.to_dict("records"))
+    if isinstance(value, np.ndarray | np.generic):
+        return jsonable(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    return None if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)) else value
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def to_csv(table: pd.DataFrame) -> bytes:
+    """At full precision. A column of (low, high) pairs becomes `NAME_low` and `NAME_high`."""
+    columns: dict[str, Any] = {}
+    for name, column in table.items():
+        if pd.api.types.is_numeric_dtype(column):
+            columns[str(name)] = column
+        elif any(isinstance(cell, tuple) for cell in column):
+            pairs = [cell if isinstance(cell, tuple) else (None, None) for cell in column]
+            columns |= {f"{name}_low": [p[0] for p in pairs], f"{name}_high": [p[1] for p in pairs]}
+        else:
+            columns[str(name)] = [_as_text(cell) for cell in column]
+    return pd.DataFrame(columns).to_csv(index=False, lineterminator="\n").encode()

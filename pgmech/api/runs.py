@@ -1,0 +1,150 @@
+"""Listing runs, and one run in detail."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from filelock import Timeout
+
+from pgmech.analysis.events import endpoint_class
+from pgmech.api.events import event_rows
+from pgmech.api.report import Report
+from pgmech.api.selection import Member, entry_runs
+from pgmech.errors import StoreError
+from pgmech.spec import Spec, flag
+from pgmech.store.client import StoreLike, open_store
+from pgmech.store.ensembles import require_roster
+from pgmech.store.replicas import Replica, all_replicas, find_replica
+from pgmech.text import spans
+from pgmech.training.history import PROFILES, SCALARS, ending_with
+
+_RUN_COLUMNS = "run_id name seed status epochs endpoint_class block_acc heldout_block_acc retreats ensembles"
+_EVENT_COLUMNS = "event peak_epoch last_high_epoch retreat_epoch recovery_epoch depth duration open"
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A run, read at one budget."""
+
+    run_id: str
+    name: str
+    seed: int
+    status: str
+    spec: Spec
+    epochs: float
+    engine: str
+    endpoint_class: str | None  # None while the budget is not complete.
+    weights_digest: str | None
+    history: pd.DataFrame  # A row for each evaluation, from epoch 0.
+    profiles: dict[str, np.ndarray[Any, Any]]  # Accuracy, m and q_self, each `[evaluation, position]`.
+    events: pd.DataFrame
+    stored_epochs: tuple[float, ...]
+    provenance: dict[str, Any]
+
+    def report(self) -> Report:
+        history = self.history[self.history["update"] > 0]
+        last = history.iloc[-1] if len(history) else pd.Series(dtype=float)
+        values = {
+            name: getattr(self, name) for name in ("run_id", "name", "seed", "status", "epochs", "engine")
+        }
+        values |= {
+            "endpoint_class": self.endpoint_class,
+            "weights_digest": self.weights_digest,
+            "final": last.to_dict(),
+            "history": history.to_dict("list"),
+            "events": self.events,
+            "stored_epochs": self.stored_epochs,
+            "spec": self.spec.to_dict(),
+            **self.provenance,
+        }
+        scores = pd.DataFrame(
+            {"inputs": label} | {name: last.get(prefix + name) for name in ("block_acc", "bit_acc", "loss")}
+            for label, prefix in [
+                (f"evaluation ({self.spec.eval_inputs})", ""),
+                ("its unseen part", "heldout_"),
+                ("training", "train_"),
+            ]
+        )
+        tables = {
+            "scores": scores,
+            "overlaps": pd.DataFrame([{k: last.get(k) for k in ("m", "q_self", "delta_n")}]),
+        }
+        if len(self.events):
+            tables["retreats"] = self.events[_EVENT_COLUMNS.split()]
+        settings = " ".join(f"{flag(name)} {value}" for name, value in self.spec.changes().items())
+        notes = [
+            f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
+            f"Settings apart from the defaults: {settings or 'none'}.",
+            f"Stored epochs: {spans(self.stored_epochs)}.",
+        ]
+        if len(history) and np.isnan(last["heldout_block_acc"]):
+            values["undefined"] = {"heldout_block_acc": "every evaluation input is in the training set"}
+            notes.append("Every evaluation input is in the training set, so there are no held-out scores.")
+        if self.status == "FAILED":
+            notes.append(f"It failed: {self.provenance['failure']}.")
+        state = f"class {self.endpoint_class}" if self.endpoint_class else self.status.lower()
+        return Report(f"{self.name} at epoch {self.epochs:g}: {state}", values, tables, notes=notes)
+
+
+def _status(replica: Replica) -> str:
+    """MLflow's, except that a run whose process died is KILLED. Only on this machine can that be told."""
+    if replica.status == "RUNNING" and replica.store.location.database:
+        with suppress(Timeout, OSError, StoreError), replica.store.lock(replica.key).acquire(blocking=False):
+            return "KILLED"
+    return replica.status
+
+
+def run_result(replica: Replica, update: int) -> RunResult:
+    spec, history, complete = replica.spec, replica.history(update), update in replica.endpoints
+    if complete:
+        history = ending_with(history, replica.endpoint(update))
+    update = int(history["update"][-1]) if len(history) else 0
+    columns = {"epoch": [spec.epoch(u) for u in history["update"]], "update": history["update"]}
+    facts = ("engine_version", "hardware", "parent_run_id", "failure")
+    return RunResult(
+        run_id=replica.run_id,
+        name=replica.name,
+        seed=replica.seed,
+        status=_status(replica),
+        spec=spec,
+        epochs=spec.epoch(update),
+        engine=spec.engine,
+        endpoint_class=endpoint_class(history["block_acc"]) if complete else None,
+        weights_digest=history["digest"][-1].decode() if len(history) else None,
+        history=pd.DataFrame(columns | {name: history[name] for name in SCALARS}),
+        profiles={name: history[name] for name in PROFILES},
+        events=event_rows([Member(replica.seed, replica, history)]),
+        stored_epochs=tuple(map(spec.epoch, replica.stored_updates())),
+        provenance={name: replica.tags.get(name) for name in facts}
+        | {"versions": json.loads(replica.tags["versions"])},
+    )
+
+
+def show(run: str, *, store: StoreLike = None) -> RunResult:
+    """One run, by its id, a unique prefix of that, or its name."""
+    replica = find_replica(open_store(store), run)
+    return run_result(replica, replica.done)
+
+
+def runs(*, ensemble: str | None = None, store: StoreLike = None) -> pd.DataFrame:
+    """Every replica's run, oldest first, as far as it is trained. Scores are blank until it is complete."""
+    opened = open_store(store)
+    replicas = (
+        entry_runs(opened, require_roster(opened, ensemble).entries) if ensemble else all_replicas(opened)
+    )
+    rows = []
+    for replica in {replica.run_id: replica for replica in replicas if replica}.values():
+        row = {name: getattr(replica, name) for name in ("run_id", "name", "seed")}
+        row |= {"status": _status(replica), "epochs": replica.spec.epoch(max(replica.done, 0))}
+        if replica.done in replica.endpoints:
+            row |= {
+                name.removeprefix("end/"): value
+                for name, value in replica.run.data.metrics.items()
+                if name.startswith("end/")
+            }
+            row["endpoint_class"] = replica.tags.get("endpoint_class")
+        rows.append(row | {"ensembles": replica.tags.get("ensembles", "")})
+    return pd.DataFrame(rows, columns=_RUN_COLUMNS.split()).astype({"retreats": "Int64"})

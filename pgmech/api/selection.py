@@ -1,0 +1,206 @@
+"""From an ensemble's name to the replicas that an analysis may use, cell by cell."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.analysis.events import PAPER_THRESHOLDS, Thresholds
+from pgmech.api.epochs import Epochs, MissingEpochError, resolve_epoch
+from pgmech.errors import StoreError, UsageError
+from pgmech.progress import Progress, silent
+from pgmech.runner.pool import open_pool
+from pgmech.spec import Spec, flag, parse_option
+from pgmech.store.client import Store
+from pgmech.store.ensembles import Entry, read_roster, require_roster
+from pgmech.store.replicas import Replica, all_replicas, current_replicas, find_replica, find_runs
+from pgmech.text import counted, spans
+from pgmech.training.history import History, ending_with
+from pgmech.training.loop import trainer_for
+from pgmech.training.replay import Replay
+
+Where = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Member:
+    seed: int
+    replica: Replica
+    history: History  # Ends at the observation.
+
+    @property
+    def update(self) -> int:
+        return int(self.history["update"][-1])
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The replicas of an ensemble that share the values of its varied options, in seed order."""
+
+    ensemble: str
+    values: dict[str, Any]
+    spec: Spec  # The first replica's.
+    members: tuple[Member, ...]
+    left_out: dict[int, str]  # The reason, by seed.
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.ensemble, *(f"{name}={value}" for name, value in self.values.items())])
+
+    def notes(self) -> list[str]:
+        """Whom an analysis of this cell leaves out."""
+        seeds = defaultdict(list)
+        for seed, reason in self.left_out.items():
+            seeds[reason].append(seed)
+        return [f"Left out of {self.label} ({why}): seeds {spans(some, 40)}." for why, some in seeds.items()]
+
+    def require_members(self) -> None:
+        if not self.members:
+            raise UsageError(" ".join([f"{self.label} has no replica to analyse.", *self.notes()]))
+
+    def require_one_training_set(self) -> None:
+        """Overlaps are only taken between replicas that differ in initialization and order alone."""
+        if len({replace(member.replica.spec, init_seed=0, order_seed=0) for member in self.members}) > 1:
+            raise UsageError(
+                f"The replicas of {self.label} have training sets of their own, so there are no overlaps "
+                "between them. Train an ensemble without --own-data, or sweep --vary data-seed=…."
+            )
+
+
+def is_ensemble(store: Store, name: str) -> bool:
+    """For commands that take an ensemble or a run. An ensemble's name comes first."""
+    if read_roster(store, name):
+        return True
+    if not find_runs(store, "replicas", name):
+        raise UsageError(
+            f"There is no run or ensemble {name!r} in {store.location}. `pgmech runs` lists them."
+        )
+    return False
+
+
+def run_member(store: Store, run: str) -> Member:
+    """One run, as far as it is saved."""
+    replica = find_replica(store, run)
+    return Member(replica.seed, replica, replica.history())
+
+
+def entry_runs(store: Store, entries: Iterable[Entry]) -> list[Replica | None]:
+    """The run of each entry; None if it was deleted or never started."""
+    replicas = all_replicas(store)
+    by_id, by_key = {replica.run_id: replica for replica in replicas}, current_replicas(replicas)
+    return [by_id.get(entry.run_id) if entry.run_id else by_key.get(entry.spec.key) for entry in entries]
+
+
+def select_cells(
+    store: Store,
+    ensemble: str,
+    *,
+    where: Where = None,
+    by: Sequence[str] = (),
+    epoch: Epochs | None = None,
+    thresholds: Thresholds = PAPER_THRESHOLDS,
+) -> list[Cell]:
+    """The cells that match `where`, ordered by the options in `by`, with their complete replicas.
+
+    They are observed at the ensemble's own epoch, or at an earlier `epoch`.
+    """
+    entries = _matching(require_roster(store, ensemble).entries, where or {}, by)
+    grouped: dict[tuple[Any, ...], list[tuple[Entry, Replica | None]]] = defaultdict(list)
+    for entry, replica in zip(entries, entry_runs(store, entries), strict=True):
+        grouped[tuple(entry.cell.items())].append((entry, replica))
+
+    cells = []
+    for values, pairs in grouped.items():
+        members, left_out = [], {}
+        for entry, replica in pairs:
+            try:
+                member = _member(entry, replica)
+                members.append(member if epoch is None else observed_at(member, epoch, thresholds))
+            except (_LeftOutError, StoreError) as reason:
+                left_out[entry.seed] = str(reason).rstrip(".")
+            except MissingEpochError:
+                if not str(epoch).startswith(("peak", "last-high", "re")):
+                    raise
+                left_out[entry.seed] = f"no {epoch} epoch"
+        cells.append(Cell(ensemble, dict(values), pairs[0][0].spec, tuple(members), left_out))
+    return cells
+
+
+def select_cell(store: Store, ensemble: str, *, where: Where = None, epoch: Epochs | None = None) -> Cell:
+    """For what makes sense of only one cell."""
+    first, *others = select_cells(store, ensemble, where=where, epoch=epoch)
+    if others:
+        example = " ".join(f"--where {name}={value}" for name, value in first.values.items())
+        raise UsageError(
+            f"{ensemble} is a sweep of {counted(1 + len(others), 'cell')}. Choose one: {example}"
+        )
+    first.require_members()
+    return first
+
+
+class _LeftOutError(Exception):
+    pass
+
+
+def _member(entry: Entry, replica: Replica | None) -> Member:
+    if replica is None:
+        raise _LeftOutError("deleted" if entry.run_id else "not started")
+    if entry.update not in replica.endpoints:
+        raise _LeftOutError("failed" if replica.status == "FAILED" else "unfinished")
+    return Member(entry.seed, replica, replica.history(entry.update))
+
+
+def _matching(entries: Sequence[Entry], where: Mapping[str, Any], by: Sequence[str]) -> list[Entry]:
+    varied = list(entries[0].cell)
+    wanted = dict(parse_option(name, value) for name, value in where.items())
+    order = [name.replace("-", "_") for name in by]
+    for name in [*wanted, *order]:
+        if name not in varied:
+            options = ", ".join(map(flag, varied)) or "nothing"
+            raise UsageError(f"The ensemble does not vary {flag(name)}; it varies {options}.")
+    for name, value in wanted.items():
+        known = list(dict.fromkeys(entry.cell[name] for entry in entries))
+        if value not in known:
+            raise UsageError(f"No cell has {name}={value}. There are: {', '.join(map(str, known))}.")
+    chosen = [entry for entry in entries if wanted.items() <= entry.cell.items()]
+    return sorted(chosen, key=lambda entry: [entry.cell[name] for name in order])
+
+
+def observed_at(member: Member, epoch: Epochs, thresholds: Thresholds = PAPER_THRESHOLDS) -> Member:
+    """The member as it was at an earlier epoch. One that was not evaluated is replayed and evaluated now."""
+    update = resolve_epoch(epoch, member.replica.spec, member.history, thresholds)
+    last = member.history[member.history["update"] == update]
+    if not len(last):
+        last = _outputs(member.replica.replay([update]))[1]
+    return replace(member, history=ending_with(member.history, last))
+
+
+def _outputs(order: Replay) -> tuple[NDArray[Any], History]:
+    states = list(order.states())
+    trainer = trainer_for([order.spec])
+    return trainer.logits(states)[0], trainer.evaluate(states, score_training_set=True)[0]
+
+
+def outputs(
+    members: Sequence[Member], *, jobs: int | None = None, progress: Progress = silent
+) -> tuple[NDArray[Any], History]:
+    """Logits `[replica, input, position]` at the observation, and each replica's row with training scores.
+
+    They are stored at every completed budget, and replayed at any other epoch.
+    """
+    found = {
+        i: (member.replica.endpoint_logits(member.update), member.replica.endpoint(member.update))
+        for i, member in enumerate(members)
+        if member.update in member.replica.endpoints
+    }
+    missing = [i for i in range(len(members)) if i not in found]
+    with open_pool(jobs, tasks=len(missing) // 8 + 1) as pool:
+        orders = ((members[i].replica.replay([members[i].update]),) for i in missing)
+        for place, result in pool.map(_outputs, orders):
+            found[missing[place]] = result
+            progress(len(found), len(members), "replaying")
+    logits, rows = zip(*(found[i] for i in range(len(members))), strict=True)
+    return np.stack(logits), np.concatenate(rows)

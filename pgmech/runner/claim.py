@@ -1,0 +1,162 @@
+"""One request's hold on its run: what is still missing from it, and the saving of what comes back."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pgmech.errors import ReplayError, UsageError
+from pgmech.runner.request import Request
+from pgmech.runner.worker import Job
+from pgmech.store.client import Store
+from pgmech.store.ensembles import label_member
+from pgmech.store.events import event_run_ids
+from pgmech.store.recording import create_replica, record_stretch
+from pgmech.store.replicas import KEY_TAG, Replica, all_replicas, current_replicas
+from pgmech.training import keep
+from pgmech.training.engines import engine_version
+from pgmech.training.state import State, initial_state
+from pgmech.training.stretch import Stretch
+
+log = logging.getLogger("pgmech")
+
+
+def stored_run(store: Store, request: Request, listed: Sequence[Replica] | None = None) -> Replica | None:
+    """The run that serves a request. `listed` holds the runs with its spec, if they are known already."""
+    key = request.spec.key
+    runs = all_replicas(store, f"tags.`{KEY_TAG}` = '{key}'") if listed is None else listed
+    return next((run for run in runs if run.run_id == request.run_id), None) or current_replicas(runs).get(
+        key
+    )
+
+
+def missing_checkpoints(replica: Replica, request: Request) -> list[int]:
+    """Those that the policy wants from the part that is trained, and that replay can supply."""
+    if not keep.replayable(request.spec):
+        return []
+    wanted = keep.wanted(request.keep, request.spec, replica.evaluations(), request.budget)
+    return sorted(update for update in wanted - set(replica.stored_updates()) if update <= replica.done)
+
+
+def is_satisfied(replica: Replica, request: Request) -> bool:
+    """Whether a run can be reused without taking its lock."""
+    return (
+        not request.new
+        and replica.status == "FINISHED"
+        and request.budget in replica.endpoints
+        and not missing_checkpoints(replica, request)
+    )
+
+
+class Claim:
+    """The caller holds the spec's lock, so a run that says RUNNING is a dead one."""
+
+    def __init__(self, store: Store, request: Request, found: Replica | None) -> None:
+        self.request, self.spec = request, request.spec
+        parent = Replica(store, store.get(request.parent_run_id)) if request.parent_run_id else None
+        generation = found.generation + request.new if found else 1
+        if found and (request.new or self._discard_if_outdated(found)):
+            if request.new and found.status == "RUNNING":
+                store.set_status(found.run_id, "KILLED")
+            found = None
+        self._parent = parent
+        self._latest: State | None = None
+        self._held: dict[int, State] = {}
+        self.started_at = max(0, found.done) if found else 0
+        name = request.name if generation == 1 else f"{request.name}-v{generation}"
+        self.replica = found or create_replica(
+            store, self.spec, seed=request.seed, name=name, generation=generation, parent=parent
+        )
+
+    def _discard_if_outdated(self, replica: Replica) -> bool:
+        """Runs of two engine versions are never spliced: a partial one starts over, a whole one is kept."""
+        then, now = replica.tags["engine_version"], engine_version(self.spec)
+        if then == now or (replica.endpoints and self.request.budget <= replica.done):
+            return False
+        if replica.endpoints:
+            raise UsageError(
+                f"{replica.name} was trained with version {then} of the {self.spec.engine} engine, and "
+                f"this is {now}, so it can't be extended. Use --new to start afresh, or `pgmech branch` "
+                "to go on from it."
+            )
+        log.info("%s was begun with another engine version, and starts over.", replica.name)
+        replica.store.set_status(replica.run_id, "KILLED")
+        for run_id in [*event_run_ids(replica.store, replica), replica.run_id]:
+            replica.store.delete(run_id)
+        return True
+
+    def next_job(self) -> Job | None:
+        """First the way to the budget, then any checkpoints that are wanted and were passed over."""
+        replica, request = self.replica, self.request
+        if request.ensemble:
+            label_member(replica, request.ensemble)
+        finish = request.budget not in replica.endpoints
+        if finish:
+            first = until = request.budget
+        elif missing := missing_checkpoints(replica, request):
+            first = missing[0]
+            barrier = min((u for u in replica.stored_updates() if u > first), default=missing[-1])
+            until = max(update for update in missing if update <= barrier)
+        else:
+            return None
+        state = self._start_for(first)
+        history = replica.evaluations()
+        if not len(history) and self._parent:
+            history = self._parent.evaluations()
+            history = history[history["update"] <= self.spec.branch_at]
+        witness = replica.witness()
+        if not keep.replayable(self.spec):
+            if state.update < min(until, replica.done):
+                raise ReplayError(
+                    f"{replica.name} was trained further on a GPU, and can't be replayed to this budget. "
+                    f"Its stored epochs are {witness.stored}. Use one of them, or --new."
+                )
+            # Evaluations that a crash left ahead of the last state will not come out the same again.
+            history = history[history["update"] <= max(state.update, replica.done)]
+            witness = replace(witness, digests={})
+        if replica.status != "RUNNING":
+            self.set_status("RUNNING")
+        return Job(
+            spec=self.spec,
+            title=replica.name,
+            state=state,
+            until=until,
+            budget=request.budget,
+            finish=finish,
+            policy=request.keep,
+            history=history,
+            stored=frozenset(replica.stored_updates()),
+            held=self._held,
+            witness=witness,
+        )
+
+    def _start_for(self, update: int) -> State:
+        """The latest state in hand, or in the store, at or before an update."""
+        replica = self.replica
+        stored = max((u for u in replica.stored_updates() if u <= update), default=-1)
+        latest = self._latest or replica.resume_state()
+        if latest and stored <= latest.update <= update:
+            return latest
+        if stored >= 0:
+            return replica.stored_state(stored)
+        return self._parent.state(self.spec.branch_at) if self._parent else initial_state(self.spec)
+
+    def save(self, stretch: Stretch) -> None:
+        record_stretch(self.replica, stretch)
+        self._latest, self._held = stretch.state, stretch.held
+
+    def set_status(self, status: str) -> None:
+        self.replica.store.set_status(self.replica.run_id, status)
+        self.replica.status = status
+
+    def close(self, status: str, failure: str | None = None) -> None:
+        """A run whose longest budget is complete stays FINISHED, whatever became of a replay on it."""
+        replica = self.replica
+        extending = self.request.budget > replica.done
+        if replica.done in replica.endpoints and not extending:
+            status = "FINISHED"
+        elif status == "FINISHED":  # A shorter budget is complete, and a longer one was left unfinished.
+            status = "FAILED" if replica.tags.get("failure") else "KILLED"
+        elif failure:
+            replica.store.log(replica.run_id, tags={"failure": failure})
+        if status != replica.status:
+            self.set_status(status)

@@ -1,0 +1,206 @@
+"""The single writer: it claims runs, hands their stretches to a pool, and stores what comes back."""
+
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from filelock import BaseFileLock, Timeout
+
+from pgmech.errors import DivergedError, PgmechError, StoreError
+from pgmech.progress import Progress, silent
+from pgmech.runner.claim import Claim, is_satisfied, stored_run
+from pgmech.runner.pool import Pool
+from pgmech.runner.request import Request
+from pgmech.runner.worker import Job, run_stretch
+from pgmech.store.client import Store
+from pgmech.store.ensembles import label_member
+from pgmech.store.replicas import Replica, all_replicas
+from pgmech.text import first_line
+from pgmech.training import simd
+from pgmech.training.history import History
+from pgmech.training.loop import stack_key
+
+log = logging.getLogger("pgmech")
+
+# Seconds between saves: often enough to watch one run in the UI, seldom enough for many not to queue.
+SAVE_ALONE, SAVE_TOGETHER = 3.0, 20.0
+STACK_SIZE = {"cpu": 1, "cuda": 200}
+_LIST_ALL_FROM = 20  # Requests from which one listing of the store beats a query for each.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run_id: str | None
+    started_at: int | None  # The update from which it was trained on; None if the run was reused as it was.
+    error: Exception | None = None
+
+
+def train_requests(
+    store: Store, requests: Sequence[Request], pool: Pool, *, threads: int = 1, progress: Progress = silent
+) -> list[Outcome]:
+    """Bring each request's run to its budget. One that fails does not stop the rest; a failing store does."""
+    coordinator = _Coordinator(store, requests, pool, threads, progress)
+    try:
+        coordinator.run()
+    finally:
+        coordinator.abandon()
+    return [coordinator.outcomes[index] for index in range(len(requests))]
+
+
+class _Coordinator:
+    def __init__(
+        self, store: Store, requests: Sequence[Request], pool: Pool, threads: int, progress: Progress
+    ):
+        self.store, self.requests, self.pool, self.threads, self.progress = (
+            store,
+            requests,
+            pool,
+            threads,
+            progress,
+        )
+        self.outcomes: dict[int, Outcome] = {}
+        self.waiting: deque[int] = deque()
+        self.claims: dict[int, Claim] = {}
+        self.locks: dict[int, BaseFileLock] = {}
+        self.ready: dict[int, Job] = {}
+        self.reached: dict[int, int] = {}  # The update that each claimed replica has got to.
+        self.total = self.finished = 0  # In updates.
+
+    def run(self) -> None:
+        self._reuse()
+        self.total = sum(self.requests[index].budget for index in self.waiting)
+        announced = False
+        while self.waiting or self.claims:
+            self._dispatch()
+            if len(self.pool):
+                self._collect()
+            elif self.waiting:
+                if not announced:
+                    log.info("Another command is training the same replica; waiting for it.")
+                announced = True
+                time.sleep(0.25)
+
+    def _reuse(self) -> None:
+        many, listed = len(self.requests) >= _LIST_ALL_FROM, defaultdict(list)
+        for run in all_replicas(self.store) if many else ():
+            listed[run.key].append(run)
+        for index, request in enumerate(self.requests):
+            replica = stored_run(self.store, request, listed[request.spec.key] if many else None)
+            with suppress(StoreError):  # A damaged run is reported when it is claimed.
+                if replica and is_satisfied(replica, request):
+                    self._reused(index, replica)
+            if index not in self.outcomes:
+                self.waiting.append(index)
+
+    def _reused(self, index: int, replica: Replica) -> None:
+        if ensemble := self.requests[index].ensemble:
+            label_member(replica, ensemble)
+        self.outcomes[index] = Outcome(replica.run_id, None)
+
+    def _dispatch(self) -> None:
+        untried = len(self.waiting)
+        while len(self.pool) < self.pool.capacity:
+            while untried and len(self.ready) < STACK_SIZE[self.requests[self.waiting[0]].spec.device]:
+                untried -= 1
+                self._claim(self.waiting.popleft())
+            if not self.ready:
+                return
+            self._submit()
+
+    def _claim(self, index: int) -> None:
+        request = self.requests[index]
+        lock = self.store.lock(request.spec.key)
+        if all(claim.spec != request.spec for claim in self.claims.values()):
+            with self.store.failures(), suppress(Timeout):
+                lock.acquire(blocking=False)
+        if not lock.is_locked:
+            self.waiting.append(index)
+            return
+        self.locks[index] = lock
+        found = stored_run(self.store, request)
+        try:
+            self.claims[index] = Claim(self.store, request, found)
+            self._plan(index)
+        except PgmechError as error:
+            self._finish(index, error)
+
+    def _plan(self, index: int) -> None:
+        if job := self.claims[index].next_job():
+            self.ready[index] = job
+            self._report(index, job.state.update, "")
+        else:
+            self._finish(index)
+
+    def _submit(self) -> None:
+        def lockstep(job: Job) -> tuple[Any, ...]:
+            return stack_key(job.spec), job.state.update, job.until, job.budget, job.finish
+
+        leader = next(iter(self.ready.values()))
+        indices = [index for index, job in self.ready.items() if lockstep(job) == lockstep(leader)]
+        indices = indices[: STACK_SIZE[leader.spec.device]]
+        jobs = [self.ready.pop(index) for index in indices]
+        if leader.spec.engine == "simd":
+            simd.prepare(leader.spec)  # Here, so that the workers find it compiled.
+
+        def watch(last: History) -> None:
+            self._report(indices[0], int(last["update"][0]), _describe(leader, last))
+
+        seconds = SAVE_ALONE if len(self.requests) == 1 else SAVE_TOGETHER
+        self.pool.submit(
+            indices, run_stretch, jobs, seconds, self.threads, watch if self.pool.in_process else None
+        )
+
+    def _collect(self) -> None:
+        indices, future = self.pool.take()
+        for place, index in enumerate(indices):
+            error = future.exception()
+            if error is None:
+                stretch = future.result()[place]
+                self.claims[index].save(stretch)  # A store that fails to write ends the command.
+                try:
+                    if stretch.failure:
+                        raise DivergedError(stretch.failure)
+                    self._plan(index)
+                except PgmechError as failure:
+                    error = failure
+            if isinstance(error, Exception):
+                self._finish(index, error)
+
+    def _finish(self, index: int, error: Exception | None = None) -> None:
+        claim = self.claims.get(index)
+        if claim:
+            claim.close("FAILED" if error else "FINISHED", first_line(error) if error else None)
+            del self.claims[index]
+        self.outcomes[index] = Outcome(
+            claim.replica.run_id if claim else None, claim and claim.started_at, error
+        )
+        self.locks.pop(index).release()
+        self.reached.pop(index, None)
+        self.finished += self.requests[index].budget
+        self._report(None, 0, "")
+
+    def _report(self, index: int | None, update: int, detail: str) -> None:
+        if index is not None:
+            self.reached[index] = max(update, self.reached.get(index, 0))
+        if len(self.requests) > 1:
+            detail = f"{len(self.outcomes):,} of {len(self.requests):,} replicas"
+        self.progress(self.finished + sum(self.reached.values()), self.total, detail)
+
+    def abandon(self) -> None:
+        """Mark what is still claimed as killed, so far as the store still answers."""
+        try:
+            with suppress(StoreError):
+                for claim in self.claims.values():
+                    claim.close("KILLED")
+        finally:
+            for lock in self.locks.values():
+                lock.release()
+
+
+def _describe(job: Job, last: History) -> str:
+    epoch, end = job.spec.epoch(last["update"][0]), job.spec.epoch(job.budget)
+    return f"epoch {epoch:g} of {end:g}, block accuracy {last['block_acc'][0]:.3f}"

@@ -1,0 +1,161 @@
+"""Where tasks run: in this process, in local workers, or on a Dask cluster."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import loky
+
+from pgmech.errors import PgmechError
+from pgmech.spec import checked_integer
+
+T = TypeVar("T")
+
+_ATTEMPTS = 5  # A dying worker takes every task in flight with it, the innocent too.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def allowed_cores() -> int:
+    """By affinity and container limits."""
+    return int(loky.cpu_count())
+
+
+@dataclass
+class Task:
+    tag: Any
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    attempts: int = 0
+
+
+class Pool:
+    """Runs tasks in this process, one at a time. Subclasses run them elsewhere."""
+
+    in_process = True
+
+    def __init__(self) -> None:
+        self._tasks: dict[Future[Any], Task] = {}
+
+    @property
+    def capacity(self) -> int:
+        """How many tasks in flight keep every worker busy."""
+        return 1
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
+        task = Task(tag, function, arguments)
+        self._tasks[self._start(task)] = task
+
+    def _start(self, task: Task) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(task.function(*task.arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def take(self) -> tuple[Any, Future[Any]]:
+        """Wait for a task, and give its tag and finished future."""
+        future = next(iter(wait(self._tasks, return_when=FIRST_COMPLETED).done))
+        return self._tasks.pop(future).tag, future
+
+    def map(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, T]]:
+        """Each call's index and result, as they finish. `calls` is read only as fast as it is worked off."""
+        pending = enumerate(calls)
+        while True:
+            while len(self) < self.capacity and (call := next(pending, None)):
+                self.submit(call[0], function, *call[1])
+            if not len(self):
+                return
+            index, future = self.take()
+            yield index, future.result()
+
+    def close(self) -> None:
+        """Stop whatever still runs."""
+
+
+def _serve(parent: int) -> None:
+    """Set a worker up: the command alone answers Ctrl-C, and a worker never outlives it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class LocalPool(Pool):
+    in_process = False
+
+    def __init__(self, jobs: int) -> None:
+        super().__init__()
+        self._jobs = jobs
+        self._executor: Any = None
+        # loky renews a worker whose memory has grown, as importing torch makes it, and warns that it did.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
+
+    @property
+    def capacity(self) -> int:
+        return self._jobs + 1
+
+    def _start(self, task: Task) -> Future[Any]:
+        if self._executor is None:
+            self._executor = loky.ProcessPoolExecutor(
+                self._jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
+            )
+        try:
+            future: Future[Any] = self._executor.submit(task.function, *task.arguments)
+        except BrokenExecutor:
+            self.close()
+            return self._start(task)
+        return future
+
+    def take(self) -> tuple[Any, Future[Any]]:
+        while True:
+            future = next(iter(wait(self._tasks, return_when=FIRST_COMPLETED).done))
+            task = self._tasks.pop(future)
+            if not isinstance(future.exception(), BrokenExecutor):
+                return task.tag, future
+            task.attempts += 1
+            if task.attempts == _ATTEMPTS:
+                future = Future()
+                future.set_exception(
+                    PgmechError("Its worker kept dying, perhaps for memory. Try fewer --jobs.")
+                )
+                return task.tag, future
+            self._tasks[self._start(task)] = task
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown(kill_workers=True)
+            self._executor = None
+
+
+@contextmanager
+def open_pool(
+    jobs: int | None = None, scheduler: str | None = None, *, tasks: int | None = None
+) -> Iterator[Pool]:
+    """`jobs` local workers, by default one for each allowed core but no more than `tasks`; or a cluster's."""
+    jobs = allowed_cores() if jobs is None else checked_integer("jobs", jobs, 1, 4096)
+    jobs = min(jobs, tasks or jobs)
+    if scheduler:
+        from pgmech.runner.cluster import ClusterPool
+
+        pool: Pool = ClusterPool(scheduler)
+    else:
+        pool = LocalPool(jobs) if jobs > 1 else Pool()
+    try:
+        yield pool
+    finally:
+        pool.close()

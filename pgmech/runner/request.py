@@ -1,0 +1,117 @@
+"""What a user asks for: a spec, a budget, and which checkpoints to keep."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pgmech.data import named_inputs
+from pgmech.errors import UsageError
+from pgmech.spec import DERIVED, MAX_SEED, MAX_UPDATES, SETTINGS, Spec, checked_integer, flag
+from pgmech.training import simd
+from pgmech.training.keep import check_policy
+from pgmech.training.memory import check_memory
+
+log = logging.getLogger("pgmech")
+
+DEFAULT_EPOCHS = 150
+LOG_SPACED_ABOVE = 1000
+MAX_NAME = 120
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    budget: int  # In updates.
+    seed: int  # A label: the spec holds the seeds that count.
+    name: str
+    keep: str = "all"
+    new: bool = False
+    ensemble: str | None = None
+    run_id: str | None = None  # The run that an ensemble already has for it.
+    parent_run_id: str | None = None  # A branch's.
+
+
+def check_name(name: str) -> str:
+    if not name.strip() or len(name) > MAX_NAME or not name.isprintable():
+        raise UsageError(f"--name must be 1 to {MAX_NAME} printable characters, not {name[:MAX_NAME]!r}.")
+    return name
+
+
+def make_request(
+    seed: int = 0,
+    *,
+    epochs: int | None = None,
+    updates: int | None = None,
+    seeding: str = "standard",
+    keep: str = "all",
+    engine: str = "auto",
+    **settings: Any,
+) -> Request:
+    """Fill in what follows from other options. `settings` are fields of `Spec`."""
+    for name in settings.keys() - (SETTINGS.keys() - DERIVED):
+        raise UsageError(f"There is no option {flag(name)}.")
+    seed = checked_integer("seed", seed, 0, MAX_SEED - 1)
+    implied = _seeds(seed, seeding, Spec(data_seed=settings.get("data_seed", Spec.data_seed)).data_seed)
+    if settings.get("model") == "cnn":
+        implied["depth"] = 16
+    if str(settings.get("split")).startswith("disjoint"):
+        implied["eval_inputs"] = "test"
+    scheduled = settings.get("schedule", "constant") != "constant"
+    spec = Spec(**{**implied, **settings, "horizon": int(scheduled)})
+
+    if epochs is not None and updates is not None:
+        raise UsageError("Give the budget as --epochs or as --updates, not both.")
+    if updates is None:
+        most = MAX_UPDATES // spec.updates_per_epoch
+        updates = checked_integer("epochs", DEFAULT_EPOCHS if epochs is None else epochs, 1, most)
+        updates *= spec.updates_per_epoch
+    budget = checked_integer("updates", updates, 1, MAX_UPDATES)
+    if "eval_every" not in settings and spec.epoch(budget) > LOG_SPACED_ABOVE:
+        spec = replace(spec, eval_every="log")
+    spec = replace(spec, horizon=budget if scheduled else 0, engine=_choose_engine(spec, engine))
+
+    plain = {**_seeds(seed, "standard", 0), **({"engine": spec.engine} if engine == "auto" else {})}
+    return Request(spec, budget, seed, f"seed-{seed}{name_suffix(spec, plain)}", check_policy(keep))
+
+
+def _seeds(seed: int, seeding: str, data_seed: int) -> dict[str, Any]:
+    if seeding == "standard":
+        return {"init_seed": seed, "order_seed": seed + 1}
+    if seeding == "formula":  # Torch's generator reads only the low 32 bits of a seed.
+        init, order = 100_000 + 1003 * data_seed + seed, 200_000 + 1009 * data_seed + seed
+        return {"init_seed": init & MAX_SEED, "order_seed": order & MAX_SEED}
+    raise UsageError(f"--seeding must be standard or formula, not {seeding!r}.")
+
+
+def _choose_engine(spec: Spec, asked: str) -> str:
+    if asked not in ("auto", "simd", "torch"):
+        raise UsageError(f"--engine must be one of auto, simd, torch; not {asked!r}.")
+    if asked == "torch":
+        return asked
+    obstacle = simd.unsupported(spec)
+    if obstacle and asked == "simd":
+        raise UsageError(f"The simd engine can't run this: {obstacle}. Use --engine torch.")
+    if asked == "auto" and (obstacle := obstacle or simd.slow_here()):
+        log.info("Using the torch engine: %s.", obstacle)
+        return "torch"
+    return "simd"
+
+
+def name_suffix(spec: Spec, plain: dict[str, Any]) -> str:
+    """How a spec departs from the defaults, with `plain` overriding those: `-L16-N2048-lr=0.001`."""
+    changes = {name: getattr(spec, name) for name in spec.differences(Spec(**plain))}
+    suffix = "".join(
+        f"-{k}{changes.pop(name)}" for k, name in [("L", "length"), ("N", "train_size")] if name in changes
+    )
+    if len(changes) > 2:
+        return f"{suffix}-{hashlib.sha256(repr(changes).encode()).hexdigest()[:6]}"
+    return suffix + "".join(f"-{name}={value}".replace(":", "_") for name, value in changes.items())
+
+
+def check_feasible(spec: Spec) -> None:
+    """Refuse what could only fail later, before anything is made."""
+    check_memory(spec)
+    named_inputs(spec, "eval")
+    if spec.test_size:
+        spec.problem.cube()

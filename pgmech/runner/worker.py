@@ -1,0 +1,130 @@
+"""What a worker does: train a stretch, and hand back what is to be stored. It never sees the store."""
+
+import platform
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.errors import DivergedError
+from pgmech.plots import style
+from pgmech.plots.runs import retreat_figure, trajectory_figure
+from pgmech.spec import Spec
+from pgmech.training import keep
+from pgmech.training.history import History, ending_with, own_retreats
+from pgmech.training.loop import Trainer, trainer_for
+from pgmech.training.replay import Witness
+from pgmech.training.state import State
+from pgmech.training.stretch import Endpoint, Stretch
+
+_MAX_SHIPPED_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """Train one replica from `state` towards `until`. What was evaluated before is checked, not added."""
+
+    spec: Spec
+    title: str
+    state: State
+    until: int
+    budget: int
+    finish: bool  # Whether reaching the budget is to make an endpoint.
+    policy: str
+    history: History
+    stored: frozenset[int]
+    held: dict[int, State]
+    witness: Witness
+
+
+@dataclass
+class _Lane:
+    """One replica's progress within a stretch."""
+
+    job: Job
+    history: History
+    state: State
+    held: dict[int, State]
+    checkpoints: dict[int, State] = field(default_factory=dict)
+
+    def arrive(self, state: State, records: History) -> None:
+        job, self.state = self.job, state
+        job.witness.check(job.spec, state.update, state.digest)
+        if not len(self.history) or state.update > self.history["update"][-1]:
+            self.history = np.concatenate([self.history, records])
+        self.held[state.update] = state
+        wanted = keep.wanted(job.policy, job.spec, self.history, job.budget) - job.stored
+        self.checkpoints |= {update: self.held[update] for update in self.held.keys() & wanted}
+        hopeful = keep.candidates(job.policy, job.spec, self.history)
+        self.held = {update: self.held[update] for update in self.held.keys() & hopeful}
+
+
+def run_stretch(
+    jobs: Sequence[Job], seconds: float, threads: int = 1, watch: Callable[[History], None] | None = None
+) -> list[Stretch]:
+    """Train a stack of jobs, which start and end together, for about `seconds`."""
+    spec, until, deadline = jobs[0].spec, jobs[0].until, time.monotonic() + seconds
+    trainer = trainer_for([job.spec for job in jobs], threads)
+    lanes = [_Lane(job, job.history, job.state, dict(job.held)) for job in jobs]
+    failures: dict[int, str] = {}
+    endpoints: Sequence[Endpoint | None] = [None] * len(lanes)
+    try:
+        fresh = jobs[0].state.update == 0
+        firsts = trainer.evaluate([job.state for job in jobs]) if fresh else [job.history[:0] for job in jobs]
+        for lane, record in zip(lanes, firsts, strict=True):
+            lane.arrive(lane.state, record)
+        while (update := lanes[0].state.update) < until:
+            stop = min(until, keep.next_stop(jobs[0].policy, spec, update))
+            for lane, *reached in zip(lanes, *trainer.advance([x.state for x in lanes], stop), strict=True):
+                lane.arrive(*reached)
+            if watch:
+                watch(lanes[0].history[lanes[0].history["update"] <= stop][-1:])
+            shipped = 4 * len(lanes[0].checkpoints) * lanes[0].state.weights.nbytes
+            if time.monotonic() > deadline or shipped > _MAX_SHIPPED_BYTES:
+                break
+        if lanes[0].state.update == jobs[0].budget and jobs[0].finish:
+            endpoints = _endpoints(trainer, lanes)
+    except DivergedError as error:
+        failures[error.replica] = str(error)
+    for lane in lanes:
+        lane.job.witness.vouch(lane.job.spec, lane.state)
+    return [
+        Stretch(lane.state, lane.history, lane.checkpoints, lane.held, end, failures.get(i), hardware(spec))
+        for i, (lane, end) in enumerate(zip(lanes, endpoints, strict=True))
+    ]
+
+
+def _endpoints(trainer: Trainer, lanes: list[_Lane]) -> list[Endpoint]:
+    states = [lane.state for lane in lanes]
+    records = trainer.evaluate(states, score_training_set=True)
+    return list(map(_endpoint, lanes, records, trainer.logits(states)))
+
+
+def _endpoint(lane: _Lane, record: History, logits: NDArray[Any]) -> Endpoint:
+    spec, title = lane.job.spec, lane.job.title
+    if len(same := lane.history[lane.history["update"] == lane.state.update]):
+        record["time_ms"] = same["time_ms"]
+    history = ending_with(lane.history, record)
+    heatmaps = {
+        number: style.render(retreat_figure(spec, history, event, f"{title}, retreat {number}"), dpi=100)
+        for number, event in own_retreats(spec, history)
+    }
+    return Endpoint(record, logits, style.render(trajectory_figure(spec, history, title), dpi=110), heatmaps)
+
+
+def hardware(spec: Spec) -> str:
+    """This machine, in words."""
+    processor = platform.processor()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    if spec.device == "cuda":
+        import torch
+
+        processor = torch.cuda.get_device_name()
+    return f"{processor}, {platform.system()} {platform.machine()}"

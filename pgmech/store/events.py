@@ -1,0 +1,82 @@
+"""Each retreat as an MLflow run of its own, at the paper's thresholds."""
+
+from collections.abc import Iterator, Mapping
+
+from pgmech.analysis.events import Retreat
+from pgmech.analysis.frontier import frontier
+from pgmech.analysis.retreat_statistics import retreat_size
+from pgmech.spec import Spec
+from pgmech.store import template
+from pgmech.store.artifacts import Artifacts
+from pgmech.store.client import Point, Store
+from pgmech.store.replicas import Replica, metric_step
+from pgmech.training.history import History, own_retreats
+
+REPLICA_TAG, UPDATE_TAG, SEEN_TAG = "replica_run_id", "pgmech.retreat_update", "pgmech.seen_to"
+_CURVES = ("block_acc", "heldout_block_acc", "m", "q_self", "delta_n", "grad_norm")
+
+
+def _metrics(spec: Spec, history: History, event: Retreat, logged_to: int) -> Iterator[Point]:
+    """Only what lies after the update `logged_to`, so that extending a run repeats nothing."""
+    onset, rows = history[event.retreat], history[event.window]
+    for row, depth in zip(rows, frontier(rows["m_by_position"]), strict=True):
+        tau = metric_step(spec, int(row["update"] - onset["update"]))
+        if tau is not None and row["update"] > logged_to:
+            yield from ((f"aligned/{name}", row[name], tau, row["time_ms"]) for name in _CURVES)
+            yield "aligned/frontier", depth, tau, row["time_ms"]
+
+    # An open retreat's figures are logged again as the run grows, at a later step, and the UI shows the last.
+    size, end = retreat_size(event, history), history[-1 if event.recovery is None else event.recovery]
+    final = {"peak_epoch": event.peak, "last_high_epoch": event.last_high, "retreat_epoch": event.retreat}
+    sizes = {
+        "depth": size.depth,
+        "duration": spec.epoch(size.updates),
+        "delta_n_peak": size.delta_n_peak,
+        "frontier_loss": size.frontier_loss,
+    }
+    if event.recovery is not None:
+        sizes["recovery_epoch"] = spec.epoch(end["update"])
+    epochs = {name: spec.epoch(history["update"][row]) for name, row in final.items()}
+    for values, known in ((epochs, onset), (sizes, end)):
+        if known["update"] > logged_to:
+            yield from ((name, value, known["update"], known["time_ms"]) for name, value in values.items())
+
+
+def record_events(replica: Replica, history: History, heatmaps: Mapping[int, bytes]) -> None:
+    """Bring a replica's event runs up to the end of `history`. Those that the user deleted stay so."""
+    spec, store, end = replica.spec, replica.store, int(history["update"][-1])
+    found = store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=True)
+    existing = {int(run.data.tags[UPDATE_TAG]): run for run in reversed(found)}
+    current = set()
+    for number, event in own_retreats(spec, history):
+        onset = int(history["update"][event.retreat])
+        note = f"Retreat {number} of [this replica]({store.link('replicas', replica.run_id)})."
+        run = existing.get(onset) or store.create_run(
+            "events",
+            f"{replica.name}:{number}",
+            {REPLICA_TAG: replica.run_id, UPDATE_TAG: str(onset), template.NOTE_TAG: note},
+        )
+        current.add(run.info.run_id)
+        if run.info.lifecycle_stage != "active":
+            continue
+        Artifacts(store, run).write({"heatmap.png": heatmaps[number]})
+        params = {name: getattr(spec, name) for name in ("length", "train_size", "lr", "model")}
+        metrics = _metrics(spec, history, event, int(run.data.tags.get(SEEN_TAG, -1)))
+        store.log(run.info.run_id, metrics=metrics, params={"seed": replica.seed, "number": number, **params})
+        stable = [f"{spec.epoch(history['update'][row]):g}" for row in event.stable or ()]
+        tags = {
+            SEEN_TAG: str(end),
+            "open": "yes" if event.recovery is None else "no",
+            "stable_epochs": "-".join(stable) or "none",
+            "ensembles": replica.tags.get("ensembles", ""),
+        }
+        store.log(run.info.run_id, tags=tags)
+        store.set_status(run.info.run_id, "FINISHED")
+    # A fall seen only at an earlier budget's last point, off the evaluation grid, is no event any more.
+    for run in found:
+        if run.info.run_id not in current and run.info.lifecycle_stage == "active":
+            store.delete(run.info.run_id)
+
+
+def event_run_ids(store: Store, replica: Replica) -> list[str]:
+    return [run.info.run_id for run in store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'")]

@@ -1,0 +1,94 @@
+"""The bytes of checkpoints and array files. Both carry checksums, and neither holds a pickle."""
+
+import hashlib
+import io
+import json
+import math
+import zipfile
+import zlib
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from pgmech.spec import Spec
+from pgmech.training.state import State, Vector
+
+OPTIMIZER_PREFIX = "optimizer."
+DAMAGE = (
+    SafetensorError,
+    zipfile.BadZipFile,
+    zlib.error,
+    ValueError,
+    KeyError,
+    EOFError,
+    NotImplementedError,
+)
+
+
+@lru_cache(maxsize=64)
+def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
+    from pgmech.models import weight_shapes  # Reading a store needs no torch.
+
+    return weight_shapes(spec)
+
+
+def named_weights(spec: Spec, weights: Vector) -> dict[str, NDArray[Any]]:
+    """The flat vector as a state dict."""
+    shapes = _shapes(spec)
+    parts = np.split(weights, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+
+def _checksum(state: State) -> str:
+    digest = hashlib.sha256(json.dumps([state.update, state.reached_at, state.grad_norm]).encode())
+    for name, vector in [("weights", state.weights), *sorted(state.moments.items())]:
+        digest.update(name.encode() + vector.tobytes())
+    return digest.hexdigest()
+
+
+def encode_state(spec: Spec, state: State) -> bytes:
+    """A safetensors state dict, with the optimizer's moments as flat vectors in the weights' `order`."""
+    tensors = named_weights(spec, state.weights)
+    facts = {
+        "update": state.update,
+        "reached_at": state.reached_at,
+        "grad_norm": state.grad_norm,
+        "checksum": _checksum(state),
+        "order": list(tensors),
+        "spec": spec.to_dict(),
+    }
+    tensors |= {OPTIMIZER_PREFIX + name: vector for name, vector in state.moments.items()}
+    return safetensors.numpy.save(tensors, {"pgmech": json.dumps(facts)})
+
+
+def recorded_facts(content: bytes) -> dict[str, Any]:
+    """What pgmech noted in a safetensors header; empty for anyone else's file."""
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return dict(json.loads((header.get("__metadata__") or {}).get("pgmech", "{}")))
+
+
+def decode_state(content: bytes) -> State:
+    """Raises one of `DAMAGE` if the bytes are not what was written."""
+    tensors, facts = safetensors.numpy.load(content), recorded_facts(content)
+    weights = np.concatenate([tensors.pop(name).ravel() for name in facts["order"]])
+    moments = {name.removeprefix(OPTIMIZER_PREFIX): vector for name, vector in tensors.items()}
+    state = State(facts["update"], weights, moments, facts["reached_at"], facts["grad_norm"])
+    if _checksum(state) != facts["checksum"]:
+        raise ValueError("its checksum does not match")
+    return state
+
+
+def encode_arrays(**arrays: Any) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def decode_array(content: bytes, name: str) -> NDArray[Any]:
+    """One array of an `.npz`. Raises one of `DAMAGE` if the bytes are not what was written."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)

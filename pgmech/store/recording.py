@@ -1,0 +1,133 @@
+"""Writing a replica's run: artifacts, then metrics, then a marker of how far it is complete.
+
+A write that is cut short anywhere is made good by repeating it. Each metric carries the time of its
+evaluation, which the history file keeps, so a repeat is an exact one and MLflow ignores it.
+"""
+
+import json
+import platform
+from collections.abc import Iterator
+from functools import cache
+from importlib import metadata
+
+import pgmech
+from pgmech.analysis.events import endpoint_class, first_reach
+from pgmech.spec import SETTINGS, Spec
+from pgmech.store import formats, template
+from pgmech.store.client import Point, Store
+from pgmech.store.events import record_events
+from pgmech.store.replicas import (
+    HISTORY,
+    KEY_TAG,
+    PROGRESS_TAG,
+    RESUME,
+    SPEC_TAG,
+    Replica,
+    checkpoint_path,
+    endpoint_path,
+    metric_step,
+)
+from pgmech.training.engines import engine_version
+from pgmech.training.history import SCALARS, TRAIN_SCORES, History, ending_with, retreats
+from pgmech.training.stretch import Endpoint, Stretch
+
+
+@cache
+def _library_versions() -> str:
+    names = ("torch", "numba", "llvmlite", "numpy", "scipy", "mlflow")
+    versions = {"pgmech": pgmech.__version__, "python": platform.python_version()}
+    return json.dumps(versions | {name: metadata.version(name) for name in names})
+
+
+def create_replica(
+    store: Store, spec: Spec, *, seed: int, name: str, generation: int, parent: Replica | None
+) -> Replica:
+    tags = {
+        KEY_TAG: spec.key,
+        SPEC_TAG: json.dumps(spec.to_dict()),
+        template.FORMAT_TAG: str(template.FORMAT),
+        "pgmech.seed": str(seed),
+        "pgmech.generation": str(generation),
+        "engine_version": engine_version(spec),
+        "versions": _library_versions(),
+    }
+    if parent:
+        link = store.link("replicas", parent.run_id)
+        tags["parent_run_id"] = parent.run_id
+        tags[template.NOTE_TAG] = (
+            f"Branches from [its parent]({link}) at epoch {spec.epoch(spec.branch_at):g}."
+        )
+    return Replica(store, store.create_run("replicas", name, tags))
+
+
+def _curves(spec: Spec, history: History) -> Iterator[Point]:
+    names = [name for name in SCALARS if spec.track_train or name not in TRAIN_SCORES]
+    for row in history[history["update"] >= spec.branch_at]:
+        if (step := metric_step(spec, int(row["update"]))) is not None:
+            yield from ((name, row[name], step, row["time_ms"]) for name in names)
+
+
+def _summary(spec: Spec, history: History) -> Iterator[Point]:
+    """Sortable figures at the end of a budget. Their step is the update, so the longest budget's show."""
+    last, reach = history[-1], first_reach(history["block_acc"])
+    values = {name: last[name] for name in ("block_acc", "heldout_block_acc", *TRAIN_SCORES)}
+    values |= {"epoch": spec.epoch(last["update"]), "retreats": len(retreats(history))}
+    if reach is not None:
+        values["first_reach_epoch"] = spec.epoch(history["update"][reach])
+    return ((f"end/{name}", value, last["update"], last["time_ms"]) for name, value in values.items())
+
+
+def record_stretch(replica: Replica, stretch: Stretch) -> None:
+    spec, store = replica.spec, replica.store
+    state, history, checkpoints, endpoint = (
+        stretch.state,
+        stretch.history,
+        stretch.checkpoints,
+        stretch.endpoint,
+    )
+    advanced = state.update > replica.done
+    files = {HISTORY: formats.encode_arrays(history=history)} if advanced else {}
+    files |= {checkpoint_path(spec, u): formats.encode_state(spec, kept) for u, kept in checkpoints.items()}
+    if advanced and not endpoint and state.update not in checkpoints:
+        files[RESUME] = formats.encode_state(spec, state)
+    replica.artifacts.write(files)
+
+    new = history[(history["update"] > replica.done) & (history["update"] <= state.update)]
+    metrics, tags = list(_curves(spec, new)), {}
+    if replica.done < 0:
+        params = {name: getattr(spec, name) for name in SETTINGS if spec.uses(name)}
+        store.log(
+            replica.run_id, params={"seed": replica.seed, **params}, tags={"hardware": stretch.hardware}
+        )
+    endpoints = dict(replica.endpoints)
+    if endpoint:
+        record = _record_endpoint(replica, state.update, endpoint)
+        seen = ending_with(history, record)
+        endpoints[state.update] = state.digest
+        metrics += _summary(spec, seen)
+        if state.update not in history["update"]:
+            metrics += _curves(spec, record)
+        if state.update >= replica.done:
+            replica.artifacts.write({"trajectory.png": endpoint.trajectory})
+            record_events(replica, seen, endpoint.heatmaps)
+            tags["endpoint_class"] = endpoint_class(seen["block_acc"])
+    store.log(replica.run_id, metrics=metrics)
+
+    done = max(replica.done, state.update)
+    tags[PROGRESS_TAG] = json.dumps({"done": done, "endpoints": endpoints})
+    store.log(replica.run_id, tags=tags)
+    replica.done, replica.endpoints = done, endpoints
+    replica.tags |= tags
+    if endpoint and state.update == done:
+        replica.artifacts.remove(RESUME)
+
+
+def _record_endpoint(replica: Replica, update: int, endpoint: Endpoint) -> History:
+    """The stored row. One from an attempt that was cut short stands, as its time may be in the metrics."""
+    path = endpoint_path(replica.spec, update)
+    if (
+        replica.artifacts.read(path) is None
+        or replica.endpoint(update)["digest"] != endpoint.record["digest"]
+    ):
+        replica.artifacts.write({path: formats.encode_arrays(record=endpoint.record, logits=endpoint.logits)})
+    return replica.endpoint(update)

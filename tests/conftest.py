@@ -1,0 +1,81 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from filelock import FileLock
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
+for name in ("PGMECH_STORE", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+from common import RETREATING
+
+import pgmech
+from pgmech.commands.main import run
+
+
+def made_once(tmp_path_factory, name, make):
+    """A folder that every test process shares."""
+    root = tmp_path_factory.getbasetemp()
+    path = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / name
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            draft = root / f"{name}-draft"
+            make(draft)
+            shutil.copytree(draft, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def empty_store_template(tmp_path_factory):
+    from pgmech.store.client import Store
+
+    return made_once(tmp_path_factory, "empty-store", lambda path: Store(path, create=True))
+
+
+@pytest.fixture(scope="session")
+def trained_store_template(tmp_path_factory, empty_store_template):
+    def make(path):
+        shutil.copytree(empty_store_template, path)
+        pgmech.ensemble("0-7", name="small", jobs=1, store=path, **RETREATING)
+
+    return made_once(tmp_path_factory, "trained-store", make)
+
+
+@pytest.fixture
+def store(tmp_path, empty_store_template):
+    """An empty store of the test's own. Copying one is much faster than creating one."""
+    return shutil.copytree(empty_store_template, tmp_path / "store")
+
+
+@pytest.fixture
+def trained_store(tmp_path, trained_store_template):
+    """A store of the test's own with the ensemble `small`: eight replicas of `RETREATING`."""
+    return shutil.copytree(trained_store_template, tmp_path / "trained")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, from a scratch folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return Result(code, *capsys.readouterr())
+
+    return call
