@@ -22,6 +22,7 @@ COMMANDS = (
     "runs",
     "show",
     "events",
+    "geometry",
     "export",
     "ui",
 )

@@ -14,6 +14,7 @@ _EXPORTS = {
     "ensemble": "pgmech.api.ensemble",
     "events": "pgmech.api.events",
     "export": "pgmech.api.export",
+    "geometry": "pgmech.api.geometry",
     "load_model": "pgmech.api.export",
     "runs": "pgmech.api.runs",
     "show": "pgmech.api.runs",

@@ -68,7 +68,7 @@ def test_nothing_depends_on_replica_order_or_a_global_sign(hard):
 def test_flipping_the_outputs_alone_warns_and_keeps_the_geometry():
     spins, truth = ensemble(6)
     right, flipped = measure(spins, truth), measure(-spins, truth)
-    assert ["flipped" in " ".join(one.notes) for one in (right, flipped)] == [False, True]
+    assert ["flipped" in " ".join(one.warnings) for one in (right, flipped)] == [False, True]
     assert flipped.m == approx(-right.m)
     for name in ("q_cross", "gap_scalar", "gap_residual_ci", "r_coph", "near_ultrametric", "obtuse_fraction"):
         assert getattr(flipped, name) == approx(getattr(right, name))

@@ -43,7 +43,7 @@ def test_every_form_reads_the_same(tmp_path, arrays, name, save):
     replicas = read_predictions(saved(tmp_path / name, save, **arrays))
     np.testing.assert_array_equal(replicas.truth, TRUTH)
     np.testing.assert_allclose(all_spins(replicas), SPINS, atol=1e-3)
-    assert (replicas.name, replicas.notes) == (name, ())
+    assert (replicas.name, replicas.warnings) == (name, ())
 
 
 def test_no_position_axis_and_infinite_logits(tmp_path):
@@ -121,9 +121,9 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
         ({"train_inputs": np.zeros((3, 5))}, "`train_inputs` is ignored"),
     ],
 )
-def test_doubtful_arrays_get_a_note(tmp_path, changes, note):
+def test_doubtful_arrays_get_a_warning(tmp_path, changes, note):
     replicas = read_predictions(saved(tmp_path / "a.npz", **{"truth": TRUTH, "spins": SPINS} | changes))
-    assert note in replicas.notes[0]
+    assert note in replicas.warnings[0]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -153,7 +153,7 @@ def _release(path: Path, loaded: dict[Path, dict[str, Any]]) -> Replicas:
         notes.append(f"{repeats} repeats of a seed are left out; the first by file name is kept.")
     if training:
         notes.append(f"The training set is taken to be the paper's for {paths[0].parent.resolve().name}.")
-    return replace(replicas, notes=(*notes, *replicas.notes))
+    return replace(replicas, notes=tuple(notes))
 
 
 def read_predictions(path: str | os.PathLike[str]) -> Replicas:

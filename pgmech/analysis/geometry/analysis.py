@@ -11,7 +11,7 @@ from pgmech.analysis.geometry.decomposition import canonical_order, position_gap
 from pgmech.analysis.geometry.estimate import Array, Indices, Undefined, attempt
 from pgmech.analysis.geometry.history import History
 from pgmech.analysis.geometry.memorization import Memorization, memorization
-from pgmech.analysis.geometry.notes import notes
+from pgmech.analysis.geometry.notes import notes, sign_warnings
 from pgmech.analysis.geometry.references import (
     Reference,
     Shuffle,
@@ -25,6 +25,7 @@ from pgmech.analysis.geometry.selection import select, unseen_inputs
 from pgmech.analysis.geometry.settings import Settings, window_of
 from pgmech.analysis.geometry.summary import Summary, summarize
 from pgmech.analysis.overlaps import Observables, overlaps
+from pgmech.text import counted
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,12 @@ class Geometry(Summary):
     memorization: Memorization | None
     controls: Controls
     notes: list[str]
+    warnings: list[str]
 
     @property
     def label(self) -> str:
         name = self.settings.endpoint_class
-        chosen = f"{self.n_replicas} replicas" + ("" if name == "all" else f" in {name}")
+        chosen = counted(self.n_replicas, "replica") + ("" if name == "all" else f" in {name}")
         when = "" if self.epoch is None else f" at epoch {self.epoch:g}"
         return f"{self.name}: {chosen}{when}, positions {self.window[0]} to {self.window[1]}"
 
@@ -187,5 +189,6 @@ def analyse(replicas: Replicas, settings: Settings) -> Geometry:
         tail=attempt(undefined, "tail", chosen.tail),
         memorization=attempt(undefined, "memorization", chosen.memorization),
         controls=chosen.controls(),
-        notes=[*replicas.notes, *notes(spins, truth, summary, settings)],
+        notes=[*replicas.notes, *notes(summary, settings)],
+        warnings=[*replicas.warnings, *sign_warnings(spins, truth)],
     )

@@ -1,13 +1,20 @@
 """Several sets side by side (Figs. 6, 8 and 9), and their average over training sets (Sec. 5.4)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from pgmech.analysis.geometry.analysis import Geometry
-from pgmech.analysis.geometry.estimate import Estimate, Measured, mean_of
+from pgmech.analysis.geometry.estimate import Estimate, Measured, Undefined, mean_of
 from pgmech.analysis.geometry.references import TREE_STATISTICS
+from pgmech.analysis.geometry.replicas import Replicas
+from pgmech.analysis.geometry.selection import select
+from pgmech.analysis.geometry.settings import PAPER_MATCHED, Settings
+
+# One tiny set must not cut every other down to trees that always fit.
+MIN_COMMON_COUNT = 8
 
 # A tree's fit depends on the replica count, so it is averaged only at the matched one.
 COUNT_DEPENDENT = ("r_coph", "r2_tree")
@@ -23,11 +30,13 @@ class Average(Measured):
     sets: list[str]
 
 
-@dataclass(frozen=True)
-class Comparison:
-    sets: list[Geometry]
-    averages: list[Average]
-    skipped: list[str]  # Each selection that was empty, and why.
+def common_count(sets: Iterable[tuple[Replicas, Settings]]) -> int:
+    """The paper's matched count, or that of the smallest set that is not tiny."""
+    counts = [PAPER_MATCHED]
+    for replicas, settings in sets:
+        with suppress(Undefined):
+            counts.append(len(select(replicas, settings.endpoint_class, settings.thresholds)))
+    return min(count for count in counts if count >= MIN_COMMON_COUNT)
 
 
 def average(name: str, sets: Sequence[Geometry]) -> Average:

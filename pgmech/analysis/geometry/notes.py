@@ -10,7 +10,8 @@ from pgmech.analysis.geometry.summary import Summary
 FEW_REPLICAS = 20
 
 
-def notes(spins: Array, truth: Array, summary: Summary, settings: Settings) -> Iterator[str]:
+def sign_warnings(spins: Array, truth: Array) -> Iterator[str]:
+    """The error is over inputs, since replicas may all err on the same ones."""
     alignment = mean_of((spins.mean(0) * truth).mean(1))
     if alignment.value is not None and alignment.se is not None and alignment.value < -3 * alignment.se:
         yield (
@@ -18,6 +19,9 @@ def notes(spins: Array, truth: Array, summary: Summary, settings: Settings) -> I
             "logit or probability is for bit 1, which is spin −1. If yours are for the label +1, give "
             "`truth` as 0/1. A flip changes m, Δ_N, accuracies, frontiers and the regime, and nothing else."
         )
+
+
+def notes(summary: Summary, settings: Settings) -> Iterator[str]:
     count, with_residual = summary.n_replicas, summary.n_with_residual
     if with_residual < count:
         yield f"{count - with_residual} of {count} replicas have a zero residual, and are left out of R^W."

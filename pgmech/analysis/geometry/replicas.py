@@ -39,6 +39,7 @@ class Replicas:
     task: PrefixParity | None = None
     train_inputs: Bits | None = None
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # Doubts that the data are what the user meant.
 
 
 def numbers(key: str, value: Any, low: float = -np.inf, high: float = np.inf) -> NDArray[Any]:
@@ -134,7 +135,7 @@ def _training(arrays: Mapping[str, Any], truth: Array) -> dict[str, Any]:
         ignored = (
             f"`train_inputs` is ignored: `truth` is not of the task {' or '.join(TASKS)}. Give `unseen`."
         )
-        return {"notes": (ignored,)}
+        return {"warnings": (ignored,)}
     train = _bits("train_inputs", arrays["train_inputs"], input=None, bit=task.n_bits)
     unseen = ~np.isin(task.index(task.inputs_of(signs)), task.index(train))
     return {"unseen": unseen, "task": task, "train_inputs": train}
@@ -163,12 +164,14 @@ def from_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Replicas:
 
     count, training = len(outputs), _training(arrays, truth)
     seeds = _seeds(arrays.get("seeds", np.arange(count)), count)
-    notes = list(training.pop("notes", ()))
+    warnings = list(training.pop("warnings", ()))
     if low < 0 and outputs.min() >= 0 and outputs.max() <= 1 and truth.min() < truth.max():
-        notes.append(
+        warnings.append(
             f"`{form}` lies within 0 and 1. If these are probabilities or bits, name them `probabilities`."
         )
     if len(np.unique(seeds)) < count:
-        notes.append("`seeds` has repeats. Copies of one replica are not independent, and shrink every gap.")
+        warnings.append(
+            "`seeds` has repeats. Copies of one replica are not independent, and shrink every gap."
+        )
     history = _history(arrays, count)
-    return Replicas(name, seeds, truth, spins, history=history, notes=tuple(notes), **training)
+    return Replicas(name, seeds, truth, spins, history=history, warnings=tuple(warnings), **training)

@@ -5,7 +5,7 @@ import numpy as np
 from pgmech.analysis.events import Thresholds
 from pgmech.analysis.geometry.estimate import Indices, Mask, Undefined
 from pgmech.analysis.geometry.replicas import Replicas
-from pgmech.analysis.geometry.settings import MAX_REPLICAS
+from pgmech.analysis.geometry.settings import MAX_OUTPUTS, MAX_REPLICAS
 
 
 def select(replicas: Replicas, name: str, thresholds: Thresholds) -> Indices:
@@ -24,6 +24,10 @@ def select(replicas: Replicas, name: str, thresholds: Thresholds) -> Indices:
             )
     if len(chosen) > MAX_REPLICAS:
         raise Undefined(f"{len(chosen):,} replicas are past the limit of {MAX_REPLICAS:,}; give fewer")
+    if (size := len(chosen) * replicas.truth.size) > MAX_OUTPUTS:
+        raise Undefined(
+            f"{size:,} outputs are past the limit of {MAX_OUTPUTS:,}; use fewer inputs or replicas"
+        )
     return chosen
 
 

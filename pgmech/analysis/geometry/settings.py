@@ -13,6 +13,7 @@ PAPER_MATCHED = 47
 OTHER_THRESHOLDS = Thresholds(0.9, 0.6)
 
 MAX_REPLICAS = 5000
+MAX_OUTPUTS = 500_000_000  # Replicas × inputs × positions: 4 GB in float64.
 _RANGES = {
     "clusters": (2, 20),
     "matched": (3, 200),
@@ -46,6 +47,8 @@ class Settings:
             raise UsageError(f"--window must be all, tail or FIRST:LAST, as in 8:11; not {self.window!r}.")
         if not isinstance(self.norm_filter, numbers.Real) or not 0 <= self.norm_filter < 1:
             raise UsageError(f"--norm-filter must be at least 0 and below 1, not {self.norm_filter!r}.")
+        if self.earlier_epoch is not None and not self.earlier_epoch >= 0:
+            raise UsageError(f"--earlier-epoch must be at least 0, not {self.earlier_epoch!r}.")
         for name, bounds in _RANGES.items():
             object.__setattr__(self, name, checked_integer(name, getattr(self, name), *bounds))
         if 0 < self.bootstrap < 100:

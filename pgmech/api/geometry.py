@@ -1,0 +1,136 @@
+"""Replica geometry (Sec. 4 and App. C) of ensembles, prediction files and plain arrays."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from pgmech.analysis.events import PAPER_THRESHOLDS, Thresholds
+from pgmech.analysis.geometry.analysis import Geometry, analyse
+from pgmech.analysis.geometry.comparison import Average, average, common_count
+from pgmech.analysis.geometry.document import document
+from pgmech.analysis.geometry.estimate import Undefined
+from pgmech.analysis.geometry.replicas import KEYS
+from pgmech.analysis.geometry.settings import Settings, window_of
+from pgmech.api.geometry_report import comparison_report, set_report
+from pgmech.api.geometry_sources import Source, Subject, gather
+from pgmech.api.report import PathLike, Report, check_folder, publish
+from pgmech.errors import UsageError
+from pgmech.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from pgmech.api.epochs import Epochs
+    from pgmech.api.selection import Where
+    from pgmech.store.client import StoreLike
+
+log = logging.getLogger("pgmech")
+
+
+@dataclass(frozen=True)
+class GeometryResult:
+    """With a single set, its fields and numbers read directly: `result.gap_residual`, `result.matched`."""
+
+    sets: list[Geometry]
+    averages: list[Average]  # Over the training sets of a sweep over the data seed.
+    skipped: list[str]  # Each set of a comparison that was empty, and why.
+    report: Report
+
+    def __getattr__(self, name: str) -> Any:
+        sets = vars(self).get("sets", [])
+        if len(sets) != 1 or name.startswith("_"):
+            raise AttributeError(f"{name!r} belongs to one set. Choose one, as in result.sets[0].{name}.")
+        return getattr(sets[0], name)
+
+
+def geometry(
+    *subjects: Subject,
+    endpoint_class: str | Sequence[str] = "all",
+    window: str = "all",
+    inputs: str = "eval",
+    epoch: Epochs | None = None,
+    reach: float = PAPER_THRESHOLDS.reach,
+    fall: float = PAPER_THRESHOLDS.fall,
+    where: Where = None,
+    by: Sequence[str] = (),
+    matched: int | None = None,
+    clusters: int = Settings.clusters,
+    norm_filter: float = Settings.norm_filter,
+    subsets: int = Settings.subsets,
+    bootstrap: int = Settings.bootstrap,
+    permutations: int = Settings.permutations,
+    other_reach: float = Settings.other_thresholds.reach,
+    other_fall: float = Settings.other_thresholds.fall,
+    earlier_epoch: float | None = None,
+    seed: int = Settings.seed,
+    jobs: int | None = None,
+    out: PathLike | None = None,
+    store: StoreLike = None,
+    progress: Progress = silent,
+    **arrays: Any,
+) -> GeometryResult:
+    """The geometry of each class of each subject: an ensemble's name, a path, or a dict of arrays.
+
+    One set of arrays may be given by keyword instead: `geometry(truth=y, logits=z)`. See docs/geometry.md.
+    """
+    if unknown := sorted(arrays.keys() - KEYS):
+        raise UsageError(f"Unknown arguments {unknown}. The arrays are {', '.join(KEYS)}.")
+    subjects = (*subjects, arrays) if arrays else subjects
+    names = [endpoint_class] if isinstance(endpoint_class, str) else endpoint_class
+    classes = list(dict.fromkeys(name.strip() for name in ",".join(names).split(",")))
+    common = Settings(
+        thresholds=Thresholds(reach, fall),
+        window=window,
+        clusters=clusters,
+        norm_filter=norm_filter,
+        matched=Settings.matched if matched is None else matched,
+        subsets=subsets,
+        bootstrap=bootstrap,
+        permutations=permutations,
+        other_thresholds=Thresholds(other_reach, other_fall),
+        earlier_epoch=earlier_epoch,
+        seed=seed,
+    )
+    selections = [replace(common, endpoint_class=name) for name in classes]
+    check_folder(out)
+    opened, sources, skipped = gather(subjects, store, selections, inputs, epoch, where, by, jobs, progress)
+
+    wanted = [
+        (source, replace(one, unseen_only=source.unseen_only)) for source in sources for one in selections
+    ]
+    for source in sources:
+        window_of(window, source.replicas.truth.shape[1])
+    single = len(wanted) + len(skipped) == 1
+    if matched is None and not single:
+        common = replace(common, matched=common_count((source.replicas, one) for source, one in wanted))
+    found = []
+    for done, (source, one) in enumerate(wanted):
+        progress(done, len(wanted), source.replicas.name)
+        try:
+            found.append((source, analyse(source.replicas, replace(one, matched=common.matched))))
+        except Undefined as reason:
+            skipped.append(f"{source.replicas.name}: {reason}.")
+    if not found:
+        raise UsageError(" ".join(skipped))
+
+    sets, averages = [one for _, one in found], _averages(found)
+    for one in sets:
+        for warning in one.warnings:
+            log.warning("%s: %s", one.name, warning)
+    report = set_report(sets[0]) if single else comparison_report(sets, averages, skipped)
+    settings = document(common) | {"endpoint_class": ",".join(classes), "inputs": inputs, "epoch": epoch}
+    del settings["unseen_only"]
+    subject = ", ".join(dict.fromkeys(one.name for one in sets))
+    return GeometryResult(
+        sets, averages, skipped, publish(report, opened, "geometry", subject, settings, out)
+    )
+
+
+def _averages(found: Sequence[tuple[Source, Geometry]]) -> list[Average]:
+    families = defaultdict(list)
+    for source, one in found:
+        if source.family:
+            families[source.family, one.settings.endpoint_class].append(one)
+    return [average(family, sets) for (family, _), sets in families.items() if len(sets) > 1]
