@@ -134,6 +134,10 @@ class Spec:
         only = SETTINGS[name].metadata.get("only")
         return only is None or getattr(self, only[0]) == only[1]
 
+    def at(self, update: int) -> Spec:
+        """The spec that made the state at `update`: an ancestor's, up to and including a branch point."""
+        return self.parent.at(update) if self.parent and update <= self.branch_at else self
+
     @property
     def problem(self) -> PrefixParity:
         """The task at this length."""
@@ -204,6 +208,12 @@ def _checked(name: str, value: Any) -> Any:
 # Options of `train` that shape a spec or its budget without being settings of it, with their types.
 _OTHER_OPTIONS = {"epochs": int, "updates": int, "seeding": str}
 DERIVED = ("horizon", "branch_at")
+# What a branch may change. Any other setting would alter the meaning of the parent's state or history.
+BRANCH_SETTINGS = (
+    *("lr", "schedule", "lr_floor"),
+    *("weight_decay", "beta1", "beta2", "eps", "amsgrad", "momentum"),
+    *("sampling", "order_seed"),
+)
 
 
 def parse_option(name: str, value: Any) -> tuple[str, Any]:

@@ -174,7 +174,10 @@ def _cells(
     # The whole store, in sets of replicas that differ in their seeds alone.
     sets = defaultdict(list)
     for replica in all_replicas(store):
-        sets[replace(replica.spec, init_seed=0, order_seed=1)].append(replica)
+        if parent := replica.spec.parent:  # Branches from one point differ in their order alone.
+            sets[replace(replica.spec, order_seed=parent.order_seed)].append(replica)
+        else:
+            sets[replace(replica.spec, init_seed=0, order_seed=1)].append(replica)
     cells = []
     for spec, replicas in sets.items():
         members, left_out = [], {}

@@ -74,12 +74,19 @@ class RunResult:
         }
         if len(self.events):
             tables["retreats"] = self.events[_EVENT_COLUMNS.split()]
-        settings = " ".join(f"{flag(name)} {value}" for name, value in self.spec.changes().items())
+        changes = self.spec.changes().items()
+        settings = " ".join(f"{flag(name)} {value}" for name, value in changes if name != "branch_at")
         notes = [
             f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
             f"Settings apart from the defaults: {settings or 'none'}.",
             f"Stored epochs: {spans(self.stored_epochs)}.",
         ]
+        if self.spec.parent:
+            notes.append(
+                f"A branch of run {self.provenance['parent_run_id']} from epoch "
+                f"{self.spec.epoch(self.spec.branch_at):g}. Up to there its curves are that run's, and the "
+                "retreats in them are not listed."
+            )
         if len(history) and np.isnan(last["heldout_block_acc"]):
             values["undefined"] = {"heldout_block_acc": "every evaluation input is in the training set"}
             notes.append("Every evaluation input is in the training set, so there are no held-out scores.")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from pgmech.errors import ReplayError, UsageError
 from pgmech.runner.request import Request
@@ -24,6 +25,8 @@ def stored_run(store: Store, request: Request, listed: Sequence[Replica] | None 
     """The run that serves a request. `listed` holds the runs with its spec, if they are known already."""
     key = request.spec.key
     runs = all_replicas(store, f"tags.`{KEY_TAG}` = '{key}'") if listed is None else listed
+    # Two runs of one spec differ if their engine versions do, so a branch belongs to a run, not to a spec.
+    runs = [run for run in runs if run.tags.get("parent_run_id") == request.parent_run_id]
     return next((run for run in runs if run.run_id == request.run_id), None) or current_replicas(runs).get(
         key
     )
@@ -45,6 +48,12 @@ def is_satisfied(replica: Replica, request: Request) -> bool:
         and request.budget in replica.endpoints
         and not missing_checkpoints(replica, request)
     )
+
+
+@lru_cache(maxsize=2)
+def _branch_point(store: Store, run_id: str, update: int) -> State:
+    """Many branches leave one state, which may take a long replay."""
+    return Replica(store, store.get(run_id)).state(update)
 
 
 class Claim:
@@ -138,7 +147,9 @@ class Claim:
             return latest
         if stored >= 0:
             return replica.stored_state(stored)
-        return self._parent.state(self.spec.branch_at) if self._parent else initial_state(self.spec)
+        if self._parent:
+            return _branch_point(replica.store, self._parent.run_id, self.spec.branch_at)
+        return initial_state(self.spec)
 
     def save(self, stretch: Stretch) -> None:
         record_stretch(self.replica, stretch)

@@ -100,7 +100,21 @@ def _choose_engine(spec: Spec, asked: str) -> str:
 
 def name_suffix(spec: Spec, plain: dict[str, Any]) -> str:
     """How a spec departs from the defaults, with `plain` overriding those: `-L16-N2048-lr=0.001`."""
-    changes = {name: getattr(spec, name) for name in spec.differences(Spec(**plain))}
+    if spec.parent:
+        return name_suffix(spec.parent, plain) + branch_suffix(spec)
+    return _suffix({name: getattr(spec, name) for name in spec.differences(Spec(**plain))})
+
+
+def branch_suffix(spec: Spec) -> str:
+    """Where a branch leaves its parent, and how it departs from it: `-at110-lr=0.001`."""
+    assert spec.parent
+    epoch = spec.epoch(spec.branch_at)
+    changed = [name for name in spec.differences(spec.parent) if name not in ("parent", "branch_at")]
+    point = f"-at{epoch}" if isinstance(epoch, int) else f"-at-u{spec.branch_at}"
+    return point + _suffix({name: getattr(spec, name) for name in changed})
+
+
+def _suffix(changes: dict[str, Any]) -> str:
     suffix = "".join(
         f"-{k}{changes.pop(name)}" for k, name in [("L", "length"), ("N", "train_size")] if name in changes
     )

@@ -28,7 +28,7 @@ from pgmech.store.replicas import (
     metric_step,
 )
 from pgmech.training.engines import engine_version
-from pgmech.training.history import SCALARS, TRAIN_SCORES, History, ending_with, retreats
+from pgmech.training.history import SCALARS, TRAIN_SCORES, History, ending_with, own_retreats
 from pgmech.training.stretch import Endpoint, Stretch
 
 
@@ -71,7 +71,7 @@ def _summary(spec: Spec, history: History) -> Iterator[Point]:
     """Sortable figures at the end of a budget. Their step is the update, so the longest budget's show."""
     last, reach = history[-1], first_reach(history["block_acc"])
     values = {name: last[name] for name in ("block_acc", "heldout_block_acc", *TRAIN_SCORES)}
-    values |= {"epoch": spec.epoch(last["update"]), "retreats": len(retreats(history))}
+    values |= {"epoch": spec.epoch(last["update"]), "retreats": len(own_retreats(spec, history))}
     if reach is not None:
         values["first_reach_epoch"] = spec.epoch(history["update"][reach])
     return ((f"end/{name}", value, last["update"], last["time_ms"]) for name, value in values.items())

@@ -75,7 +75,8 @@ class Trainer:
             encoded, targets = (np.stack(list(map(part, inputs))) for part in (task.encode, task.targets))
             losses, gradients = engine.gradients(weights, encoded, targets)
             self._check_losses(engine.fetch(losses), update)
-            rates = np.array([[learning_rate(spec, update, s.reached_at)] for s in states], spec.dtype)
+            lanes = zip(self.specs, states, strict=True)
+            rates = np.array([[learning_rate(own, update, s.reached_at)] for own, s in lanes], spec.dtype)
             OPTIMIZERS[spec.optimizer](spec, update + 1, engine.place(rates), weights, moments, gradients)
 
         weights, gradients = engine.fetch(weights), engine.fetch(gradients)
@@ -123,7 +124,7 @@ class Trainer:
                 "digest": state.digest,
                 "weight_norm": _norm(state.weights),
                 "grad_norm": np.nan if state.grad_norm is None else state.grad_norm,
-                "lr": learning_rate(spec, state.update, state.reached_at),
+                "lr": learning_rate(self.specs[i], state.update, state.reached_at),
             }
             records.append(blank_history(spec.length, 1))
             for name, value in values.items():

@@ -28,10 +28,22 @@ def is_evaluated(spec: Spec, update: int) -> bool:
     return update == 0 or next_evaluation(spec, update - 1) == update
 
 
+def _scheduled_from(spec: Spec) -> int:
+    """The update at which a branch turned the schedule on, so that the rate makes no jump there."""
+    if spec.parent and spec.parent.schedule == spec.schedule:
+        return _scheduled_from(spec.parent)
+    return spec.branch_at
+
+
 def learning_rate(spec: Spec, update: int, reached_at: int | None) -> float:
     """η(t) of Sec. 5.2 after `update` updates, which is the rate of the next one."""
-    if spec.schedule == "constant" or reached_at is None or update <= reached_at:
+    if spec.parent and update < spec.branch_at:
+        return learning_rate(spec.parent, update, reached_at)
+    if spec.schedule == "constant" or reached_at is None:
+        return spec.lr
+    start = max(reached_at, _scheduled_from(spec))
+    if update <= start:
         return spec.lr
     floor = spec.lr_floor * spec.lr
-    progress = (update - reached_at) / (spec.horizon - reached_at) if update < spec.horizon else 1
+    progress = (update - start) / (spec.horizon - start) if update < spec.horizon else 1
     return floor + (spec.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
