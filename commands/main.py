@@ -22,7 +22,9 @@ COMMANDS = (
     "runs",
     "show",
     "events",
+    "dynamics",
     "geometry",
+    "probe",
     "export",
     "ui",
 )
