@@ -23,7 +23,8 @@ from pgmech.commands.session import Session, with_session
 @click.option(
     "--inputs",
     metavar="NAME",
-    help="eval, or its unseen part; for an ensemble also heldout, all, train or draws:N:SEED.  [default: eval]",
+    help="eval or unseen (a part of eval); for ensembles also heldout, all, train, draws:N:SEED."
+    "  [default: eval]",
 )
 @click.option("--epoch", help="Observe an ensemble at this earlier epoch.")
 @threshold_options

@@ -120,6 +120,15 @@ def test_a_replica_drawn_twice_is_no_pair_with_itself():
     assert resamples.pair_mean(matrix) == approx([1, 7 / 3, (2 * 1 + 2 + 2 * 4) / 5])
 
 
+def test_a_gaps_interval_does_not_depend_on_what_the_replicas_share():
+    spins, truth = ensemble(8)
+    common = 0.4 * truth + 0.4 * ensemble(1, 9, truth)[0]
+    alone, shifted = (gaps(decompose(spins / 10 + x, truth), draws=200, seed=0) for x in (0, common))
+    for name in ("gap_scalar", "gap_profile", "gap_residual"):
+        assert shifted[name].ci == approx(alone[name].ci)
+        assert shifted[name].ci[0] > 0
+
+
 def test_intervals_cover_at_about_their_rate():
     """Ensembles drawn from a pool, whose own statistics are the truth. 0.88 is four errors below 0.94."""
     pool, rng = decompose(*ensemble(800)), np.random.default_rng(1)

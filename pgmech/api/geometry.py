@@ -113,7 +113,8 @@ def geometry(
         except Undefined as reason:
             skipped.append(f"{source.replicas.name}: {reason}.")
     if not found:
-        raise UsageError(" ".join(skipped))
+        others = " Nor can any other set be analysed." if len(skipped) > 1 else ""
+        raise UsageError(skipped[0] + others)
 
     sets, averages = [one for _, one in found], _averages(found)
     for one in sets:

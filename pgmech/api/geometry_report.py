@@ -16,7 +16,7 @@ from pgmech.api.report import Report
 from pgmech.plots import geometry as set_plots
 from pgmech.plots import geometry_sets as comparison_plots
 
-_WEIGHTS = ("gap_connected", "residual_share", "obtuse_fraction")
+_RESIDUALS = ("gap_connected", "residual_share", "obtuse_fraction")
 
 
 def _inputs(geometry: Geometry) -> str:
@@ -34,9 +34,12 @@ def _findings(geometry: Geometry) -> Iterator[str]:
             + "."
         )
     if null := controls.entry_permutation:
-        yield f"The permuted columns are means over {null.n_draws} shuffles of R^W, and p tests the value against them."
+        yield f"The permuted columns are means over {null.n_draws} shuffles of R^W; p is one-sided."
     if found := geometry.matched:
         yield f"Matched count: {found.n_subsets:,} random subsets of {found.n_replicas} replicas."
+    if controls.other_thresholds:
+        other = geometry.settings.other_thresholds
+        yield f"The other thresholds are {other.reach:g} and {other.fall:g}."
     for name, half in (("in order", controls.split_half), ("at random", controls.random_split_half)):
         if half:
             yield (
@@ -46,7 +49,8 @@ def _findings(geometry: Geometry) -> Iterator[str]:
     if kept := controls.persistence:
         yield (
             f"Persistence: {kept.n_still} of the {kept.n_earlier} replicas in this class at epoch "
-            f"{kept.earlier_epoch:g} are in it now: {kept.share:.0%} [{kept.share_ci[0]:.0%}, {kept.share_ci[1]:.0%}]."
+            f"{kept.earlier_epoch:g} are in it now: {kept.share:.0%} "
+            f"[{kept.share_ci[0]:.0%}, {kept.share_ci[1]:.0%}]."
         )
 
 
@@ -122,14 +126,14 @@ def comparison_report(
             for one in sets
         ),
         "overlaps": table(tables.with_errors(one.estimates, OBSERVABLES) for one in sets),
-        "residuals": table(tables.with_errors(one.estimates, _WEIGHTS) for one in sets),
+        "residuals": table(tables.with_errors(one.estimates, _RESIDUALS) for one in sets),
         "matched_count": table(
             tables.with_errors(one.matched.estimates if one.matched else {}, TREE_STATISTICS) for one in sets
         ),
         "near_ultrametric": table(tables.tree_row(one, "near_ultrametric") for one in sets),
     }
     if averages:
-        names = (*OBSERVABLES, *_WEIGHTS, *(f"matched_{name}" for name in TREE_STATISTICS))
+        names = (*OBSERVABLES, *_RESIDUALS, *(f"matched_{name}" for name in TREE_STATISTICS))
         printed["over_training_sets"] = pd.DataFrame(
             (one.name, one.endpoint_class, one.n_training_sets, name, found.value, found.se)
             for one in averages
@@ -145,7 +149,7 @@ def comparison_report(
     }
     count = sets[0].settings.matched
     notes = [
-        f"The matched count is {count} replicas. The permuted columns are means over shuffles of each set's R^W.",
+        f"The matched count is {count} replicas. The permuted columns are means over shuffles of R^W.",
         *(f"Set {number}: {note}" for number, one in enumerate(sets, 1) for note in one.notes),
         *(f"Skipped {reason}" for reason in skipped),
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,23 +34,42 @@ class Source:
     family: str | None = None  # Shared by the cells of a sweep that differ only in their training set.
 
 
-def _is_path(subject: PathLike) -> bool:
-    """A folder's name may be an ensemble's too, as after `--out NAME`, so it is not a path for certain."""
-    return not isinstance(subject, str) or os.path.isfile(subject) or subject.lower().endswith(".npz")  # noqa: PTH113
+def _may_be_ensemble(subject: Subject) -> bool:
+    """A folder's name may be an ensemble's too, as after `--out NAME`."""
+    return (
+        isinstance(subject, str)
+        and not subject.lower().endswith(".npz")
+        and not _exists(subject, Path.is_file)
+    )
 
 
-def _store_if_any(store: StoreLike) -> Store | None:
+def _exists(name: str, test: Callable[[Path], bool] = Path.exists) -> bool:
+    try:
+        return test(Path(name))
+    except OSError:  # Too long for a path, though not for a name.
+        return False
+
+
+def _open(store: StoreLike, needed_for: Sequence[str]) -> Store | None:
+    """The store, if there is one. Without it files can still be analysed, but not the names `needed_for`."""
     if store is None or isinstance(store, str | os.PathLike):
-        database = locate(store).database
-        if database and not database.exists():
+        location = locate(store)
+        if location.database and not location.database.exists():
+            if needed_for:
+                raise UsageError(
+                    f"There is no file or folder {needed_for[0]}, and no store at {location} that could hold "
+                    "an ensemble of that name. Check the path, or pass --store."
+                )
             if store is not None:
-                log.warning("There is no store at %s, so nothing is logged.", locate(store))
+                log.warning("There is no store at %s, so nothing is logged.", location)
             return None
     from pgmech.store.client import open_store
 
     try:
         return open_store(store)
     except PgmechError as error:
+        if needed_for:
+            raise
         log.warning("Nothing is logged. %s", error)
         return None
 
@@ -82,20 +101,19 @@ def gather(
         raise UsageError(
             "Name an ensemble or a file, or give arrays by keyword: geometry(truth=…, logits=…)."
         )
-    named = [subject for subject in subjects if not isinstance(subject, Mapping)]
-    if any(not _is_path(subject) and not os.path.isdir(subject) for subject in named):  # noqa: PTH112
-        from pgmech.store.client import open_store
-
-        opened: Store | None = open_store(store)
-    else:
-        opened = _store_if_any(store) if named or store is not None else None
+    ensembles = [
+        str(subject) for subject in subjects if _may_be_ensemble(subject) and not _exists(str(subject))
+    ]
+    # Arrays are often analysed in a loop, which must not fill a store that happens to be there.
+    only_arrays = all(isinstance(subject, Mapping) for subject in subjects)
+    opened = None if only_arrays and store is None else _open(store, ensembles)
 
     sources, skipped, any_ensemble = [], [], False
     for number, subject in enumerate(subjects, 1):
         if isinstance(subject, Mapping):
             name = "arrays" if len(subjects) == 1 else f"arrays {number}"
             sources.append(_given(from_arrays(subject, name), inputs, epoch))
-        elif opened and not _is_path(subject) and _names_ensemble(opened, str(subject)):
+        elif opened and _may_be_ensemble(subject) and _names_ensemble(opened, str(subject)):
             from pgmech.api.geometry_ensembles import cell_sources
 
             cells, empty = cell_sources(
@@ -116,4 +134,4 @@ def _names_ensemble(store: Store, name: str) -> bool:
     """An ensemble comes before a folder. A name that is neither gets the error that lists the ensembles."""
     from pgmech.store.ensembles import read_roster
 
-    return not os.path.isdir(name) or read_roster(store, name) is not None  # noqa: PTH112
+    return not _exists(name) or read_roster(store, name) is not None

@@ -11,10 +11,9 @@ from pgmech.analysis.geometry.analysis import Geometry
 from pgmech.analysis.geometry.estimate import Estimate
 from pgmech.analysis.geometry.memorization import Memorization
 from pgmech.analysis.geometry.references import TREE_STATISTICS, Null
-from pgmech.analysis.geometry.summary import Summary
 from pgmech.analysis.overlaps import OBSERVABLES
 
-HEADLINE = ("gap_connected", "residual_share", "r_coph", "near_ultrametric", "obtuse_fraction")
+HEADLINE = ("gap_connected", "gap_residual", "residual_share", *TREE_STATISTICS, "obtuse_fraction")
 
 
 def with_errors(estimates: Mapping[str, Estimate], names: Sequence[str]) -> dict[str, Any]:
@@ -71,23 +70,19 @@ def cuts(geometry: Geometry) -> pd.DataFrame:
 
 
 def variations(geometry: Geometry) -> pd.DataFrame:
-    other = geometry.settings.other_thresholds
-    found: dict[str, Summary | None] = {
-        "selected": geometry,
-        "norm filter": geometry.filtered,
-        f"thresholds {other.reach:g}, {other.fall:g}": geometry.controls.other_thresholds,
-        "unseen inputs": geometry.controls.unseen_inputs,
+    """The headline numbers again, with the replicas or inputs selected in other ways."""
+    found = {
+        "norm_filter": geometry.filtered,
+        "other_thresholds": geometry.controls.other_thresholds,
+        "unseen": geometry.controls.unseen_inputs,
     }
-    return pd.DataFrame(
-        {
-            "set": name,
-            "replicas": one.n_replicas,
-            "inputs": one.n_inputs,
-            **with_errors(one.estimates, HEADLINE),
-        }
-        for name, one in found.items()
-        if one
-    )
+    columns: dict[str, list[Any]] = {}
+    for name, one in found.items():
+        if one:
+            estimates = [one.estimates[quantity] for quantity in HEADLINE]
+            columns[name] = [one.n_replicas, one.n_inputs, *(estimate.value for estimate in estimates)]
+            columns[f"{name}_se"] = [None, None, *(estimate.se for estimate in estimates)]
+    return pd.DataFrame({"quantity": ["replicas", "inputs", *HEADLINE], **columns} if columns else {})
 
 
 def tail(geometry: Geometry) -> pd.DataFrame:

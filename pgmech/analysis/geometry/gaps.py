@@ -15,19 +15,22 @@ def gaps(parts: Decomposition, *, draws: int, seed: int) -> dict[str, Estimate]:
     count = len(parts.m)
     if count < 2:
         return dict.fromkeys((*GAPS, *RESIDUALS), Estimate(None, reason="needs at least 2 replicas"))
-    matrices = (parts.scalar, parts.profile, parts.residual)
+    terms, raw = (parts.scalar, parts.profile, parts.residual), parts.raw
+    # Eq. 25 as one mean over pairs. Its two means, resampled apart, would weight the replicas differently,
+    # and the gap could come out negative.
+    pair_gaps = [(term.diagonal()[:, None] + term.diagonal()) / 2 - term for term in terms]
 
     def statistics(resamples: Resamples) -> dict[str, Array]:
-        own = np.array([resamples.mean(matrix.diagonal()) for matrix in matrices])
-        cross = np.array([resamples.pair_mean(matrix) for matrix in matrices])
+        own = np.array([resamples.mean(term.diagonal()) for term in terms])
+        found = np.array([resamples.pair_mean(matrix) for matrix in pair_gaps])
         # Identical replicas must give 0 and no share, not a ratio of rounding errors.
-        scalar, profile, residual = np.where(own - cross > TOLERANCE * own + ZERO_RESIDUAL, own - cross, 0)
+        scalar, profile, residual = np.where(found > TOLERANCE * own + ZERO_RESIDUAL, found, 0)
         connected = profile + residual
         m, individual = resamples.mean(parts.m), residual * (count - 1) / count
         return {
             "m": m,
             "q_self": own.sum(0),
-            "q_cross": cross.sum(0),
+            "q_cross": resamples.pair_mean(raw),
             "delta_n": own.sum(0) - m,
             "chi_sg": scalar + connected,
             "gap_raw": scalar + connected,

@@ -18,6 +18,8 @@ def select(replicas: Replicas, name: str, thresholds: Thresholds) -> Indices:
         chosen = np.flatnonzero(history.members(name, thresholds))
         if not len(chosen):
             counts = ", ".join(f"{count} {other}" for other, count in history.counts(thresholds).items())
+            if name == "memorization" and history.train_acc is not None:
+                counts += f"; {(history.train_acc == 1).sum()} fit the training set"
             raise Undefined(
                 f"no replica is in the class {name} at epoch {history.epochs[-1]:g} with thresholds "
                 f"{thresholds.reach:g} and {thresholds.fall:g} (there are {counts})"
