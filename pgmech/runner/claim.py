@@ -51,7 +51,7 @@ def is_satisfied(replica: Replica, request: Request) -> bool:
 
 
 @lru_cache(maxsize=2)
-def _branch_point(store: Store, run_id: str, update: int) -> State:
+def branch_point(store: Store, run_id: str, update: int) -> State:
     """Many branches leave one state, which may take a long replay."""
     return Replica(store, store.get(run_id)).state(update)
 
@@ -148,7 +148,7 @@ class Claim:
         if stored >= 0:
             return replica.stored_state(stored)
         if self._parent:
-            return _branch_point(replica.store, self._parent.run_id, self.spec.branch_at)
+            return branch_point(replica.store, self._parent.run_id, self.spec.branch_at)
         return initial_state(self.spec)
 
     def save(self, stretch: Stretch) -> None:
