@@ -1,4 +1,9 @@
-"""Small specs that many tests share."""
+"""Small specs and checks that many tests share."""
+
+import pgmech.store  # noqa: F401  (turns MLflow's telemetry off)
+from pgmech.runner.request import make_request
+from pgmech.training.loop import advance
+from pgmech.training.state import initial_state
 
 # Trains in a fraction of a second, and most seeds retreat. Look up which: it depends on the bits.
 RETREATING = {
@@ -17,3 +22,33 @@ def flags(options=RETREATING, **changes):
     """The same settings for the command line."""
     merged = {name: value for name, value in {**options, **changes}.items() if value is not None}
     return [text for name, value in merged.items() for text in ("--" + name.replace("_", "-"), str(value))]
+
+
+def expected_digest(seed, **changes):
+    """The final weights of an undisturbed replica, by the bare loop."""
+    request = make_request(seed, **RETREATING | changes)
+    return advance(request.spec, initial_state(request.spec), request.budget)[0].digest
+
+
+def mlflow_runs(store, kind):
+    """What MLflow's own client finds."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(store if "://" in str(store) else f"sqlite:///{store}/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name(f"pgmech-{kind}").experiment_id])
+
+
+def assert_tidy(store, replicas):
+    """One finished run for each spec and each retreat, and no step of a metric logged twice."""
+    client, runs = mlflow_runs(store, "replicas")
+    _, events = mlflow_runs(store, "events")
+    assert len(runs) == len({run.data.tags["pgmech.key"] for run in runs}) == replicas
+    assert len({run.info.run_name for run in events}) == len(events)
+    assert len(events) == sum(run.data.metrics["end/retreats"] for run in runs)
+    for run in [*runs, *events]:
+        assert run.info.status == "FINISHED"
+        for key in run.data.metrics.keys() & {"loss", "end/epoch", "aligned/m", "depth", "retreat_epoch"}:
+            steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, key))
+            assert len(steps) == len(set(steps)), (run.info.run_name, key)
+            if key in ("loss", "aligned/m"):
+                assert steps == list(range(steps[0], steps[-1] + 1))
