@@ -72,7 +72,7 @@ def coverage(count, repeats):
     truth = np.random.default_rng(1).choice([-1.0, 1.0], (128, 6))
     draw, found = population(truth), {}
     for repeat in range(repeats):
-        settings = Settings(matched=min(47, count // 2), seed=repeat)
+        settings = Settings(matched=min(47, count // 2), subsets=300, seed=repeat)
         spins = -np.tanh(draw(count).astype(np.float64) / 2)
         summary = summarize(spins, truth, np.arange(count), (0, 5), settings, match=True)
         matched = {f"matched {name}": one for name, one in summary.matched.estimates.items()}
@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=("cost", "coverage"))
     parser.add_argument("replicas", type=int)
-    parser.add_argument("--repeats", type=int, default=300)
+    parser.add_argument("--repeats", type=int, default=600)
     arguments = parser.parse_args()
     with threadpool_limits(1):
         if arguments.what == "cost":

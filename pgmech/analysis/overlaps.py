@@ -1,7 +1,7 @@
 """The overlaps of Sec. 2.1 and their two gaps, with the standard errors of Figs. 5 and 6."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -76,10 +76,13 @@ def overlaps(spins: ArrayLike, truth: ArrayLike) -> Overlaps:
         "q_cross_jackknife_se": (deletion * q_others, 3),
         "chi_sg_jackknife_se": (q_self - deletion * q_others, 3),
     }
-    overall, by_position, undefined = {}, {}, {}
+    overall: dict[str, Any] = {}
+    by_position: dict[str, Any] = {}
+    undefined = {}
     for name, (terms, needed) in (means | errors).items():
         if count < needed:
             undefined[name] = f"needs at least {needed} replicas"
+            overall[name] = by_position[name] = None
         elif name in means:
             # χ_SG is a variance (Eq. 13), which rounding must not make negative.
             by_position[name] = np.maximum(terms.mean(0), 0 if name == "chi_sg" else -np.inf)
@@ -88,10 +91,9 @@ def overlaps(spins: ArrayLike, truth: ArrayLike) -> Overlaps:
             by_position[name] = terms.std(0, ddof=1) / np.sqrt(count)
             overall[name] = float(terms.mean(1).std(ddof=1) / np.sqrt(count))
 
-    missing = dict.fromkeys(undefined)
     return Overlaps(
-        **(overall | missing),
-        by_position=Observables(**(by_position | missing), undefined=undefined),
+        **overall,
+        by_position=Observables(**by_position, undefined=undefined),
         n_replicas=count,
         n_inputs=n_inputs,
         undefined=undefined,

@@ -117,9 +117,9 @@ def geometry(
         raise UsageError(skipped[0] + others)
 
     sets, averages = [one for _, one in found], _averages(found)
-    for one in sets:
-        for warning in one.warnings:
-            log.warning("%s: %s", one.name, warning)
+    for result in sets:
+        for warning in result.warnings:
+            log.warning("%s: %s", result.name, warning)
     report = set_report(sets[0]) if single else comparison_report(sets, averages, skipped)
     settings = document(common) | {"endpoint_class": ",".join(classes), "inputs": inputs, "epoch": epoch}
     del settings["unseen_only"]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pgmech.analysis.geometry.analysis import Geometry
@@ -33,6 +34,9 @@ def _findings(geometry: Geometry) -> Iterator[str]:
             + ", ".join(f"{n} {name}" for name, n in geometry.classes.items())
             + "."
         )
+    if geometry.n_positions > 1:
+        low, median, high = np.percentile(geometry.frontier_depths, [25, 50, 75])
+        yield f"Frontier depth: median {median:.2f}, quartiles {low:.2f} and {high:.2f}."
     if null := controls.entry_permutation:
         yield f"The permuted columns are means over {null.n_draws} shuffles of R^W; p is one-sided."
     if found := geometry.matched:
@@ -132,6 +136,8 @@ def comparison_report(
         ),
         "near_ultrametric": table(tables.tree_row(one, "near_ultrametric") for one in sets),
     }
+    if not any(one.matched for one in sets):
+        del printed["matched_count"]
     if averages:
         names = (*OBSERVABLES, *_RESIDUALS, *(f"matched_{name}" for name in TREE_STATISTICS))
         printed["over_training_sets"] = pd.DataFrame(
@@ -142,6 +148,7 @@ def comparison_report(
         ).set_axis(["name", "class", "training_sets", "quantity", "mean", "se"], axis=1)
     data = {
         "observables": numbered(map(tables.observables, sets)),
+        "tree": numbered(map(tables.tree, sets)),
         "by_position": numbered(map(tables.by_position, sets)),
         "replicas": numbered(map(tables.replicas, sets)),
         "controls": numbered(map(tables.variations, sets)),
@@ -154,7 +161,9 @@ def comparison_report(
         *(f"Skipped {reason}" for reason in skipped),
     ]
     if any(one.matched is None or one.r2_tree_se is None for one in sets):
-        notes.append("A dash is undefined; --json, or that set alone, gives the reason.")
+        notes.append(
+            "Some sets are too small for some numbers: lower --matched, and see `undefined` in --json."
+        )
     values = document(
         {"matched_count": count, "sets": list(sets), "averages": list(averages), "skipped": list(skipped)}
     )

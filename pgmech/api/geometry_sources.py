@@ -108,7 +108,7 @@ def gather(
     only_arrays = all(isinstance(subject, Mapping) for subject in subjects)
     opened = None if only_arrays and store is None else _open(store, ensembles)
 
-    sources, skipped, any_ensemble = [], [], False
+    sources, skipped, any_ensemble = list[Source](), list[str](), False
     for number, subject in enumerate(subjects, 1):
         if isinstance(subject, Mapping):
             name = "arrays" if len(subjects) == 1 else f"arrays {number}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,9 @@ def tree(geometry: Geometry) -> pd.DataFrame:
 def matched(geometry: Geometry) -> pd.DataFrame:
     if not (found := geometry.matched):
         return pd.DataFrame()
-    sd, sizes_sd = found.sd or {}, found.cluster_sizes_sd or [None] * len(found.cluster_sizes)
+    sd = found.sd or {}
     rows = [(name, one.value, one.se, sd.get(name)) for name, one in found.estimates.items()]
-    sizes = enumerate(zip(found.cluster_sizes, sizes_sd, strict=True), 1)
+    sizes = enumerate(zip_longest(found.cluster_sizes, found.cluster_sizes_sd or ()), 1)
     rows += [(f"cluster_{k}_size", size, None, spread) for k, (size, spread) in sizes]
     return pd.DataFrame(rows, columns=["quantity", "mean", "se", "sd_over_subsets"])
 

@@ -1,5 +1,6 @@
 """One replica set's figures: Figs. 7 and C1 to C3."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -197,4 +198,9 @@ def tail_figure(geometry: Geometry) -> Figure:
     return figure
 
 
-FIGURES = {"tree": tree_figure, "frontier": frontier_figure, "residual": residual_figure, "tail": tail_figure}
+FIGURES: dict[str, Callable[[Geometry], Figure]] = {
+    "tree": tree_figure,
+    "frontier": frontier_figure,
+    "residual": residual_figure,
+    "tail": tail_figure,
+}

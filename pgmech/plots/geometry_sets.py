@@ -50,11 +50,19 @@ def _names(sets: Sequence[Geometry]) -> list[str]:
     return [style.plain(f"{k}. {one.name}, {one.settings.endpoint_class}") for k, one in enumerate(sets, 1)]
 
 
+def _say_if_empty(axis: Any) -> None:
+    if not axis.containers:
+        axis.text(
+            0.5, 0.5, "undefined for every set", ha="center", color=style.GREY, transform=axis.transAxes
+        )
+
+
 def _rows(axis: Any, estimates: Sequence[Estimate], sets: Sequence[Geometry], name: str) -> None:
     for number, (estimate, one) in enumerate(zip(estimates, sets, strict=True), 1):
         if estimate.value is not None:
             axis.errorbar(estimate.value, number, xerr=estimate.se, **_look(one))
     _row_axis(axis, len(sets), LABELS[name])
+    _say_if_empty(axis)
 
 
 def _row_axis(axis: Any, count: int, label: str) -> None:
@@ -75,6 +83,7 @@ def _plane(axis: Any, sets: Sequence[Geometry], x: str, y: str) -> None:
     for number, one in enumerate(sets, 1):
         _point(axis, number, one, _estimate(one, x), _estimate(one, y))
     axis.set(xlabel=LABELS[x], ylabel=LABELS[y], xscale=_scale(sets, x), yscale=_scale(sets, y))
+    _say_if_empty(axis)
 
 
 def _key(figure: Figure, sets: Sequence[Geometry]) -> None:
@@ -89,6 +98,11 @@ def _key(figure: Figure, sets: Sequence[Geometry]) -> None:
 def _window(sets: Sequence[Geometry]) -> str:
     windows = sorted({one.settings.window for one in sets})
     return "positions: " + ", ".join(windows)
+
+
+def _title(sets: Sequence[Geometry]) -> str:
+    counts = sorted({one.settings.matched for one in sets})
+    return f"{_window(sets)}; matched count: {', '.join(map(str, counts))}"
 
 
 def overlaps_figure(sets: Sequence[Geometry]) -> Figure:
@@ -109,7 +123,7 @@ def overlaps_figure(sets: Sequence[Geometry]) -> Figure:
 def separation_figure(sets: Sequence[Geometry]) -> Figure:
     """Fig. 8. Bars are one standard error, except in the spread of R^W."""
     size = (3.6, max(3.0, 0.8 + 0.17 * len(sets)))
-    figure, axes = style.panels(2, 4, size=size, title=_window(sets))
+    figure, axes = style.panels(2, 4, size=size, title=_title(sets))
     lengths = sorted({one.n_positions for one in sets})
     for number, one in enumerate(sets, 1):
         x = one.n_positions if len(lengths) > 1 else number
@@ -139,7 +153,7 @@ def separation_figure(sets: Sequence[Geometry]) -> Figure:
 
 def planes_figure(sets: Sequence[Geometry]) -> Figure:
     """Fig. 9, which the paper draws for sets measured on the tail. Bars are one standard error."""
-    figure, (gaps, angles) = style.panels(1, 2, size=(4.8, 3.8), title=_window(sets))
+    figure, (gaps, angles) = style.panels(1, 2, size=(4.8, 3.8), title=_title(sets))
     _plane(gaps, sets, "chi_sg", "delta_n")
     _plane(angles, sets, "obtuse_fraction", "matched near_ultrametric")
     _key(figure, sets)

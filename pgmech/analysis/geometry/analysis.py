@@ -1,7 +1,7 @@
 """All of Sec. 4 and App. C for one set of replicas."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -170,7 +170,7 @@ def analyse(replicas: Replicas, settings: Settings) -> Geometry:
     label, rule = regime(summary.m, summary.q_self, summary.chi_sg) if with_pairs else (None, None)
     profiles = np.einsum("rbj,bj->rj", spins, truth) / len(truth)
     return Geometry(
-        **{own.name: getattr(summary, own.name) for own in fields(Summary)} | {"undefined": undefined},
+        **{**vars(summary), "undefined": undefined},
         name=replicas.name,
         settings=settings,
         epoch=float(history.epochs[-1]) if history else None,

@@ -51,6 +51,8 @@ class Persistence:
 
 def persistence(history: History, settings: Settings) -> Persistence:
     name, wanted = settings.endpoint_class, settings.earlier_epoch
+    if name == "memorization":
+        raise Undefined("the training accuracy is known only at the observation epoch")
     if wanted is not None and wanted >= history.epochs[-1]:
         raise Undefined(f"--earlier-epoch {wanted:g} is not before epoch {history.epochs[-1]:g}")
     earlier = history.until(2 * history.epochs[-1] / 3 if wanted is None else wanted)

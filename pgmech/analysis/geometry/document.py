@@ -10,7 +10,7 @@ from pgmech.analysis.geometry.estimate import Estimate
 
 def _flat(estimates: dict[str, Estimate]) -> tuple[dict[str, Any], dict[str, str]]:
     values: dict[str, Any] = {}
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name, estimate in estimates.items():
         values |= {name: estimate.value, f"{name}_se": estimate.se}
         if estimate.ci:

@@ -26,9 +26,7 @@ class History:
         """Which replicas belong to a class."""
         if name == "memorization":
             if self.train_acc is None:
-                raise Undefined(
-                    "memorization needs train_acc, each replica's training accuracy at that epoch"
-                )
+                raise Undefined("memorization needs train_acc, each replica's final training accuracy")
             # Training inputs among the evaluation draws would pass for generalization.
             curves = self.block_acc if self.heldout_block_acc is None else self.heldout_block_acc
             return np.asarray((self.train_acc == 1) & (curves.max(1) < thresholds.reach))

@@ -46,7 +46,7 @@ class Memorization:
 
 def correct(spins: Array, truth: Array) -> Mask:
     """Eq. 8's indicator. A spin of 0 is a logit of 0, which predicts bit 0."""
-    return (spins < 0) == (truth < 0)
+    return np.equal(spins < 0, truth < 0)
 
 
 def memorization(task: PrefixParity, train_inputs: Bits, spins: Array, truth: Array) -> Memorization:

@@ -31,9 +31,9 @@ def permute_centred_rows(similarity: Array, rng: np.random.Generator) -> Array:
     base = (row_means[:, None] + row_means) / 2
     shuffled = np.zeros_like(similarity)
     shuffled[pairs] = rng.permuted((similarity - base)[pairs].reshape(count, -1), axis=1).ravel()
-    shuffled = (shuffled + shuffled.T) / 2 + base
-    np.fill_diagonal(shuffled, 1)
-    return shuffled
+    symmetric: Array = (shuffled + shuffled.T) / 2 + base
+    np.fill_diagonal(symmetric, 1)
+    return symmetric
 
 
 @dataclass(frozen=True)
