@@ -25,6 +25,8 @@ COMMANDS = (
     "dynamics",
     "geometry",
     "probe",
+    "zoom",
+    "branch",
     "export",
     "ui",
 )

@@ -11,6 +11,7 @@ _EXPORTS = {
     "Report": "pgmech.api.report",
     "Spec": "pgmech.spec",
     "UsageError": "pgmech.errors",
+    "branch": "pgmech.api.branch",
     "dynamics": "pgmech.api.dynamics",
     "ensemble": "pgmech.api.ensemble",
     "events": "pgmech.api.events",
@@ -21,6 +22,7 @@ _EXPORTS = {
     "runs": "pgmech.api.runs",
     "show": "pgmech.api.runs",
     "train": "pgmech.api.train",
+    "zoom": "pgmech.api.zoom",
 }
 __all__ = sorted(_EXPORTS)
 

@@ -1,0 +1,223 @@
+"""One retreat, update by update."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pgmech.analysis.events import PAPER_THRESHOLDS, Retreat
+from pgmech.api.events import find_event
+from pgmech.api.probe import publish_probed
+from pgmech.api.probe_sweep import Prober
+from pgmech.api.report import PathLike, Report, check_folder
+from pgmech.api.selection import Member
+from pgmech.errors import ReplayError, UsageError
+from pgmech.plots.zoom import zoom_figure
+from pgmech.probes.kinds import SharpnessSettings
+from pgmech.probes.sharpness import GUIDE_ONLY
+from pgmech.probes.updates import Trace, swap_layers, trace_updates
+from pgmech.progress import Progress, silent
+from pgmech.spec import MAX_UPDATES, Spec, checked_integer
+from pgmech.store.client import StoreLike, open_store
+from pgmech.store.replicas import Replica
+from pgmech.text import spans
+from pgmech.training.history import retreats
+from pgmech.training.keep import replayable
+from pgmech.training.replay import Replay
+
+MAX_WINDOW = 20_000  # Updates.
+_PRINTED = 6  # Updates on either side of the one that broke the rule.
+_SCORES = ("block_acc", "heldout_block_acc", "bit_acc", "loss")
+
+
+@dataclass(frozen=True)
+class ZoomResult:
+    """Update u's row has the scores after it, and its own minibatch loss, gradient and step."""
+
+    last_high_update: int
+    break_update: int  # The first after `last_high_update` that leaves the block accuracy low.
+    updates: pd.DataFrame
+    acc_by_position: pd.DataFrame  # These three are indexed by the update.
+    layer_grad_norm: pd.DataFrame
+    layer_step_norm: pd.DataFrame
+    swaps: pd.DataFrame  # A row for each layer.
+    report: Report
+
+
+def zoom(
+    event: str,
+    *,
+    before: int = 20,
+    after: int = 10,
+    sharpness: bool = False,
+    every: int | None = None,
+    jobs: int | None = None,
+    out: PathLike | None = None,
+    store: StoreLike = None,
+    progress: Progress = silent,
+) -> ZoomResult:
+    """Replay the retreat `RUN:K`, from `before` updates ahead of its last high evaluation to `after` past it.
+
+    With `sharpness`, that is measured at each `every`-th update (5 by default) and at both ends of the fall.
+    """
+    if every is not None and not sharpness:
+        raise UsageError("--every applies only with --sharpness.")
+    every = checked_integer("every", 5 if every is None else every, 1, MAX_WINDOW)
+    check_folder(out)
+    opened = open_store(store)
+    member, seen = find_event(opened, event)
+    replica, spec, witness = member.replica, member.replica.spec, member.replica.witness()
+    name = f"{replica.name}:{retreats(member.history).index(seen) + 1}"
+    first, last = _window(member, seen, before, after)
+
+    start = replica.state(first)
+    trace = trace_updates(spec, start, last, witness, progress)
+    # The same rule at every update. Of the falls that it finds, this is the one that the evaluation saw.
+    falls, onset = retreats(trace.history), int(member.history["update"][seen.retreat])
+    fall = [fall for fall in falls if first + fall.retreat <= onset][-1]
+    high, low = first + fall.last_high, first + fall.retreat
+    swaps = pd.DataFrame(swap_layers(spec, *Replay(spec, (high, low), {first: start}, witness).states()))
+
+    table, prober = _update_table(spec, trace), Prober(SharpnessSettings(), None, "cpu", jobs, None, progress)
+    if sharpness:
+        points = {high, low, *(update for update in range(first, last + 1) if update % every == 0)}
+        table = table.merge(_sharpness(prober, replica, points), on="update", how="left")
+    wide = {
+        "acc_by_position": pd.DataFrame(trace.history["acc_by_position"], table["update"]),
+        "layer_grad_norm": pd.DataFrame(trace.layer_grad_norm, table["update"][1:], trace.layers),
+        "layer_step_norm": pd.DataFrame(trace.layer_step_norm, table["update"][1:], trace.layers),
+    }
+    others = [first + other.retreat for other in falls if other != fall]
+    report = _report(name, replica, table, fall, others, swaps, wide)
+    settings = {"before": before, "after": after, "sharpness_every": every if sharpness else None}
+    report = publish_probed(prober, report, opened, "zoom", name, settings, out)
+    return ZoomResult(high, low, table, **wide, swaps=swaps, report=report)
+
+
+def _window(member: Member, event: Retreat, before: int, after: int) -> tuple[int, int]:
+    """Cut to what the run has trained, since only that can be checked."""
+    before, after = (
+        checked_integer(*pair, 0, MAX_UPDATES) for pair in [("before", before), ("after", after)]
+    )
+    if not replayable(member.replica.spec):
+        raise ReplayError(
+            f"{member.replica.name} was trained on a GPU, so it can't be replayed. Train it on a CPU."
+        )
+    high, low = member.history["update"][[event.last_high, event.retreat]].tolist()
+    first, last = max(0, high - before), min(member.update, low + after)
+    if last - first > MAX_WINDOW:
+        raise UsageError(
+            f"That is {last - first:,} updates, and the limit is {MAX_WINDOW:,}. Lower --before and --after, "
+            "or train with a smaller --eval-every."
+        )
+    return first, last
+
+
+def _update_table(spec: Spec, trace: Trace) -> pd.DataFrame:
+    """The first row is the state that the replay starts from, which has no minibatch."""
+
+    def total(norms: NDArray[Any]) -> list[Any]:
+        return [None, *np.linalg.norm(norms, axis=1)]
+
+    updates = trace.history["update"]
+    return pd.DataFrame(
+        {
+            "update": updates,
+            "epoch": updates / spec.updates_per_epoch,
+            **{name: trace.history[name] for name in _SCORES},
+            "batch_loss": [None, *trace.batch_loss],
+            "grad_norm": total(trace.layer_grad_norm),
+            "step_norm": total(trace.layer_step_norm),
+        }
+    )
+
+
+def _sharpness(prober: Prober, replica: Replica, updates: set[int]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "update": update,
+            **{name: getattr(found.result, name) for name in ("sharpness", "threshold", "converged")},
+        }
+        for (_, update), found in prober.measure([(replica, updates)]).items()
+    ).astype({"sharpness": float, "threshold": float})
+
+
+def _findings(high: pd.Series, low: pd.Series, swaps: pd.DataFrame) -> Iterator[str]:
+    worst, best = (
+        swaps.loc[swaps["inserted_block_acc"].idxmin()],
+        swaps.loc[swaps["restored_block_acc"].idxmax()],
+    )
+    yield (
+        f"Swaps are between the weights after update {high['update']:.0f} (block accuracy "
+        f"{high['block_acc']:.3f}) and after update {low['update']:.0f} ({low['block_acc']:.3f}). "
+        "`inserted` is the earlier weights with one later layer; `restored` is the reverse. Their effects "
+        "do not add up."
+    )
+    breaks = (
+        "that alone breaks the rule"
+        if worst["inserted_block_acc"] < PAPER_THRESHOLDS.fall
+        else "no layer breaks the rule alone"
+    )
+    yield (
+        f"Inserting {worst['layer']} does the most damage ({worst['inserted_block_acc']:.3f}; {breaks}), and "
+        f"restoring {best['layer']} mends the most ({best['restored_block_acc']:.3f})."
+    )
+
+
+def _report(
+    name: str,
+    replica: Replica,
+    table: pd.DataFrame,
+    fall: Retreat,
+    others: list[int],
+    swaps: pd.DataFrame,
+    wide: dict[str, pd.DataFrame],
+) -> Report:
+    spec, high, low = replica.spec, table.iloc[fall.last_high], table.iloc[fall.retreat]
+    update, drops = int(low["update"]), -table["block_acc"].diff().iloc[fall.last_high + 1 : fall.retreat + 1]
+    steepest = int(table["update"][drops.idxmax()])
+    title = f"{name}: update {update} (epoch {spec.epoch(update):.10g}) broke the rule"
+    notes = [
+        f"Scores are on the evaluation set ({spec.eval_inputs}), after each update.",
+        f"Block accuracy was last at least {PAPER_THRESHOLDS.reach} after update {high['update']:.0f}, and "
+        f"next below {PAPER_THRESHOLDS.fall} after update {update}. On the way, update {steepest} cost the "
+        f"most ({drops.max():.3f}).",
+        *_findings(high, low, swaps),
+    ]
+    if others:
+        notes.append(f"Within the window it also falls from high to low at update {spans(others)}.")
+    if "sharpness" in table:
+        notes.append(f"Sharpness is that of `probe sharpness`, on the training set. {GUIDE_ONLY}")
+        if unsure := table["update"][table["converged"].eq(False)].tolist():
+            notes.append(f"It is undefined, or did not converge, at update {spans(unsure)}.")
+    shown = table.iloc[max(0, fall.retreat - _PRINTED) : fall.retreat + _PRINTED + 1]
+    if len(shown) < len(table):
+        notes.append(
+            f"--json and --out have updates {spans(table['update'])}, with every position and layer."
+        )
+    values = {
+        "event": name,
+        "run_id": replica.run_id,
+        "inputs": spec.eval_inputs,
+        "last_high_update": int(high["update"]),
+        "break_update": update,
+        "break_epoch": spec.epoch(update),
+        "steepest_update": steepest,
+        "other_falls": others,
+        "damaging_layer": swaps["layer"][swaps["inserted_block_acc"].idxmin()],
+        "updates": table.to_dict("list"),
+        "acc_by_position": wide["acc_by_position"].to_numpy(),
+        **{
+            key: wide[key].reindex(table["update"]).to_dict("list")
+            for key in ("layer_grad_norm", "layer_step_norm")
+        },
+        "swaps": swaps,
+        "notes": notes,
+    }
+    printed = shown.drop(columns=["epoch", "converged"], errors="ignore")
+    data = {"updates": table, **{key: frame.reset_index() for key, frame in wide.items()}}
+    figure = zoom_figure(table, **wide, swaps=swaps, fall=fall, title=title)
+    return Report(title, values, {"around_the_break": printed, "swaps": swaps}, data, {"zoom": figure}, notes)

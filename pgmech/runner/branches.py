@@ -1,0 +1,60 @@
+"""The requests for branches: a parent's spec, with changes that apply from one update on."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pgmech.errors import UsageError
+from pgmech.runner.request import Request, branch_suffix
+from pgmech.spec import BRANCH_SETTINGS, MAX_SEED, MAX_UPDATES, SETTINGS, Spec, checked_integer, flag
+from pgmech.store.replicas import Replica
+from pgmech.training.keep import check_policy
+
+MAX_RESHUFFLES = 10_000
+
+
+def branch_spec(parent: Spec, start: int, budget: int, changes: Mapping[str, Any]) -> Spec:
+    """A schedule that the branch turns on ends at its budget. One that it inherits keeps its own end."""
+    for name in sorted(changes.keys() - BRANCH_SETTINGS):
+        raise UsageError(
+            f"A branch can't change {flag(name)}. It can change {', '.join(map(flag, BRANCH_SETTINGS))}."
+        )
+    implied: dict[str, Any] = {}
+    if changes.get("schedule", parent.schedule) != parent.schedule:
+        decays = changes["schedule"] != "constant"
+        implied = {"horizon": budget if decays else 0, "lr_floor": Spec.lr_floor}
+    spec = replace(parent, **{**implied, **changes}, parent=parent, branch_at=start)
+    for name in changes:  # `Spec` lets a setting that has no effect pass at its default value.
+        if not spec.uses(name):
+            other = SETTINGS[name].metadata["only"][0]
+            raise UsageError(
+                f"{flag(name)} has no effect with this run's {flag(other)} {getattr(spec, other)}."
+            )
+    return spec
+
+
+def _reshuffle_seed(parent: Spec, start: int, number: int) -> int:
+    """Unrelated to any replica's order, and to the reshuffles of any other checkpoint."""
+    return int.from_bytes(hashlib.sha256(f"{parent.key}:{start}:{number}".encode()).digest()[:8]) & MAX_SEED
+
+
+def branch_requests(
+    parent: Replica, start: int, span: int, changes: Mapping[str, Any], reshuffles: int | None, keep: str
+) -> list[Request]:
+    """One branch of `span` updates or `reshuffles` of them, each with a minibatch order of its own."""
+    if start + span > MAX_UPDATES:
+        raise UsageError(f"A branch can't go past update {MAX_UPDATES:,}. Lower --horizon.")
+    spec = branch_spec(parent.spec, start, start + span, changes)
+    name = parent.name + branch_suffix(spec)
+    first = Request(spec, start + span, parent.seed, name, check_policy(keep), parent_run_id=parent.run_id)
+    if reshuffles is None:
+        return [first]
+    if "order_seed" in changes:
+        raise UsageError("--reshuffles chooses the order seeds itself. Give it or --order-seed, not both.")
+    return [
+        replace(
+            first, spec=replace(spec, order_seed=_reshuffle_seed(parent.spec, start, k)), name=f"{name}-r{k}"
+        )
+        for k in range(1, checked_integer("reshuffles", reshuffles, 1, MAX_RESHUFFLES) + 1)
+    ]

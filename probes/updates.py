@@ -1,0 +1,80 @@
+"""Training seen one update at a time, and which layer carries the damage between two states."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.models import build_model
+from pgmech.probes.layers import layer_norms, layer_slices
+from pgmech.progress import Progress, silent
+from pgmech.spec import Spec
+from pgmech.training.history import History
+from pgmech.training.loop import advance, trainer_for
+from pgmech.training.replay import Witness
+from pgmech.training.state import State
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Update u takes the weights from state u − 1 to state u."""
+
+    history: History  # The evaluation of every state, from the one before the first update.
+    layers: list[str]
+    batch_loss: NDArray[np.float64]  # `[update]`: on its minibatch, before the step.
+    layer_grad_norm: NDArray[np.float64]  # `[update, layer]`: of that minibatch's gradient.
+    layer_step_norm: NDArray[np.float64]  # `[update, layer]`: of the change in the weights.
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Scores on the evaluation set, with one layer taken from the other state."""
+
+    layer: str
+    distance: float  # The norm of the layer's change.
+    inserted_block_acc: float  # The weights before, with this layer from after.
+    inserted_loss: float
+    restored_block_acc: float  # The weights after, with this layer from before.
+    restored_loss: float
+
+
+def _evaluate(spec: Spec, state: State) -> History:
+    return trainer_for([spec.at(state.update)]).evaluate([state])[0]
+
+
+def trace_updates(
+    spec: Spec, start: State, until: int, witness: Witness, progress: Progress = silent
+) -> Trace:
+    """Replay from `start` to update `until` with the run's own engine, checked against its digests."""
+    model, task, state = build_model(spec), spec.problem, start
+    rows, losses, gradients, steps = [_evaluate(spec, state)], [], [], []
+    for update in range(start.update + 1, until + 1):
+        trainer = trainer_for([spec.at(update)])
+        engine, batch, weights = trainer.engine, trainer.batches[0][update - 1], state.weights
+        loss, gradient = engine.gradients(
+            engine.place(weights[None].copy()), task.encode(batch)[None], task.targets(batch)[None]
+        )
+        losses.append(float(engine.fetch(loss)[0]))
+        gradients.append(layer_norms(model, engine.fetch(gradient)[0]))
+        state, evaluated = advance(spec, state, update)
+        witness.check(spec, update, state.digest)
+        steps.append(layer_norms(model, state.weights.astype(np.float64) - weights))
+        rows.append(evaluated if len(evaluated) else _evaluate(spec, state))
+        progress(update - start.update, until - start.update, f"update {update}")
+    witness.vouch(spec, state)
+    return Trace(np.concatenate(rows), list(layer_slices(model)), *map(np.array, (losses, gradients, steps)))
+
+
+def swap_layers(spec: Spec, before: State, after: State) -> list[Swap]:
+    def scores(host: State, donor: State, part: slice) -> tuple[float, float]:
+        weights = host.weights.copy()
+        weights[part] = donor.weights[part]
+        [row] = _evaluate(spec, replace(host, weights=weights))
+        return float(row["block_acc"]), float(row["loss"])
+
+    model = build_model(spec)
+    distances = layer_norms(model, after.weights.astype(np.float64) - before.weights)
+    return [
+        Swap(layer, distance, *scores(before, after, part), *scores(after, before, part))
+        for (layer, part), distance in zip(layer_slices(model).items(), distances, strict=True)
+    ]
