@@ -1,108 +1,93 @@
-"""Softmax attention between the positions of each lane's input."""
+"""Softmax attention between the positions of each lane's input, one head at a time.
+
+The maps are kept unnormalized, beside each query's scale. Both passes are compiled twice: a head that is one
+group wide, like the paper's, gets a copy without the loops over its channels.
+"""
 
 import math
 
-from pgmech.training.simd.functions import FLOOR, LOG2_E, exp2
-from pgmech.training.simd.layout import GROUP, Sizes
-from pgmech.training.simd.linear import Group, put, zeros
-from pgmech.training.simd.vectors import Pointer, Vector, fma, inline, kernel, maximum, splat
+from pgmech.training.simd.extension import inline, kernel
+from pgmech.training.simd.functions import LOG2_E, exponentiate
+from pgmech.training.simd.layout import GROUP, Layout
+from pgmech.training.simd.vectors import Group, Pointer, as_group, as_vector, dot, fma, group, maximum
 
 
 @inline
-def _scaled(x: Pointer, factor: Vector) -> Group:
-    return x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor
-
-
-@inline
-def _dot(x: Group, y: Pointer, start: Vector) -> Vector:
-    return fma(x[3], y[3], fma(x[2], y[2], fma(x[1], y[1], fma(x[0], y[0], start))))
-
-
-@inline
-def _mix(length: int, shares: Pointer, step: int, x: Pointer, row: int, factor: Vector, y: Pointer) -> None:
-    """y[j] = factor · Σ_s shares[s · step] · x[s, j], for one group of channels j."""
-    a, b, c, d = zeros()
+def _mix(length: int, shares: Pointer, step: int, x: Pointer, row: int) -> Group:
+    """Σ_s shares[s · step] · x[s · row + j], for a group of channels j."""
+    sums = as_group(0.0)
     for s in range(length):
-        share, at = shares[s * step], x + s * row
-        a, b, c, d = fma(share, at[0], a), fma(share, at[1], b), fma(share, at[2], c), fma(share, at[3], d)
-    put(y, (a * factor, b * factor, c * factor, d * factor))
+        sums = fma(shares[s * step], group(x, s * row), sums)
+    return sums
 
 
-@kernel
-def attend(sizes: Sizes, qkv: Pointer, maps: Pointer, map_scale: Pointer, mixed: Pointer) -> None:
-    """mixed = softmax(q kᵀ / √head width) v, head by head."""
-    length, width, row = sizes.length, sizes.head_width, sizes.qkv_row
-    to_exponent = splat(LOG2_E / math.sqrt(sizes.true_head_width))
-    for head in range(sizes.heads):
-        queries = qkv + head * width
-        keys, values = queries + sizes.heads * width, queries + 2 * sizes.heads * width
-        for t in range(length):
-            scores = maps + (head * length + t) * length
-            top = splat(0.0)
-            for c in range(0, width, GROUP):
-                query, top = _scaled(queries + (t * row + c), to_exponent), splat(-math.inf)
-                for s in range(length):
-                    score = _dot(query, keys + (s * row + c), scores[s] if c else splat(0.0))
-                    scores[s], top = score, maximum(top, score)
-            weight = splat(0.0)
-            for s in range(length):
-                scores[s] = share = exp2(maximum(FLOOR, scores[s] - top))
-                weight = weight + share
-            map_scale[head * length + t] = scale = 1.0 / weight
-            for c in range(0, width, GROUP):
-                _mix(
-                    length,
-                    scores,
-                    1,
-                    values + c,
-                    row,
-                    scale,
-                    mixed + (t * sizes.mixed_row + head * width + c),
-                )
-
-
-@kernel
-def attend_back(
-    sizes: Sizes,
-    qkv: Pointer,
-    maps: Pointer,
-    map_scale: Pointer,
-    mixed: Pointer,
-    d_mixed: Pointer,
-    d_scores: Pointer,
-    d_qkv: Pointer,
-) -> None:
-    """d_qkv from d_mixed, which is overwritten."""
-    length, width, row = sizes.length, sizes.head_width, sizes.qkv_row
-    to_score = splat(1 / math.sqrt(sizes.true_head_width))
-    for head in range(sizes.heads):
-        query = head * width
-        key, value = query + sizes.heads * width, query + 2 * sizes.heads * width
-        shares = maps + head * length * length
-        for t in range(length):
-            at = t * sizes.mixed_row + query
-            mean = splat(0.0)
-            for c in range(0, width, GROUP):
-                d_output = _scaled(d_mixed + (at + c), map_scale[head * length + t])
-                put(d_mixed + (at + c), d_output)
-                mean = _dot(d_output, mixed + (at + c), mean)
-            for c in range(0, width, GROUP):
-                d_output = d_mixed[at + c], d_mixed[at + c + 1], d_mixed[at + c + 2], d_mixed[at + c + 3]
-                for s in range(length):
-                    k = t * length + s
-                    d_share = _dot(d_output, qkv + (s * row + value + c), d_scores[k] if c else splat(0.0))
-                    d_scores[k] = (d_share - mean) * shares[k] if c + GROUP == width else d_share
+@inline
+def _head(layout: Layout, width: int, head: int, tape: Pointer) -> None:
+    sizes, saved = layout.sizes, layout.tape
+    length, row, map_row = sizes.length, sizes.qkv_row, sizes.map_row
+    queries, mixed = tape + (saved.qkv + head * width), tape + (saved.mixed + head * width)
+    keys, values = queries + sizes.heads * width, queries + 2 * sizes.heads * width
+    maps, scales = tape + (saved.maps + head * length * map_row), tape + (saved.map_scale + head * length)
+    to_exponent = as_vector(LOG2_E / math.sqrt(sizes.true_head_width))
+    for t in range(length):
+        scores = maps + t * map_row
         for c in range(0, width, GROUP):
-            for t in range(length):
-                target = d_qkv + (t * row + c)
-                _mix(length, d_scores + t * length, 1, qkv + (key + c), row, to_score, target + query)
-                _mix(length, d_scores + t, length, qkv + (query + c), row, to_score, target + key)
-                _mix(
-                    length,
-                    shares + t,
-                    length,
-                    d_mixed + (query + c),
-                    sizes.mixed_row,
-                    splat(1.0),
-                    target + value,
-                )
+            query, top = group(queries, t * row + c) * to_exponent, as_vector(-math.inf)
+            for s in range(length):
+                scores[s] = score = dot(query, keys + (s * row + c), scores[s] if c else as_vector(0.0))
+                top = maximum(top, score)
+            scales[t] = top
+    for t in range(length):
+        scales[t] = 1.0 / exponentiate(length, maps + t * map_row, scales[t])
+    for t in range(length):
+        for c in range(0, width, GROUP):
+            mixed[t * sizes.mixed_row + c] = _mix(length, maps + t * map_row, 1, values + c, row) * scales[t]
+
+
+@inline
+def _head_back(layout: Layout, width: int, head: int, tape: Pointer, work: Pointer) -> None:
+    sizes, _, saved, scratch = layout
+    length, row, map_row = sizes.length, sizes.qkv_row, sizes.map_row
+    qkv, d_qkv = tape + (saved.qkv + head * width), work + (scratch.d_qkv + head * width)
+    mixed, d_mixed = tape + (saved.mixed + head * width), work + (scratch.d_mixed + head * width)
+    maps, scales = tape + (saved.maps + head * length * map_row), tape + (saved.map_scale + head * length)
+    d_scores, key, value = work + scratch.d_scores, sizes.heads * width, 2 * sizes.heads * width
+    # d_score = share · (d_share − mean), where mean = Σ share · d_share = d_mixed · mixed.
+    for t in range(length):
+        at, mean = t * sizes.mixed_row, as_vector(0.0)
+        for c in range(0, width, GROUP):
+            d_mixed[at + c] = d_output = group(d_mixed, at + c) * scales[t]
+            mean = dot(d_output, mixed + (at + c), mean)
+        for c in range(0, width, GROUP):
+            d_output = group(d_mixed, at + c)
+            for s in range(length):
+                k = t * map_row + s
+                d_share = dot(d_output, qkv + (s * row + value + c), d_scores[k] if c else 0.0 - mean)
+                d_scores[k] = d_share * maps[k] if c + GROUP == width else d_share
+    to_score = as_vector(1 / math.sqrt(sizes.true_head_width))
+    for c in range(0, width, GROUP):
+        for t in range(length):
+            result = d_qkv + (t * row + c)
+            result[0] = _mix(length, d_scores + t * map_row, 1, qkv + (key + c), row) * to_score
+            result[key] = _mix(length, d_scores + t, map_row, qkv + c, row) * to_score
+            result[value] = _mix(length, maps + t, map_row, d_mixed + c, sizes.mixed_row)
+
+
+@kernel
+def attend(layout: Layout, tape: Pointer) -> None:
+    """mixed = softmax(q kᵀ / √head width) v."""
+    for head in range(layout.sizes.heads):
+        if layout.sizes.head_width == GROUP:
+            _head(layout, GROUP, head, tape)
+        else:
+            _head(layout, layout.sizes.head_width, head, tape)
+
+
+@kernel
+def attend_back(layout: Layout, tape: Pointer, work: Pointer) -> None:
+    """d_qkv from d_mixed, which is overwritten."""
+    for head in range(layout.sizes.heads):
+        if layout.sizes.head_width == GROUP:
+            _head_back(layout, GROUP, head, tape, work)
+        else:
+            _head_back(layout, layout.sizes.head_width, head, tape, work)

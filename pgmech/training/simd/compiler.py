@@ -17,10 +17,10 @@ import filelock
 import numba
 import platformdirs
 from numba.core import config, event, types
+from numba.core.registry import cpu_target
 
-from pgmech.spec import Spec
+from pgmech.task import CHANNELS
 from pgmech.training.simd import network
-from pgmech.training.simd.layout import layout_of
 
 _SOURCE = Path(__file__).parent
 _lock = threading.Lock()
@@ -43,7 +43,7 @@ def _candidates() -> Iterator[Path]:
 def cache_folder() -> Path | None:
     """Named after the sources, because Numba notices an edit only to the file of the function it caches."""
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCE.glob("*.py")))
-    name = f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-numba-{numba.__version__}"
+    name = f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-{CHANNELS}-numba-{numba.__version__}"
     for parent in _candidates():
         with contextlib.suppress(OSError):
             (parent / name).mkdir(parents=True, exist_ok=True)
@@ -69,25 +69,34 @@ class _Announcer(event.Listener):
 
 
 def _signatures() -> dict[Any, tuple[Any, ...]]:
-    layout, flat = numba.typeof(layout_of(Spec())), types.float32[::1]
-    encoded, targets = (types.Array(types.float32, axes, "C", readonly=True) for axes in (3, 2))
+    def given(dtype: Any, axes: int = 1) -> Any:
+        return types.Array(dtype, axes, "C", readonly=True)
+
+    fields, places, flat = types.int64[::1], types.uint32[::1], types.float32[::1]
+    encoded = given(types.float32, 3)
     return {
-        network.forward: (layout, flat, encoded, flat, types.boolean),
-        network.backward: (layout, flat, encoded, targets, flat, flat),
-        network.fold_norms: (layout, flat, flat),
-        network.fold_norms_back: (layout, flat, flat),
+        network.pack: (fields, given(types.float32), places, flat, flat),
+        network.pack_back: (fields, flat, places, flat, flat),
+        network.forward: (fields, flat, encoded, flat, types.float32[:, ::1], types.boolean),
+        network.backward: (fields, flat, encoded, flat, given(types.float32, 2), flat),
     }
+
+
+def _cache_in(folder: Path, function: Any) -> None:
+    """Numba has one setting for the folder, which the user's own functions must find as it was."""
+    settings: Any = config
+    usual, settings.CACHE_DIR = settings.CACHE_DIR, str(folder)
+    try:
+        function.enable_caching()
+    finally:
+        settings.CACHE_DIR = usual
 
 
 def _compile(folder: Path | None) -> None:
     with event.install_listener("numba:compile", _Announcer()):
         for function, signature in _signatures().items():
             if folder:
-                usual, config.CACHE_DIR = config.CACHE_DIR, str(folder)
-                try:
-                    function.enable_caching()
-                finally:
-                    config.CACHE_DIR = usual
+                _cache_in(folder, function)
             function.compile(signature)
     for function in _signatures():
         function.disable_compile()
@@ -99,6 +108,7 @@ def _load() -> None:
     if folder is None:
         _compile(None)
         return
+    cpu_target.target_context.refresh()  # Most of a load's time, which workers need not spend in turn.
     with filelock.FileLock(folder / "lock"):
         try:
             _compile(folder)

@@ -1,57 +1,89 @@
-"""Elementary functions from exactly rounded operations alone: a system's own differ in their last bits."""
+"""Elementary functions from exactly rounded operations alone: a system's own differ in their last bits.
+
+These are long chains of dependent steps. Each loop starts the next vector's chain before it finishes this
+one's, which keeps the processor busy, and so reads one vector past its end.
+"""
 
 import math
 
-from pgmech.training.simd.vectors import (
-    Vector,
-    absolute,
-    add_exponent,
-    copysign,
-    fma,
-    inline,
-    maximum,
-    minimum,
-    negative,
-)
+from pgmech.training.simd import vectors as v
+from pgmech.training.simd.extension import inline
+from pgmech.training.simd.vectors import Pointer, Vector, fma
 
-LOG2_E = math.log2(math.e)
-# No exponential is taken below 2**FLOOR, which is 4e-15. Saturated networks would otherwise fill the backward
-# pass with denormals: slow on many processors, and flushed differently by x86 and Arm.
-FLOOR = -48.0
-_GELU_LIMIT = math.sqrt(-2 * FLOOR / LOG2_E)
+LOG2_E = 1.4426950408889634
+# No exponential is taken below 2**_FLOOR, which is 4e-15. Saturated networks would otherwise fill the
+# backward pass with denormals: slow on many processors, and flushed differently by x86 and Arm.
+_FLOOR = -48.0
+# Adding this rounds a float32 to a whole number, and leaves that in its lowest bits.
 _ROUNDER = 1.5 * 2**23
 
-
-@inline
-def exp2(x: Vector) -> Vector:
-    """2**x for x from FLOOR to 0. The polynomial is the minimax fit on [−1/2, 1/2], good to 1e-7."""
-    shifted = x + _ROUNDER
-    r = x - (shifted - _ROUNDER)
-    series = fma(fma(fma(r, 0.00132647365, 0.00967151588), r, 0.0555073375), r, 0.24022242)
-    return add_exponent(fma(fma(series, r, 0.693146978), r, 1.0), shifted)
+# An exponent as n + _ROUNDER and r, with n whole and |r| ≤ 1/2.
+Exponent = tuple[Vector, Vector]
 
 
 @inline
-def gelu(x: Vector) -> tuple[Vector, Vector]:
-    """x Φ(x) and its slope. The normal tail is Abramowitz and Stegun's 26.2.17, good to 8e-8."""
-    size = minimum(_GELU_LIMIT, absolute(x))
-    bell = exp2(size * size * (-0.5 * LOG2_E))
-    t = 1.0 / fma(size, 0.2316419, 1.0)
-    ratio = (
-        fma(fma(fma(fma(t, 0.530702714, -0.726576013), t, 0.710706871), t, -0.142248368), t, 0.127414796) * t
-    )
-    value = fma(negative(size), ratio * bell, maximum(0.0, x))
-    slope = copysign(fma(fma(size, 0.398942280, negative(ratio)), bell, 0.5), x) + 0.5
-    return value, slope
+def _exponent(x: Vector) -> Exponent:
+    x = v.maximum(_FLOOR, x)
+    whole = x + _ROUNDER
+    return whole, x - (whole - _ROUNDER)
+
+
+@inline
+def _normal_exponent(x: Vector) -> Exponent:
+    """The base-2 logarithm of exp(−x²/2)."""
+    square = v.minimum(-2 * _FLOOR / LOG2_E, x * x)
+    whole = fma(square, -LOG2_E / 2, _ROUNDER)
+    return whole, fma(square, -LOG2_E / 2, _ROUNDER - whole)
+
+
+@inline
+def _power(exponent: Exponent, factor: float) -> Vector:
+    """factor · 2**exponent. The series is a minimax fit, good to a relative 1e-7."""
+    whole, r = exponent
+    series = fma(fma(r, factor * 0.00132647365, factor * 0.00967151588), r, factor * 0.0555073375)
+    series = fma(fma(fma(series, r, factor * 0.24022242), r, factor * 0.693146978), r, factor)
+    return v.add_exponent(series, whole)
+
+
+@inline
+def _mills_ratio(x: Vector) -> Vector:
+    """The normal tail beyond |x| over the density at x. A minimax fit that gives the tail to 6e-8."""
+    size = v.absolute(x)
+    above = fma(fma(size, 1.01747436, 5.39927575), size, 12.5214047)
+    return above / fma(fma(size + 5.61314785, size, 12.279457), size, 9.99063432)
+
+
+@inline
+def exponentiate(count: int, x: Pointer, top: Vector) -> Vector:
+    """Replace each x by 2**(x − top), and return their sum."""
+    exponent, total = _exponent(x[0] - top), v.as_vector(0.0)
+    for k in range(count):
+        x[k] = power = _power(exponent, 1.0)
+        exponent, total = _exponent(x[k + 1] - top), total + power
+    return total
+
+
+@inline
+def gelu(count: int, x: Pointer, slope: Pointer) -> None:
+    """Replace each x by x Φ(x), and store its slope Φ(x) + x φ(x)."""
+    exponent, density = _normal_exponent(x[0]), slope
+    for k in range(count):
+        density[k] = _power(exponent, 1 / math.sqrt(2 * math.pi))
+        exponent = _normal_exponent(x[k + 1])
+    upcoming = _mills_ratio(x[0])
+    for k in range(count):
+        ratio, upcoming = upcoming, _mills_ratio(x[k + 1])
+        cumulative = v.copysign(fma(v.negative(ratio), density[k], 0.5), x[k]) + 0.5
+        x[k], slope[k] = x[k] * cumulative, fma(x[k], density[k], cumulative)
 
 
 @inline
 def cross_entropy(logit: Vector, target: Vector) -> tuple[Vector, Vector]:
     """Binary cross-entropy and its slope σ(logit) − target, neither losing digits when saturated."""
-    odds = exp2(maximum(FLOOR, absolute(logit) * -LOG2_E))
+    odds = _power(_exponent(v.absolute(logit) * -LOG2_E), 1.0)
     # log(1 + odds) = 2 artanh(u), with u at most 1/3.
     u = odds / (odds + 2.0)
-    v = u * u
-    series = fma(fma(fma(fma(fma(fma(v, 1 / 13, 1 / 11), v, 1 / 9), v, 1 / 7), v, 1 / 5), v, 1 / 3), v, 1.0)
-    error = (copysign(0.5, logit) + 0.5) - target
-    return fma(u + u, series, error * logit), error - copysign(odds / (odds + 1.0), logit)
+    w = u * u
+    series = fma(fma(fma(fma(fma(fma(w, 1 / 13, 1 / 11), w, 1 / 9), w, 1 / 7), w, 1 / 5), w, 1 / 3), w, 1.0)
+    error = (v.copysign(0.5, logit) + 0.5) - target
+    return fma(u + u, series, error * logit), error - v.copysign(odds / (odds + 1.0), logit)

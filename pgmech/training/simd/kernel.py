@@ -1,10 +1,9 @@
-"""The kernel as Python sees it: checks its arguments, cuts a batch into tiles, and shares them among threads."""
+"""The kernel as Python sees it: it checks arguments, cuts a batch into tiles and shares them out."""
 
 import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from pgmech.errors import UsageError
 from pgmech.spec import Spec, checked_integer
 from pgmech.task import CHANNELS
-from pgmech.training.simd.layout import LANES, layout_of, packed_places
+from pgmech.training.simd.layout import LANES, flattened, layout_of, packed_places
 from pgmech.training.simd.support import unsupported
 
 Floats = NDArray[np.float32]
@@ -38,6 +37,10 @@ def _aligned(vectors: int) -> Floats:
     return raw[-raw.ctypes.data // 4 % LANES :][: vectors * LANES]
 
 
+def _contiguous(array: NDArray[Any]) -> Floats:
+    return np.require(array, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+
+
 def _check(name: str, array: Any, shape: tuple[int, ...], dtype: Any = None) -> None:
     if not isinstance(array, np.ndarray) or array.shape != shape or dtype not in (None, array.dtype.type):
         wanted = "an array" if dtype is None else f"a {dtype.__name__} array"
@@ -53,9 +56,9 @@ class Kernel:
         prepare(spec)
         from pgmech.training.simd import network
 
-        self._network = network
-        self._layout = sizes, weights, tape, scratch = layout_of(spec)
-        self._places = packed_places(spec)
+        sizes, weights, tape, scratch = layout = layout_of(spec)
+        self._network, self._length = network, spec.length
+        self._layout, self._places = flattened(layout), packed_places(spec)
         self._packed, self._folded, self._sum = (_aligned(weights.size) for _ in range(3))
         self._parts = [_aligned(weights.size) for _ in range(max(_ROUND, threads))]
         self._memories = [_aligned(scratch.size + sizes.depth * tape.size) for _ in range(threads)]
@@ -64,71 +67,58 @@ class Kernel:
 
     def logits(self, weights: Floats, encoded: Floats) -> Floats:
         """`[input, position]`, from `encoded[input, position, channel]`."""
-        encoded = self._checked(weights, encoded)
-        length, start = self._layout.sizes.length, self._layout.scratch.logits * LANES
-        logits = np.full((len(encoded), length), np.nan, np.float32)
+        weights, encoded = self._checked(weights, encoded)
+        logits = np.full(encoded.shape[:2], np.nan, np.float32)
 
         def run(first: int, memory: Floats) -> None:
-            tile = encoded[first : first + LANES]
-            self._network.forward(self._layout, self._folded, tile, memory, False)
-            logits[first : first + LANES] = (
-                memory[start : start + length * LANES].reshape(length, LANES).T[: len(tile)]
-            )
+            rows = slice(first, first + LANES)
+            self._network.forward(self._layout, self._folded, encoded[rows], memory, logits[rows], False)
 
         if np.isfinite(weights).all():
             with self._lock:
-                self._pack(weights)
+                self._network.pack(self._layout, weights, self._places, self._packed, self._folded)
                 self._share(run, range(0, len(encoded), LANES))
         return logits
 
     def gradient(self, weights: Floats, encoded: Floats, targets: NDArray[Any]) -> tuple[float, Floats]:
         """The mean binary cross-entropy over inputs and positions, and its gradient."""
-        encoded = self._checked(weights, encoded)
+        weights, encoded = self._checked(weights, encoded)
         _check("targets", targets, encoded.shape[:2])
         if not len(encoded):
             raise UsageError("A gradient needs at least one input.")
         if not np.isfinite(weights).all():
             return math.nan, np.full_like(weights, np.nan)
-        loss, step = 0.0, len(self._parts) * LANES
+        loss, gradient, step = 0.0, np.empty_like(weights), len(self._parts) * LANES
         with self._lock, np.errstate(all="ignore"):
-            self._pack(weights)
+            self._network.pack(self._layout, weights, self._places, self._packed, self._folded)
             self._sum[:] = 0
             for first in range(0, len(encoded), step):
-                bits = np.require(targets[first : first + step], np.float32, "CA")
-                losses = [0.0] * -(-len(bits) // LANES)
-                self._share(
-                    partial(self._tile_gradient, encoded[first : first + step], bits, losses),
-                    range(len(losses)),
-                )
+                losses = self._fill_parts(encoded[first : first + step], targets[first : first + step])
                 for tile_loss, part in zip(losses, self._parts, strict=False):
                     loss += tile_loss
                     self._sum += part
-            self._network.fold_norms_back(self._layout, self._packed, self._sum)
-            return loss / targets.size, self._sum.take(self._places) / np.float32(targets.size)
+            self._network.pack_back(self._layout, gradient, self._places, self._packed, self._sum)
+            gradient /= np.float32(targets.size)
+        return loss / targets.size, gradient
 
-    def _tile_gradient(
-        self, encoded: Floats, targets: Floats, losses: list[float], tile: int, memory: Floats
-    ) -> None:
-        rows = slice(tile * LANES, (tile + 1) * LANES)
-        self._network.forward(self._layout, self._folded, encoded[rows], memory, True)
-        losses[tile] = self._network.backward(
-            self._layout, self._folded, encoded[rows], targets[rows], memory, self._parts[tile]
-        )
+    def _fill_parts(self, encoded: Floats, targets: NDArray[Any]) -> list[float]:
+        """Each tile's loss. Its gradient is left in `_parts`."""
+        targets, losses = _contiguous(targets), [0.0] * -(-len(targets) // LANES)
+        logits = np.empty_like(targets)
 
-    def _checked(self, weights: Floats, encoded: Floats) -> Floats:
+        def run(tile: int, memory: Floats) -> None:
+            rows = slice(tile * LANES, (tile + 1) * LANES)
+            shared = self._layout, self._folded, encoded[rows], memory
+            self._network.forward(*shared, logits[rows], True)
+            losses[tile] = self._network.backward(*shared, targets[rows], self._parts[tile])
+
+        self._share(run, range(len(losses)))
+        return losses
+
+    def _checked(self, weights: Floats, encoded: Floats) -> tuple[Floats, Floats]:
         _check("weights", weights, self._places.shape, np.float32)
-        _check(
-            "encoded inputs",
-            encoded,
-            (*np.shape(encoded)[:1], self._layout.sizes.length, CHANNELS),
-            np.float32,
-        )
-        return np.require(encoded, np.float32, "CA")
-
-    def _pack(self, weights: Floats) -> None:
-        self._packed[self._places] = weights
-        self._folded[:] = self._packed
-        self._network.fold_norms(self._layout, self._packed, self._folded)
+        _check("encoded inputs", encoded, (*np.shape(encoded)[:1], self._length, CHANNELS), np.float32)
+        return _contiguous(weights), _contiguous(encoded)
 
     def _share(self, run: Callable[[int, Floats], None], tiles: range) -> None:
         """Each thread takes the next tile when it is free, so none waits for a helper that found no core."""

@@ -4,7 +4,7 @@ Every size is padded with zero weights to what the kernels' loops expect, so one
 architecture and has no remainder loops.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,7 @@ class Tape(NamedTuple):
     attention_normed: int  # [position, width]
     attention_scale: int  # [position]
     qkv: int  # [position, qkv_row]
-    maps: int  # [head, query, key], not normalized
+    maps: int  # [head, query, map_row]
     map_scale: int  # [head, query]
     mixed: int  # [position, mixed_row]
     ffn_normed: int  # [position, width]
@@ -67,18 +67,21 @@ class Scratch(NamedTuple):
     d_hidden: int  # [position, width]
     readout_scale: int  # [position]
     logits: int  # [position]
+    d_logits: int  # [position]
     d_normed: int  # [width]
-    d_activation: int  # [ffn]
+    d_up: int  # [ffn]
     d_mixed: int  # [position, mixed_row]
-    d_scores: int  # [query, key]
+    d_scores: int  # [query, map_row]
     d_qkv: int  # [position, qkv_row]
     transposed: int  # [16]
     d_bias: int  # [output], lane by lane
-    d_other_bias: int
+    d_other_bias: int  # [output], lane by lane
     size: int
 
 
 class Sizes(NamedTuple):
+    """Padded, unless called true."""
+
     length: int
     depth: int
     true_width: int
@@ -89,6 +92,7 @@ class Sizes(NamedTuple):
     ffn: int
     qkv_row: int
     mixed_row: int
+    map_row: int
 
 
 class Layout(NamedTuple):
@@ -117,47 +121,66 @@ def _linears(start: int, *shapes: tuple[int, int]) -> tuple[list[Linear], int]:
     return layers, start
 
 
-def layout_of(spec: Spec) -> Layout:
-    length, heads, width, ffn = spec.length, spec.heads, _padded(spec.width), _padded(spec.ffn)
-    head_width = _padded(spec.width // heads, GROUP)
-    qkv, mixed = _padded(3 * heads * head_width), _padded(heads * head_width)
-    # Attention walks down columns. Rows of an odd number of groups spread those over the cache's sets.
-    qkv_row, mixed_row = qkv + GROUP, mixed + GROUP
-    sizes = Sizes(
-        length, spec.depth, spec.width, width, heads, spec.width // heads, head_width, ffn, qkv_row, mixed_row
+def _sizes(spec: Spec) -> Sizes:
+    head_width = _padded(spec.width // spec.heads, GROUP)
+    return Sizes(
+        length=spec.length,
+        depth=spec.depth,
+        true_width=spec.width,
+        width=_padded(spec.width),
+        heads=spec.heads,
+        true_head_width=spec.width // spec.heads,
+        head_width=head_width,
+        ffn=_padded(spec.ffn),
+        # Attention walks down columns. Rows of an odd length spread those over the cache's sets.
+        qkv_row=_padded(3 * spec.heads * head_width) + GROUP,
+        mixed_row=_padded(spec.heads * head_width) + GROUP,
+        map_row=spec.length | 1,
     )
 
-    panels = width // LANES
-    embedding, bias, positions, end = _offsets(CHANNELS * panels, panels, length * panels)
+
+def _weights(sizes: Sizes) -> Weights:
+    width, panels, attended = sizes.width, sizes.width // LANES, sizes.heads * sizes.head_width
+    embedding, bias, positions, end = _offsets(CHANNELS * panels, panels, sizes.length * panels)
     (readout,), blocks = _linears(end, (width, 1))
-    (to_qkv, out, up, down), block = _linears(0, (width, qkv), (mixed, width), (width, ffn), (ffn, width))
-    weights = Weights(
-        embedding, bias, positions, readout, blocks, block, to_qkv, out, up, down, blocks + spec.depth * block
+    (qkv, out, up, down), block_size = _linears(
+        0, (width, _padded(3 * attended)), (_padded(attended), width), (width, sizes.ffn), (sizes.ffn, width)
     )
+    size = blocks + sizes.depth * block_size
+    return Weights(embedding, bias, positions, readout, blocks, block_size, qkv, out, up, down, size)
 
-    by_position = (width, 1, qkv_row, heads * length, heads, mixed_row, width, 1, ffn, ffn)
-    tape = Tape(*_offsets(*(length * count for count in by_position)))
-    stream, widest = length * width, max(qkv, ffn, width)
-    scratch = Scratch(
-        *_offsets(
-            stream,
-            stream,
-            length,
-            length,
-            width,
-            ffn,
-            length * mixed_row,
-            length**2,
-            length * qkv_row,
-            LANES,
-            widest,
-            widest,
-        )
+
+def layout_of(spec: Spec) -> Layout:
+    sizes = _sizes(spec)
+    length, heads, widest = sizes.length, sizes.heads, max(sizes.qkv_row, sizes.ffn)
+    stream, qkv, mixed, scores, units = (
+        length * row for row in (sizes.width, sizes.qkv_row, sizes.mixed_row, sizes.map_row, sizes.ffn)
     )
-    return Layout(sizes, weights, tape, scratch)
+    tape = _offsets(stream, length, qkv, heads * scores, heads * length, mixed, stream, length, units, units)
+    scratch = _offsets(
+        stream,
+        stream,
+        length,
+        length,
+        length,
+        sizes.width,
+        sizes.ffn,
+        mixed,
+        scores,
+        qkv,
+        LANES,
+        widest,
+        widest,
+    )
+    return Layout(sizes, _weights(sizes), Tape(*tape), Scratch(*scratch))
 
 
-def packed_places(spec: Spec) -> NDArray[np.intp]:
+def flattened(parts: tuple[Any, ...]) -> NDArray[np.int64]:
+    """All the numbers of nested tuples, in order."""
+    return np.hstack([flattened(part) if isinstance(part, tuple) else part for part in parts], dtype=np.int64)
+
+
+def packed_places(spec: Spec) -> NDArray[np.uint32]:
     """For each weight of the flat vector, its place among the packed floats."""
     sizes, weights, _, _ = layout_of(spec)
     channels, units = np.arange(spec.width), np.arange(spec.ffn)
@@ -188,4 +211,4 @@ def packed_places(spec: Spec) -> NDArray[np.intp]:
         *norm(weights.readout),
         *linear(weights.readout, channels, np.arange(1)),
     ]
-    return np.concatenate([part.ravel() for part in parts])
+    return np.concatenate([part.ravel() for part in parts]).astype(np.uint32)

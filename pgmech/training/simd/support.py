@@ -6,22 +6,27 @@ import platform
 from pgmech.spec import Spec
 from pgmech.training.simd.layout import LANES, layout_of
 
+# Models this large are wide enough for torch's matrix products to be as fast.
 MAX_BYTES = 2**29
 
 
 def unsupported(spec: Spec) -> str | None:
     """Why the kernel can't run this spec, if it can't."""
     if spec.model != "transformer":
-        return "it has a kernel for the Transformer only"
+        return "the simd kernel is for the Transformer only"
     if spec.dtype != "float32":
-        return "it computes in float32 only"
+        return "the simd kernel computes in float32 only"
     if spec.device != "cpu":
-        return "it runs on the CPU only"
+        return "the simd kernel runs on the CPU only"
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+        return "NUMBA_DISABLE_JIT is set"
     _, weights, tape, scratch = layout_of(spec)
     # A thread's tape, and the weights: packed, folded, indexed, and in the tiles' gradients.
     needed = 4 * LANES * (scratch.size + spec.depth * tape.size + 16 * weights.size)
     if needed > MAX_BYTES:
-        return f"this model would need {needed >> 20:,} MiB in it, and its limit is {MAX_BYTES >> 20} MiB"
+        return (
+            f"this model would need {needed >> 20:,} MiB, and the simd kernel stops at {MAX_BYTES >> 20} MiB"
+        )
     return None
 
 
@@ -38,10 +43,12 @@ def slow_here() -> str | None:
         "NUMBA_CPU_FEATURES", "" if name == "generic" else llvm.get_host_cpu_features().flatten()
     )
     # A name implies features, so ask LLVM what it would make of one.
-    probe = llvm.parse_assembly(
-        "declare float @llvm.fma.f32(float, float, float)\n"
-        "define float @probe(float %x) { %y = call float @llvm.fma.f32(float %x, float %x, float %x) ret float %y }"
-    )
+    probe = llvm.parse_assembly("""
+        declare float @llvm.fma.f32(float, float, float)
+        define float @probe(float %x) {
+            %y = call float @llvm.fma.f32(float %x, float %x, float %x)
+            ret float %y
+        }""")
     machine = llvm.Target.from_default_triple().create_target_machine(name, features)
     return (
         None if "vfmadd" in machine.emit_assembly(probe) else "this processor has no fused multiply-add (FMA)"

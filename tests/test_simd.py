@@ -1,0 +1,199 @@
+"""The kernel against stock PyTorch in float64, and the promises made about its bits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from kernel_digest import GOLDEN, digest
+from stock import stock_batch, stock_loss, stock_model
+
+from pgmech.errors import UsageError
+from pgmech.models import weight_shapes
+from pgmech.spec import Spec
+from pgmech.training import simd
+
+SMALL = Spec(length=5, depth=2)
+
+
+def batch(spec, count):
+    walls = spec.problem.draws(count, 3)
+    return spec.problem.encode(walls), spec.problem.targets(walls)
+
+
+def random_weights(spec, noise=0.2):
+    """Noise on top of the initial weights, whose zero biases and unit gains would hide faults."""
+    initial = torch.nn.utils.parameters_to_vector(stock_model(spec).parameters()).detach().numpy()
+    return initial + np.random.default_rng(0).normal(0, noise, len(initial)).astype(np.float32)
+
+
+def by_name(spec, loss, logits, gradient):
+    shapes = weight_shapes(spec)
+    parts = np.split(gradient, np.cumsum([np.prod(shape) for shape in shapes.values()])[:-1])
+    return {"loss": loss, "logits": logits, "gradient": gradient, **dict(zip(shapes, parts, strict=True))}
+
+
+def stock_results(spec, weights, count, dtype):
+    model, walls = stock_model(spec, weights, dtype), spec.problem.draws(count, 3)
+    loss = stock_loss(model, walls)
+    gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
+    return by_name(spec, loss.item(), model(stock_batch(walls, dtype)[0]).detach().numpy(), gradient.numpy())
+
+
+def assert_matches_stock(spec, weights, count):
+    """Within a relative 1e-5 of float64, or three times stock float32's own error."""
+    kernel, (encoded, targets) = simd.Kernel(spec), batch(spec, count)
+    loss, gradient = kernel.gradient(weights, encoded, targets)
+    ours = by_name(spec, loss, kernel.logits(weights, encoded), gradient)
+    exact, stock = (stock_results(spec, weights, count, dtype) for dtype in (torch.float64, torch.float32))
+    for name, value in exact.items():
+        allowed = max(1e-5 * np.linalg.norm(value), 3 * np.linalg.norm(stock[name] - value))
+        assert np.linalg.norm(ours[name] - value) <= allowed, name
+
+
+@pytest.mark.parametrize(
+    ("length", "depth", "width", "heads", "ffn", "count"),
+    [
+        (2, 1, 3, 1, 1, 1),
+        (2, 1, 16, 4, 64, 1),
+        (3, 2, 5, 5, 3, 15),
+        (7, 3, 21, 3, 17, 17),
+        (5, 2, 16, 1, 16, 16),
+        (4, 1, 18, 2, 100, 131),
+        (6, 2, 48, 12, 8, 33),
+        (9, 1, 64, 2, 130, 5),
+        (12, 8, 16, 4, 64, 128),
+        (33, 1, 8, 2, 32, 20),
+        (64, 2, 16, 4, 64, 18),
+        (3, 1, 16, 4, 64, 3000),
+    ],
+)
+def test_matches_stock_at_random_weights(length, depth, width, heads, ffn, count):
+    spec = Spec(length=length, depth=depth, width=width, heads=heads, ffn=ffn)
+    assert_matches_stock(spec, random_weights(spec), count)
+
+
+def test_one_channel_is_normalized_to_nothing():
+    spec = Spec(length=3, depth=1, width=1, heads=1, ffn=1)
+    weights, (encoded, targets) = random_weights(spec), batch(spec, 7)
+    shift, readout, bias = weights[-3:].astype(float)
+    logit, kernel = shift * readout + bias, simd.Kernel(spec)
+    slope = 1 / (1 + np.exp(-logit)) - targets.mean()
+    np.testing.assert_allclose(kernel.logits(weights, encoded), logit, rtol=1e-5)
+    expected = np.r_[np.zeros(len(weights) - 3), slope * readout, slope * shift, slope]
+    np.testing.assert_allclose(kernel.gradient(weights, encoded, targets)[1], expected, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def memorized():
+    spec = Spec(length=10, depth=4)
+    kernel, (encoded, targets) = simd.Kernel(spec), batch(spec, 32)
+    weights = torch.tensor(random_weights(spec, noise=0))
+    optimizer = torch.optim.AdamW([weights], 3e-3, betas=(0.9, 0.99))
+    for _ in range(1200):
+        loss, gradient = kernel.gradient(weights.numpy(), encoded, targets)
+        weights.grad = torch.from_numpy(gradient)
+        optimizer.step()
+    assert loss < 1e-4
+    return spec, weights.numpy()
+
+
+@pytest.mark.parametrize("count", [32, 200], ids=["memorized inputs", "confidently wrong ones too"])
+def test_matches_stock_at_saturated_weights(memorized, count):
+    assert_matches_stock(*memorized, count)
+
+
+def test_matches_stock_where_attention_and_gelu_saturate():
+    assert_matches_stock(SMALL, random_weights(SMALL, noise=1.0), 64)
+
+
+def test_saturation_leaves_no_denormals(memorized):
+    spec, weights = memorized
+    _, gradient = simd.Kernel(spec).gradient(4 * weights, *batch(spec, 32))
+    assert np.abs(gradient[gradient != 0]).min() >= np.finfo(np.float32).tiny
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 11])
+def test_the_bits_are_this_versions_on_any_number_of_threads(threads):
+    assert digest(threads) == GOLDEN[simd.VERSION], "If the change is meant, raise simd.VERSION."
+
+
+def test_an_inputs_logits_do_not_depend_on_its_company():
+    kernel, weights, (encoded, _) = simd.Kernel(SMALL), random_weights(SMALL), batch(SMALL, 40)
+    together = kernel.logits(weights, encoded)
+    np.testing.assert_array_equal(kernel.logits(weights, encoded[::-3]), together[::-3])
+    assert kernel.logits(weights, encoded[:0]).shape == (0, SMALL.length)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_kernels_can_be_used_from_several_python_threads(shared):
+    kernel, data = simd.Kernel(SMALL, 2), batch(SMALL, 100)
+    weights = [random_weights(SMALL, noise) for noise in np.linspace(0, 0.5, 12)]
+    expected = [kernel.gradient(one, *data)[1] for one in weights]
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda one: (kernel if shared else simd.Kernel(SMALL)).gradient(one, *data), weights)
+        np.testing.assert_array_equal([gradient for _, gradient in found], expected)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_any_weight_that_is_not_finite_shows(value):
+    kernel, data, weights = simd.Kernel(SMALL), batch(SMALL, 3), random_weights(SMALL)
+    for place in range(0, len(weights), 97):
+        broken = np.where(np.arange(len(weights)) == place, np.float32(value), weights)
+        assert np.isnan(kernel.gradient(broken, *data)[0])
+        assert np.isnan(kernel.logits(broken, data[0])).all()
+
+
+@pytest.mark.parametrize("scale", [1e10, 1e20, 1e37])
+def test_overflow_shows_and_leaves_no_trace(scale):
+    spec = Spec(length=5, depth=2, width=6, heads=2, ffn=5)
+    kernel, data, weights = simd.Kernel(spec), batch(spec, 20), random_weights(spec)
+    _, before = kernel.gradient(weights, *data)
+    assert not np.isfinite(kernel.gradient(weights * np.float32(scale), *data)[0])
+    np.testing.assert_array_equal(kernel.gradient(weights, *data)[1], before)
+
+
+def test_takes_any_memory_layout_and_target_type():
+    kernel, (encoded, targets), weights = simd.Kernel(SMALL), batch(SMALL, 20), random_weights(SMALL)
+    _, expected = kernel.gradient(weights, encoded, targets)
+    strided = np.repeat(weights, 2)[::2]
+    weights.flags.writeable = encoded.flags.writeable = False
+    for arguments in (
+        (strided, np.asfortranarray(encoded), np.asfortranarray(targets, np.float32)),
+        (weights, encoded, targets.astype(float)),
+    ):
+        np.testing.assert_array_equal(kernel.gradient(*arguments)[1], expected)
+
+
+def test_refuses_arguments_of_the_wrong_shape_or_type():
+    kernel, (encoded, targets), weights = simd.Kernel(SMALL), batch(SMALL, 20), random_weights(SMALL)
+    for culprit, arguments in (
+        ("weights", (weights[1:], encoded, targets)),
+        ("weights", (weights.astype(float), encoded, targets)),
+        ("weights", (list(weights), encoded, targets)),
+        ("encoded", (weights, encoded[:, 1:], targets)),
+        ("encoded", (weights, encoded[0], targets)),
+        ("encoded", (weights, encoded.astype(np.uint8), targets)),
+        ("targets", (weights, encoded, targets[1:])),
+        ("at least one input", (weights, encoded[:0], targets[:0])),
+    ):
+        with pytest.raises(UsageError, match=culprit):
+            kernel.gradient(*arguments)
+    with pytest.raises(UsageError, match="threads"):
+        simd.Kernel(SMALL, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model": "cnn"}, "Transformer"),
+        ({"dtype": "float64"}, "float32"),
+        ({"device": "cuda"}, "CPU"),
+        ({"width": 16384, "ffn": 65536, "depth": 256}, "MiB"),
+    ],
+)
+def test_says_what_it_cannot_run(settings, reason):
+    spec = Spec(engine="torch", **settings)
+    assert reason in simd.unsupported(spec)
+    with pytest.raises(UsageError, match="--engine torch"):
+        simd.Kernel(spec)
