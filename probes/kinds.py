@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from pgmech.probes.subject import Subject
 
 KINDS: dict[str, type[Settings]] = {}
+# What the shapes in a weights file do not tell.
+FILE_SETTINGS = ("train_size", "data_seed", "split", "heads", "length")
 
 
 def _option(default: Any, help: str, **rule: Any) -> Any:
@@ -30,6 +32,7 @@ class Settings:
     # The default inputs where the cube can be listed, and where it can't.
     inputs: ClassVar[tuple[str, str]] = ("heldout", "heldout")
     needs_optimizer: ClassVar[bool] = False
+    quick: ClassVar[bool] = True  # Takes less time than starting a worker does.
     # Raise it when the probe's numbers change, so that stored results are not reused.
     version: ClassVar[int] = 1
 
@@ -120,6 +123,8 @@ class GradientSettings(Settings, kind="gradient"):
 class HessianSettings(Settings, kind="hessian"):
     """The ends of the Hessian's spectrum, and on request its trace (App. A.1)."""
 
+    quick = False
+
     top: int = _option(1, "How many of the largest eigenvalues to find.", between=(1, 100))
     trace: int = _option(0, "Random vectors for the trace, one product each; 0 skips it.", between=(0, 10**5))
     tol: float = _tol()
@@ -134,6 +139,7 @@ class SharpnessSettings(Settings, kind="sharpness"):
 
     inputs = ("train", "train")
     needs_optimizer = True
+    quick = False
 
     tol: float = _tol()
     restarts: int = _restarts()
@@ -172,6 +178,8 @@ class WalshSettings(Settings, kind="walsh"):
 @dataclass(frozen=True)
 class AttributionSettings(Settings, kind="attribution"):
     """Which input bits each output uses: Integrated Gradients and exact bit flips."""
+
+    quick = False
 
     samples: int = _option(16, "Inputs drawn for Integrated Gradients; flips use all.", between=(1, 2048))
     steps: int = _option(256, "Points on each integration path.", between=(2, 2048))

@@ -1,0 +1,154 @@
+"""One probe over many checkpoints: reuse what is stored, replay and measure the rest, log as it comes."""
+
+import logging
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+import psutil
+
+from pgmech.data import named_inputs
+from pgmech.errors import StoreError
+from pgmech.models import torch_device
+from pgmech.probes.kinds import Settings
+from pgmech.probes.result import Result
+from pgmech.probes.worker import measure_state, replay_states
+from pgmech.progress import Progress
+from pgmech.runner.pool import Pool, allowed_cores, open_pool
+from pgmech.spec import Spec
+from pgmech.store.probe_results import Shelf
+from pgmech.store.replicas import Replica
+from pgmech.text import counted
+from pgmech.training.state import State
+
+log = logging.getLogger("pgmech")
+
+WORKER_BYTES = 16 * 10**8  # The most that a probe of the paper's model was seen to take.
+_QUICK_PER_WORKER = 16  # Fewer quick probes than this are done before a worker has imported torch.
+_STATES_PER_REPLAY = 64
+
+Point = tuple[str, int]  # A run's id and an update.
+
+
+@dataclass(frozen=True)
+class Measured:
+    weights_digest: str
+    result: Result
+    reused: bool
+
+
+@dataclass
+class Prober:
+    """A probe, its inputs and where it runs."""
+
+    settings: Settings
+    inputs: str | None
+    device: str
+    jobs: int | None
+    scheduler: str | None
+    progress: Progress
+    logged: bool = True  # Until the store refuses a write.
+
+    def __post_init__(self) -> None:
+        if (
+            not self.scheduler or self.device != "cuda"
+        ):  # A cluster may have a GPU where this machine has none.
+            torch_device(self.device)
+
+    def inputs_for(self, spec: Spec) -> str:
+        return self.settings.default_inputs(spec) if self.inputs is None else self.inputs
+
+    def shelf(self, replica: Replica) -> Shelf:
+        return Shelf(replica.store, replica.run, replica.spec, self.settings, self.inputs_for(replica.spec))
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """A store that can't be written, such as a colleague's, does not cost the user the result."""
+        try:
+            yield
+        except StoreError as error:
+            self.logged = False
+            log.warning("The results are not logged. %s", error)
+
+    def measure(self, wanted: Iterable[tuple[Replica, Iterable[int]]]) -> dict[Point, Measured]:
+        """The result at each of these runs' updates."""
+        found: dict[Point, Measured] = {}
+        missing: list[tuple[Replica, list[int]]] = []
+        witnesses: dict[Point, str] = {}
+        for replica, updates in wanted:
+            shelf, digests, absent = self.shelf(replica), replica.witness().digests, []
+            evaluated = sorted(digests)
+            for update in sorted(set(updates)):
+                # No digest is logged between evaluations, but the one before decides the weights after it.
+                point = replica.run_id, update
+                witnesses[point] = digests[evaluated[max(bisect_right(evaluated, update) - 1, 0)]]
+                if stored := shelf.read(update, witnesses[point]):
+                    found[point] = Measured(*stored, reused=True)
+                else:
+                    absent.append(update)
+            if absent:
+                missing.append((replica, absent))
+        if found:
+            log.info("Reusing %s.", counted(len(found), "stored result"))
+        if not missing:
+            return found
+
+        named_inputs(missing[0][0].spec, self.inputs_for(missing[0][0].spec))  # Fail before any replay.
+        total, reused = sum(len(updates) for _, updates in missing), len(found)
+        with open_pool(self._jobs(total), self.scheduler, tasks=total) as pool:
+            self.progress(0, total, "")
+            for replica, update, digest, result in self._work(pool, missing):
+                found[replica.run_id, update] = Measured(digest, result, reused=False)
+                if self.logged:
+                    with self.logging():
+                        witness = witnesses[replica.run_id, update]
+                        self.shelf(replica).write(update, witness, digest, result, self.device)
+                self.progress(len(found) - reused, total, f"{len(found) - reused} of {total}")
+        return found
+
+    def _jobs(self, tasks: int) -> int:
+        if self.jobs is not None:
+            return self.jobs
+        worthwhile = tasks // _QUICK_PER_WORKER if self.settings.quick else tasks
+        fitting: int = psutil.virtual_memory().available // WORKER_BYTES
+        return 1 if self.device == "cuda" else max(1, min(allowed_cores(), worthwhile, fitting))
+
+    def _work(
+        self, pool: Pool, missing: Sequence[tuple[Replica, list[int]]]
+    ) -> Iterator[tuple[Replica, int, str, Result]]:
+        """Replays and measurements share the pool. Measurements go first, so few states wait in memory."""
+        chains = ((replica, chain) for replica, updates in missing for chain in _chains(replica, updates))
+        ready: deque[tuple[Replica, State]] = deque()
+        while True:
+            while len(pool) < pool.capacity:
+                if ready:
+                    replica, state = ready.popleft()
+                    spec, name = replica.spec, f"{replica.name} at epoch {replica.spec.epoch(state.update):g}"
+                    arguments = self.settings, spec, state, self.inputs_for(spec), self.device, name
+                    pool.submit((replica, state), measure_state, *arguments)
+                elif chain := next(chains, None):
+                    replica, order = chain[0], chain[0].replay(chain[1])
+                    if set(order.updates) <= set(order.starts):
+                        ready.extend((replica, state) for state in order.states())
+                    else:
+                        pool.submit((replica, None), replay_states, order)
+                else:
+                    break
+            if not len(pool):
+                return
+            (replica, measured), future = pool.take()
+            if measured is None:
+                ready.extend((replica, state) for state in future.result())
+            else:
+                yield replica, measured.update, measured.digest, future.result()
+
+
+def _chains(replica: Replica, updates: list[int]) -> Iterator[list[int]]:
+    """Runs of updates that one replay from one stored checkpoint passes through."""
+    stored = replica.stored_updates()
+    for _, group in groupby(updates, lambda update: bisect_right(stored, update)):
+        chain = list(group)
+        yield from (chain[i : i + _STATES_PER_REPLAY] for i in range(0, len(chain), _STATES_PER_REPLAY))

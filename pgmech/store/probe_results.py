@@ -1,0 +1,105 @@
+"""Probe results in the run that they are about: a file for each checkpoint, and metrics against the epoch."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict, fields
+
+from mlflow.entities import Run
+
+import pgmech
+from pgmech.probes.kinds import Settings
+from pgmech.probes.result import Result
+from pgmech.spec import Spec
+from pgmech.store.artifacts import Artifacts
+from pgmech.store.client import Store, fingerprint
+from pgmech.store.replicas import metric_step, moment_name
+from pgmech.training.state import State
+
+log = logging.getLogger("pgmech")
+
+_LONGEST_LABEL = 120
+
+
+def probe_label(settings: Settings, inputs: str, spec: Spec) -> str:
+    """The kind and whatever differs from its defaults, as in `hessian.inputs-train.top-3`."""
+    changes = {} if inputs == settings.default_inputs(spec) else {"inputs": inputs.replace(":", "_")}
+    for option in fields(settings):
+        if (value := getattr(settings, option.name)) != option.default:
+            changes[option.name] = "_".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    label = ".".join([settings.kind, *(f"{name}-{value}" for name, value in changes.items())])
+    return label if len(label) <= _LONGEST_LABEL else f"{settings.kind}.{fingerprint(label)}"
+
+
+class Shelf:
+    """One run's results for one probe's settings and inputs. Other settings have another label."""
+
+    def __init__(self, store: Store, run: Run, spec: Spec, settings: Settings, inputs: str) -> None:
+        self._store, self._run, self._spec, self._settings = store, run, spec, settings
+        self._artifacts = Artifacts(store, run)
+        self._question = {"version": settings.version, "inputs": inputs, **asdict(settings)}
+        self.label = probe_label(settings, inputs, spec)
+        self.run_id: str = run.info.run_id
+
+    def path(self, update: int, suffix: str) -> str:
+        return f"probes/{self.label}/{moment_name(self._spec, update)}.{suffix}"
+
+    def _seal(self, witness: str, digest: str, result: object) -> str:
+        return fingerprint(json.dumps([self._question, witness, digest, result]))
+
+    def read(self, update: int, witness: str) -> tuple[str, Result] | None:
+        """The weights' digest and the result, if one was written with these settings and this `witness`."""
+        content = self._artifacts.read(self.path(update, "json"))
+        if content is None:
+            return None
+        try:
+            saved = json.loads(content)
+            digest, result = saved["weights_digest"], saved["result"]
+            if saved["seal"] == self._seal(witness, digest, result):
+                return digest, self._settings.result_type()(**result)
+        except (ValueError, KeyError, TypeError):
+            pass
+        log.info("A stored %s result is damaged or out of date, so it is computed again.", self.label)
+        return None
+
+    def write(self, update: int, witness: str, digest: str, result: Result, device: str) -> None:
+        """The file goes last, since it marks the result as logged. Repeating this adds no metric twice."""
+        if (step := metric_step(self._spec, update)) is not None:
+            values = asdict(result)
+            names = [name + end for name in (*result.SCALARS, "converged") for end in ("", "_se")]
+            # MLflow orders a curve by time, and checkpoints are probed in any order.
+            time = self._run.info.start_time + update
+            points = [
+                (f"{self.label}/{n}", values[n], step, time) for n in names if values.get(n) is not None
+            ]
+            self._store.log(self.run_id, metrics=points)
+        document = {
+            "settings": self._question,
+            "device": device,
+            "pgmech_version": pgmech.__version__,
+            "weights_digest": digest,
+            "seal": self._seal(witness, digest, asdict(result)),
+            "result": asdict(result),
+        }
+        self._artifacts.write({self.path(update, "json"): json.dumps(document, allow_nan=False).encode()})
+
+    def has_figure(self, update: int) -> bool:
+        folder, _, name = self.path(update, "png").rpartition("/")
+        return name in self._artifacts.names(folder)
+
+    def write_figure(self, update: int, png: bytes) -> None:
+        self._artifacts.write({self.path(update, "png"): png})
+
+
+def file_run(store: Store, name: str, spec: Spec, state: State) -> Run:
+    """The run that holds a weights file's results. It is found by the content, whatever the file's name."""
+    moments = hashlib.sha256(b"".join(state.moments[key].tobytes() for key in sorted(state.moments)))
+    key = fingerprint(json.dumps(["probe", spec.key, state.digest, state.update, moments.hexdigest()]))
+    with store.failures(), store.lock(f"analysis-{key}"):
+        found = store.search("analyses", f"tags.`pgmech.key` = '{key}'")
+        tags = {"pgmech.key": key, "analysis": "probe", "subject": name, "weights_digest": state.digest}
+        run = found[0] if found else store.create_run("analyses", f"probe {name}"[:200], tags)
+        if run.info.status != "FINISHED":
+            store.log(run.info.run_id, params=spec.changes())
+            store.set_status(run.info.run_id, "FINISHED")
+    return run

@@ -1,0 +1,25 @@
+"""The tasks of a probe sweep. They need no store, so any worker can run them."""
+
+from pgmech.errors import PgmechError, UsageError
+from pgmech.probes.kinds import Settings
+from pgmech.probes.result import Result
+from pgmech.probes.subject import Subject
+from pgmech.spec import Spec
+from pgmech.training.replay import Replay
+from pgmech.training.state import State
+
+
+def replay_states(order: Replay) -> list[State]:
+    return list(order.states())
+
+
+def measure_state(
+    settings: Settings, spec: Spec, state: State, inputs: str, device: str, name: str
+) -> Result:
+    """`name` says which of a sweep's checkpoints it was, should it fail."""
+    try:
+        return settings.measure(Subject.of(spec, state, inputs, device))
+    except UsageError:
+        raise
+    except PgmechError as error:
+        raise PgmechError(f"Can't probe {name}. {error}") from error
