@@ -25,6 +25,7 @@ COMMANDS = (
     "dynamics",
     "geometry",
     "probe",
+    "contrast",
     "zoom",
     "branch",
     "export",

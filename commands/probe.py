@@ -22,6 +22,10 @@ WHEN_STOPPED = "Finished results are stored, and the same command carries on."
 device_option = click.option("--device", metavar="cpu|cuda", help="Where the probe runs.  [default: cpu]")
 
 
+def setting_type(default: Any) -> click.ParamType[Any]:
+    return {int: click.INT, float: click.FLOAT}.get(type(default), click.STRING)
+
+
 def own_options(kind: type[Settings]) -> Decorator:
     """An option for each of the probe's settings, which check their own values."""
     options = []
@@ -31,7 +35,7 @@ def own_options(kind: type[Settings]) -> Decorator:
         options.append(
             click.option(
                 f"--{setting.name}",
-                type=str if several else type(default),
+                type=setting_type(default),
                 metavar="|".join(setting.metadata.get("choices", ())) or None,
                 help=f"{setting.metadata['help']}  [default: {default[0] if several else default}]",
             )

@@ -13,6 +13,7 @@ _EXPORTS = {
     "UsageError": "pgmech.errors",
     "branch": "pgmech.api.branch",
     "dynamics": "pgmech.api.dynamics",
+    "contrast": "pgmech.api.contrast",
     "ensemble": "pgmech.api.ensemble",
     "events": "pgmech.api.events",
     "export": "pgmech.api.export",

@@ -51,7 +51,7 @@ class Settings:
                     raise UsageError(f"{flag(option.name)} must be from {low:g} to {high:g}, not {value!r}.")
                 value = float(value)
             elif isinstance(option.default, tuple):
-                value = _numbers(option.name, value, *rule["between"])
+                value = checked_numbers(option.name, value, *rule["between"])
             elif value not in rule["choices"]:
                 raise UsageError(
                     f"{flag(option.name)} must be {' or '.join(rule['choices'])}, not {value!r}."
@@ -70,7 +70,7 @@ class Settings:
         return cast("type[Result]", getattr(module, self.kind.capitalize()))
 
 
-def _numbers(name: str, value: Any, low: int, high: int) -> tuple[int, ...]:
+def checked_numbers(name: str, value: Any, low: int, high: int) -> tuple[int, ...]:
     """A sorted set of whole numbers, from a number, several, or text such as `1,3-5`."""
     if isinstance(value, str):
         try:
@@ -78,7 +78,9 @@ def _numbers(name: str, value: Any, low: int, high: int) -> tuple[int, ...]:
         except ValueError:
             spans = []
         if not spans or not all(low <= span[0] <= span[-1] <= high for span in spans):
-            raise UsageError(f"{flag(name)} takes numbers from {low}, as in 1 or 1,3-5; not {value!r}.")
+            raise UsageError(
+                f"{flag(name)} takes numbers from {low} to {high}, as in 1 or 1,3-5; not {value!r}."
+            )
         value = [number for span in spans for number in range(span[0], span[-1] + 1)]
     chosen = {checked_integer(name, x, low, high) for x in (value if hasattr(value, "__iter__") else [value])}
     if not chosen:

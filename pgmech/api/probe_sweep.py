@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
-import psutil
-
 from pgmech.data import named_inputs
 from pgmech.errors import StoreError
 from pgmech.models import torch_device
@@ -22,11 +20,12 @@ from pgmech.spec import Spec
 from pgmech.store.probe_results import Shelf
 from pgmech.store.replicas import Replica
 from pgmech.text import counted
+from pgmech.training.memory import memory_limit
 from pgmech.training.state import State
 
 log = logging.getLogger("pgmech")
 
-WORKER_BYTES = 16 * 10**8  # The most that a probe of the paper's model was seen to take.
+WORKER_BYTES = 2 * 10**9  # Room for a Hessian probe that keeps all the graphs it may.
 _QUICK_PER_WORKER = 16  # Fewer quick probes than this are done before a worker has imported torch.
 _STATES_PER_REPLAY = 64
 
@@ -113,7 +112,7 @@ class Prober:
         if self.jobs is not None:
             return self.jobs
         worthwhile = tasks // _QUICK_PER_WORKER if self.settings.quick else tasks
-        fitting: int = psutil.virtual_memory().available // WORKER_BYTES
+        fitting = memory_limit() // WORKER_BYTES
         return 1 if self.device == "cuda" else max(1, min(allowed_cores(), worthwhile, fitting))
 
     def _work(
