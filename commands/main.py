@@ -30,6 +30,7 @@ COMMANDS = (
     "branch",
     "export",
     "ui",
+    "bench",
 )
 
 

@@ -11,6 +11,7 @@ _EXPORTS = {
     "Report": "pgmech.api.report",
     "Spec": "pgmech.spec",
     "UsageError": "pgmech.errors",
+    "bench": "pgmech.api.bench",
     "branch": "pgmech.api.branch",
     "dynamics": "pgmech.api.dynamics",
     "contrast": "pgmech.api.contrast",
