@@ -18,20 +18,19 @@ def matched_stable_time(
     *,
     earliest: int = 0,
 ) -> int | None:
-    """The evaluated time nearest to `start`, the earlier on ties, from which the curve is seen to stay high.
+    """An evaluated time from which the curve is seen to stay high; None if there is none from `earliest` on.
 
     It is high at every evaluation through the whole horizon, none of which is a retreat's last high point,
-    and that span does not overlap the one from `start`. None if there is no such time from `earliest` on.
+    and that span does not overlap the one from `start`. The nearest earlier time is taken, and failing that
+    the nearest later one: after a fall, Adam's second moments still hold that fall's large gradients.
     """
     clock, calm = np.asarray(times), np.asarray(accuracy) >= thresholds.reach
     calm[[event.last_high for event in find_retreats(accuracy, thresholds)]] = False
     breaks = np.concatenate([[0], np.cumsum(~calm), [len(calm) + 1]])  # Past the end counts as a break.
     ends = np.searchsorted(clock, clock + horizon)  # The first evaluation that covers the horizon.
-    distance = np.abs(clock - start)
-    fit = np.flatnonzero(
-        (breaks[ends + 1] == breaks[: len(clock)]) & (distance >= horizon) & (clock >= earliest)
-    )
-    return int(clock[fit[distance[fit].argmin()]]) if len(fit) else None
+    stable = clock[(breaks[ends + 1] == breaks[: len(clock)]) & (clock >= earliest)]
+    choices = [*stable[stable <= start - horizon][::-1], *stable[stable >= start + horizon]]
+    return int(choices[0]) if choices else None
 
 
 def difference_interval(first: tuple[int, int], second: tuple[int, int]) -> tuple[float, float]:

@@ -100,7 +100,12 @@ def _rate_row(
 def _cautions(parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool) -> Iterator[str]:
     replica, spec, history = parent.replica, parent.replica.spec, parent.history
     if not can_retreat(history, arms[0].start, thresholds):
-        yield f"The run lacks the rule there, so a branch must reach {thresholds.reach:g} before it can retreat."
+        yield f"The run lacks the rule there, so a branch must reach {thresholds.reach:g} before it can fall."
+    if arms[-1].start > arms[0].start:
+        yield (
+            "No earlier epoch is stable, so the control is a later one. The large gradients of a fall in "
+            "between stay in Adam's second moments, which makes for smaller steps."
+        )
     if (then := replica.tags["engine_version"]) != (now := engine_version(spec)):
         yield (
             f"The run has version {then} of the {spec.engine} engine and this is {now}, so even an "
@@ -134,9 +139,7 @@ def branch_report(
     undefined = {} if control else dict.fromkeys(("control_rate", "difference"), no_control)
     difference = difference_ci = None
     if control:
-        notes.append(
-            "The control is the nearest other epoch from which the run itself stays high through the horizon."
-        )
+        notes.append("The control is an epoch from which the run itself stays high through the horizon.")
         if chosen["rate"] is not None and control["rate"] is not None:
             difference = chosen["rate"] - control["rate"]
     else:
@@ -159,6 +162,11 @@ def branch_report(
             undefined[key] = undefined["difference"] = f"{row['failed']} of {row['branches']} branches failed"
             notes.append(f"The {row['arm']} arm has no rate: {undefined[key]}.")
     notes += _cautions(parent, arms, thresholds, reshuffled)
+    if not changes and not reshuffled and any(arm[0]["equals_parent"] is False for arm in rows):
+        notes.append(
+            "Nothing was changed, yet a branch differs from the run: that was trained with another engine "
+            "version, on a GPU or, under torch, on another processor."
+        )
 
     branches = pd.DataFrame([row for arm in rows for row in arm])
     values = {

@@ -1,0 +1,143 @@
+"""The two measurements of docs/tutorial.md. Results are kept in the store, so a second call is quick.
+
+python benchmarks/retreats.py ENSEMBLE [--store STORE] [--jobs N] [--figure FILE.png]
+"""
+
+import argparse
+from dataclasses import astuple
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import pgmech
+from pgmech.analysis.branches import matched_stable_time
+from pgmech.analysis.contrast import pairings, peak_contrast
+from pgmech.api.selection import select_cell
+from pgmech.plots import style
+from pgmech.store.client import open_store
+from pgmech.training.history import retreats
+
+# The design. Seeds and retreats are chosen by their accuracy curves alone.
+SEEDS, HORIZON, RESHUFFLES = 20, 5, 8
+
+
+def first_of_each(members, candidates):
+    """The first `SEEDS` members that have a candidate, each with its first."""
+    firsts = ((member, next(filter(None, candidates(member)), None)) for member in members)
+    chosen = list(islice((pair for pair in firsts if pair[1]), SEEDS))
+    if len(chosen) < SEEDS:
+        raise SystemExit(f"Only {len(chosen)} seeds qualify, and {SEEDS} are needed. Train more.")
+    print("seeds:", *(member.seed for member, _ in chosen))
+    return chosen
+
+
+def run_ups(member):
+    """The interval that ends at each retreat's last high epoch, and a stable one as long."""
+    updates = member.history["update"]
+    for pairing in pairings(member.history["block_acc"], updates, offset=1):
+        yield pairing and updates[list(astuple(pairing))].tolist()
+
+
+def last_highs(member):
+    """Of the retreats that fall within the horizon, and have a control."""
+    accuracy, updates = member.history["block_acc"], member.history["update"]
+    span = HORIZON * member.replica.spec.updates_per_epoch
+    for event in retreats(member.history):
+        start, low = updates[[event.last_high, event.retreat]].tolist()
+        if low - start <= span and matched_stable_time(accuracy, updates, start, span) is not None:
+            yield start
+
+
+def sharpness_ratios(members, **where):
+    """`[seed, point]`: sharpness over threshold at the run-up's start and end, then the stable interval's."""
+    ratios = []
+    for member, updates in first_of_each(members, run_ups):
+        run, epochs = member.replica.run_id, [f"u{update}" for update in updates]
+        results = [reading.result for reading in pgmech.probe("sharpness", run, epochs, **where).readings]
+        assert len(results) == 4 and all(result.converged for result in results)
+        ratios.append([result.ratio for result in results])
+    return np.array(ratios)
+
+
+def retreat_rates(members, **where):
+    """`[seed, arm]`: the rates and the starting accuracies; and whether each control is the earlier epoch."""
+    tables = [
+        pgmech.branch(
+            member.replica.run_id, f"u{start}", horizon=HORIZON, reshuffles=RESHUFFLES, **where
+        ).rates
+        for member, start in first_of_each(members, last_highs)
+    ]
+    rates, accuracies, epochs = (
+        np.array([t[name] for t in tables]) for name in ("rate", "block_acc", "epoch")
+    )
+    return rates, accuracies, epochs[:, 1] < epochs[:, 0]
+
+
+def mean_with_interval(values, scale=float):
+    """The mean over seeds, with its 95% bootstrap interval."""
+    result = peak_contrast([(0, value) for value in values])
+    low, high = map(scale, result.change_ci or (np.nan, np.nan))
+    return f"{scale(result.change):.3f} [{low:.3f}, {high:.3f}], {len(values)} seeds"
+
+
+def figure(ratios, rates):
+    drawing, (left, right) = style.panels(1, 2, size=(4.2, 3.2))
+    for first, colour in ((2, style.GREEN), (0, style.VERMILION)):
+        x, pair = [2.5 - first * 1.25, 3.5 - first * 1.25], ratios[:, first : first + 2]
+        left.plot(x, pair.T, color=colour, lw=0.8, alpha=0.5)
+        left.plot(x, np.exp(np.log(pair).mean(0)), "o-", color=style.BLACK)
+    left.axhline(1, color=style.GREY, lw=0.8, ls="--")
+    left.set_xticks([0, 1, 2.5, 3.5], ["stable\nstart", "stable\nend", "run-up\nstart", "last\nhigh"])
+    left.set(ylabel="sharpness / threshold", yscale="log")
+    shares = np.arange(RESHUFFLES + 1)
+    for arm, label, colour in (
+        (1, "from the stable epoch", style.GREEN),
+        (0, "from last-high", style.VERMILION),
+    ):
+        counts = np.bincount(np.rint(rates[:, arm] * RESHUFFLES).astype(int), minlength=len(shares))
+        right.bar(shares + 0.2 - 0.4 * arm, counts, 0.4, color=colour, label=label)
+    right.set(xlabel=f"reshuffles that retreat, of {RESHUFFLES}", ylabel="seeds", xticks=shares)
+    right.yaxis.get_major_locator().set_params(integer=True)
+    style.legend(right)
+    return drawing
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("ensemble")
+    parser.add_argument("--store")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--figure", type=Path)
+    arguments = parser.parse_args()
+    where = {"store": open_store(arguments.store), "jobs": arguments.jobs}
+    members = select_cell(where["store"], arguments.ensemble).members
+
+    rates, accuracies, earlier = retreat_rates(members, **where)
+    for name, values in {
+        "retreat rate from last-high": rates[:, 0],
+        "retreat rate from the control": rates[:, 1],
+        "difference (the test)": rates[:, 0] - rates[:, 1],
+        "difference, where the control is earlier": (rates[:, 0] - rates[:, 1])[earlier],
+        "block accuracy at last-high": accuracies[:, 0],
+        "block accuracy at the control": accuracies[:, 1],
+    }.items():
+        print(f"  {name}: {mean_with_interval(values)}", flush=True)
+
+    ratios = sharpness_ratios(members, **where)
+    start, last_high, stable_start, stable_end = np.log(ratios).T  # Sharpness is heavy-tailed.
+    for name, values in {
+        "growth over the run-up": last_high - start,
+        "growth over the stable interval": stable_end - stable_start,
+        "their ratio (the test, Eq. 36)": (last_high - start) - (stable_end - stable_start),
+        "sharpness / threshold at last-high": last_high,
+        "sharpness / threshold at the stable end": stable_end,
+        "their ratio": last_high - stable_end,
+    }.items():
+        print(f"  {name}: {mean_with_interval(values, np.exp)}")
+    if arguments.figure:
+        arguments.figure.write_bytes(style.render(figure(ratios, rates), dpi=120))
+
+
+if __name__ == "__main__":
+    main()
