@@ -16,7 +16,7 @@ from pgmech.analysis.geometry.estimate import Undefined
 from pgmech.analysis.geometry.replicas import KEYS
 from pgmech.analysis.geometry.settings import Settings, window_of
 from pgmech.api.geometry_report import comparison_report, set_report
-from pgmech.api.geometry_sources import Source, Subject, gather
+from pgmech.api.geometry_sources import Request, Source, Subject, gather
 from pgmech.api.report import PathLike, Report, check_folder, publish
 from pgmech.errors import UsageError
 from pgmech.progress import Progress, silent
@@ -95,7 +95,8 @@ def geometry(
     )
     selections = [replace(common, endpoint_class=name) for name in classes]
     check_folder(out)
-    opened, sources, skipped = gather(subjects, store, selections, inputs, epoch, where, by, jobs, progress)
+    request = Request(classes, common.thresholds, inputs, epoch, where, by, jobs, progress)
+    opened, sources, skipped = gather(subjects, store, request)
 
     wanted = [
         (source, replace(one, unseen_only=source.unseen_only)) for source in sources for one in selections

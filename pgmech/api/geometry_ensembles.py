@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 from pgmech.analysis.geometry.estimate import Array, Indices
 from pgmech.analysis.geometry.history import History
 from pgmech.analysis.geometry.replicas import Replicas
-from pgmech.analysis.geometry.settings import Settings
 from pgmech.analysis.spins import soft_spins
-from pgmech.api.epochs import Epochs
-from pgmech.api.geometry_sources import Source
-from pgmech.api.selection import Cell, Member, Where, outputs, select_cells
+from pgmech.api.geometry_sources import Request, Source
+from pgmech.api.selection import Cell, Member, outputs, select_cells
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
-from pgmech.progress import Progress
 from pgmech.runner.pool import open_pool
 from pgmech.store.client import Store
 from pgmech.training.evaluation import InputSet
@@ -30,16 +27,16 @@ def _evaluate(order: Replay, name: str) -> NDArray[Any]:
     return np.asarray(engine.logits(engine.place(state.weights[None]), inputs.encoded)[0, inputs.rows])
 
 
-def _logits(members: Sequence[Member], name: str, jobs: int | None, progress: Progress) -> list[NDArray[Any]]:
+def _logits(members: Sequence[Member], name: str, request: Request) -> list[NDArray[Any]]:
     if name == members[0].replica.spec.eval_inputs:
-        return list(outputs(members, jobs=jobs, progress=progress)[0])
+        return list(outputs(members, jobs=request.jobs, progress=request.progress)[0])
     found = {}
-    with open_pool(jobs, tasks=len(members) // 64 + 1) as pool:
+    with open_pool(request.jobs, tasks=len(members) // 64 + 1) as pool:
         for index, logits in pool.map(
             _evaluate, ((one.replica.replay([one.update]), name) for one in members)
         ):
             found[index] = logits
-            progress(len(found), len(members), f"evaluating on {name}")
+            request.progress(len(found), len(members), f"evaluating on {name}")
     return [found[index] for index in range(len(members))]
 
 
@@ -51,22 +48,19 @@ def _history(cell: Cell, train_acc: Array | None) -> History:
     return History(epochs, rows["block_acc"], heldout if np.isfinite(heldout).all() else None, train_acc)
 
 
-def cell_replicas(
-    cell: Cell, classes: Sequence[str], inputs: str, jobs: int | None, progress: Progress
-) -> Replicas:
-    """On the named inputs. `classes` are those that will be selected."""
+def _replicas(cell: Cell, request: Request) -> Replicas:
     cell.require_one_training_set()
     spec, members, notes = cell.spec, cell.members, cell.notes()
-    name = spec.eval_inputs if inputs == "eval" else inputs
+    name = spec.eval_inputs if request.inputs in ("eval", "unseen") else request.inputs
     bits, known = named_inputs(spec, name), dict[int, NDArray[Any]]()
 
     history = None
     if len({member.update for member in members}) > 1:
-        if set(classes) != {"all"}:
+        if set(request.classes) != {"all"}:
             raise UsageError("A class needs one observation epoch for all replicas. Give --epoch a number.")
         notes.append("Each replica is observed at an epoch of its own.")
-    elif "memorization" in classes:
-        logits, rows = outputs(members, jobs=jobs, progress=progress)
+    elif "memorization" in request.classes:
+        logits, rows = outputs(members, jobs=request.jobs, progress=request.progress)
         known.update(enumerate(logits) if name == spec.eval_inputs else ())
         history = _history(cell, rows["train_bit_acc"])
     else:
@@ -74,9 +68,7 @@ def cell_replicas(
 
     def spins(chosen: Indices) -> Array:
         if missing := [index for index in chosen.tolist() if index not in known]:
-            known.update(
-                zip(missing, _logits([members[i] for i in missing], name, jobs, progress), strict=True)
-            )
+            known.update(zip(missing, _logits([members[i] for i in missing], name, request), strict=True))
         return soft_spins([known[index] for index in chosen.tolist()])
 
     return Replicas(
@@ -93,28 +85,22 @@ def cell_replicas(
     )
 
 
-def cell_sources(
-    store: Store,
-    ensemble: str,
-    selections: Sequence[Settings],
-    inputs: str,
-    epoch: Epochs | None,
-    where: Where,
-    by: Sequence[str],
-    jobs: int | None,
-    progress: Progress,
-) -> tuple[list[Source], list[str]]:
+def cell_sources(store: Store, ensemble: str, request: Request) -> tuple[list[Source], list[str]]:
     """A source for each cell, and why any cell has none."""
-    classes, unseen_only = [one.endpoint_class for one in selections], inputs == "unseen"
+    cells = select_cells(
+        store,
+        ensemble,
+        where=request.where,
+        by=request.by,
+        epoch=request.epoch,
+        thresholds=request.thresholds,
+    )
     sources, skipped = [], []
-    for cell in select_cells(
-        store, ensemble, where=where, by=by, epoch=epoch, thresholds=selections[0].thresholds
-    ):
+    for cell in cells:
         if not cell.members:
             skipped.append(" ".join([f"{cell.label} has no replica to analyse.", *cell.notes()]))
             continue
         others = [f"{name}={value}" for name, value in cell.values.items() if name != "data_seed"]
-        replicas = cell_replicas(cell, classes, "eval" if unseen_only else inputs, jobs, progress)
         family = " ".join([ensemble, *others]) if "data_seed" in cell.values else None
-        sources.append(Source(replicas, unseen_only, family))
+        sources.append(Source(_replicas(cell, request), request.inputs == "unseen", family))
     return sources, skipped

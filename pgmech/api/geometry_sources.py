@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pgmech.analysis.events import Thresholds
 from pgmech.analysis.geometry.replicas import Replicas, from_arrays
-from pgmech.analysis.geometry.settings import Settings
 from pgmech.api.report import PathLike
 from pgmech.errors import PgmechError, UsageError
 from pgmech.progress import Progress
@@ -25,6 +25,20 @@ if TYPE_CHECKING:
 log = logging.getLogger("pgmech")
 
 Subject = PathLike | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked of every subject."""
+
+    classes: Sequence[str]
+    thresholds: Thresholds
+    inputs: str
+    epoch: Epochs | None
+    where: Where
+    by: Sequence[str]
+    jobs: int | None
+    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -74,7 +88,8 @@ def _open(store: StoreLike, needed_for: Sequence[str]) -> Store | None:
         return None
 
 
-def _given(replicas: Replicas, inputs: str, epoch: Epochs | None) -> Source:
+def _given(replicas: Replicas, request: Request) -> Source:
+    inputs, epoch = request.inputs, request.epoch
     if inputs not in ("eval", "unseen", "heldout"):
         raise UsageError(
             f"{replicas.name} holds outputs on its own inputs only. Use --inputs eval or unseen."
@@ -86,15 +101,7 @@ def _given(replicas: Replicas, inputs: str, epoch: Epochs | None) -> Source:
 
 
 def gather(
-    subjects: Sequence[Subject],
-    store: StoreLike,
-    selections: Sequence[Settings],
-    inputs: str,
-    epoch: Epochs | None,
-    where: Where,
-    by: Sequence[str],
-    jobs: int | None,
-    progress: Progress,
+    subjects: Sequence[Subject], store: StoreLike, request: Request
 ) -> tuple[Store | None, list[Source], list[str]]:
     """The store to log to, a source for each file or cell, and why any cell has none."""
     if not subjects or not all(isinstance(subject, str | os.PathLike | Mapping) for subject in subjects):
@@ -112,20 +119,18 @@ def gather(
     for number, subject in enumerate(subjects, 1):
         if isinstance(subject, Mapping):
             name = "arrays" if len(subjects) == 1 else f"arrays {number}"
-            sources.append(_given(from_arrays(subject, name), inputs, epoch))
+            sources.append(_given(from_arrays(subject, name), request))
         elif opened and _may_be_ensemble(subject) and _names_ensemble(opened, str(subject)):
             from pgmech.api.geometry_ensembles import cell_sources
 
-            cells, empty = cell_sources(
-                opened, str(subject), selections, inputs, epoch, where, by, jobs, progress
-            )
+            cells, empty = cell_sources(opened, str(subject), request)
             sources, skipped, any_ensemble = sources + cells, skipped + empty, True
         else:
             replicas = read_predictions(Path(subject).expanduser())
             # Files of one name in several folders must stay apart.
             name = os.fspath(subject) if len(subjects) > 1 else replicas.name
-            sources.append(_given(replace(replicas, name=name), inputs, epoch))
-    if (where or by) and not any_ensemble:
+            sources.append(_given(replace(replicas, name=name), request))
+    if (request.where or request.by) and not any_ensemble:
         raise UsageError("--where and --by choose among the cells of an ensemble, and none is named.")
     return opened, sources, skipped
 

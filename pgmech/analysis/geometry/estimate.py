@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pgmech.errors import PgmechError
+
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -57,7 +59,7 @@ class Measured:
         raise AttributeError(f"{type(self).__name__} has no {name!r}.")
 
 
-class Undefined(Exception):
+class Undefined(PgmechError):
     """A part of the analysis does not exist for these replicas. The message is the reason."""
 
 
