@@ -12,7 +12,9 @@ RETREATING = {
     "train_size": 24,
     "batch_size": 4,
     "lr": 0.007,
+    "beta1": 0.5,
     "beta2": 0.9,
+    "weight_decay": 0.5,
     "epochs": 60,
     "eval_inputs": "all",
 }

@@ -230,11 +230,13 @@ def test_stacked_replicas_that_cannot_be_replayed(store, monkeypatch):
     monkeypatch.setattr(
         coordinator, "run_stretch", lambda jobs, *rest: stacks.append(len(jobs)) or run_stretch(jobs, *rest)
     )
-    result = pgmech.ensemble("0-3", name="e", jobs=1, store=store, **RETREATING)
+    result = pgmech.ensemble("0-3", name="e", jobs=1, store=store, **RETREATING | {"epochs": 30})
     assert stacks == [3, 1]
-    assert result.replicas["weights_digest"].tolist() == [expected_digest(seed) for seed in range(4)]
+    assert result.replicas["weights_digest"].tolist() == [
+        expected_digest(seed, epochs=30) for seed in range(4)
+    ]
     for member in select_cell(Store(store), "e").members:
-        assert not keep.wanted("events", member.replica.spec, member.history, 360) - set(
+        assert not keep.wanted("events", member.replica.spec, member.history, 180) - set(
             member.replica.stored_updates()
         )
     with pytest.raises(ReplayError, match="trained on a GPU"):

@@ -30,7 +30,7 @@ def free_port(preferred: int) -> int:
         return int(probe.getsockname()[1])
 
 
-def _answers(port: int) -> bool:
+def answers(port: int) -> bool:
     connection = HTTPConnection(HOST, port, timeout=2)
     try:
         connection.request("GET", "/health")
@@ -76,7 +76,7 @@ def serve(location: Location, port: int) -> Iterator[subprocess.Popen[bytes]]:
         )
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _answers(port):
+            while not answers(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise PgmechError(f"The MLflow server did not start: {_last_words(output)}")
                 time.sleep(0.2)

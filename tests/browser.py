@@ -1,0 +1,16 @@
+import os
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+
+@contextmanager
+def chromium_page(width=1900, height=1000):
+    path = os.environ.get("PGMECH_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    assert path, "Install Chromium, or name it in PGMECH_CHROMIUM."
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=path, args=quiet)
+        yield browser.new_page(viewport={"width": width, "height": height})
+        browser.close()

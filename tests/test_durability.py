@@ -1,0 +1,261 @@
+"""Nothing is lost: real processes are killed, raced, starved of disk and cut off from their server."""
+
+import itertools
+import os
+import resource
+import shutil
+import signal
+import socket
+import sqlite3
+import time
+from contextlib import closing, contextmanager, suppress
+from urllib.request import urlopen
+
+import pytest
+from common import RETREATING, assert_tidy, expected_digest, flags, mlflow_runs
+from processes import alive, descendants, result_of, started, ui_links, wait_for
+
+import pgmech
+from pgmech.runner import coordinator
+from pgmech.runner.claim import Claim
+from pgmech.store import server
+from pgmech.store.artifacts import Artifacts
+from pgmech.store.client import Store
+
+SHORT = {"epochs": 30}  # Long enough for some retreats.
+
+
+def count(store, query):
+    with closing(sqlite3.connect(store / "mlflow.db", timeout=60)) as database:
+        return database.execute(f"SELECT count(*) FROM {query}").fetchone()[0]
+
+
+def saves(store):
+    return len(list(store.glob("artifacts/replicas/*/artifacts/history.npz")))
+
+
+def digests(result):
+    return [row["weights_digest"] for row in result["replicas"]]
+
+
+def test_killing_the_command_or_a_worker_loses_nothing(store):
+    command = (
+        "pgmech",
+        "ensemble",
+        "--seeds",
+        "0-5",
+        "--jobs",
+        2,
+        "--store",
+        store,
+        "--json",
+        *flags(**SHORT),
+    )
+    with started(*command) as process:
+        wait_for(lambda: saves(store))  # In the midst of a save: artifacts are there, the marker is not.
+        workers = descendants(process)
+        process.kill()
+        wait_for(lambda: not any(map(alive, workers)), seconds=20)
+    assert len(workers) >= 2
+    assert "RUNNING" not in pgmech.runs(store=store)["status"].tolist()
+
+    before = saves(store)
+    with started(*command) as process:
+        wait_for(lambda: saves(store) > before)
+        workers = descendants(process)
+        next(worker for worker in workers if "popen_loky" in " ".join(worker.cmdline())).kill()
+        result = result_of(process)
+    assert digests(result) == [expected_digest(seed, **SHORT) for seed in range(6)]
+    assert_tidy(store, 6)
+
+
+def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, monkeypatch):
+    """What a kill at an arbitrary moment can leave behind, exhaustively: each attempt gets one write further."""
+
+    class Crash(BaseException):
+        pass
+
+    event = pgmech.events("small", store=trained_store).events.sort_values("retreat_epoch").iloc[0]
+    options = RETREATING | {"epochs": event["retreat_epoch"] + 1}
+    allowance = 0
+
+    def crashing(write):
+        def wrapped(*arguments, **keywords):
+            nonlocal allowance
+            result = write(*arguments, **keywords)
+            if (allowance := allowance - 1) == 0:
+                raise Crash
+            return result
+
+        return wrapped
+
+    def crashed_unless_finished(claim, status, *failure, close=Claim.close):
+        if status != "KILLED":  # A process that is killed marks nothing.
+            close(claim, status, *failure)
+
+    for owner, name in [(Store, "log"), (Store, "create_run"), (Store, "set_status"), (Artifacts, "write")]:
+        monkeypatch.setattr(owner, name, crashing(getattr(owner, name)))
+    monkeypatch.setattr("pgmech.runner.claim.Claim.close", crashed_unless_finished)
+    monkeypatch.setattr("pgmech.plots.style.render", lambda *_, **__: b"figure")
+    for attempt in itertools.count(1):
+        allowance = attempt
+        with suppress(Crash):
+            result = pgmech.train(event["seed"], store=store, keep="events", **options)
+            break
+    assert attempt > 10
+    assert result.weights_digest == expected_digest(event["seed"], **options)
+    assert_tidy(store, 1)
+
+
+@pytest.mark.parametrize("stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
+    long = {"eval_every": 500, "epochs": None, "keep": "last"}
+    with started("pgmech", "train", "--store", store, *flags(**long, updates=10**7)) as process:
+        wait_for(lambda: count(store, "tags WHERE key = 'pgmech.progress'"))
+        assert count(store, "metrics WHERE key = 'block_acc'") > 1  # The curves are there while it trains.
+        assert pgmech.runs(store=store)["status"].tolist() == ["RUNNING"]
+        process.send_signal(stop)
+        out, err = process.communicate(timeout=30)
+    assert (process.returncode, out) == (code, "")
+    assert "Traceback" not in err
+    [run] = mlflow_runs(store, "replicas")[1]
+    assert run.info.status == "KILLED"
+
+    updates = round(6 * pgmech.show(run.info.run_id, store=store).epochs) + 100
+    resumed = cli("train", "--store", store, "--json", *flags(**long, updates=updates))
+    assert "Resumed" in resumed.err
+    assert resumed.json["weights_digest"] == expected_digest(0, epochs=None, eval_every=500, updates=updates)
+
+
+def test_two_commands_on_an_empty_store(tmp_path):
+    store = tmp_path / "new"
+    shared = ("--store", store, "--json", *flags(**SHORT))
+    with (
+        started("pgmech", "train", "--seed", 0, *shared) as one,
+        started("pgmech", "ensemble", "--seeds", "0-1", "--jobs", 1, *shared) as other,
+    ):
+        single, both = result_of(one), result_of(other)
+    assert single["run_id"] == both["replicas"][0]["run_id"]
+    assert digests(both) == [expected_digest(seed, **SHORT) for seed in range(2)]
+    assert_tidy(store, 2)
+
+
+def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli):
+    before = cli("events", "small", "--store", trained_store, "--json").json
+    moved = shutil.move(trained_store, tmp_path / "mes réplicas 2")
+    run_id = before["events"][0]["run_id"]
+    with (
+        socket.create_server((server.HOST, 0)) as busy,
+        ui_links(moved, "--port", busy.getsockname()[1]) as (process, ui),
+    ):
+        assert not ui["url"].endswith(f":{busy.getsockname()[1]}")
+        with urlopen(f"{ui['url']}/get-artifact?run_uuid={run_id}&path=trajectory.png") as response:
+            assert response.read(4) == b"\x89PNG"
+        servers = descendants(process)
+        process.terminate()
+        wait_for(lambda: not any(map(alive, servers)), seconds=20)
+    assert cli("events", "small", "--store", moved, "--json").json == before
+    assert cli("train", "--store", moved, "--json", *flags(epochs=61)).json[
+        "weights_digest"
+    ] == expected_digest(0, epochs=61)
+    assert not trained_store.exists()
+
+
+def test_a_full_disk_costs_no_saved_replica(store, cli):
+    """A limit on file size stands in for the disk: it fails the database's writes, and needs no privileges."""
+    room = (store / "mlflow.db").stat().st_size + 250_000
+    command = ("ensemble", "--seeds", "0-3", "--jobs", 1, "--store", store, "--json", *flags(**SHORT))
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))}
+    with started("pgmech", *command, **limit) as process:
+        out, err = process.communicate(timeout=120)
+    assert (process.returncode, out) == (1, "")
+    assert err.splitlines()[-1].startswith("Error: Can't use the store")
+    saved = pgmech.runs(store=store).query("status == 'FINISHED'")["run_id"].tolist()
+    assert 0 < len(saved) < 4
+
+    again = cli(*command)
+    assert f"Reused {len(saved)} finished" in again.err
+    assert digests(again.json) == [expected_digest(seed, **SHORT) for seed in range(4)]
+    assert_tidy(store, 4)
+
+
+@contextmanager
+def tracking_server(folder, port):
+    arguments = (
+        "--backend-store-uri",
+        f"sqlite:///{folder}/mlflow.db",
+        "--artifacts-destination",
+        folder / "served",
+    )
+    settings = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (
+        (folder / "server.log").open("a") as log,
+        started(
+            "mlflow",
+            "server",
+            *arguments,
+            "--host",
+            server.HOST,
+            "--port",
+            port,
+            "--workers",
+            1,
+            env=settings,
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+        ) as process,
+    ):
+        wait_for(lambda: server.answers(port) or time.sleep(0.2))
+        yield process
+
+
+def test_a_tracking_server_that_goes_away_for_a_while(store, cli, monkeypatch):
+    with closing(sqlite3.connect(store / "mlflow.db")) as database, database:  # Only its schema is wanted.
+        database.execute("UPDATE experiments SET name = 'old-' || name")
+    port = server.free_port(0)
+    uri = f"http://{server.HOST}:{port}"
+    monkeypatch.setenv("XDG_DATA_HOME", str(store / "client"))
+    assert "No MLflow server answers" in cli("runs", "--store", uri).err
+
+    command = (
+        "pgmech",
+        "ensemble",
+        "--seeds",
+        "0-3",
+        "--name",
+        "e",
+        "--jobs",
+        1,
+        "--store",
+        uri,
+        "--json",
+        *flags(**SHORT),
+    )
+    with tracking_server(store, port) as first, started(*command) as process:
+        wait_for(lambda: count(store, "tags WHERE key = 'pgmech.progress'"))
+        os.killpg(first.pid, signal.SIGKILL)
+        with tracking_server(store, port):
+            result = result_of(process)
+            assert digests(result) == [expected_digest(seed, **SHORT) for seed in range(4)]
+            assert_tidy(uri, 4)
+            assert list(store.glob("served/*/*/artifacts/checkpoints/epoch-0030.safetensors"))
+
+            monkeypatch.setattr(coordinator, "SAVE_ALONE", 0)
+            longer = cli("train", "--store", uri, "--json", *flags(epochs=32, keep="last")).json
+            assert longer["weights_digest"] == expected_digest(0, epochs=32)
+            probed = cli(
+                "probe",
+                "gradient",
+                longer["run_id"],
+                "--epoch",
+                23,
+                "--inputs",
+                "eval",
+                "--store",
+                uri,
+                "--json",
+            )
+            assert probed.json["loss"] == pytest.approx(longer["history"]["loss"][22], rel=1e-5)
+            assert cli("events", "e", "--store", uri, "--json").json["summary"][0]["replicas"] == 4
+            assert cli("ui", "--store", uri, "--json").json["url"] == uri
