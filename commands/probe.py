@@ -23,7 +23,7 @@ device_option = click.option("--device", metavar="cpu|cuda", help="Where the pro
 
 
 def setting_type(default: Any) -> click.ParamType[Any]:
-    return {int: click.INT, float: click.FLOAT}.get(type(default), click.STRING)
+    return click.types.convert_type(str if isinstance(default, tuple) else type(default))
 
 
 def own_options(kind: type[Settings]) -> Decorator:

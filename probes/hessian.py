@@ -13,6 +13,9 @@ from pgmech.probes.result import Result
 from pgmech.probes.spectrum import NOT_CONVERGED, Eigenpair, Solver
 from pgmech.probes.subject import Subject
 
+# Both ends usually stand clear of the bulk and settle within this many products; ARPACK's own choice is 20.
+BASIS = 12
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hessian(Result):
@@ -97,10 +100,10 @@ def _ends(solver: Solver, count: int) -> tuple[list[Eigenpair], list[Eigenpair]]
     if count > 2:
         return solver.solve(count, "LA"), solver.solve(1, "SA")
     # One Krylov space serves both ends. Asked for three, ARPACK takes two from the top.
-    if both := solver.solve(count + 1, "BE"):
+    if both := solver.solve(count + 1, "BE", BASIS):
         return both[:-1], both[-1:]
     # The hard end is the lower one, where a minimum has a cluster of eigenvalues near zero.
-    return solver.solve(count, "LA"), []
+    return solver.solve(count, "LA", BASIS), []
 
 
 def _trace_samples(solver: Solver, model: Network, known: list[Eigenpair], count: int) -> Vector:

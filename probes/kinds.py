@@ -112,8 +112,8 @@ def _tol() -> Any:
     )
 
 
-def _restarts() -> Any:
-    return _option(15, "ARPACK restarts before it gives up.", between=(1, 10_000))
+def _restarts(default: int) -> Any:
+    return _option(default, "ARPACK restarts before it gives up.", between=(1, 10_000))
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class HessianSettings(Settings, kind="hessian"):
     top: int = _option(1, "How many of the largest eigenvalues to find.", between=(1, 100))
     trace: int = _option(0, "Random vectors for the trace, one product each; 0 skips it.", between=(0, 10**5))
     tol: float = _tol()
-    restarts: int = _restarts()
+    restarts: int = _restarts(30)
     precision: str = _option("model", "Precision of the products.", choices=("model", "float64"))
     seed: int = _seed("the start vector and the trace's vectors")
 
@@ -144,7 +144,7 @@ class SharpnessSettings(Settings, kind="sharpness"):
     quick = False
 
     tol: float = _tol()
-    restarts: int = _restarts()
+    restarts: int = _restarts(15)
     seed: int = _seed("the start vector")
 
 

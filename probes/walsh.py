@@ -66,7 +66,7 @@ def _spans(bits: list[int]) -> str:
 
 def walsh_coefficients(values: Values) -> Values:
     """Eq. 40 by the fast transform, from values in the cube's order. Entry k is the subset of k's bits."""
-    coefficients = (values - values.mean()) / len(values)
+    coefficients: Values = (values - values.mean()) / len(values)
     for bit in range(len(values).bit_length() - 1):
         low, high = coefficients.reshape(-1, 2, 2**bit).swapaxes(0, 1)
         low[...], high[...] = low + high, low - high

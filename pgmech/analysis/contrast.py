@@ -127,7 +127,7 @@ def class_contrast(classes: dict[str, Sequence[float | None]], seed: int = 0) ->
     return ClassContrast(
         counts={name: len(members) for name, members in values.items()},
         medians={name: float(np.median(members)) if members else None for name, members in values.items()},
-        difference=float(difference(*pair)) if all(pair) else None,
+        difference=float(difference(pair[0], pair[1])) if all(pair) else None,
         difference_ci=_bootstrap(difference, pair, seed),
     )
 

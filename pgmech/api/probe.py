@@ -184,6 +184,6 @@ def _probe_file(
                 shelf.write(state.update, state.digest, state.digest, result, prober.device)
     epoch = spec.epoch(state.update) if state.moments else None
     reading = Reading(
-        path.name, inputs, state.digest, result, bool(stored), shelf and shelf.run_id, epoch=epoch
+        path.name, inputs, state.digest, result, bool(stored), shelf.run_id if shelf else None, epoch=epoch
     )
     return _single(prober, reading, shelf, state.update, notes, out)

@@ -88,12 +88,12 @@ def single_report(settings: Settings, reading: Reading, notes: Sequence[str]) ->
     when = "" if reading.epoch is None else f" at epoch {reading.epoch:g}"
     when += f" ({reading.moment})" if reading.moment else ""
     title = f"{kind} of {reading.name}{when}, on {counted(result.n_inputs, 'input')} ({reading.inputs})"
-    numbers = {name: value for name, value in vars(result).items() if isinstance(value, int | float)}
-    numbers = result.scalars() | numbers
-    order = [name for name in vars(result) if name in numbers and name != "n_inputs"]
-    tables = {
-        kind: pd.DataFrame({"quantity": order, "value": pd.Series([numbers[n] for n in order], dtype=object)})
+    numbers = {
+        name: value
+        for name, value in vars(result).items()
+        if name in result.SCALARS or (isinstance(value, int | float) and name != "n_inputs")
     }
+    tables = {kind: pd.DataFrame(numbers.items(), columns=["quantity", "value"], dtype=object)}
     for names in result.TABLES:
         columns = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
         if len(columns) > 1:
