@@ -38,7 +38,7 @@ def gap_pools(
     thresholds: Thresholds = PAPER_THRESHOLDS,
     band: float = BAND,
 ) -> dict[str, GapPool]:
-    """From the first crossing on; those of them with low accuracy; and the updates in `span`, ends included."""
+    """From the first crossing on; those of them with low accuracy; and `span`, ends included."""
     chosen = []
     for history in histories:
         accuracy, updates = history["block_acc"], history["update"]

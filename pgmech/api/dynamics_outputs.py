@@ -59,12 +59,14 @@ def check_outputs(cell: Cell, settings: DynamicsSettings) -> None:
 
 
 def output_dynamics(cell: Cell, settings: DynamicsSettings, pool: Pool, progress: Progress) -> OutputDynamics:
-    """Of the cell's first replicas. Runs that can't be replayed are read at the epochs that all have stored."""
+    """Of the cell's first replicas. Where they can't be replayed, at the epochs that all have stored."""
     cell = replace(cell, members=cell.members[: settings.replicas])
     times = _evaluated(cell.members)
     try:
         return _measure(cell, times, settings, pool, progress)
     except ReplayError as error:
+        while len(pool):  # What is still in flight must not be taken for a result of the second pass.
+            pool.take()
         stored = reduce(np.intersect1d, (member.replica.stored_updates() for member in cell.members), times)
         if not len(stored):
             raise

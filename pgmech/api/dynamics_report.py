@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 
 from pgmech.analysis.alignment import OBSERVED
 from pgmech.api.dynamics_cell import CellDynamics
-from pgmech.api.dynamics_outputs import MAX_INPUTS
 from pgmech.api.dynamics_tables import Tables, cell_tables
 from pgmech.api.report import Report
 from pgmech.plots import dynamics as plots
@@ -35,7 +34,12 @@ def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = (
         suffix = values and "-" + re.sub(r"[^\w.=-]", "-", values)
         figures |= {name + suffix: figure for name, figure in cell_figures(result).items()}
         notes += [f"{cell.label}: {note}" for note in _context(result, undefined)]
-        about = {"cell": cell.values, "eval_inputs": cell.spec.eval_inputs, "summary": summary}
+        about = {
+            "cell": cell.values,
+            "eval_inputs": cell.spec.eval_inputs,
+            "summary": summary,
+            "span": _span(result),
+        }
         documents.append({**about, "outputs": _outputs(result), "undefined": undefined, **tables})
 
     def joined(parts: dict[str, list[pd.DataFrame]]) -> Tables:
@@ -83,6 +87,13 @@ def _summary(result: CellDynamics, replicas: pd.DataFrame) -> dict[str, Any]:
             for n in ("min", "median", "max")
         },
     }
+
+
+def _span(result: CellDynamics) -> list[float] | None:
+    """The first and last evaluated epoch within it."""
+    updates = result.over_time.tau
+    inside = updates[(result.span[0] <= updates) & (updates <= result.span[1])]
+    return list(map(result.cell.spec.epoch, inside[[0, -1]])) if len(inside) else None
 
 
 def _outputs(result: CellDynamics) -> dict[str, Any] | None:
@@ -162,6 +173,8 @@ def _undefined(result: CellDynamics) -> dict[str, str]:
         for regime, found in two_time.by_regime.items():
             if not found.cross_pairs:
                 reasons[f"cross_cosine.{window}.{regime}"] = "no two replicas are in the regime at one time"
+            elif not found.pairs[1:].any():
+                reasons[f"decay_lag.{window}.{regime}"] = "no lag from a time in the regime was measured"
             elif found.decay_lag is None:
                 reasons[f"decay_lag.{window}.{regime}"] = "c stays above cross_cosine at every lag measured"
     return reasons
@@ -170,34 +183,35 @@ def _undefined(result: CellDynamics) -> dict[str, str]:
 def _definitions(result: CellDynamics) -> list[str]:
     settings = result.settings
     notes = [
-        "Times are in epochs. n counts the replicas behind a row, and standard errors are over them: one needs "
-        "2 replicas, or 3 for a quantity of pairs.",
+        "Times are in epochs. n counts the replicas behind a row, and standard errors are over them: one "
+        "needs 2 replicas, or 3 for a quantity of pairs.",
         f"gap: the shares of evaluations with |Δ_N| ≤ {settings.band:g} (within) and Δ_N > {settings.band:g} "
         f"(above); low is a block accuracy below {settings.thresholds.fall:g}.",
     ]
     if result.outputs:
         notes.append(
             "c is the cosine between one replica's outputs at t_w and t_w + lag, by its regime at t_w. "
-            "cross_cosine is that between two replicas in the regime, and decay_lag the first lag at which c is "
-            "as low, with a 95% interval."
+            "cross_cosine is that between two replicas in the regime, and decay_lag the first lag at which "
+            "c is as low, with a 95% interval."
         )
     return notes
 
 
 def _context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
     spec, outputs = result.cell.spec, result.outputs
-    first, last = map(spec.epoch, result.span)
-    notes = [f"evaluated on the inputs {spec.eval_inputs}. The gap's span is epochs {first:g} to {last:g}."]
+    notes = [f"evaluated on the inputs {spec.eval_inputs}."]
+    if span := _span(result):
+        notes[0] += f" The gap's span is epochs {span[0]:.10g} to {span[1]:.10g}."
     if spec.eval_every == "log":
         notes.append(
-            "evaluations are log-spaced. Each counts once in a share, and which replicas stand behind a τ or a "
-            "lag changes from row to row."
+            "evaluations are log-spaced. Each counts once in a share, and which replicas stand behind a τ "
+            "or a lag changes from row to row."
         )
     if outputs:
         windows = result.settings.positions(spec.length).items()
         notes.append(
-            f"the outputs are those of seeds {spans(outputs.seeds)} at {counted(len(outputs.times), 'time')}, on "
-            f"{counted(outputs.n_inputs, 'input')}{' (the limit)' if outputs.n_inputs == MAX_INPUTS else ''}; "
+            f"the outputs are those of seeds {spans(outputs.seeds)} "
+            f"at {counted(len(outputs.times), 'time')}, on {counted(outputs.n_inputs, 'input')}; "
             + ", ".join(f"{name} is positions {w.start} to {w.stop - 1}" for name, w in windows)
             + "."
         )

@@ -20,7 +20,7 @@ Runs = Mapping[int, History]  # By seed.
 _MOST_DRAWN = 100  # More faint curves than this are a solid block.
 _LINES = {
     "block_acc": (style.BLACK, "block"),
-    "acc_product": (style.PURPLE, r"$\prod_j A_j$"),
+    "acc_product": (style.PURPLE, r"$\Pi_j\,A_j$"),
     "bit_acc": (style.SKY, "bit"),
     "certainty_0.5": (style.GREEN, "certainty, ζ = 0.5"),
     **{name: (style.OBSERVABLE_COLOURS[name], style.SYMBOLS[name]) for name in ("m", "q_self", "delta_n")},

@@ -29,7 +29,7 @@ def overlaps_figure(
 
 def two_time_figure(by_window: Mapping[str, TwoTime], scale: TimeScale, title: str = "") -> Figure:
     """C(t_w, t_w + t) by waiting time and by regime. Dashed lines are the cosine between two replicas."""
-    figure, axes = style.panels(len(by_window), 2, size=(5.6, 3.9), title=title, sharey=True)
+    figure, axes = style.panels(len(by_window), 2, size=(5.6, 3.9), title=title, sharey="row")
     dashed = {"lw": 1, "ls": "--"}
     for left, right, (window, result) in zip(axes[::2], axes[1::2], by_window.items(), strict=True):
         colours = colormaps[style.SEQUENTIAL](np.linspace(0.85, 0, len(result.waiting)))
@@ -57,5 +57,5 @@ def two_time_figure(by_window: Mapping[str, TwoTime], scale: TimeScale, title: s
             axis.set_xlabel("lag t, in epochs")
             axis.set_xlim(left=0)
             legend_below(axis)
-    axes[0].set_ylim(min(0, axes[0].get_ylim()[0]), 1.03)
+        left.set_ylim(min(0, left.get_ylim()[0]), 1.03)
     return figure
