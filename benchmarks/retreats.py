@@ -19,7 +19,7 @@ from pgmech.store.client import open_store
 from pgmech.training.history import retreats
 
 # The design. Seeds and retreats are chosen by their accuracy curves alone.
-SEEDS, HORIZON, RESHUFFLES = 20, 5, 8
+SEEDS, HORIZON, RESHUFFLES = 20, 5, 4
 
 
 def first_of_each(members, candidates):
