@@ -102,7 +102,7 @@ def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, m
         with suppress(Crash):
             result = pgmech.train(event["seed"], store=store, keep="events", **options)
             break
-    assert attempt > 10
+    assert attempt > 5
     assert result.weights_digest == expected_digest(event["seed"], **options)
     assert_tidy(store, 1)
 

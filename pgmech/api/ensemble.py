@@ -78,7 +78,7 @@ def ensemble(
             if outcome.error
         ]
     )
-    cells = select_cells(opened, name)
+    cells = select_cells(opened, name, columns=("block_acc", "heldout_block_acc"))
     classes, replicas = class_table(cells), _replica_table(cells)
     report = publish(_report(name, cells, classes, replicas, failures), opened, "classes", name, {}, out)
     return EnsembleResult(name, classes, replicas, failures, report)

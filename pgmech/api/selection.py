@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
 from pgmech.analysis.events import PAPER_THRESHOLDS, Thresholds
@@ -102,10 +103,12 @@ def select_cells(
     by: Sequence[str] = (),
     epoch: Epochs | None = None,
     thresholds: Thresholds = PAPER_THRESHOLDS,
+    columns: Sequence[str] = (),
 ) -> list[Cell]:
     """The cells that match `where`, ordered by the options in `by`, with their complete replicas.
 
-    They are observed at the ensemble's own epoch, or at an earlier `epoch`.
+    They are observed at the ensemble's own epoch, or at an earlier `epoch`. Naming the `columns` of
+    history that are needed saves memory.
     """
     entries = _matching(require_roster(store, ensemble).entries, where or {}, by)
     grouped: dict[tuple[Any, ...], list[tuple[Entry, Replica | None]]] = defaultdict(list)
@@ -118,7 +121,10 @@ def select_cells(
         for entry, replica in pairs:
             try:
                 member = _member(entry, replica)
-                members.append(member if epoch is None else observed_at(member, epoch, thresholds))
+                member = member if epoch is None else observed_at(member, epoch, thresholds)
+                if columns:
+                    member = replace(member, history=repack_fields(member.history[["update", *columns]]))
+                members.append(member)
             except (_LeftOutError, StoreError) as reason:
                 left_out[entry.seed] = str(reason).rstrip(".")
             except MissingEpochError:
