@@ -135,13 +135,22 @@ def _update_table(spec: Spec, trace: Trace) -> pd.DataFrame:
     )
 
 
+def _by_maker(replica: Replica, updates: set[int]) -> Iterator[tuple[Replica, set[int]]]:
+    """Up to its branch point a branch's states are its parent's, and so are their stored results."""
+    parent = replica.parent()
+    inherited = {update for update in updates if parent and update <= replica.spec.branch_at}
+    yield replica, updates - inherited
+    if parent:
+        yield from _by_maker(parent, inherited)
+
+
 def _sharpness(prober: Prober, replica: Replica, updates: set[int]) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "update": update,
             **{name: getattr(found.result, name) for name in ("sharpness", "threshold", "converged")},
         }
-        for (_, update), found in prober.measure([(replica, updates)]).items()
+        for (_, update), found in prober.measure(_by_maker(replica, updates)).items()
     ).astype({"sharpness": float, "threshold": float})
 
 
