@@ -8,7 +8,8 @@ import pandas as pd
 
 from pgmech.analysis.branches import matched_stable_time
 from pgmech.analysis.events import PAPER_THRESHOLDS, Thresholds
-from pgmech.api.branch_report import Arm, Branch, branch_report, can_retreat
+from pgmech.api.branch_arms import Arm, Branch, can_retreat
+from pgmech.api.branch_report import branch_report
 from pgmech.api.epochs import Epochs, resolve_epoch
 from pgmech.api.report import PathLike, Report, check_folder, publish
 from pgmech.api.selection import Member, observed_at, run_member

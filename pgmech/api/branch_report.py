@@ -1,100 +1,20 @@
-"""From finished branches to their retreat rates, and what a reader must know about them."""
+"""The branches' retreat rates as a report, with what a reader must know about them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from pgmech.analysis.branches import difference_interval
-from pgmech.analysis.events import Thresholds, first_reach
-from pgmech.analysis.intervals import wilson
+from pgmech.analysis.events import Thresholds
+from pgmech.api.branch_arms import Arm, branch_row, can_retreat, rate_row
 from pgmech.api.report import Report
 from pgmech.api.selection import Member
 from pgmech.plots.branches import Fan, branches_figure
-from pgmech.spec import BRANCH_SETTINGS, Spec, flag
+from pgmech.spec import BRANCH_SETTINGS, flag
 from pgmech.training.engines import engine_version
-from pgmech.training.history import History, retreats
 
 _MOST_PRINTED = 4  # More branches than this are left to --json and --out.
-
-
-@dataclass(frozen=True)
-class Branch:
-    spec: Spec
-    name: str
-    run_id: str | None
-    history: History | None  # To the end of the horizon; None if it failed.
-    error: str | None
-
-
-@dataclass(frozen=True)
-class Arm:
-    """The branches from one epoch."""
-
-    name: str
-    origin: Any  # The parent's row of history there.
-    end: int  # The update at which the horizon ends.
-    branches: Sequence[Branch]
-
-    @property
-    def start(self) -> int:
-        return int(self.origin["update"])
-
-
-def can_retreat(history: History, update: int, thresholds: Thresholds) -> bool:
-    """Whether the run has reached the rule by then, and is not in retreat."""
-    past = history[history["update"] <= update]
-    reached = first_reach(past["block_acc"], thresholds) is not None
-    return reached and all(event.recovery is not None for event in retreats(past, thresholds))
-
-
-def _first_retreat(history: History, arm: Arm, thresholds: Thresholds) -> int | None:
-    onsets = (int(history["update"][event.retreat]) for event in retreats(history, thresholds))
-    return next((update for update in onsets if arm.start < update <= arm.end), None)
-
-
-def _equals_parent(history: History, parent: History, start: int) -> bool | None:
-    """At every evaluation after the branch point that both have; None if there is none."""
-    theirs = dict(zip(parent["update"].tolist(), parent["digest"].tolist(), strict=True))
-    same = [row["digest"] == theirs[row["update"]] for row in history if start < row["update"] in theirs]
-    return all(same) if same else None
-
-
-def _branch_row(branch: Branch, arm: Arm, parent: Member, thresholds: Thresholds) -> dict[str, Any]:
-    row: dict[str, Any] = {"arm": arm.name, "name": branch.name, "run_id": branch.run_id}
-    row |= dict.fromkeys(("retreats", "retreat_epoch", "lowest_block_acc", "last_block_acc", "equals_parent"))
-    row |= {"weights_digest": None, "order_seed": branch.spec.order_seed, "error": branch.error}
-    if (history := branch.history) is None:
-        return row
-    onset = _first_retreat(history, arm, thresholds)
-    return row | {
-        "retreats": onset is not None,
-        "retreat_epoch": onset and branch.spec.epoch(onset),
-        "lowest_block_acc": float(history["block_acc"][history["update"] > arm.start].min()),
-        "last_block_acc": float(history["block_acc"][-1]),
-        "equals_parent": _equals_parent(history, parent.history, arm.start),
-        "weights_digest": history["digest"][-1].decode(),
-    }
-
-
-def _rate_row(
-    arm: Arm, rows: Sequence[dict[str, Any]], parent: Member, thresholds: Thresholds, reshuffled: bool
-) -> dict[str, Any]:
-    count, failed = sum(bool(row["retreats"]) for row in rows), sum(bool(row["error"]) for row in rows)
-    fell = _first_retreat(parent.history, arm, thresholds) is not None
-    return {
-        "arm": arm.name,
-        "epoch": parent.replica.spec.epoch(arm.start),
-        "block_acc": float(arm.origin["block_acc"]),
-        "parent_retreats": fell if fell or parent.update >= arm.end else None,
-        "branches": len(rows),
-        "failed": failed,
-        "retreats": count,
-        # Leaving the failed ones out would flatter a setting that makes training diverge.
-        "rate": None if failed else count / len(rows),
-        "rate_ci": wilson(count, len(rows)) if reshuffled and not failed else None,
-    }
 
 
 def _cautions(parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool) -> Iterator[str]:
@@ -120,13 +40,19 @@ def _cautions(parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshu
         yield "The arms are not evaluated equally often, so one can miss a short retreat more easily."
 
 
+def _fan(arm: Arm, rows: Sequence[dict[str, Any]], rate: dict[str, Any]) -> Fan:
+    pairs = zip(arm.branches, rows, strict=True)
+    curves = [(branch.history, row["retreats"]) for branch, row in pairs if branch.history is not None]
+    return Fan(arm.name, arm.origin, arm.end, curves, rate["rate_ci"])
+
+
 def branch_report(
     parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool, no_control: str | None
 ) -> Report:
     """`arms` are the chosen one and the control, or else `no_control` says why there is none."""
     replica, spec, own = parent.replica, parent.replica.spec, arms[0].branches[0].spec
-    rows = [[_branch_row(branch, arm, parent, thresholds) for branch in arm.branches] for arm in arms]
-    rates = [_rate_row(*pair, parent, thresholds, reshuffled) for pair in zip(arms, rows, strict=True)]
+    rows = [[branch_row(branch, arm, parent, thresholds) for branch in arm.branches] for arm in arms]
+    rates = [rate_row(*pair, parent, thresholds, reshuffled) for pair in zip(arms, rows, strict=True)]
     chosen, control = rates[0], None if no_control else rates[1]
     changed = [n for n in own.differences(spec) if n in BRANCH_SETTINGS and own.uses(n)]
     changes = {name: getattr(own, name) for name in changed if not (reshuffled and name == "order_seed")}
@@ -192,19 +118,6 @@ def branch_report(
     tables = {"rates": pd.DataFrame(rates)}
     if len(branches) <= _MOST_PRINTED:
         tables["outcomes"] = branches.drop(columns=["run_id", "weights_digest", "order_seed", "error"])
-    fans = [
-        Fan(
-            arm.name,
-            arm.origin,
-            arm.end,
-            [
-                (b.history, row["retreats"])
-                for b, row in zip(arm.branches, part, strict=True)
-                if b.history is not None
-            ],
-            rate["rate_ci"],
-        )
-        for arm, part, rate in zip(arms, rows, rates, strict=True)
-    ]
+    fans = list(map(_fan, arms, rows, rates))
     figure = branches_figure(spec, parent.history, fans, thresholds, title)
     return Report(title, values, tables, {"branches": branches}, {"branches": figure}, notes)
