@@ -70,7 +70,7 @@ def test_killing_the_command_or_a_worker_loses_nothing(store):
 
 
 def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, monkeypatch):
-    """What a kill at an arbitrary moment can leave behind, exhaustively: each attempt gets one write further."""
+    """What a kill at any moment can leave behind: each attempt gets one write further."""
 
     class Crash(BaseException):
         pass
@@ -162,7 +162,7 @@ def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli)
 
 
 def test_a_full_disk_costs_no_saved_replica(store, cli):
-    """A limit on file size stands in for the disk: it fails the database's writes, and needs no privileges."""
+    """A limit on file size stands in for the disk, since it needs no privileges."""
     room = (store / "mlflow.db").stat().st_size + 250_000
     command = ("ensemble", "--seeds", "0-3", "--jobs", 1, "--store", store, "--json", *flags(**SHORT))
     limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))}

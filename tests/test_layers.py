@@ -61,7 +61,8 @@ def test_help_imports_nothing_heavy():
     script = """
 import sys
 from pgmech.commands.main import COMMANDS, run
-assert all(run([*command, "--help"]) == 0 for command in [[], ["probe", "hessian"], *([name] for name in COMMANDS)])
+for command in [[], ["probe", "hessian"], *([name] for name in COMMANDS)]:
+    assert run([*command, "--help"]) == 0
 sys.exit(str({"torch", "numpy", "mlflow", "pandas", "matplotlib", "rich"} & sys.modules.keys() or "light"))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "light\n"

@@ -16,13 +16,14 @@ def test_the_links_open_on_replicas_events_and_curves(trained_store):
     events = pgmech.events("small", sort="depth", descending=True, store=trained_store).events
     expect.set_options(timeout=60_000)
     with ui_links(trained_store, "--port", 0) as (_, ui), chromium_page() as page:
+        page.add_init_script("localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] = 'true'")
 
         def visit(title):
             page.goto("about:blank")
             page.goto(ui["links"][title])
 
         def column(key):
-            return page.locator(f'.ag-cell[col-id$="{key}"]')
+            return page.locator(f'.ag-cell[col-id$="{key}`"]')
 
         visit("table of replicas")
         expect(page.get_by_text("8 matching runs")).to_be_visible()
@@ -33,9 +34,9 @@ def test_the_links_open_on_replicas_events_and_curves(trained_store):
 
         visit("table of retreats")
         expect(column("depth")).to_have_count(len(events))
-        shown = page.locator('.ag-row:has(.ag-cell[col-id$="depth"])').all()
+        shown = page.locator('.ag-row:has(.ag-cell[col-id$="depth`"])').all()
         depths = {
-            int(row.get_attribute("row-index")): float(row.locator('[col-id$="depth"]').inner_text())
+            int(row.get_attribute("row-index")): float(row.locator('[col-id$="depth`"]').inner_text())
             for row in shown
         }
         assert [depths[i] for i in range(len(events))] == pytest.approx(events["depth"].tolist(), abs=1e-3)
