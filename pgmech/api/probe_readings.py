@@ -80,7 +80,10 @@ def _remarks(results: Sequence[Result]) -> list[str]:
         for name, reason in result.undefined.items():
             reasons.setdefault(reason, {})[name] = None
     notes = dict.fromkeys(note for result in results for note in result.notes)
-    return [*(f"Undefined {', '.join(names)}: {reason}." for reason, names in reasons.items()), *notes]
+    return [
+        *(f"Where {' or '.join(names)} has no value: {reason}." for reason, names in reasons.items()),
+        *notes,
+    ]
 
 
 def single_report(settings: Settings, reading: Reading, notes: Sequence[str]) -> Report:
