@@ -14,6 +14,7 @@ from pgmech.api.dynamics_cell import cell_dynamics
 from pgmech.api.dynamics_report import cell_figures
 from pgmech.api.dynamics_settings import DynamicsSettings
 from pgmech.api.dynamics_tables import cell_tables
+from pgmech.api.dynamics_worker import replay_stretch
 from pgmech.api.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.plots.style import render
@@ -139,6 +140,14 @@ def test_gpu_runs_are_read_at_their_stored_epochs(cli, store, no_figures, monkey
     assert "GPU" in result.err and "all have stored, 0, 2, 4, 6, 8" in " ".join(result.json["notes"])
     assert cell["overlaps"] == [row for row in replayed["overlaps"] if row["epoch"] % 2 == 0]
     assert cell["over_time"] == replayed["over_time"]
+
+
+def test_gpu_checkpoints_are_read_without_a_gpu(trained_store):
+    replica = select_cell(open_store(trained_store), "small").members[0].replica
+    order = replace(replica.replay([360]), spec=replace(replica.spec, engine="torch", device="cuda"))
+    stretch = replay_stretch(order, np.arange(16), np.array([True]))
+    np.testing.assert_allclose(stretch.spins[0], -np.tanh(replica.endpoint_logits(360) / 2), atol=1e-4)
+    assert stretch.memorizing[0] == (replica.endpoint(360)["train_bit_acc"][0] == 1)
 
 
 class BusyPool(Pool):

@@ -18,7 +18,7 @@ def gap_peaks(history: NDArray[Any], band: float = BAND) -> NDArray[np.intp]:
     """The rows at which Δ_N is at least `band` and both its neighbours. The untrained state takes no part."""
     rows = np.flatnonzero(history["update"] > 0)
     gap = history["delta_n"][rows]
-    return rows[1:-1][gap[1:-1] >= np.maximum(np.maximum(gap[:-2], gap[2:]), band)]
+    return np.asarray(rows[1:-1][gap[1:-1] >= np.maximum(np.maximum(gap[:-2], gap[2:]), band)])
 
 
 @dataclass(frozen=True)

@@ -110,9 +110,8 @@ class TwoTimeOverlaps:
             for time in new:
                 self._add_pairs(int(time))
         for held in self._held:
-            for time in [time for time in held if time < self._done - self._depth]:
-                if time not in self._waiting:
-                    del held[time]
+            for stale in [old for old in held if old < self._done - self._depth and old not in self._waiting]:
+                del held[stale]
 
     def _add_own(self, replica: int, new: NDArray[np.intp]) -> None:
         held, states = self._held[replica], self._regimes[replica]

@@ -1,4 +1,4 @@
-"""What `dynamics` prints, draws and logs, with the reason for each part that is undefined."""
+"""What `dynamics` prints, draws and logs."""
 
 import re
 from collections import defaultdict
@@ -11,18 +11,22 @@ from matplotlib.figure import Figure
 
 from pgmech.analysis.alignment import OBSERVED
 from pgmech.api.dynamics_cell import CellDynamics
+from pgmech.api.dynamics_notes import context, definitions, evaluated_span, undefined_parts
 from pgmech.api.dynamics_tables import Tables, cell_tables
 from pgmech.api.report import Report
 from pgmech.plots import dynamics as plots
 from pgmech.plots.two_time import overlaps_figure, two_time_figure
-from pgmech.text import counted, spans
+from pgmech.text import counted
 
 
 def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = ()) -> Report:
-    printed, data, figures, documents = defaultdict(list), defaultdict(list), {}, []
-    notes = _definitions(results[0])
+    printed: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    data: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    figures: dict[str, Figure] = {}
+    documents: list[dict[str, Any]] = []
+    notes = definitions(results[0])
     for result in results:
-        cell, tables, undefined = result.cell, cell_tables(result), _undefined(result)
+        cell, tables, undefined = result.cell, cell_tables(result), undefined_parts(result)
         summary = _summary(result, tables["replicas"])
         shown = {"summary": pd.DataFrame([summary]), **_excerpts(result, tables)}
         values = " ".join(f"{name}={value}" for name, value in cell.values.items())
@@ -33,12 +37,12 @@ def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = (
             (printed if name in shown else data)[name].append(labelled)
         suffix = values and "-" + re.sub(r"[^\w.=-]", "-", values)
         figures |= {name + suffix: figure for name, figure in cell_figures(result).items()}
-        notes += [f"{cell.label}: {note}" for note in _context(result, undefined)]
+        notes += [f"{cell.label}: {note}" for note in context(result, undefined)]
         about = {
             "cell": cell.values,
             "eval_inputs": cell.spec.eval_inputs,
             "summary": summary,
-            "span": _span(result),
+            "span": evaluated_span(result),
         }
         documents.append({**about, "outputs": _outputs(result), "undefined": undefined, **tables})
 
@@ -89,13 +93,6 @@ def _summary(result: CellDynamics, replicas: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _span(result: CellDynamics) -> list[float] | None:
-    """The first and last evaluated epoch within it."""
-    updates = result.over_time.tau
-    inside = updates[(result.span[0] <= updates) & (updates <= result.span[1])]
-    return list(map(result.cell.spec.epoch, inside[[0, -1]])) if len(inside) else None
-
-
 def _outputs(result: CellDynamics) -> dict[str, Any] | None:
     if not (outputs := result.outputs):
         return None
@@ -140,87 +137,3 @@ def _excerpts(result: CellDynamics, tables: Tables) -> Tables:
         ]
         shown["persistence"] = table.merge(tables["decay"].drop(columns="cross_pairs"))
     return shown
-
-
-def _undefined(result: CellDynamics) -> dict[str, str]:
-    """The reason, by the table or column that is missing."""
-    reach, fall = result.settings.thresholds.reach, result.settings.thresholds.fall
-    reasons, outputs = {}, result.outputs
-    never, no_fall = (
-        f"no replica reaches {reach:g}",
-        f"no replica falls below {fall:g} after reaching {reach:g}",
-    )
-    if not result.crossing:
-        reasons |= dict.fromkeys(("crossing", "gap.after_crossing"), never)
-    if not result.retreat:
-        names = ("frontiers", "profiles", "replica_frontiers", "gap.after_crossing_low")
-        reasons |= dict.fromkeys(names, no_fall if result.crossing else never)
-    if not result.gap["span"].observations:
-        reasons["gap.span"] = "no evaluation lies in --span"
-    if not result.over_time.values("heldout_block_acc").count():
-        reasons["heldout_block_acc"] = "every evaluation input is in the training set"
-    if not outputs:
-        names = ("overlaps", "two_time", "two_time_by_regime", "decay")
-        return reasons | dict.fromkeys(names, "--replicas is 0")
-    if not outputs.shared:
-        own = "the replicas have training sets of their own"
-        return reasons | dict.fromkeys(("overlaps", "cross_cosine", "decay_lag"), own)
-    if len(outputs.seeds) < 2:
-        return reasons | dict.fromkeys(
-            ("q_cross", "chi_sg", "cross_cosine", "decay_lag"), "there is one replica"
-        )
-    for window, two_time in outputs.two_time.items():
-        for regime, found in two_time.by_regime.items():
-            if not found.cross_pairs:
-                reasons[f"cross_cosine.{window}.{regime}"] = "no two replicas are in the regime at one time"
-            elif not found.pairs[1:].any():
-                reasons[f"decay_lag.{window}.{regime}"] = "no lag from a time in the regime was measured"
-            elif found.decay_lag is None:
-                reasons[f"decay_lag.{window}.{regime}"] = "c stays above cross_cosine at every lag measured"
-    return reasons
-
-
-def _definitions(result: CellDynamics) -> list[str]:
-    settings = result.settings
-    notes = [
-        "Times are in epochs. n counts the replicas behind a row, and standard errors are over them: one "
-        "needs 2 replicas, or 3 for a quantity of pairs.",
-        f"gap: the shares of evaluations with |Δ_N| ≤ {settings.band:g} (within) and Δ_N > {settings.band:g} "
-        f"(above); low is a block accuracy below {settings.thresholds.fall:g}.",
-    ]
-    if result.outputs:
-        notes.append(
-            "c is the cosine between one replica's outputs at t_w and t_w + lag, by its regime at t_w. "
-            "cross_cosine is that between two replicas in the regime, and decay_lag the first lag at which "
-            "c is as low, with a 95% interval."
-        )
-    return notes
-
-
-def _context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
-    spec, outputs = result.cell.spec, result.outputs
-    notes = [f"evaluated on the inputs {spec.eval_inputs}."]
-    if span := _span(result):
-        notes[0] += f" The gap's span is epochs {span[0]:.10g} to {span[1]:.10g}."
-    if spec.eval_every == "log":
-        notes.append(
-            "evaluations are log-spaced. Each counts once in a share, and which replicas stand behind a τ "
-            "or a lag changes from row to row."
-        )
-    if outputs:
-        windows = result.settings.positions(spec.length).items()
-        notes.append(
-            f"the outputs are those of seeds {spans(outputs.seeds)} "
-            f"at {counted(len(outputs.times), 'time')}, on {counted(outputs.n_inputs, 'input')}; "
-            + ", ".join(f"{name} is positions {w.start} to {w.stop - 1}" for name, w in windows)
-            + "."
-        )
-        if outputs.not_replayed:
-            notes.append(
-                f"{outputs.not_replayed}, so outputs exist only at the epochs that all have stored, "
-                f"{spans(map(spec.epoch, outputs.times))}. Train with --keep all to have every one."
-            )
-    names = defaultdict(list)
-    for name, reason in undefined.items():
-        names[reason].append(name)
-    return notes + [f"undefined, since {reason}: {', '.join(some)}." for reason, some in names.items()]

@@ -1,6 +1,6 @@
 """What a worker does for `dynamics`. Kept apart, so that workers need not import MLflow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ class Stretch:
 
 def replay_stretch(order: Replay, inputs: NDArray[np.intp], candidates: NDArray[np.bool_]) -> Stretch:
     """The spins on these rows of the evaluation set. A candidate memorizes if it interpolates."""
-    trainer, seen = trainer_for([order.spec]), training_set(order.spec)
+    # The checkpoints of a GPU run must open on a machine that has none.
+    trainer, seen = trainer_for([replace(order.spec, device="cpu")]), training_set(order.spec)
     spins = np.empty((len(order.updates), len(inputs), order.spec.length), np.float32)
     memorizing = candidates.copy()
     for time, state in enumerate(order.states()):
