@@ -20,7 +20,7 @@ def format_cell(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if 1000 <= abs(value) < 1e9 and value % 1 == 0 else f"{value:.4g}"
+        return f"{value:.0f}" if 1000 <= abs(float(value)) < 1e9 and value % 1 == 0 else f"{value:.4g}"
     return "".join(character if character.isprintable() else " " for character in str(value))
 
 

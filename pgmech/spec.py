@@ -219,7 +219,8 @@ BRANCH_SETTINGS = (
 def parse_option(name: str, value: Any) -> tuple[str, Any]:
     """An option of `train` and its value, as `--vary` and `--where` spell them, in canonical form."""
     name = name.strip().lstrip("-").replace("-", "_")
-    kinds = {key: type(f.default) for key, f in SETTINGS.items() if key not in DERIVED} | _OTHER_OPTIONS
+    kinds: dict[str, Any] = {key: type(f.default) for key, f in SETTINGS.items() if key not in DERIVED}
+    kinds |= _OTHER_OPTIONS
     if name not in kinds:
         hint = "Use --seeds." if name == "seed" else "`pgmech train --help` lists the options."
         raise UsageError(f"{name!r} is not an option that can be varied. {hint}")

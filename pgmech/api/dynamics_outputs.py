@@ -65,8 +65,6 @@ def output_dynamics(cell: Cell, settings: DynamicsSettings, pool: Pool, progress
     try:
         return _measure(cell, times, settings, pool, progress)
     except ReplayError as error:
-        while len(pool):  # What is still in flight must not be taken for a result of the second pass.
-            pool.take()
         stored = reduce(np.intersect1d, (member.replica.stored_updates() for member in cell.members), times)
         if not len(stored):
             raise

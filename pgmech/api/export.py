@@ -69,7 +69,7 @@ def export(
         write_weights(path, replica.spec, state)
         values |= {"run_id": replica.run_id, "weights_digest": state.digest}
     if len({member.update for member in members}) > 1:
-        values["epoch"] = epoch  # type: ignore[assignment]
+        values["epoch"] = epoch
     return Report(f"Wrote {what} at epoch {values['epoch']} to {path}", values, notes=notes)
 
 

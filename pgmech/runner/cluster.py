@@ -52,14 +52,15 @@ class ClusterPool(Pool):
                 '--scheduler needs Dask: run `pip install ".[cluster]"` in the clone.'
             ) from error
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        connect: Any = distributed.Client
         try:
-            self._client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+            self._client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise ClusterError(
                 f"No Dask scheduler answers at {address} ({first_line(error)}). Check --scheduler."
             ) from error
         self._address, self._guarded = address, _guard()
-        self._lost = (distributed.comm.CommClosedError, distributed.client.ClosedClientError)
+        self._lost = (distributed.comm.core.CommClosedError, distributed.client.ClosedClientError)
         self._executor = self._client.get_executor(pure=False)
         self._threads, self._counted_at = 0, -float(_RECOUNT_SECONDS)
         for complaint, _ in self._client.run(self._guarded).values():

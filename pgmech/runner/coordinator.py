@@ -171,13 +171,11 @@ class _Coordinator:
                 self._finish(index, error)
 
     def _finish(self, index: int, error: Exception | None = None) -> None:
-        claim = self.claims.get(index)
-        if claim:
+        self.outcomes[index] = Outcome(None, None, error)
+        if claim := self.claims.get(index):
             claim.close("FAILED" if error else "FINISHED", first_line(error) if error else None)
+            self.outcomes[index] = Outcome(claim.replica.run_id, claim.started_at, error)
             del self.claims[index]
-        self.outcomes[index] = Outcome(
-            claim.replica.run_id if claim else None, claim and claim.started_at, error
-        )
         self.locks.pop(index).release()
         self.reached.pop(index, None)
         self.finished += self.requests[index].budget

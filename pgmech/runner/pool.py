@@ -70,6 +70,7 @@ class Pool:
 
     def map(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, T]]:
         """Each call's index and result, as they finish. `calls` is read only as fast as it is worked off."""
+        self._tasks.clear()  # What an earlier map left in flight when it failed is no result of this one.
         pending = enumerate(calls)
         while True:
             while len(self) < self.capacity and (call := next(pending, None)):

@@ -80,8 +80,9 @@ def run_stretch(
             lane.arrive(lane.state, record)
         while (update := lanes[0].state.update) < until:
             stop = min(until, keep.next_stop(jobs[0].policy, spec, update))
-            for lane, *reached in zip(lanes, *trainer.advance([x.state for x in lanes], stop), strict=True):
-                lane.arrive(*reached)
+            states, records = trainer.advance([lane.state for lane in lanes], stop)
+            for lane, state, record in zip(lanes, states, records, strict=True):
+                lane.arrive(state, record)
             if watch:
                 watch(lanes[0].history[lanes[0].history["update"] <= stop][-1:])
             shipped = 4 * len(lanes[0].checkpoints) * lanes[0].state.weights.nbytes

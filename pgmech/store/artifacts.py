@@ -44,7 +44,7 @@ class Artifacts:
                 folder, _, name = path.rpartition("/")
                 with tempfile.TemporaryDirectory() as drafts:
                     (Path(drafts) / name).write_bytes(content)
-                    self._remote.log_artifact(str(Path(drafts) / name), folder or None)
+                    self._remote.log_artifact(str(Path(drafts) / name), folder or None)  # type: ignore[no-untyped-call]
 
     def names(self, folder: str = "") -> list[str]:
         """The names in a folder; none if it is absent."""

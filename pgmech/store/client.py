@@ -24,7 +24,8 @@ from pgmech.store.location import Location, locate
 from pgmech.text import first_line
 
 log = logging.getLogger("pgmech")
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # A metric's key, value and step, and when it was measured. MLflow ignores an exact repeat of all four.
 Point = tuple[str, float, int, int]
@@ -161,9 +162,9 @@ class Store:
         self.call(
             self.client.log_batch,
             run_id,
-            [Metric(key, float(v), int(ms), int(step)) for key, v, step, ms in metrics if math.isfinite(v)],  # type: ignore[no-untyped-call]
-            [Param(key, str(value)) for key, value in (params or {}).items()],  # type: ignore[no-untyped-call]
-            [RunTag(key, value) for key, value in (tags or {}).items()],  # type: ignore[no-untyped-call]
+            [Metric(key, float(v), int(ms), int(step)) for key, v, step, ms in metrics if math.isfinite(v)],
+            [Param(key, str(value)) for key, value in (params or {}).items()],
+            [RunTag(key, value) for key, value in (tags or {}).items()],
             synchronous=True,
         )
 

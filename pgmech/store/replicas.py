@@ -61,6 +61,7 @@ class Replica:
         self.key = self.tags[KEY_TAG]
         self.seed = int(self.tags["pgmech.seed"])
         self.generation = int(self.tags["pgmech.generation"])  # Raised by each --new.
+        self._logged: tuple[int, dict[int, str]] | None = None  # The digests, as read at some `done`.
         progress = json.loads(self.tags.get(PROGRESS_TAG, "{}"))
         self.done: int = progress.get("done", -1)
         self.endpoints: dict[int, str] = {
@@ -137,9 +138,11 @@ class Replica:
         return self._checkpoint(RESUME) if RESUME in self.artifacts.names() else None
 
     def _digests(self) -> dict[int, str]:
-        rows = self.evaluations()
-        logged = zip(rows["update"].tolist(), rows["digest"].astype(str).tolist(), strict=True)
-        return dict(logged) | self.endpoints
+        if self._logged is None or self._logged[0] != self.done:
+            rows = self.evaluations()
+            digests = zip(rows["update"].tolist(), rows["digest"].astype(str).tolist(), strict=True)
+            self._logged = self.done, dict(digests)
+        return self._logged[1] | self.endpoints
 
     def witness(self) -> Witness:
         return Witness(self._digests(), self.name, spans(map(self.spec.epoch, self.stored_updates())))
