@@ -28,6 +28,8 @@ COMMANDS = (
     "contrast",
     "zoom",
     "branch",
+    "crossover",
+    "reproduce",
     "export",
     "ui",
     "bench",

@@ -1,0 +1,103 @@
+"""The commands' analyses as a study sees them: on its ensembles at one scale."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from pgmech.analysis.crossover import Curve, ScanRun
+from pgmech.analysis.events import PAPER_THRESHOLDS
+from pgmech.analysis.geometry.analysis import Geometry
+from pgmech.analysis.geometry.replicas import Replicas
+from pgmech.api.contrast import contrast
+from pgmech.api.crossover import crossover, require_no_failure, scan_run
+from pgmech.api.dynamics import dynamics
+from pgmech.api.ensemble import class_table, ensemble
+from pgmech.api.geometry_ensembles import cell_sources
+from pgmech.api.geometry_report import comparison_report, set_report
+from pgmech.api.geometry_sources import Request
+from pgmech.api.intervention import intervention_report, matched_pairs
+from pgmech.api.report import Report
+from pgmech.api.selection import Cell, select_cells
+from pgmech.progress import Progress, silent
+from pgmech.runner.pool import open_pool
+from pgmech.spec import Spec
+from pgmech.store.client import Store
+from pgmech.studies.study import Ensemble, Scale
+from pgmech.training.history import History
+
+
+@dataclass
+class StoreLab:
+    store: Store
+    scale: Scale
+    jobs: int | None
+    scheduler: str | None
+    progress: Progress = silent
+    _cells: dict[str, list[Cell]] = field(default_factory=dict)  # Of the ensembles that are trained.
+    _replicas: dict[str, Replicas] = field(default_factory=dict)
+
+    @property
+    def _running(self) -> dict[str, Any]:
+        return {
+            "store": self.store,
+            "jobs": self.jobs,
+            "scheduler": self.scheduler,
+            "progress": self.progress,
+        }
+
+    def train(self, wanted: Ensemble) -> str:
+        """Train whatever the store lacks of an ensemble, and give its name there."""
+        runs = self.scale.runs(wanted)
+        if runs.name not in self._cells:
+            given = {"name": runs.name, "vary": runs.vary, "own_data": runs.own_data, **runs.options}
+            require_no_failure(ensemble(range(runs.seeds), **given, **self._running))
+            self._cells[runs.name] = select_cells(self.store, runs.name)
+        return runs.name
+
+    def _cell(self, ensemble: Ensemble) -> Cell:
+        [cell] = self._cells[self.train(ensemble)]
+        return cell
+
+    def spec(self, ensemble: Ensemble) -> Spec:
+        return self._cell(ensemble).spec
+
+    def histories(self, ensemble: Ensemble) -> dict[int, History]:
+        return {member.seed: member.history for member in self._cell(ensemble).members}
+
+    def scan_runs(self, ensemble: Ensemble) -> list[ScanRun]:
+        return list(map(scan_run, self._cell(ensemble).members))
+
+    def classes(self, ensemble: Ensemble) -> pd.DataFrame:
+        return class_table([self._cell(ensemble)])
+
+    def replicas(self, ensemble: Ensemble) -> Replicas:
+        name = self.train(ensemble)
+        if name not in self._replicas:
+            request = Request(
+                ["memorization"], PAPER_THRESHOLDS, "eval", None, None, (), self.jobs, self.progress
+            )
+            [source], _ = cell_sources(self.store, name, request)
+            self._replicas[name] = source.replicas
+        return self._replicas[name]
+
+    def geometry(self, *sets: Geometry) -> Report:
+        return set_report(sets[0]) if len(sets) == 1 else comparison_report(sets, [], [])
+
+    def dynamics(self, ensemble: Ensemble, **settings: Any) -> Report:
+        return dynamics(self.train(ensemble), **settings, **self._running).report
+
+    def contrast(self, ensemble: Ensemble, probe: str, **options: Any) -> Report:
+        return contrast(self.train(ensemble), probe, **options, **self._running).report
+
+    def crossover(self, *ensembles: Ensemble) -> tuple[list[Curve], Report]:
+        result = crossover(*map(self.train, ensembles), store=self.store)
+        return result.curves, result.report
+
+    def tail(self, ensemble: Ensemble) -> Report:
+        return crossover(self.train(ensemble), tail=True, jobs=self.jobs, store=self.store).report
+
+    def intervention(self, ensemble: Ensemble) -> Report:
+        members = [member for cell in self._cells[self.train(ensemble)] for member in cell.members]
+        with open_pool(self.jobs, self.scheduler, tasks=len(members)) as pool:
+            return intervention_report(matched_pairs(self.store, members, pool, self.progress))

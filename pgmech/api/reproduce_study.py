@@ -1,0 +1,78 @@
+"""One study from its declaration to its folder: train, read the findings, write and log them."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+import pgmech
+from pgmech.api.report import Report, jsonable, publish
+from pgmech.api.reproduce_lab import StoreLab
+from pgmech.api.reproduce_plan import Overall
+from pgmech.runner.worker import hardware
+from pgmech.spec import Spec
+from pgmech.store.files import write_atomically, writing
+from pgmech.studies.study import Scale, Study
+from pgmech.studies.summary import FILE, Summary, file_name
+
+
+def effective(study: Study, scale: Scale) -> Scale:
+    """A cap that cuts nothing is no cap, and a study without runs is the same at every scale."""
+    if not study.ensembles:
+        return Scale("paper")
+    cut = any(one.paper.replicas > (scale.replicas or one.paper.replicas) for one in study.ensembles)
+    return scale if cut else Scale(scale.name)
+
+
+def _stamped(figure: Figure, caveat: str) -> Figure:
+    if caveat:
+        figure.suptitle("\n".join(filter(None, [caveat, figure.get_suptitle()])), size="medium")
+        figure.set_figheight(figure.get_figheight() + 0.25)
+    return figure
+
+
+def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> Summary:
+    scale, folder = effective(study, lab.scale), out / study.name
+    ensembles = []
+    for number, ensemble in enumerate(study.ensembles):
+        lab.progress = overall.step(study, number)
+        ensembles.append(lab.train(ensemble))
+    lab.progress = overall.step(study, len(ensembles))
+    findings = study.read(lab)
+    values = {key: value for key, value in findings.values.items() if value}
+    summary = Summary(
+        study=study.name,
+        scale=scale.name,
+        cap=scale.replicas,
+        version=pgmech.__version__,
+        hardware=hardware(Spec()),
+        ensembles=list(dict.fromkeys(ensembles)),
+        values=values,
+        figures=list(findings.figures),
+        tables=jsonable(findings.tables),
+    )
+
+    def labelled(table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(scale=summary.label) if summary.caveat else table
+
+    tables = {**findings.data, **findings.tables}
+    report = Report(
+        study.title,
+        {key: value.value for key, value in values.items()},
+        data={file_name(name): labelled(table) for name, table in tables.items()},
+        figures={
+            file_name(name): _stamped(figure, summary.caveat) for name, figure in findings.figures.items()
+        },
+        notes=[f"Scale: {summary.label}.", *study.departures],
+    )
+    # The summary marks a folder as complete, so an older one goes first, and the new one comes last.
+    with writing(folder):
+        (folder / FILE).unlink(missing_ok=True)
+    publish(report, lab.store, "reproduce", study.name, asdict(scale), folder)
+    with writing(folder):
+        write_atomically(
+            folder / FILE, json.dumps(jsonable(asdict(summary)), allow_nan=False).encode() + b"\n"
+        )
+    return summary

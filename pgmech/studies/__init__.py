@@ -1,0 +1,1 @@
+"""The paper's experiments as declarations, and the scorecard. `catalogue` lists the studies."""

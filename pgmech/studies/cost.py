@@ -1,0 +1,99 @@
+"""What a replica costs on this machine: processor time from a few timed updates, and disk from its shapes."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from pgmech.data import named_inputs
+from pgmech.models import weight_shapes
+from pgmech.runner.request import Request
+from pgmech.spec import Spec
+from pgmech.training.history import blank_history
+from pgmech.training.loop import Trainer
+from pgmech.training.schedules import next_evaluation
+from pgmech.training.state import initial_state
+
+_BATCHES = 16, 128
+# These were measured once, with a store in a folder.
+_SECONDS_A_RUN, _SECONDS_AN_EVALUATION = 0.8, 0.003  # Storing it, with its figures and metrics.
+_BYTES_A_RUN, _BYTES_AN_EVALUATION = 150_000, 6000
+_EVENT_CHECKPOINTS = 6  # The first, the last, and about one retreat's.
+_HESSIAN_GRADIENTS = 1500  # A Hessian probe, in the engine's gradients on the same inputs.
+
+
+@dataclass(frozen=True)
+class _Speed:
+    """In seconds."""
+
+    update: float  # Without any input.
+    trained_input: float
+    scored_input: float
+
+
+def _timed(work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.process_time()
+        work()
+        return time.process_time() - start
+
+    return min(once() for _ in range(4))
+
+
+@cache
+def _speed(model: str, depth: int, length: int, engine: str) -> _Speed:
+    spec = Spec(model=model, depth=depth, length=length, engine=engine, eval_inputs="draws:256:0")
+    states, trainers = [initial_state(spec)], [Trainer([replace(spec, batch_size=size)]) for size in _BATCHES]
+    few, many = (_timed(partial(trainer.advance, states, 3)) / 3 for trainer in trainers)
+    slope = max(many - few, 0) / (_BATCHES[1] - _BATCHES[0])
+    scoring = _timed(partial(trainers[0].evaluate, states)) / _distinct(spec, "eval")
+    return _Speed(many - slope * _BATCHES[1], slope, scoring)
+
+
+def _speed_of(spec: Spec) -> _Speed:
+    return _speed(spec.model, spec.depth, spec.length, spec.engine)
+
+
+def _distinct(spec: Spec, inputs: str) -> int:
+    return len(np.unique(spec.problem.index(named_inputs(spec, inputs))))
+
+
+def _evaluations(request: Request) -> int:
+    count, update = 1, 0
+    while update < request.budget:
+        count, update = count + 1, next_evaluation(request.spec, update)
+    return count
+
+
+def replica_seconds(request: Request) -> float:
+    spec, speed = request.spec, _speed_of(request.spec)
+    batch = spec.batch_size if spec.sampling == "replacement" else spec.train_size / spec.updates_per_epoch
+    scored = _distinct(spec, "eval") + (_distinct(spec, "train") if spec.track_train else 0)
+    training = request.budget * (speed.update + batch * speed.trained_input)
+    return (
+        _SECONDS_A_RUN
+        + training
+        + _evaluations(request) * (scored * speed.scored_input + _SECONDS_AN_EVALUATION)
+    )
+
+
+def hessian_seconds(spec: Spec) -> float:
+    return _HESSIAN_GRADIENTS * _distinct(spec, "eval") * _speed_of(spec).trained_input
+
+
+def replica_bytes(request: Request) -> float:
+    spec, evaluations = request.spec, _evaluations(request)
+    checkpoint = 3 * 4 * sum(map(math.prod, weight_shapes(spec).values()))  # With AdamW's two moments.
+    kept = {"all": evaluations, "events": _EVENT_CHECKPOINTS}.get(request.keep, 2)
+    logits = 4 * spec.length * len(named_inputs(spec, "eval"))
+    row = blank_history(spec.length).itemsize + _BYTES_AN_EVALUATION
+    return float(_BYTES_A_RUN + kept * checkpoint + logits + evaluations * row)
+
+
+def duration(seconds: float) -> str:
+    """In processor time, to two digits."""
+    unit, size = ("hours", 3600) if seconds >= 3600 else ("minutes", 60)
+    return f"{float(f'{seconds / size:.2g}'):g} core-{unit}"

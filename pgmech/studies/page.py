@@ -1,0 +1,125 @@
+"""`report.html`: the scorecard, figures and tables in one file that needs nothing else."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pgmech.studies.scorecard import RULE, VERDICTS
+from pgmech.studies.study import Study
+from pgmech.studies.summary import Summary, file_name
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #111; background: #fff }
+body { max-width: 76rem; margin: auto; padding: 1rem }
+h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
+.table { overflow-x: auto; margin: 1rem 0 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+caption, figcaption { text-align: left; font-weight: 600 }
+th, td { padding: .2rem .6rem; text-align: left; border-bottom: 1px solid #e4e4e4; vertical-align: top }
+td.short { white-space: nowrap }
+figure { margin: 1rem 0 } img { max-width: 100%; max-height: 46rem }
+.agrees { background: #cfe8f7 } .differs { background: #f6c9a6; font-weight: 600 }
+.too-few-replicas { background: #eee } .not-run { color: #666 }
+.warning { border-left: 4px solid #d55e00; padding-left: .6rem }
+"""
+_COLUMNS = [
+    "where",
+    "claim",
+    "paper",
+    "paper_replicas",
+    "ours",
+    "ours_ci",
+    "replicas",
+    "scale",
+    "verdict",
+    "sigmas",
+    "note",
+]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_text, value))}]"
+    if value is None or pd.isna(value):
+        return "–"
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return str(value)
+
+
+def _table(rows: Sequence[Mapping[Any, Any]], caption: str) -> str:
+    def cell(value: Any) -> str:
+        text = _text(value)
+        classes = ["short"] * (len(text) < 24) + ([file_name(text)] if text in VERDICTS else [])
+        return f'<td class="{" ".join(classes)}">{escape(text)}</td>'
+
+    if not rows:
+        return ""
+    head = "".join(f"<th>{escape(str(name).replace('_', ' '))}</th>" for name in rows[0])
+    body = "\n".join(f"<tr>{''.join(map(cell, row.values()))}</tr>" for row in rows)
+    return (
+        f'<div class="table"><table><caption>{escape(caption)}</caption><tr>{head}</tr>\n{body}</table></div>'
+    )
+
+
+def _findings(study: Study, summary: Summary, folder: Path) -> Iterator[str]:
+    for label in summary.figures:
+        path = folder / study.name / f"{file_name(label)}.png"
+        if path.is_file():
+            source = base64.b64encode(path.read_bytes()).decode()
+            image = f'<img alt="{escape(f"{label}: {study.title}")}" src="data:image/png;base64,{source}">'
+            yield f"<figure><figcaption>{escape(label)}</figcaption>{image}</figure>"
+    yield from (_table(rows, name.replace("_", " ")) for name, rows in summary.tables.items())
+    ensembles = f" Ensembles: {', '.join(summary.ensembles)}." if summary.ensembles else ""
+    yield f"<p>{escape(f'pgmech {summary.version} on {summary.hardware}.{ensembles}')}</p>"
+
+
+def _section(study: Study, summary: Summary | None, rows: pd.DataFrame, folder: Path) -> Iterator[str]:
+    yield f'<h2 id="{study.name}">{escape(study.title)}</h2>'
+    yield f"<p>{escape(study.gives)}. <code>pgmech reproduce {study.name} --scale paper</code></p>"
+    if summary and summary.caveat:
+        yield f'<p class="warning">{escape(summary.caveat)}</p>'
+    if study.departures:
+        yield f"<p>Unlike the paper: {escape(' '.join(study.departures))}</p>"
+    yield _table(rows[_COLUMNS].to_dict("records"), "Scorecard")
+    if summary:
+        yield from _findings(study, summary, folder)
+
+
+def page(
+    studies: Mapping[str, Study],
+    summaries: Mapping[str, Summary],
+    card: pd.DataFrame,
+    tally: pd.DataFrame,
+    folder: Path,
+) -> str:
+    """`tally` counts the verdicts by study. The figures are read from each study's folder in `folder`."""
+    title = "Replica Fragmentation and Glassy Dynamics in Parity Learning: a reproduction"
+    totals = ", ".join(f"{(card['verdict'] == verdict).sum()} {verdict}" for verdict in VERDICTS)
+    overview = _table(tally.to_dict("records"), "Verdicts by study")
+    for name in studies:
+        overview = overview.replace(f">{name}</td>", f'><a href="#{name}">{name}</a></td>')
+    differing = card.loc[card["verdict"] == "differs", ["study", *_COLUMNS]]
+    parts = [
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
+        f"<p><b>{len(card)} claims: {totals}.</b> Our intervals are 95%.</p>",
+        f"<p>{escape(RULE.replace('`', ''))}</p>",
+        overview,
+        _table(differing.to_dict("records"), "What differs"),
+        *(
+            part
+            for name, study in studies.items()
+            for part in _section(study, summaries.get(name), card[card["study"] == name], folder)
+        ),
+        _table(
+            card.loc[~card["study"].isin(list(studies)), _COLUMNS].to_dict("records"),
+            "Claims without a study",
+        ),
+    ]
+    return "\n".join(parts) + "\n</html>\n"

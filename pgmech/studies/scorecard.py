@@ -1,0 +1,134 @@
+"""Our values beside the paper's. No other module reads `paper_values.toml`."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+
+import pandas as pd
+from scipy import stats
+
+from pgmech.studies.summary import Summary
+from pgmech.studies.values import Z95, Value
+
+AGREES, DIFFERS, TOO_FEW, NOT_RUN = VERDICTS = ("agrees", "differs", "too few replicas", "not run")
+RULE = (
+    "σ joins our standard error and the paper's in quadrature; where the paper gives none, ours is scaled to "
+    "its replica count. A claim `differs` if our value lies outside the paper's, rounding included, by more "
+    "than 99% of Student's t allows for σ. Otherwise it `agrees` only if the comparison could have failed: "
+    "2σ, less any distance inside a bound, is within the margin, which is half the paper's value and at "
+    "most 0.15 for one within ±1, unless paper_values.toml sets it. Otherwise, and where either side has no "
+    "error, there are `too few replicas`. A quick run has other sizes, so its rows stay `not run`. By chance "
+    "about 1 comparison in 100 differs, and rows from the same runs are not independent."
+)
+# A tree's statistics depend on the replica count, and are compared only this close to the paper's.
+_SAME_COUNT = 0.75
+
+
+@dataclass(frozen=True)
+class Claim:
+    text: str
+    where: str
+    paper: str  # As printed: `0.21`, `84/90`, `< 0.015`, `> 0.92` or `10 to 25`.
+    n: int | None = None  # The paper's replicas; taken as ours if it is not known.
+    se: float | None = None
+    ci: tuple[float, float] | None = None  # 95%
+    margin: float | None = None
+    same_count: bool = False
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The numbers that the printed value stands for."""
+        text = self.paper
+        if text[0] in "<>":
+            return (-math.inf, float(text[1:])) if text[0] == "<" else (float(text[1:]), math.inf)
+        if " to " in text:
+            low, high = map(float, text.split(" to "))
+            return low, high
+        if "/" in text:
+            count, total = map(float, text.split("/"))
+            return count / total, count / total
+        digits, _, exponent = text.partition("e")
+        half = 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
+        return float(text) - half, float(text) + half
+
+    @property
+    def resolution(self) -> float:
+        """The margin: a comparison that can't resolve this much says nothing."""
+        ends = [end for end in self.bounds if math.isfinite(end)]
+        size = abs(sum(ends) / len(ends))
+        default = min(size / 2, 0.15) if size <= 1 + 1e-9 else size / 2
+        return default if self.margin is None else self.margin
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: str
+    sigmas: float | None = None  # How far ours lies above the paper's, in σ.
+    note: str = ""
+
+
+def judge(claim: Claim, ours: Value | None) -> Judgement:
+    """The one rule, as `RULE` states it."""
+    if ours is None:
+        return Judgement(TOO_FEW, note="undefined for these replicas")
+    low, high = claim.bounds
+    outside = ours.value - min(max(ours.value, low), high)
+    if ours.n is None:
+        return Judgement(DIFFERS if outside else AGREES, note="exact")
+    if claim.n == 1:
+        return Judgement(TOO_FEW, note="the paper's value is of one run")
+    if not ours.se or (units := ours.units or ours.n) < 2:
+        return Judgement(TOO_FEW, note="no error can be estimated")
+    count = claim.n or ours.n
+    if claim.same_count and not _SAME_COUNT <= ours.n / count <= 1 / _SAME_COUNT:
+        return Judgement(TOO_FEW, note="depends on the replica count, which is not the paper's")
+
+    stated = (claim.ci[1] - claim.ci[0]) / (2 * Z95) if claim.ci else claim.se
+    sigma = math.hypot(ours.se, stated or ours.se * math.sqrt(ours.n / count))
+    if abs(outside) > stats.t.ppf(0.995, units - 1) * sigma:
+        return Judgement(DIFFERS, outside / sigma)
+    inside = max(min(ours.value - low, high - ours.value), 0) if math.isinf(high - low) else 0
+    if 2 * sigma - inside > claim.resolution:
+        return Judgement(
+            TOO_FEW, outside / sigma, f"2σ is {2 * sigma:.2g}, the margin {claim.resolution:.2g}"
+        )
+    return Judgement(AGREES, outside / sigma)
+
+
+def claims() -> dict[str, dict[str, Claim]]:
+    """By study and key."""
+    text = resources.files("pgmech.studies").joinpath("paper_values.toml").read_text(encoding="utf-8")
+    return {
+        study: {key: Claim(**one) for key, one in own.items()} for study, own in tomllib.loads(text).items()
+    }
+
+
+def scorecard(summaries: Mapping[str, Summary], costs: Mapping[str, str]) -> pd.DataFrame:
+    """A row for each claim. `costs` says what each study that is not run at the paper's scale would take."""
+    rows = []
+    for study, own in claims().items():
+        summary = summaries.get(study)
+        for key, claim in own.items():
+            ours = summary and summary.values.get(key)
+            if summary and summary.scale == "paper":
+                judgement = judge(claim, ours)
+            else:
+                judgement = Judgement(NOT_RUN, note=costs.get(study, "the paper gives no protocol"))
+            rows.append(
+                {
+                    "study": study,
+                    "key": key,
+                    "where": claim.where,
+                    "claim": claim.text,
+                    "paper": claim.paper,
+                    "paper_replicas": claim.n,
+                    "ours": ours and ours.value,
+                    "ours_ci": ours and ours.ci,
+                    "replicas": ours and ours.n,
+                    "scale": summary and summary.label,
+                    **vars(judgement),
+                }
+            )
+    return pd.DataFrame(rows).astype({"paper_replicas": "Int64", "replicas": "Int64"})

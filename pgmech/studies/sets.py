@@ -1,0 +1,67 @@
+"""Readings of one replica set that the geometry studies share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgmech.analysis.geometry.analysis import Geometry, analyse
+from pgmech.analysis.geometry.estimate import Array, Indices
+from pgmech.analysis.geometry.settings import Settings
+from pgmech.analysis.geometry.summary import Summary
+from pgmech.analysis.geometry.tree import pair_values
+from pgmech.analysis.jackknife import grouped_jackknife
+from pgmech.studies.study import Ensemble, Lab
+from pgmech.studies.values import Value, estimated, measured
+
+GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
+# For a second look at a set, from which only the overlap matrices or the tree's cut are wanted.
+BRIEFLY: dict[str, Any] = {"subsets": 100, "bootstrap": 0, "permutations": 0}
+_GROUPS = 10
+
+
+def measure(lab: Lab, ensemble: Ensemble, endpoint_class: str, **settings: Any) -> Geometry:
+    return analyse(lab.replicas(ensemble), Settings(endpoint_class, **settings))
+
+
+def estimates(summary: Summary | None, names: Iterable[str], prefix: str = "") -> dict[str, Value | None]:
+    if summary is None:
+        return {}
+    return {prefix + name: estimated(summary.estimates[name], summary.n_replicas) for name in names}
+
+
+def over_replicas(statistic: Callable[[Indices], float], count: int) -> Value | None:
+    """A statistic of the chosen replicas. Deleting a tenth at a time also suits percentiles."""
+    if count < _GROUPS:
+        return measured(statistic(np.arange(count)), count) if count > 3 else None
+    found = grouped_jackknife(lambda kept: statistic(np.flatnonzero(kept)), np.arange(count), _GROUPS)
+    return estimated(found, count, _GROUPS)
+
+
+def over_pairs(statistic: Callable[[Array], Any], matrix: Array) -> Value | None:
+    return over_replicas(lambda kept: float(statistic(pair_values(matrix[np.ix_(kept, kept)]))), len(matrix))
+
+
+def similarity(summary: Summary) -> Array:
+    """R^W."""
+    return summary.decomposition.similarity(summary.decomposition.with_residual)
+
+
+def pairs_table(summary: Summary, seeds: Indices) -> pd.DataFrame:
+    """What the histograms and matrices of Figs. 7 and C1 to C3 draw."""
+    parts = summary.decomposition
+    members = parts.with_residual
+    first, second = np.triu_indices(len(members), 1)
+    columns = {
+        name: getattr(parts, name)[members[first], members[second]] for name in ("raw", "scalar", "connected")
+    }
+    seeds = seeds[members]
+    return pd.DataFrame(
+        {
+            "seed": seeds[first],
+            "other_seed": seeds[second],
+            **columns,
+            "similarity": similarity(summary)[first, second],
+        }
+    )

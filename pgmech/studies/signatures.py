@@ -1,0 +1,133 @@
+"""Gradient, curvature and the last FFN across a retreat: App. A."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from pgmech.analysis.events import ENDPOINT_ONLY_CLASSES
+from pgmech.analysis.geometry.estimate import Undefined
+from pgmech.plots.peaks import peaks_figure
+from pgmech.studies.protocols import MAIN, sized
+from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work, curves_table, everything
+from pgmech.studies.values import Value, cell, mean, median, row, share
+
+FIXED_EPOCH = MAIN.first(160, 12)
+CHECKPOINTED = Ensemble(
+    replace(sized(12, 1280, 30, epochs=220), name="longer-L12-N1280"), MAIN.quick.at_most(12)
+)
+FOR_HESSIANS = CHECKPOINTED.first(15, 4)
+_EXTREMA = ("lambda_min", "lambda_max")
+_SCORED = (
+    "Retreats are found on the 2,048 draws of Table 3's ensemble, whose runs these are, from epoch 1 on."
+)
+
+
+def _diagnostic_set(lab: Lab) -> str:
+    """1,024 draws at L = 12: half as many as there are inputs."""
+    return f"draws:{2 ** (lab.spec(CHECKPOINTED).length - 2)}:20260820"
+
+
+def _read_curvature(lab: Lab) -> Findings:
+    report = lab.contrast(FIXED_EPOCH, "hessian", compare="classes", inputs="heldout")
+    found, counts = report.data["checkpoints"], lab.classes(FIXED_EPOCH)
+    never, fallen = (row(counts, **{"class": name}) for name in ("never", "returning"))
+    values = {
+        "reached": share(never["of"] - never["count"], never["of"]),
+        "retreated": share(fallen["of"], never["of"]),
+    }
+    for name in ENDPOINT_ONLY_CLASSES:
+        norms = found.loc[found["role"] == name, "grad_norm"]
+        values |= {name: share(len(norms), len(found)), f"grad_norm_{name}": median(norms)}
+    for name in ("grad_norm", *_EXTREMA):
+        one = row(report.tables["classes"], quantity=name)
+        values[name] = cell({**one, "n": one.get("n_retreat", 0) + one.get("n_stable", 0)}, "difference")
+    return Findings(values, {"Classes": report.figures["contrast"]}, report.tables, everything(report))
+
+
+def _changes(checkpoints: pd.DataFrame) -> dict[str, Value | None]:
+    by_seed = checkpoints.pivot_table("grad_norm", "seed", "role")
+    return {
+        "change_retreat": mean(by_seed["end"] - by_seed["start"]),
+        "change_stable": mean(by_seed["stable_end"] - by_seed["stable_start"]),
+    }
+
+
+def _read_events(lab: Lab) -> Findings:
+    options = {"compare": "events", "inputs": _diagnostic_set(lab)}
+    gradient = lab.contrast(CHECKPOINTED, "gradient", **options)
+    hessian = lab.contrast(FOR_HESSIANS, "hessian", first_only=True, **options)
+    if "checkpoints" not in gradient.data:
+        raise Undefined("no retreat has a stable interval to compare it with")
+    found, seeds = gradient.data["checkpoints"], list(lab.histories(CHECKPOINTED))
+    counts = found[found["role"] == "end"].groupby("seed").size().reindex(seeds, fill_value=0)
+    values = {
+        "seeds": share(int((counts > 0).sum()), len(seeds)),
+        "events": mean(counts),
+        **_changes(found),
+        **{
+            name: cell(row(report.tables.get("events"), quantity=name), "delta_delta", "n_seeds")
+            for name, report in {"grad_norm": gradient, **dict.fromkeys(_EXTREMA, hessian)}.items()
+        },
+    }
+    reports = {"Gradient": gradient, "Hessian": hessian}
+    return Findings(
+        values,
+        {name: report.figures["contrast"] for name, report in reports.items() if report.figures},
+        {name: report.tables["events"] for name, report in reports.items() if report.tables},
+        everything(gradient, "gradient_") | everything(hessian, "hessian_"),
+    )
+
+
+def _read_ffn(lab: Lab) -> Findings:
+    walsh, ablation = (lab.contrast(CHECKPOINTED, probe, compare="peak") for probe in ("walsh", "ablation"))
+    if not walsh.tables:
+        raise Undefined("no replica retreats")
+    histories, spec = lab.histories(CHECKPOINTED), lab.spec(CHECKPOINTED)
+    table = pd.concat([walsh.tables["peak"], ablation.tables["peak"]], ignore_index=True)
+    values = {
+        "retreated": share(row(table)["n_seeds"], len(histories)),
+        **{
+            f"{name}_{moment}": cell(row(table, quantity=name), moment, "n_seeds")
+            for name in ("mean_target_fraction", "late_target_fraction", "mean_control_drop")
+            for moment in ("peak", "retreat")
+        },
+    }
+    figures = {
+        "Fig. A1a": peaks_figure(histories, spec.updates_per_epoch),
+        "Fig. A1b": walsh.figures["profiles"],
+        "Fig. A1c": ablation.figures["profiles"],
+    }
+    data = {
+        "curves": curves_table(histories, spec),
+        **everything(walsh, "walsh_"),
+        **everything(ablation, "ablation_"),
+    }
+    return Findings(values, figures, {"peak": table}, data)
+
+
+STUDIES = (
+    Study(
+        "curvature",
+        "App. A.2",
+        "Gradient and Hessian by class, at a fixed epoch",
+        (FIXED_EPOCH,),
+        _read_curvature,
+        [Work(FIXED_EPOCH, hessians=1)],
+    ),
+    Study(
+        "events",
+        "App. A.2",
+        "Gradient and Hessian across each retreat, against a stable interval",
+        (CHECKPOINTED, FOR_HESSIANS),
+        _read_events,
+        [Work(CHECKPOINTED, replays=0.3), Work(FOR_HESSIANS, hessians=3.2)],
+        [
+            _SCORED,
+            "The paper does not say how it chose the stable interval. Ours is the nearest of equal length.",
+            "The Hessian is probed in the first 15 seeds, where the paper picks 12 that retreat.",
+        ],
+    ),
+    Study(
+        "ffn", "Fig. A1", "The leading mode of the last FFN", (CHECKPOINTED,), _read_ffn, departures=[_SCORED]
+    ),
+)

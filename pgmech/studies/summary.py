@@ -1,0 +1,70 @@
+"""A finished study as one small file, from which the scorecard and the report are made without its runs."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pgmech.errors import UsageError
+from pgmech.studies.values import Value
+from pgmech.text import first_line
+
+FILE, FORMAT = "summary.json", 1
+
+
+def file_name(label: str) -> str:
+    """`fig-1a` for `Fig. 1a`."""
+    return re.sub(r"\W+", "-", label).strip("-").lower()
+
+
+@dataclass(frozen=True)
+class Summary:
+    study: str
+    scale: str
+    cap: int | None  # The most replicas of each size, if that is below the paper's count.
+    version: str
+    hardware: str
+    ensembles: list[str]  # Their names in the store.
+    values: dict[str, Value]
+    figures: list[str]
+    tables: dict[str, list[dict[str, Any]]]
+    format: int = FORMAT
+
+    @property
+    def label(self) -> str:
+        return self.scale if self.cap is None else f"{self.scale}, at most {self.cap} replicas"
+
+    @property
+    def caveat(self) -> str:
+        """What every figure must say."""
+        if self.scale == "quick":
+            return "Quick scale: shorter strings, fewer replicas and other settings than the paper's."
+        return (
+            "" if self.cap is None else f"At most {self.cap} replicas of each size, fewer than the paper's."
+        )
+
+    def covers(self, scale: str, cap: int | None) -> bool:
+        """Whether it rests on as much as a run at this scale would."""
+        if self.scale != scale:
+            return self.scale == "paper"
+        return self.cap is None or (cap is not None and self.cap >= cap)
+
+
+def read_summary(folder: Path) -> Summary | None:
+    path = folder / FILE
+    if not path.is_file():
+        return None
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] != FORMAT:
+            raise ValueError(f"it has format {saved['format']}, not {FORMAT}")
+        values = {
+            key: Value(**{**one, "ci": one["ci"] and tuple(one["ci"])})
+            for key, one in saved["values"].items()
+        }
+        return Summary(**{**saved, "values": values})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"Can't read {path} ({first_line(error)}). Delete it, or choose another --out."
+        ) from error
