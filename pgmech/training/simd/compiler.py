@@ -69,16 +69,16 @@ class _Announcer(event.Listener):
 
 
 def _signatures() -> dict[Any, tuple[Any, ...]]:
-    def given(dtype: Any, axes: int = 1) -> Any:
-        return types.Array(dtype, axes, "C", readonly=True)
+    def given(axes: int) -> Any:
+        return types.Array(types.float32, axes, "C", readonly=True)
 
-    fields, places, flat = types.int64[::1], types.uint32[::1], types.float32[::1]
-    encoded = given(types.float32, 3)
+    integers, places, flat = types.int64[::1], types.uint32[::1], types.float32[::1]
+    data = given(3), given(2), types.float32[:, ::1]
     return {
-        network.pack: (fields, given(types.float32), places, flat, flat),
-        network.pack_back: (fields, flat, places, flat, flat),
-        network.forward: (fields, flat, encoded, flat, types.float32[:, ::1], types.boolean),
-        network.backward: (fields, flat, encoded, flat, given(types.float32, 2), flat),
+        network.pack: (integers, given(1), places, flat, flat),
+        network.run_tiles: (integers, flat, *data, flat, integers, flat),
+        network.add_parts: (flat, types.int64, flat),
+        network.pack_back: (integers, flat, places, flat, flat),
     }
 
 

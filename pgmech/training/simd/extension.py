@@ -37,6 +37,11 @@ def inline(function: Function) -> Function:
     return cast(Function, _jit(no_cpython_wrapper=True, forceinline=True)(function))
 
 
+def paste(function: Function) -> Function:
+    """Copy a function into its one caller. Compiling it apart would optimize all that it calls once more."""
+    return cast(Function, _jit(inline="always")(function))
+
+
 class _Floats(types.Type):
     def __init__(self, count: int) -> None:
         super().__init__(f"Floats{count}")
@@ -118,8 +123,8 @@ def overload(function: Any, signature: Any, emit: Emit) -> None:
         fits = any(all(map(isinstance, given, form)) for form in forms)
         return _resolve(signature.return_type, given)(*given) if fits else None
 
-    register = type_callable(function)  # type: ignore[no-untyped-call]
-    register(lambda context: MethodType(_with_arity(signature, typer), context))
+    register = type_callable(function)
+    register(lambda context: MethodType(_with_arity(signature, typer), context))  # type: ignore[no-untyped-call]
     for form in forms:
         lower_builtin(function, *form)(_lowering(signature, emit))
 
@@ -146,5 +151,17 @@ def _read_layout(_: Any, fields: Any) -> Any:
     return layout(fields), lower
 
 
+@intrinsic
+def _take_next(_: Any, counter: Any) -> Any:
+    """Return counter[0] and raise it by one, atomically."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        start = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", start, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), lower
+
+
+take_next = cast(Callable[[Any], int], _take_next)
 pointer = cast(Callable[[Any], Any], _pointer)
 read_layout = cast(Callable[[Any], Layout], _read_layout)

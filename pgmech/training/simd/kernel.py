@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,8 @@ class Kernel:
         self._network, self._length = network, spec.length
         self._layout, self._places = flattened(layout), packed_places(spec)
         self._packed, self._folded, self._sum = (_aligned(weights.size) for _ in range(3))
-        self._parts = [_aligned(weights.size) for _ in range(max(_ROUND, threads))]
+        self._round = max(_ROUND, threads)
+        self._parts = _aligned(self._round * weights.size)
         self._memories = [_aligned(scratch.size + sizes.depth * tape.size) for _ in range(threads)]
         self._helpers = ThreadPoolExecutor(threads, "pgmech-simd")
         self._lock = threading.Lock()
@@ -69,15 +70,12 @@ class Kernel:
         """`[input, position]`, from `encoded[input, position, channel]`."""
         weights, encoded = self._checked(weights, encoded)
         logits = np.full(encoded.shape[:2], np.nan, np.float32)
-
-        def run(first: int, memory: Floats) -> None:
-            rows = slice(first, first + LANES)
-            self._network.forward(self._layout, self._folded, encoded[rows], memory, logits[rows], False)
-
+        no_targets, step = np.empty((0, self._length), np.float32), 16 * self._round * LANES
         if np.isfinite(weights).all():
             with self._lock:
                 self._network.pack(self._layout, weights, self._places, self._packed, self._folded)
-                self._share(run, range(0, len(encoded), LANES))
+                for first in range(0, len(encoded), step):  # Python hears Ctrl-C only between calls.
+                    self._run(encoded[first : first + step], no_targets, logits[first : first + step])
         return logits
 
     def gradient(self, weights: Floats, encoded: Floats, targets: NDArray[Any]) -> tuple[float, Floats]:
@@ -88,52 +86,34 @@ class Kernel:
             raise UsageError("A gradient needs at least one input.")
         if not np.isfinite(weights).all():
             return math.nan, np.full_like(weights, np.nan)
-        loss, gradient, step = 0.0, np.empty_like(weights), len(self._parts) * LANES
+        loss, gradient, step = 0.0, np.empty_like(weights), self._round * LANES
         with self._lock, np.errstate(all="ignore"):
             self._network.pack(self._layout, weights, self._places, self._packed, self._folded)
             self._sum[:] = 0
             for first in range(0, len(encoded), step):
-                losses = self._fill_parts(encoded[first : first + step], targets[first : first + step])
-                for tile_loss, part in zip(losses, self._parts, strict=False):
+                rows = slice(first, first + step)
+                losses = np.empty((-(-len(encoded[rows]) // LANES), 1), np.float32)
+                self._run(encoded[rows], _contiguous(targets[rows]), losses)
+                self._network.add_parts(self._parts, len(losses), self._sum)
+                for (tile_loss,) in losses.tolist():  # Not `sum`, whose rounding depends on Python's version.
                     loss += tile_loss
-                    self._sum += part
             self._network.pack_back(self._layout, gradient, self._places, self._packed, self._sum)
             gradient /= np.float32(targets.size)
         return loss / targets.size, gradient
-
-    def _fill_parts(self, encoded: Floats, targets: NDArray[Any]) -> list[float]:
-        """Each tile's loss. Its gradient is left in `_parts`."""
-        targets, losses = _contiguous(targets), [0.0] * -(-len(targets) // LANES)
-        logits = np.empty_like(targets)
-
-        def run(tile: int, memory: Floats) -> None:
-            rows = slice(tile * LANES, (tile + 1) * LANES)
-            shared = self._layout, self._folded, encoded[rows], memory
-            self._network.forward(*shared, logits[rows], True)
-            losses[tile] = self._network.backward(*shared, targets[rows], self._parts[tile])
-
-        self._share(run, range(len(losses)))
-        return losses
 
     def _checked(self, weights: Floats, encoded: Floats) -> tuple[Floats, Floats]:
         _check("weights", weights, self._places.shape, np.float32)
         _check("encoded inputs", encoded, (*np.shape(encoded)[:1], self._length, CHANNELS), np.float32)
         return _contiguous(weights), _contiguous(encoded)
 
-    def _share(self, run: Callable[[int, Floats], None], tiles: range) -> None:
+    def _run(self, encoded: Floats, targets: Floats, results: Floats) -> None:
         """Each thread takes the next tile when it is free, so none waits for a helper that found no core."""
-        waiting = iter(tiles)
-
-        def work(memory: Floats) -> None:
-            for tile in waiting:
-                run(tile, memory)
-
-        helpers = [self._helpers.submit(work, memory) for memory in self._memories[1 : len(tiles)]]
+        shared = self._layout, self._folded, encoded, targets, results, self._parts, np.zeros(1, np.int64)
+        work, tiles = partial(self._network.run_tiles, *shared), -(-len(encoded) // LANES)
+        helpers = [self._helpers.submit(work, memory) for memory in self._memories[1:tiles]]
         try:
             work(self._memories[0])
         finally:
-            for _ in waiting:  # After an interruption, leave the helpers nothing more to do.
-                pass
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()

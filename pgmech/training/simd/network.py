@@ -1,4 +1,4 @@
-"""The whole Transformer on one tile: up to 16 inputs, one in each lane. Python calls the entries here.
+"""The whole Transformer, by tiles of up to 16 inputs, one in each lane. Python calls the entries here.
 
 `fields` is a flattened `Layout`, and `memory` is one thread's scratch followed by the blocks' tapes.
 """
@@ -8,22 +8,20 @@ from numpy.typing import NDArray
 
 from pgmech.training.simd.block import attention, attention_back, feed_forward, feed_forward_back
 from pgmech.training.simd.ends import embed, embed_back, read_out, read_out_back, summed_loss
-from pgmech.training.simd.extension import entry, pointer, read_layout
+from pgmech.training.simd.extension import entry, paste, pointer, read_layout, take_next
+from pgmech.training.simd.layout import LANES, Layout
 from pgmech.training.simd.norm import fold, fold_back
-from pgmech.training.simd.vectors import number
+from pgmech.training.simd.vectors import Pointer, number
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 Places = NDArray[np.uint32]
 
 
-@entry
-def forward(
-    fields: Integers, folded: Floats, encoded: Floats, memory: Floats, logits: Floats, record: bool
-) -> None:
-    """Fill `logits`. Unless it is to `record` for `backward`, all blocks share one tape."""
-    sizes, layers, saved, scratch = layout = read_layout(fields)
-    weights, work = pointer(folded), pointer(memory)
+@paste
+def _forward(layout: Layout, weights: Pointer, encoded: Floats, work: Pointer, record: bool) -> None:
+    """Unless it is to `record` for the backward pass, all blocks share one tape."""
+    sizes, layers, saved, scratch = layout
     embed(layout, weights, pointer(encoded), len(encoded), work)
     for block in range(sizes.depth):
         own = layers.blocks + block * layers.block_size
@@ -31,19 +29,11 @@ def forward(
         attention(layout, weights + own, tape, work)
         feed_forward(layout, weights + own, tape, work, record)
     read_out(layout, weights, work)
-    for lane in range(len(encoded)):
-        for t in range(sizes.length):
-            logits[lane, t] = number(work + (scratch.logits + t), lane)
 
 
-@entry
-def backward(
-    fields: Integers, folded: Floats, encoded: Floats, memory: Floats, targets: Floats, d_folded: Floats
-) -> float:
-    """After `forward`: return the tile's summed loss, and fill `d_folded` with its gradient."""
-    sizes, layers, saved, scratch = layout = read_layout(fields)
-    weights, work, gradient = pointer(folded), pointer(memory), pointer(d_folded)
-    loss = summed_loss(layout, pointer(targets), len(encoded), work)
+@paste
+def _backward(layout: Layout, weights: Pointer, encoded: Floats, work: Pointer, gradient: Pointer) -> None:
+    sizes, layers, saved, scratch = layout
     for k in range(layers.blocks):
         gradient[k] = 0.0
     read_out_back(layout, weights, work, gradient)
@@ -54,7 +44,50 @@ def backward(
         feed_forward_back(layout, weights + own, tape, work, gradient + own)
         attention_back(layout, weights + own, tape, work, gradient + own)
     embed_back(layout, pointer(encoded), len(encoded), work, gradient)
-    return loss
+
+
+@entry
+def run_tiles(
+    fields: Integers,
+    folded: Floats,
+    encoded: Floats,
+    targets: Floats,
+    results: Floats,
+    parts: Floats,
+    counter: Integers,
+    memory: Floats,
+) -> None:
+    """Work on tiles until none is left. Threads that share a `counter` share the tiles.
+
+    Without targets, `results` gets the logits `[input, position]`. With them it gets each tile's summed loss
+    `[tile, 0]`, and `parts` the gradient of that.
+    """
+    layout, weights, work, record = read_layout(fields), pointer(folded), pointer(memory), len(targets) > 0
+    while True:
+        tile = take_next(counter)
+        first = tile * LANES
+        if first >= len(encoded):
+            return
+        inputs = encoded[first : first + LANES]
+        _forward(layout, weights, inputs, work, record)
+        if record:
+            results[tile, 0] = summed_loss(layout, pointer(targets[first:]), len(inputs), work)
+            _backward(layout, weights, inputs, work, pointer(parts) + tile * layout.weights.size)
+        else:
+            for lane in range(len(inputs)):
+                for t in range(layout.sizes.length):
+                    results[first + lane, t] = number(work + (layout.scratch.logits + t), lane)
+
+
+@entry
+def add_parts(parts: Floats, count: int, d_folded: Floats) -> None:
+    """In the tiles' order, whichever thread computed them."""
+    tiles, total, size = pointer(parts), pointer(d_folded), len(d_folded) // LANES
+    for k in range(size):
+        value = total[k]
+        for tile in range(count):
+            value = value + tiles[tile * size + k]
+        total[k] = value
 
 
 @entry
