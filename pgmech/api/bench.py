@@ -143,7 +143,7 @@ def _report(tables: dict[str, pd.DataFrame], device: str, repeats: int, obstacle
     clock = "processor time on one core" if device == "cpu" else "wall time on the card"
     about = {
         "engines": [
-            f"Times are {clock}, per replica: medians of {counted(repeats, 'round')} in which all take turns.",
+            f"Times are {clock}, per replica: medians of {counted(repeats, 'round')} of taking turns.",
             "A speedup is over the stock loop in the same round; the median and the range are given.",
             "GFLOP/s count the matrix products done. An epoch includes its evaluation, in which our engines "
             "compute a repeated input once.",

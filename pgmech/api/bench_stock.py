@@ -100,7 +100,7 @@ class StockLoop:
 
 
 def plain_hessian(spec: Spec, state: State, tol: float) -> tuple[float, float, int]:
-    """λ_min, λ_max and the count of products, by two ARPACK solves that rebuild the graph for each product."""
+    """λ_min, λ_max and the count of products: two ARPACK solves, the graph rebuilt for each product."""
     model, (encoded, targets) = _Model(spec, state, fused=False), _tensors(spec, "heldout")
     parameters, size, products = list(model.parameters()), len(state.weights), 0
 
