@@ -78,6 +78,9 @@ def attribution(subject: Subject, settings: AttributionSettings | None = None) -
     if None in overlap[1:] or not moved.all():
         still = "the position needs no bit, or its logit does not change along the paths"
         undefined |= dict.fromkeys(["ig_on_target", "ig_overlap", "ig_completeness_error"], still)
+    for name, value in [("mean_ig_overlap", _mean(overlap)), ("completeness_error", error)]:
+        if value is None:
+            undefined[name] = "the logits do not change along the paths"
     if not (has_error := count > 1 and None not in deleted):
         undefined["mean_ig_overlap_se"] = "needs at least 2 samples that get credit"
     coarse = f"The integrals miss over {COMPLETENESS_LIMIT:.0%} of the logits' change. Raise --steps."

@@ -18,7 +18,7 @@ def floats(values: Any) -> NDArray[np.float64]:
 
 
 def whole_ticks(axis: Any) -> None:
-    axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def label_rows(axis: Any, names: Sequence[str]) -> None:

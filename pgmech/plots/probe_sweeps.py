@@ -41,6 +41,8 @@ def sweep_figure(curves: Sequence[Curve], title: str) -> Figure:
                 linewidth=1,
             )
         axis.set(xlabel=across, ylabel=name)
+        if axis is not axes[0]:
+            axis.sharex(axes[0])
         if across == "epoch":
             whole_ticks(axis.xaxis)
         if len(groups) > 1 and axis is axes[0]:
