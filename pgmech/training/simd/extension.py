@@ -123,10 +123,9 @@ def overload(function: Any, signature: Any, emit: Emit) -> None:
         fits = any(all(map(isinstance, given, form)) for form in forms)
         return _resolve(signature.return_type, given)(*given) if fits else None
 
-    register = type_callable(function)
-    register(lambda context: MethodType(_with_arity(signature, typer), context))  # type: ignore[no-untyped-call]
+    type_callable(function)(lambda context: MethodType(_with_arity(signature, typer), context))
     for form in forms:
-        lower_builtin(function, *form)(_lowering(signature, emit))
+        lower_builtin(function, *form)(_lowering(signature, emit))  # type: ignore[no-untyped-call]
 
 
 @intrinsic
