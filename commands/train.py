@@ -23,7 +23,7 @@ def command(session: Session, **options: Any) -> None:
     session.when_stopped = "The same command resumes from the last save."
     with session.progress("training") as progress:
         result = pgmech.train(store=session.store, progress=progress, **given(options))
-    session.emit(result.report())
+    session.emit(result.report)
     run = result.run_id[:8]
     zoom = [["zoom", f"{run}:1"]] if len(result.events) else []
     session.suggest(["probe", "hessian", run, "--epoch", f"{result.epochs:.15g}"], *zoom, ["ui"])

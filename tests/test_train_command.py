@@ -118,7 +118,7 @@ def test_a_diverging_run_is_marked_failed(train, store):
     assert "diverged" in result.err
     assert [run.info.status for run in mlflow_runs(store, "replicas")[1]] == ["FAILED"]
     assert "It failed" in "".join(
-        pgmech.show(pgmech.runs(store=store)["name"][0], store=store).report().notes
+        pgmech.show(pgmech.runs(store=store)["name"][0], store=store).report.notes
     )
 
 

@@ -44,6 +44,7 @@ class RunResult:
     stored_epochs: tuple[float, ...]
     provenance: dict[str, Any]
 
+    @property
     def report(self) -> Report:
         history = self.history[self.history["update"] > 0]
         last = history.iloc[-1] if len(history) else pd.Series(dtype=float)

@@ -24,7 +24,7 @@ class Attention(nn.Module):
     def maps_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Attention `[input, head, query, key]` and values `[input, head, key, head width]`."""
         packed = F.linear(hidden, self.in_proj_weight, self.in_proj_bias)
-        query, key, value = packed.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = torch.unflatten(packed, -1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         scores = (query * query.shape[-1] ** -0.5) @ key.mT
         return scores.softmax(-1), value
 
@@ -60,8 +60,8 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self.attn(self.norm_attn(hidden))
-        hidden = hidden + self.ffn(self.norm_ffn(hidden))  # Eq. 37
-        return hidden  # noqa: RET504
+        update: Tensor = self.ffn(self.norm_ffn(hidden))  # Eq. 37
+        return hidden + update
 
 
 class Transformer(Network):
