@@ -17,6 +17,8 @@ from pgmech.text import counted
 
 Row = dict[str, Any]
 
+_DATA = ("bit_block_points", "bit_block_bins")
+
 
 def _seen_share(cell: Cell) -> float:
     """Of the test draws that are training inputs, on average over the runs."""
@@ -28,6 +30,7 @@ def _rows(curve: Curve, cells: Sequence[Cell]) -> dict[str, list[Row]]:
     by_size, fit, lag = {cell.spec.train_size: cell for cell in cells}, curve.fit, curve.lag
     fitted = {name: fit and getattr(fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci", "inflation")}
     estimates = curve.bit_block.estimates
+    drawn = (curve.bit_block.x, curve.bit_block.y), curve.bit_block.binned()
     return {
         "fit": [{"runs": curve.n_runs, "seeds": curve.n_seeds, **fitted}],
         "points": [
@@ -39,9 +42,10 @@ def _rows(curve: Curve, cells: Sequence[Cell]) -> dict[str, list[Row]]:
         ],
         "lag": [{"runs": lag.runs, "mean": lag.mean.value, "mean_se": lag.mean.se, "median": lag.median}],
         "bit_block": [{"checkpoints": len(curve.bit_block.x), **with_errors(estimates, tuple(estimates))}],
-        "bit_block_bins": [
-            {"bit_acc_to_the_l": x, "block_acc": y} for x, y in zip(*curve.bit_block.binned(), strict=True)
-        ],
+        **{
+            name: [{"bit_acc_to_the_l": x, "block_acc": y} for x, y in zip(*columns, strict=True)]
+            for name, columns in zip(_DATA, drawn, strict=True)
+        },
     }
 
 
@@ -94,7 +98,7 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
             notes += _context(curve.label, scans[curve.label], curve.n_runs)
 
     tables = {name: pd.DataFrame(some) for name, some in rows.items()}
-    data = {"bit_block_bins": tables.pop("bit_block_bins")}
+    data = {name: tables.pop(name) for name in _DATA}
     # MLflow shows the numbers at the top as the run's metrics.
     headline = {name: documents[0][name] for name in ("n_c", "n_c_ci", "w", "w_ci") if len(scans) == 1}
     return Report(

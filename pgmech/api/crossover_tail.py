@@ -57,7 +57,7 @@ def tail_report(
         training = {f"train_{name}": seen[name] for name in seen if name.startswith(("bit_acc", "q_self"))}
         return {"scan": label, **about, **unseen, **training}
 
-    rows, figures = [], {}
+    rows, figures = list[dict[str, Any]](), {}
     notes = [
         "All is averaged over the tail, j ≥ 2L/3: on inputs outside the training set or, for `train_`, "
         "on the training draws. Errors are by jackknife, and need 2 replicas, or 3 for q_cross and χ_SG."

@@ -173,7 +173,7 @@ def _scored(
     }
     card = scorecard(summaries, costs)
     tally = pd.DataFrame(
-        {"study": name, "scale": summaries[name].label if name in summaries else None}
+        {"study": name, "scale": rows["scale"].iloc[0]}
         | {verdict: int((rows["verdict"] == verdict).sum()) for verdict in VERDICTS}
         | {"at the paper's scale": costs.get(str(name))}
         for name, rows in card.groupby("study", sort=False)

@@ -1,6 +1,6 @@
 """The commands' analyses as a study sees them: on its ensembles at one scale."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -55,6 +55,13 @@ class StoreLab:
             self._cells[runs.name] = select_cells(self.store, runs.name)
         return runs.name
 
+    def titles(self) -> dict[str, str]:
+        """What a figure calls each trained ensemble."""
+        return {
+            name: f"L = {first.spec.length}" + ("" if others else f", N = {first.spec.train_size}")
+            for name, (first, *others) in self._cells.items()
+        }
+
     def _cell(self, ensemble: Ensemble) -> Cell:
         [cell] = self._cells[self.train(ensemble)]
         return cell
@@ -78,7 +85,7 @@ class StoreLab:
                 ["memorization"], PAPER_THRESHOLDS, "eval", None, None, (), self.jobs, self.progress
             )
             [source], _ = cell_sources(self.store, name, request)
-            self._replicas[name] = source.replicas
+            self._replicas[name] = replace(source.replicas, name=self.titles()[name])
         return self._replicas[name]
 
     def geometry(self, *sets: Geometry) -> Report:

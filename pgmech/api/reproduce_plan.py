@@ -1,16 +1,17 @@
 """What the studies need: which of their runs the store has, and the time and disk for the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 from pgmech.api.grid import Grid
 from pgmech.progress import Progress
-from pgmech.runner.request import Request
 from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.replicas import all_replicas, current_replicas
 from pgmech.studies.cost import hessian_seconds, replica_bytes, replica_seconds
-from pgmech.studies.study import Runs, Scale, Study
+from pgmech.studies.study import Ensemble, Scale, Study
 
 _SECONDS_A_STUDY = 15  # Its statistics and figures.
 
@@ -27,54 +28,58 @@ class Need:
 
 @dataclass(frozen=True)
 class _Run:
+    spec: Spec  # That of its cell's first seed.
     budget: int
     seconds: float
     bytes: float
+    missing: float  # The share of the budget that the store lacks.
 
 
 class Planner:
     def __init__(self, store: Store | None, scale: Scale) -> None:
         self._scale = scale
         self._stored = current_replicas(all_replicas(store)) if store else {}
-        self._known: dict[str, dict[Spec, _Run]] = {}
+        self._sizes = {(run.spec.length, run.spec.train_size, run.seed) for run in self._stored.values()}
+        self._known: dict[str, dict[Hashable, _Run]] = {}
 
-    def _runs(self, runs: Runs) -> dict[Spec, _Run]:
+    def _cell(self, grid: Grid, cell: dict[str, Any]) -> Iterator[tuple[Hashable, _Run]]:
+        """Each seed's run, under what identifies it. Thousands of specs would take long to build."""
+        first = grid.request(0, cell)
+        spec, key, cost = first.spec, first.spec.key, (replica_seconds(first), replica_bytes(first))
+        for seed in grid.seeds:
+            possible = (spec.length, spec.train_size, seed) in self._sizes
+            found = self._stored.get(grid.request(seed, cell).spec.key) if possible else None
+            missing = 1 - min(max(found.done, 0) / first.budget, 1) if found else 1
+            yield (key, seed, grid.own_data and seed > 0), _Run(spec, first.budget, *cost, missing)
+
+    def _runs(self, ensemble: Ensemble) -> dict[Hashable, _Run]:
+        runs = self._scale.runs(ensemble)
         if runs.name not in self._known:
-            axes = {name: list(values) for name, values in runs.vary.items()}
-            grid = Grid(range(runs.seeds), axes, {"keep": "events", **runs.options}, runs.own_data)
-            by_size: dict[int, _Run] = {}
-
-            def cost(request: Request) -> _Run:
-                size = request.spec.train_size
-                if size not in by_size:
-                    by_size[size] = _Run(request.budget, replica_seconds(request), replica_bytes(request))
-                return by_size[size]
-
-            self._known[runs.name] = {request.spec: cost(request) for _, request in grid.requests()}
+            grid = Grid(range(runs.seeds), {}, {"keep": "events", **runs.options}, runs.own_data)
+            cells = (dict(zip(runs.vary, values, strict=True)) for values in product(*runs.vary.values()))
+            self._known[runs.name] = {key: run for cell in cells for key, run in self._cell(grid, cell)}
         return self._known[runs.name]
 
     def need(self, studies: Sequence[Study]) -> Need:
-        longest: dict[Spec, _Run] = {}
-        seconds = disk = 0.0
+        longest: dict[Hashable, _Run] = {}
+        analyses = 0.0
         for study in studies:
             for ensemble in study.ensembles:
-                for spec, run in self._runs(self._scale.runs(ensemble)).items():
-                    longest[spec] = max(run, longest.get(spec, run), key=lambda one: one.budget)
-            seconds += _SECONDS_A_STUDY * bool(study.ensembles)
+                for key, run in self._runs(ensemble).items():
+                    if key not in longest or longest[key].budget < run.budget:
+                        longest[key] = run
+            analyses += _SECONDS_A_STUDY * bool(study.ensembles)
             for work in study.work:
-                own = self._runs(self._scale.runs(work.ensemble))
-                seconds += work.replays * sum(run.seconds for run in own.values())
-                seconds += work.hessians * len(own) * hessian_seconds(next(iter(own)))
-        stored = 0
-        for spec, run in longest.items():
-            replica = self._stored.get(spec.key)
-            missing = 1 - min(max(replica.done, 0) / run.budget, 1) if replica else 1
-            stored, seconds, disk = (
-                stored + (not missing),
-                seconds + missing * run.seconds,
-                disk + missing * run.bytes,
-            )
-        return Need(len(longest), stored, seconds, disk)
+                own = list(self._runs(work.ensemble).values())
+                analyses += work.replays * sum(run.seconds for run in own)
+                analyses += work.hessians * len(own) * hessian_seconds(own[0].spec)
+        runs = longest.values()
+        return Need(
+            len(runs),
+            sum(not run.missing for run in runs),
+            analyses + sum(run.missing * run.seconds for run in runs),
+            sum(run.missing * run.bytes for run in runs),
+        )
 
 
 class Overall:

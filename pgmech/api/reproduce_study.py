@@ -1,6 +1,8 @@
 """One study from its declaration to its folder: train, read the findings, write and log them."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -26,10 +28,12 @@ def effective(study: Study, scale: Scale) -> Scale:
     return scale if cut else Scale(scale.name)
 
 
-def _stamped(figure: Figure, caveat: str) -> Figure:
-    if caveat:
-        figure.suptitle("\n".join(filter(None, [caveat, figure.get_suptitle()])), size="medium")
-        figure.set_figheight(figure.get_figheight() + 0.25)
+def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
+    """With sizes in place of the store's names, under a line that says if they are not the paper's."""
+    title = re.sub(r"[\w-]+", lambda word: titles.get(word[0], word[0]), figure.get_suptitle())
+    if lines := [line for line in (caveat, title) if line]:
+        figure.suptitle("\n".join(lines), size="medium")
+    figure.set_figheight(figure.get_figheight() + 0.25 * bool(caveat))
     return figure
 
 
@@ -63,7 +67,8 @@ def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> Summa
         {key: value.value for key, value in values.items()},
         data={file_name(name): labelled(table) for name, table in tables.items()},
         figures={
-            file_name(name): _stamped(figure, summary.caveat) for name, figure in findings.figures.items()
+            file_name(name): _titled(figure, lab.titles(), summary.caveat)
+            for name, figure in findings.figures.items()
         },
         notes=[f"Scale: {summary.label}.", *study.departures],
     )

@@ -72,8 +72,8 @@ def bit_block_figure(curves: Sequence[Curve]) -> Figure:
     return figure
 
 
-def examples_figure(runs: Mapping[str, ScanRun], aligned: str) -> Figure:
-    """Figs. 1a and B1a: single runs with their first crossings, and the run `aligned` around its own."""
+def examples_figure(runs: Mapping[str, ScanRun]) -> Figure:
+    """Figs. 1a and B1a: single runs with their first crossings, and the first around its own."""
     figure, (curves, detail) = style.panels(1, 2, size=(5.2, 3.6))
     reach = PAPER_THRESHOLDS.reach
     for colour, (label, run) in zip(style.CYCLE, runs.items(), strict=False):
@@ -82,14 +82,14 @@ def examples_figure(runs: Mapping[str, ScanRun], aligned: str) -> Figure:
             curves.plot(crossing, reach, "o", color=colour, mfc="white")
     curves.set(title="circles: first crossings", xlabel="epoch", ylabel="block accuracy")
 
-    run = runs[aligned]
+    label, run = next(iter(runs.items()))
     crossing = run.crossing("block_acc", reach)
     tau = run.epochs - (crossing or 0)
     near = np.abs(tau) <= (np.inf if crossing is None else 50)
-    for column, colour, label in (("bit_acc", style.SKY, "bit"), ("block_acc", style.BLACK, "block")):
-        detail.plot(tau[near], run.history[column][near], color=colour, label=label)
+    for name, colour in (("bit", style.SKY), ("block", style.BLACK)):
+        detail.plot(tau[near], run.history[f"{name}_acc"][near], color=colour, label=name)
     xlabel = "epoch" if crossing is None else f"epochs from the first crossing, at {crossing:g}"
-    detail.set(title=aligned, xlabel=xlabel, ylabel="accuracy")
+    detail.set(title=label, xlabel=xlabel, ylabel="accuracy")
     for axis in (curves, detail):
         axis.axhline(reach, color=style.GREY, lw=0.7, ls=":")
         axis.set_ylim(_ACCURACY)

@@ -84,9 +84,16 @@ def hessian_seconds(spec: Spec) -> float:
     return _HESSIAN_GRADIENTS * _distinct(spec, "eval") * _speed_of(spec).trained_input
 
 
+@cache
+def parameters(spec: Spec) -> int:
+    return sum(map(math.prod, weight_shapes(spec).values()))
+
+
 def replica_bytes(request: Request) -> float:
     spec, evaluations = request.spec, _evaluations(request)
-    checkpoint = 3 * 4 * sum(map(math.prod, weight_shapes(spec).values()))  # With AdamW's two moments.
+    checkpoint = (
+        3 * 4 * parameters(Spec(model=spec.model, depth=spec.depth, length=spec.length))
+    )  # With AdamW's two moments.
     kept = {"all": evaluations, "events": _EVENT_CHECKPOINTS}.get(request.keep, 2)
     logits = 4 * spec.length * len(named_inputs(spec, "eval"))
     row = blank_history(spec.length).itemsize + _BYTES_AN_EVALUATION

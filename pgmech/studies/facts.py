@@ -1,6 +1,5 @@
 """What follows from the model and the data alone, and so must match exactly."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,9 @@ import pandas as pd
 
 from pgmech.analysis.geometry.memorization import Memorization, memorization
 from pgmech.data import named_inputs, training_set, unseen
-from pgmech.models import weight_shapes
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
+from pgmech.studies.cost import parameters
 from pgmech.studies.protocols import LARGE, MAIN, SMALL
 from pgmech.studies.scans import TAIL
 from pgmech.studies.study import Findings, Lab, Runs, Study
@@ -37,7 +36,7 @@ def _read(lab: Lab) -> Findings:
     specs = {size: _spec(ensemble.paper) for size, ensemble in (SMALL | LARGE).items()}
     found = {size: _determined(spec) for size, spec in specs.items()}
     numbers = {
-        "parameters": sum(map(math.prod, weight_shapes(_spec(MAIN.paper)).values())),
+        "parameters": parameters(_spec(MAIN.paper)),
         "unseen_1280": len(named_inputs(specs[12, 1280], "heldout")),
         "unseen_64": len(named_inputs(specs[12, 64], "heldout")),
         "full_rank": sum(one.gf2_rank == one.n_bits for one in found.values()),

@@ -21,8 +21,8 @@ PAIRS = Ensemble(
     Runs(
         "pairs-L8",
         1,
-        {**_PROTOCOL, **QUICK, "length": 8, "split": "disjoint:32", "updates": 1600, "eval_every": "50"},
-        {"data_seed": range(5), "train_size": (64, 96)},
+        {**_PROTOCOL, **QUICK, "length": 8, "split": "disjoint:32", "updates": 1200, "eval_every": "50"},
+        {"data_seed": range(4), "train_size": (64, 96)},
     ),
 )
 

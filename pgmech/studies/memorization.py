@@ -29,8 +29,7 @@ def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
         **estimates(tail, ("q_self", "q_cross", "r2_tree", "near_ultrametric", "bit_acc", *GAPS), "tail_"),
         "tail_pair_sd": over_pairs(partial(np.std, ddof=1), tail.decomposition.raw),
         **{
-            f"tail_pair_{end}": pairs and measured(getattr(pairs, end), tail.n_replicas)
-            for end in ("min", "max")
+            f"tail_pair_{end}": measured(getattr(pairs, end, None), tail.n_replicas) for end in ("min", "max")
         },
     }
     data = everything(report, "tail_") | {"tail_pair_overlaps": pairs_table(tail, tail.seeds)}

@@ -1,7 +1,7 @@
 """The paper's protocols, and the ensembles that several studies share (Table 3).
 
 A quick stand-in has shorter strings, smaller minibatches and a larger learning rate, so that it shows the
-same regimes in about a second for each replica.
+same regimes in a second or two for each replica.
 """
 
 from pgmech.studies.study import Ensemble, Runs
@@ -9,16 +9,16 @@ from pgmech.studies.study import Ensemble, Runs
 SCAN = {"epochs": 120, "eval_inputs": "draws:1000:777", "track_train": True, "keep": "last"}
 SMALL_DATA = {"updates": 4000, "eval_inputs": "heldout", "keep": "last"}
 
-QUICK = {"batch_size": 16, "lr": 6e-3}
-QUICK_SMALL_DATA = {**SMALL_DATA, "updates": 800, "eval_every": "log", "lr": QUICK["lr"]}
+QUICK = {"batch_size": 32, "lr": 4e-3}
+QUICK_SMALL_DATA = {**SMALL_DATA, "updates": 1200}
 
 
 def sized(length: int, size: int, seeds: int, **options: object) -> Runs:
     return Runs(f"L{length}-N{size}", seeds, {"length": length, "train_size": size, **options})
 
 
-_SHORT = sized(7, 192, 32, epochs=100, eval_inputs="all", **QUICK)
-_LONGER = sized(8, 256, 32, epochs=80, eval_inputs="all", **QUICK)
+_SHORT = sized(8, 256, 28, epochs=110, eval_inputs="all", **QUICK)
+_LONGER = sized(9, 384, 24, epochs=90, eval_inputs="all", **QUICK)
 LARGE = {
     (12, 1280): Ensemble(sized(12, 1280, 1200), _SHORT),
     (16, 2048): Ensemble(sized(16, 2048, 330), _LONGER),
@@ -29,9 +29,9 @@ LARGE = {
 MAIN = LARGE[12, 1280]
 
 _DRAWN = {**SMALL_DATA, "eval_inputs": "draws:4000:777"}
-_MEMORIZING = sized(12, 16, 10, **QUICK_SMALL_DATA)
+_MEMORIZING = sized(10, 16, 8, **QUICK_SMALL_DATA)
 SMALL = {
-    (12, 64): Ensemble(sized(12, 64, 100, **SMALL_DATA), sized(8, 16, 10, **QUICK_SMALL_DATA)),
+    (12, 64): Ensemble(sized(12, 64, 100, **SMALL_DATA), sized(8, 16, 8, **QUICK_SMALL_DATA)),
     (24, 64): Ensemble(sized(24, 64, 100, **_DRAWN), _MEMORIZING),
     (24, 128): Ensemble(sized(24, 128, 100, **_DRAWN), _MEMORIZING),
     (24, 192): Ensemble(sized(24, 192, 120, **_DRAWN), _MEMORIZING),

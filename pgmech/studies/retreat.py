@@ -18,10 +18,10 @@ from pgmech.analysis.geometry.summary import Summary
 from pgmech.plots.geometry import tree_figure
 from pgmech.studies.protocols import LARGE, MAIN
 from pgmech.studies.sets import BRIEFLY, GAPS, estimates, measure, over_replicas, pairs_table, similarity
-from pgmech.studies.study import Ensemble, Findings, Lab, Study, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Study, among, everything
 from pgmech.studies.values import Value, cell, difference, measured, share
 
-FIRST_400 = MAIN.first(400, 32)
+FIRST_400 = MAIN.first(400, 28)
 Values = dict[str, Value | None]
 
 
@@ -99,6 +99,7 @@ def _positions(lab: Lab, geometry: Geometry) -> Values:
         lab, MAIN, "retreat", window=f"{length // 2}:{length - 1}", **BRIEFLY
     ).decomposition.residual
     weight, whole = (length - length // 2) / length, geometry.decomposition.residual
+    assert geometry.frontier_depths is not None
     depths = np.floor(geometry.frontier_depths + 0.5)
     return {
         "late_share": over_replicas(lambda kept: weight * _gap(late, kept) / _gap(whole, kept), count),
@@ -141,7 +142,7 @@ def _read_main(lab: Lab) -> Findings:
     }
     tables = {
         **findings.tables,
-        **{name: report.tables[name] for name in ("tree", "controls") if name in report.tables},
+        **among(report.tables, "tree", "controls"),
     }
     return replace(findings, values=values, figures=figures, tables=tables)
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pgmech.analysis.crossover import Curve
-from pgmech.plots.crossover import bit_block_figure, examples_figure
+from pgmech.plots.crossover import bit_block_figure, examples_figure, probability_figure
 from pgmech.studies.protocols import QUICK, QUICK_SMALL_DATA, SCAN, SMALL_DATA
-from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, curves_table, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, among, curves_table, everything
 from pgmech.studies.values import Z95, Value, cell, estimated, mean, measured, row
 
 _MODELS = {"transformer": {}, "cnn": {"model": "cnn", "engine": "torch"}}
@@ -22,38 +23,38 @@ def _example(model: str, length: int, size: int, seeds: int, **options: object) 
     return Runs(f"example-{model}-L{length}", seeds, settings, own_data=True)
 
 
-_QUICK = {**QUICK, "epochs": 40}
+_QUICK = {**QUICK, "epochs": 70}
 TRANSFORMERS = {
     12: Ensemble(
         _scan("transformer", 12, range(128, 2689, 128), 15),
-        _scan("transformer", 6, (32, 96, 192, 384), 4, **_QUICK),
+        _scan("transformer", 8, (128, 192, 256, 384), 4, **_QUICK),
     ),
     16: Ensemble(
         _scan("transformer", 16, (256, 512, 768, 1024, 1536, 2048, 3072, 4096), 20),
-        _scan("transformer", 7, (96, 192, 384), 3, **_QUICK),
+        _scan("transformer", 9, (192, 288, 448), 3, **_QUICK),
     ),
     20: Ensemble(
         _scan("transformer", 20, (2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576), 20),
-        _scan("transformer", 8, (128, 256, 512), 3, **_QUICK),
+        _scan("transformer", 10, (256, 384, 576), 3, **_QUICK),
     ),
 }
 CNN = Ensemble(
     _scan("cnn", 12, range(192, 513, 32), 15),
-    _scan("cnn", 6, (8, 16, 32, 64), 3, **{**_QUICK, "batch_size": 64}),
+    _scan("cnn", 8, (32, 64, 96, 128), 3, **{**_QUICK, "batch_size": 128}),
 )
 EXAMPLES = {
-    "CNN": Ensemble(
-        _example("cnn", 12, 2048, 3, epochs=600, eval_inputs=SCAN["eval_inputs"]),
-        _example("cnn", 7, 192, 1, epochs=100, eval_inputs="all"),
-    ),
     "Transformer": Ensemble(
         _example("transformer", 12, 1280, 3, epochs=600, eval_inputs="all"),
-        _example("transformer", 7, 192, 3, epochs=100, eval_inputs="all", **QUICK),
+        _example("transformer", 8, 256, 1, epochs=150, eval_inputs="all", **QUICK),
+    ),
+    "CNN": Ensemble(
+        _example("cnn", 12, 2048, 3, epochs=600, eval_inputs=SCAN["eval_inputs"]),
+        _example("cnn", 8, 256, 1, epochs=80, eval_inputs="all"),
     ),
 }
 TAIL = Ensemble(
     Runs("tail-L12", 6, SMALL_DATA, {"train_size": (32, 64, 80, 96, 112, 128, 160, 256)}),
-    Runs("tail-L8", 3, {**QUICK_SMALL_DATA, "length": 8}, {"train_size": (8, 16, 32, 64)}),
+    Runs("tail-L8", 3, {**QUICK_SMALL_DATA, "length": 8}, {"train_size": (16, 32, 64, 128)}),
 )
 
 
@@ -67,8 +68,14 @@ def _fit(curve: Curve, suffix: str) -> dict[str, Value | None]:
     return values
 
 
+def _named(curves: Sequence[Curve], model: str) -> list[Curve]:
+    return [replace(curve, label=f"{model}, L = {curve.length}") for curve in curves]
+
+
 def _read_crossover(lab: Lab) -> Findings:
-    (scan, unseen, cnn, _), report = lab.crossover(TRANSFORMERS[12], CNN)
+    curves, report = lab.crossover(TRANSFORMERS[12], CNN)
+    curves = _named(curves[:2], "Transformer") + _named(curves[2:], "CNN")
+    scan, unseen, cnn, _ = curves
     values = {
         **_fit(scan, "12"),
         **_fit(cnn, "cnn"),
@@ -76,10 +83,10 @@ def _read_crossover(lab: Lab) -> Findings:
         "lag": estimated(scan.lag.mean, scan.lag.runs, scan.n_seeds),
     }
     figures = {
-        "Fig. 1b": report.figures["learning_probability"],
+        "Fig. 1b": probability_figure(curves),
         "Fig. B1b": bit_block_figure([scan, unseen]),
     }
-    tables = {name: report.tables[name] for name in ("fit", "lag", "bit_block")}
+    tables = among(report.tables, "fit", "lag", "bit_block")
     return Findings(values, figures, tables, everything(report))
 
 
@@ -87,7 +94,7 @@ def _read_lengths(lab: Lab) -> Findings:
     curves, report = lab.crossover(*TRANSFORMERS.values())
     on_test = [curve for curve in curves if curve.inputs == "test"]
     values = _fit(on_test[1], "16") | _fit(on_test[2], "20")
-    figures = {"Fig. 1c": report.figures["learning_probability"]}
+    figures = {"Fig. 1c": probability_figure(_named(curves, "Transformer"))}
     return Findings(values, figures, {"fit": report.tables["fit"]}, everything(report))
 
 
@@ -100,7 +107,7 @@ def _read_examples(lab: Lab) -> Findings:
     data = {
         name: curves_table(lab.histories(ensemble), lab.spec(ensemble)) for name, ensemble in EXAMPLES.items()
     }
-    return Findings(values, {"Figs. 1a, B1a": examples_figure(shown, list(shown)[-1])}, data=data)
+    return Findings(values, {"Figs. 1a, B1a": examples_figure(shown)}, data=data)
 
 
 def _read_tail(lab: Lab) -> Findings:

@@ -111,7 +111,7 @@ def scorecard(summaries: Mapping[str, Summary], costs: Mapping[str, str]) -> pd.
     for study, own in claims().items():
         summary = summaries.get(study)
         for key, claim in own.items():
-            ours = summary and summary.values.get(key)
+            ours = summary.values.get(key) if summary else None
             if summary and summary.scale == "paper":
                 judgement = judge(claim, ours)
             else:

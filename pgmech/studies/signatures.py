@@ -11,11 +11,11 @@ from pgmech.studies.protocols import MAIN, sized
 from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work, curves_table, everything
 from pgmech.studies.values import Value, cell, mean, median, row, share
 
-FIXED_EPOCH = MAIN.first(160, 12)
+FIXED_EPOCH = MAIN.first(160, 8)
 CHECKPOINTED = Ensemble(
-    replace(sized(12, 1280, 30, epochs=220), name="longer-L12-N1280"), MAIN.quick.at_most(12)
+    replace(sized(12, 1280, 30, epochs=220), name="longer-L12-N1280"), MAIN.quick.at_most(8)
 )
-FOR_HESSIANS = CHECKPOINTED.first(15, 4)
+FOR_HESSIANS = CHECKPOINTED.first(15, 2)
 _EXTREMA = ("lambda_min", "lambda_max")
 _SCORED = (
     "Retreats are found on the 2,048 draws of Table 3's ensemble, whose runs these are, from epoch 1 on."

@@ -124,6 +124,10 @@ def everything(analysed: Analysed, prefix: str = "") -> dict[str, pd.DataFrame]:
     return {prefix + name: table for name, table in {**analysed.tables, **analysed.data}.items()}
 
 
+def among(tables: Mapping[str, pd.DataFrame], *names: str) -> dict[str, pd.DataFrame]:
+    return {name: tables[name] for name in names if name in tables}
+
+
 def curves_table(histories: Mapping[int, History], spec: Spec) -> pd.DataFrame:
     """The single runs that a figure draws."""
     return pd.concat(

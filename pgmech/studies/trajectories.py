@@ -6,7 +6,7 @@ import pandas as pd
 
 from pgmech.plots.dynamics import TimeScale, gap_figure
 from pgmech.studies.protocols import MAIN, QUICK, sized
-from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, Work, curves_table, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, Work, among, curves_table, everything
 from pgmech.studies.values import Value, cell, mean, measured, row, share
 
 _SHOWN = 350  # Epochs, in Fig. 3.
@@ -19,10 +19,10 @@ def _traced(length: int, size: int, seeds: int, **options: object) -> Runs:
 
 LONG = Ensemble(
     _traced(12, 1280, 16, epochs=600, seeding="formula"),
-    _traced(7, 192, 6, epochs=200, seeding="formula", **QUICK),
+    _traced(8, 256, 4, epochs=200, seeding="formula", **QUICK),
 )
 FEW_DATA = Ensemble(_traced(12, 64, 8, epochs=_SHOWN), _traced(8, 16, 3, epochs=_SHOWN))
-PROFILED = MAIN.first(16, 16)
+PROFILED = MAIN.first(16, 8)
 
 
 def _before_crossing(crossing: pd.DataFrame | None) -> dict[str, Value | None]:
@@ -67,8 +67,7 @@ def _read_trajectories(lab: Lab) -> Findings:
         )
         tables[f"curves_N{spec.train_size}"] = curves_table(histories, spec)
     figures = {"Fig. 2": report.figures["hidden_progress"], "Fig. 3": gap_figure(columns)}
-    shown_tables = {name: tables[name] for name in ("summary", "hidden_progress", "gap") if name in tables}
-    return Findings(values, figures, shown_tables, tables)
+    return Findings(values, figures, among(tables, "summary", "hidden_progress", "gap"), tables)
 
 
 def _read_frontiers(lab: Lab) -> Findings:
@@ -86,8 +85,7 @@ def _read_frontiers(lab: Lab) -> Findings:
     }
     names = {"Fig. 4": "retreat_profiles", "Two-time overlap": "two_time"}
     figures = {label: report.figures[name] for label, name in names.items() if name in report.figures}
-    shown = {name: tables[name] for name in ("frontiers_at_retreat", "persistence") if name in tables}
-    return Findings(values, figures, shown, tables)
+    return Findings(values, figures, among(tables, "frontiers_at_retreat", "persistence"), tables)
 
 
 STUDIES = (

@@ -14,7 +14,7 @@ from pgmech.analysis.geometry.estimate import Estimate, mean_of
 from pgmech.analysis.intervals import wilson
 
 Z95 = float(stats.norm.ppf(0.975))
-Row = Mapping[str, Any]
+Row = Mapping[Any, Any]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,109 @@
+"""Every study's reading, on tiny runs or synthetic replicas in the place of its ensembles."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import synthetic
+from common import RETREATING
+
+from pgmech.analysis.geometry.decomposition import position_gaps
+from pgmech.analysis.geometry.replicas import from_arrays
+from pgmech.api.report import Report
+from pgmech.api.reproduce_lab import StoreLab
+from pgmech.spec import Spec
+from pgmech.store.client import open_store
+from pgmech.studies import sets
+from pgmech.studies.catalogue import STUDIES
+from pgmech.studies.scorecard import claims
+from pgmech.studies.study import Runs, Scale
+
+
+class Tiny(Scale):
+    def runs(self, ensemble):
+        """The stored replicas, or two of each of two sizes for a scan."""
+        if "train_size" in ensemble.paper.vary:
+            options = {name: value for name, value in RETREATING.items() if name != "train_size"}
+            return Runs("sizes", 2, options | {"epochs": 50, "keep": "last"}, {"train_size": (12, 24)})
+        return Runs("few", 4, RETREATING)
+
+
+class SyntheticLab(StoreLab):
+    def replicas(self, ensemble):
+        """Sixteen in retreat and twelve in recovery, or sixteen that memorize."""
+        task, rng = Spec().problem, np.random.default_rng(ensemble.paper.options["train_size"])
+        names = (
+            ["never"] * 16 if "updates" in ensemble.paper.options else ["retreat"] * 16 + ["recovery"] * 12
+        )
+        truth = task.truth(task.draws(96, 1)).astype(float)
+        arrays = {
+            "spins": synthetic.ensemble(len(names), rng, truth)[0],
+            "truth": truth,
+            "block_acc": [synthetic.CURVES[name] for name in names],
+            "train_acc": np.ones(len(names)),
+            "train_inputs": task.draws(64, 12345),
+        }
+        return from_arrays(arrays, ensemble.paper.name)
+
+    def spec(self, ensemble):
+        return Spec(**{name: ensemble.paper.options[name] for name in ("length", "train_size")})
+
+
+@pytest.fixture
+def lab(trained_store, monkeypatch):
+    monkeypatch.setattr(Report, "files", lambda *arguments: {})  # Rendering takes most of the time.
+    analyse = sets.analyse
+    few = {"subsets": 100, "bootstrap": 0, "permutations": 2, "matched": 12}
+    monkeypatch.setattr(
+        sets, "analyse", lambda replicas, settings: analyse(replicas, replace(settings, **few))
+    )
+    return lambda kind=StoreLab: kind(open_store(trained_store), Tiny("quick"), 1, None)
+
+
+def read(name, lab):
+    values = STUDIES[name].read(lab).values
+    assert claims()[name].keys() <= values.keys()
+    return values
+
+
+def test_retreat(lab):
+    synthetic_lab = lab(SyntheticLab)
+    values, replicas = (
+        read("retreat-12-1280", synthetic_lab),
+        synthetic_lab.replicas(STUDIES["frontiers"].ensembles[0]),
+    )
+    gaps = position_gaps(replicas.spins(np.arange(16)), replicas.truth)
+    assert values["late_share"].value == pytest.approx(gaps[6:].sum() / gaps.sum())
+    assert values["peak_position"].value == gaps.argmax()
+    assert values["gap_raw"].value == pytest.approx(
+        values["gap_scalar"].value + values["gap_connected"].value
+    )
+
+
+def test_regimes(lab):
+    synthetic_lab, study = lab(SyntheticLab), STUDIES["regimes-six"]
+    values = study.read(synthetic_lab).values
+    assert claims()["regimes-six"].keys() <= claims()["regimes"].keys() <= values.keys()
+
+    def gap(ensemble):
+        replicas = synthetic_lab.replicas(ensemble)
+        aligned = replicas.spins(np.arange(16)) * replicas.truth
+        return (aligned - aligned.mean((1, 2), keepdims=True)).var(0, ddof=1).mean()
+
+    small, large = np.reshape([gap(one) for one in study.ensembles], (2, 2))
+    assert values["gap_upper"].value == pytest.approx(small.min() - large.max())
+    assert values["decades_upper"].value == pytest.approx(np.log10(small / large).mean())
+
+
+def test_the_studies_of_stored_runs(lab):
+    stored = lab()
+    values = read("frontiers", stored)
+    curves = [history["block_acc"] for history in stored.histories(STUDIES["ffn"].ensembles[0]).values()]
+    fallen = np.mean([(np.maximum.accumulate(curve >= 0.8) & (curve < 0.5)).any() for curve in curves])
+    assert values["retreated"].value == read("ffn", stored)["retreated"].value == fallen > 0
+    values = read("tail", stored)
+    assert values["m_32"].n == 2
+    values = read("intervention", stored)
+    assert sum(
+        values[name].value for name in ("both", "constant_only", "intervention_only", "neither")
+    ) == pytest.approx(1)
