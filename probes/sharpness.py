@@ -41,10 +41,12 @@ class Sharpness(Result):
 def sharpness(subject: Subject, settings: SharpnessSettings | None = None) -> Sharpness:
     """The top eigenvalue of P⁻¹H, with P = √v̂ + ε for AdamW and 1 for SGD. Pass the training inputs."""
     settings = settings or SharpnessSettings()
-    spec, state, model = subject.spec, subject.state, subject.model
-    if state is None or (spec.optimizer == "adamw" and state.update and not state.moments):
+    state, model = subject.state, subject.model
+    if state is None or (subject.spec.optimizer == "adamw" and state.update and not state.moments):
         raise UsageError("Sharpness needs the optimizer's state, which weights alone lack. Probe a run.")
-    scale = _inverse_root_preconditioner(spec, state, model)
+    # Around a branch point, the moments were gathered under one spec and the next update follows another.
+    scale = _inverse_root_preconditioner(subject.spec.at(state.update), state, model)
+    spec = subject.spec.at(state.update + 1)
     objective = Objective(subject, keep_graphs=scale is not None)
     decay = spec.weight_decay if spec.optimizer == "sgd" else 0  # AdamW's decay is no part of its gradient.
 

@@ -233,3 +233,12 @@ def test_bad_requests_are_refused_before_any_work(cli, trained_store, monkeypatc
         assert result.code == 2 and words in result.err, options
     monkeypatch.setattr(dynamics_outputs, "memory_limit", lambda: 1000)
     assert "Lower --replicas" in cli("dynamics", "small", "--store", trained_store).err
+
+
+def test_memorization_is_judged_on_unseen_inputs(store, no_figures):
+    """Most evaluation draws are training inputs, so fitting those gives a block accuracy over 0.5."""
+    options = MEMORIZING | {"data_seed": 777, "eval_inputs": "draws:12:777"}
+    trained = pgmech.ensemble("0-1", name="x", jobs=1, store=store, **options).replicas
+    assert trained["block_acc"].between(0.5, 0.8).all()
+    regimes = pgmech.dynamics("x", jobs=1, store=store).tables["persistence"]["regime"]
+    assert "memorization" in regimes.tolist()

@@ -24,6 +24,7 @@ from pgmech.analysis.geometry.settings import Settings, window_of
 from pgmech.analysis.geometry.tree import fit_tree
 from pgmech.analysis.geometry.triples import Triples
 from pgmech.errors import UsageError
+from pgmech.task import PrefixParity
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -245,3 +246,24 @@ def test_windows_and_settings():
     ]:
         with pytest.raises(UsageError):
             Settings(**bad)
+
+
+def test_tree_errors_just_above_the_matched_count_are_the_delete_half_ones():
+    found = measure(*ensemble(13), matched=12)
+    assert found.matched.r2_tree_se == found.r2_tree_se
+    assert found.matched.r2_tree != found.r2_tree
+
+
+def test_one_position_has_no_frontier():
+    spins, truth = ensemble(5)
+    values = document(measure(spins[:, :, 0], truth[:, 0]))
+    assert values["frontier_depths"] is None
+    assert values["undefined"]["frontier_depths"]
+
+
+def test_training_inputs_count_beside_an_unseen_mask():
+    task = PrefixParity(6)
+    spins, truth = ensemble(5, truth=task.truth(task.cube()).astype(float))
+    extras = {"train_inputs": task.cube()[:20], "unseen": np.arange(32) >= 24}
+    found = measure(spins, truth, extras=extras)
+    assert (found.memorization is not None, found.n_unseen_inputs) == (True, 8)

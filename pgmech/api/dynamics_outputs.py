@@ -132,6 +132,12 @@ def _measure(
     return OutputDynamics(seeds, times, len(truth), shared, by_window, two_time.result(), None)
 
 
+def _best_unseen(member: Member) -> NDArray[np.float64]:
+    """The best block accuracy so far. Training inputs among the draws would pass for generalization."""
+    unseen, every = member.history["heldout_block_acc"], member.history["block_acc"]
+    return np.maximum.accumulate(np.where(np.isnan(unseen), every, unseen))
+
+
 def _stretches(
     members: Sequence[Member], times: Times, settings: DynamicsSettings, pool: Pool, progress: Progress
 ) -> Iterator[tuple[list[NDArray[np.float32]], NDArray[np.intp]]]:
@@ -141,8 +147,8 @@ def _stretches(
     rows = [np.searchsorted(member.history["update"], times) for member in members]
     curves = [member.history["block_acc"] for member in members]
     states = np.stack([regimes(c, settings.thresholds)[r] for c, r in zip(curves, rows, strict=True)])
-    low = np.stack([curve[own] < settings.thresholds.fall for curve, own in zip(curves, rows, strict=True)])
-    candidates = low & (states == REGIMES.index("never"))
+    best = np.stack([_best_unseen(member)[own] for member, own in zip(members, rows, strict=True)])
+    candidates = (best < settings.thresholds.reach) & (states == REGIMES.index("never"))
     latest: dict[int, Stretch] = {}
 
     def order(replica: int, updates: Times) -> Replay:

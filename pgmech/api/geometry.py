@@ -118,6 +118,13 @@ def geometry(
         raise UsageError(skipped[0] + others)
 
     sets, averages = [one for _, one in found], _averages(found)
+    for mean in averages:
+        total = sum(source.family == mean.name for source in sources)
+        if mean.n_training_sets < total:
+            skipped.append(
+                f"The average for {mean.name} in {mean.endpoint_class} is conditional: it is over the "
+                f"{mean.n_training_sets} of {total} training sets that have such replicas."
+            )
     for result in sets:
         for warning in result.warnings:
             log.warning("%s: %s", result.name, warning)

@@ -34,7 +34,7 @@ def _findings(geometry: Geometry) -> Iterator[str]:
             + ", ".join(f"{n} {name}" for name, n in geometry.classes.items())
             + "."
         )
-    if geometry.n_positions > 1:
+    if geometry.frontier_depths is not None:
         low, median, high = np.percentile(geometry.frontier_depths, [25, 50, 75])
         yield f"Frontier depth: median {median:.2f}, quartiles {low:.2f} and {high:.2f}."
     if null := controls.entry_permutation:

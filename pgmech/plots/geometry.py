@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.cluster.hierarchy import leaves_list
 
+from pgmech.analysis.frontier import frontier
 from pgmech.analysis.geometry.analysis import Geometry
 from pgmech.analysis.geometry.estimate import Array
 from pgmech.analysis.geometry.summary import Summary, Tree
@@ -123,7 +124,8 @@ def frontier_figure(geometry: Geometry) -> Figure:
         xlabel="$m_r m_s$", ylabel=r"$Q^\mathrm{raw}$", title=_title("correlation", geometry.corr_raw_scalar)
     )
 
-    order, least = np.argsort(geometry.frontier_depths), -1 if geometry.mean_profiles.min() < -0.2 else 0
+    frontiers = frontier(geometry.mean_profiles)
+    order, least = np.argsort(frontiers), -1 if geometry.mean_profiles.min() < -0.2 else 0
     image = profiles.imshow(
         geometry.mean_profiles[order],
         aspect="auto",
@@ -133,7 +135,7 @@ def frontier_figure(geometry: Geometry) -> Figure:
         interpolation="nearest",
     )
     figure.colorbar(image, ax=profiles, label=r"$\mu_{r,j}$")
-    depths = np.minimum(geometry.frontier_depths[order], geometry.n_positions - 0.5)
+    depths = np.minimum(frontiers[order], geometry.n_positions - 0.5)
     profiles.plot(depths, range(len(order)), color="white")
     profiles.set(ylabel="replicas, by frontier depth", yticks=[], title="truth alignment and its frontier")
     _positions(profiles, geometry)

@@ -57,7 +57,7 @@ class Geometry(Summary):
     # These four span every position, whatever the window.
     by_position: Observables[Array]
     position_gaps: Array | None
-    frontier_depths: Array
+    frontier_depths: Array | None
     mean_profiles: Array = field(repr=False)  # μ [replica, position]
     filtered: Summary | None  # After the norm filter, as in Fig. 7.
     tail: Summary | None  # As in Table C3: on the tail, or on the window if one was chosen.
@@ -164,7 +164,9 @@ def analyse(replicas: Replicas, settings: Settings) -> Geometry:
     if not with_pairs:
         undefined |= dict.fromkeys(("regime", "regime_rule", "position_gaps"), "needs at least 2 replicas")
     if history is None:
-        undefined |= dict.fromkeys(("epoch", "classes"), "there is no block_acc history")
+        undefined |= dict.fromkeys(("epoch", "classes"), "there is no block_acc history up to one epoch")
+    if truth.shape[1] == 1:
+        undefined["frontier_depths"] = "there is one position"
     if replicas.unseen is None:
         undefined["n_unseen_inputs"] = "the training inputs are not known"
     label, rule = regime(summary.m, summary.q_self, summary.chi_sg) if with_pairs else (None, None)
@@ -183,7 +185,7 @@ def analyse(replicas: Replicas, settings: Settings) -> Geometry:
         regime_rule=rule,
         by_position=overlaps(spins, truth).by_position,
         position_gaps=position_gaps(spins, truth) if with_pairs else None,
-        frontier_depths=frontier(profiles),
+        frontier_depths=frontier(profiles) if truth.shape[1] > 1 else None,
         mean_profiles=profiles,
         filtered=attempt(undefined, "filtered", chosen.filtered),
         tail=attempt(undefined, "tail", chosen.tail),

@@ -69,7 +69,7 @@ def subset_mean_se(values: Array, holds: Mask) -> float:
 
 
 def matched(similarity: Array, whole: dict[str, Estimate], settings: Settings) -> Matched:
-    """`whole` holds the set's own estimates, whose errors serve when it has just the matched count."""
+    """`whole` holds the set's own estimates, whose errors serve when it has about the matched count."""
     count, size = len(similarity), settings.matched
     if count < size:
         raise Undefined(f"{count} replicas are fewer than the matched count of {size}; lower --matched")
@@ -92,9 +92,14 @@ def matched(similarity: Array, whole: dict[str, Estimate], settings: Settings) -
             for name, values in columns.items()
         }
         return Matched(own, size, 1, None, sizes[0].tolist(), None, {"sd": alone, "cluster_sizes_sd": alone})
+    errors = {name: subset_mean_se(values, holds) for name, values in columns.items()}
+    if (
+        count < 1.5 * size
+    ):  # Subsets that are nearly the whole set make that a delete-one jackknife of a tree.
+        errors |= {name: se for name in ("r_coph", "r2_tree") if (se := whole[name].se) is not None}
     return Matched(
         estimates={
-            name: checked(values.mean(), subset_mean_se(values, holds), no_value=no_value, no_error=no_value)
+            name: checked(values.mean(), errors[name], no_value=no_value, no_error=no_value)
             for name, values in columns.items()
         },
         n_replicas=size,

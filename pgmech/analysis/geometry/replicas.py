@@ -125,20 +125,19 @@ def _seeds(value: Any, count: int) -> Indices:
 
 def _training(arrays: Mapping[str, Any], truth: Array) -> dict[str, Any]:
     """What is known of the training set, as fields of `Replicas`."""
-    if "unseen" in arrays:
-        return {"unseen": _bits("unseen", arrays["unseen"], input=len(truth)) == 1}
+    given = {"unseen": _bits("unseen", arrays["unseen"], input=len(truth)) == 1} if "unseen" in arrays else {}
     if "train_inputs" not in arrays:
-        return {}
+        return given
     name, length, signs = str(arrays.get("task", Spec.task)), truth.shape[1], truth.astype(np.int8)
     task = TASKS[name](length) if name in TASKS and MIN_LENGTH <= length <= MAX_LENGTH else None
     if task is None or (task.truth(task.inputs_of(signs)) != signs).any():
         ignored = (
             f"`train_inputs` is ignored: `truth` is not of the task {' or '.join(TASKS)}. Give `unseen`."
         )
-        return {"warnings": (ignored,)}
+        return given or {"warnings": (ignored,)}
     train = _bits("train_inputs", arrays["train_inputs"], input=None, bit=task.n_bits)
     unseen = ~np.isin(task.index(task.inputs_of(signs)), task.index(train))
-    return {"unseen": unseen, "task": task, "train_inputs": train}
+    return {"unseen": unseen, "task": task, "train_inputs": train} | given
 
 
 def from_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Replicas:
