@@ -185,7 +185,6 @@ def test_a_branch_of_a_branch_and_every_epoch_of_it(branch, trained_store, event
     assert early.parent().run_id == root.run_id and early.state(18).digest == root.state(18).digest
 
 
-@pytest.mark.xfail(strict=True, reason="Subject.of must take spec.at(state.update).")
 def test_sharpness_before_the_branch_point_is_the_parents():
     parent = make_request(0, **RETREATING).spec
     spec = branch_spec(parent, 12, 18, {"lr": 0.001, "beta1": 0.1, "beta2": 0.5})

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from common import RETREATING
 from stock import stock_batch, stock_loss, stock_model
 
 import pgmech
+from pgmech.api.zoom import damaging_layer
 from pgmech.errors import ReplayError
 from pgmech.probes.updates import swap_layers, trace_updates
 from pgmech.runner.request import make_request
@@ -83,8 +85,14 @@ def test_swaps_equal_edited_stock_models():
             assert getattr(swap, f"{kind}_loss") == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_layer_is_blamed_only_if_it_does_the_damage():
+    swaps = pd.DataFrame({"layer": ["a", "b"], "inserted_block_acc": [0.95, 0.9], "restored_block_acc": 0.4})
+    assert damaging_layer(swaps, 0.9, 0.4)[0] is None
+    assert damaging_layer(swaps.assign(inserted_block_acc=[0.7, 0.6]), 0.9, 0.4)[0] == "b"
+
+
 def test_the_command_finds_the_update_that_broke_the_rule(cli, trained_store, tmp_path):
-    event = pgmech.events("small", store=trained_store).events.iloc[-1]
+    event = pgmech.events("small", store=trained_store).events.sort_values("retreat_epoch").iloc[-1]
     words = (
         "--before",
         3,
@@ -109,6 +117,8 @@ def test_the_command_finds_the_update_that_broke_the_rule(cli, trained_store, tm
     high = max(update for update in range(first, onset) if accuracy[update] >= 0.8)
     low = min(update for update in range(high, onset + 1) if accuracy[update] < 0.5)
     assert (result["last_high_update"], result["break_update"]) == (high, low)
+    drops = {update: accuracy[update - 1] - accuracy[update] for update in range(high + 1, low + 1)}
+    assert result["steepest_update"] == max(drops, key=drops.get)
     assert result["swaps"] == list(
         map(vars, swap_layers(replica.spec, replica.state(high), replica.state(low)))
     )

@@ -135,9 +135,8 @@ def _stable_update(parent: Member, start: int, span: int, thresholds: Thresholds
 
 
 def _read(store: Store, request: Request, outcome: Outcome) -> Branch:
-    if outcome.error or not outcome.run_id:
-        return Branch(
-            request.spec, request.name, outcome.run_id, None, outcome.error and first_line(outcome.error)
-        )
+    if outcome.error:
+        return Branch(request.spec, request.name, outcome.run_id, None, first_line(outcome.error))
+    assert outcome.run_id
     replica = Replica(store, store.get(outcome.run_id))
     return Branch(request.spec, replica.name, replica.run_id, replica.history(request.budget), None)

@@ -1,6 +1,5 @@
 """One retreat, update by update."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,44 +134,31 @@ def _update_table(spec: Spec, trace: Trace) -> pd.DataFrame:
     )
 
 
-def _by_maker(replica: Replica, updates: set[int]) -> Iterator[tuple[Replica, set[int]]]:
-    """Up to its branch point a branch's states are its parent's, and so are their stored results."""
-    parent = replica.parent()
-    inherited = {update for update in updates if parent and update <= replica.spec.branch_at}
-    yield replica, updates - inherited
-    if parent:
-        yield from _by_maker(parent, inherited)
-
-
 def _sharpness(prober: Prober, replica: Replica, updates: set[int]) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "update": update,
             **{name: getattr(found.result, name) for name in ("sharpness", "threshold", "converged")},
         }
-        for (_, update), found in prober.measure(_by_maker(replica, updates)).items()
+        for (_, update), found in prober.measure([(replica, updates)]).items()
     ).astype({"sharpness": float, "threshold": float})
 
 
-def _findings(high: pd.Series, low: pd.Series, swaps: pd.DataFrame) -> Iterator[str]:
+def damaging_layer(swaps: pd.DataFrame, high: float, low: float) -> tuple[str | None, str]:
+    """The layer, if any, whose insertion alone does half of the fall from `high` to `low`; and why."""
     worst, best = (
-        swaps.loc[swaps["inserted_block_acc"].idxmin()],
-        swaps.loc[swaps["restored_block_acc"].idxmax()],
+        swaps.iloc[swaps["inserted_block_acc"].argmin()],
+        swaps.iloc[swaps["restored_block_acc"].argmax()],
     )
-    yield (
-        f"Swaps are between the weights after update {high['update']:.0f} (block accuracy "
-        f"{high['block_acc']:.3f}) and after update {low['update']:.0f} ({low['block_acc']:.3f}). "
-        "`inserted` is the earlier weights with one later layer; `restored` is the reverse. Their effects "
-        "do not add up."
-    )
-    breaks = (
-        "that alone breaks the rule"
-        if worst["inserted_block_acc"] < PAPER_THRESHOLDS.fall
-        else "no layer breaks the rule alone"
-    )
-    yield (
-        f"Inserting {worst['layer']} does the most damage ({worst['inserted_block_acc']:.3f}; {breaks}), and "
-        f"restoring {best['layer']} mends the most ({best['restored_block_acc']:.3f})."
+    left, mended = worst["inserted_block_acc"], best["restored_block_acc"]
+    if left > (high + low) / 2:
+        return None, (
+            f"No single layer does half of the damage: inserting one leaves at least {left:.3f}, and "
+            f"restoring one gives at most {mended:.3f}."
+        )
+    return worst["layer"], (
+        f"Inserting {worst['layer']} alone leaves {left:.3f}, the least of any layer. Restoring "
+        f"{best['layer']} gives the most, {mended:.3f}."
     )
 
 
@@ -187,14 +173,18 @@ def _report(
 ) -> Report:
     spec, high, low = replica.spec, table.iloc[fall.last_high], table.iloc[fall.retreat]
     update, drops = int(low["update"]), -table["block_acc"].diff().iloc[fall.last_high + 1 : fall.retreat + 1]
-    steepest = int(table["update"][drops.idxmax()])
+    steepest = int(high["update"]) + 1 + int(drops.argmax())
+    layer, verdict = damaging_layer(swaps, high["block_acc"], low["block_acc"])
     title = f"{name}: update {update} (epoch {spec.epoch(update):.10g}) broke the rule"
     notes = [
         f"Scores are on the evaluation set ({spec.eval_inputs}), after each update.",
         f"Block accuracy was last at least {PAPER_THRESHOLDS.reach} after update {high['update']:.0f}, and "
         f"next below {PAPER_THRESHOLDS.fall} after update {update}. On the way, update {steepest} cost the "
         f"most ({drops.max():.3f}).",
-        *_findings(high, low, swaps),
+        f"Swaps are between the two ends of that fall (block accuracy {high['block_acc']:.3f} and "
+        f"{low['block_acc']:.3f}). `inserted` is the earlier weights with one later layer, and `restored` is "
+        "the reverse. Their effects do not add up.",
+        verdict,
     ]
     if others:
         notes.append(f"Within the window it also falls from high to low at update {spans(others)}.")
@@ -216,7 +206,7 @@ def _report(
         "break_epoch": spec.epoch(update),
         "steepest_update": steepest,
         "other_falls": others,
-        "damaging_layer": swaps["layer"][swaps["inserted_block_acc"].idxmin()],
+        "damaging_layer": layer,
         "updates": table.to_dict("list"),
         "acc_by_position": wide["acc_by_position"].to_numpy(),
         **{
@@ -224,6 +214,7 @@ def _report(
             for key in ("layer_grad_norm", "layer_step_norm")
         },
         "swaps": swaps,
+        "undefined": {} if layer else {"damaging_layer": verdict},
         "notes": notes,
     }
     printed = shown.drop(columns=["epoch", "converged"], errors="ignore")

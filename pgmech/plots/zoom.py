@@ -39,7 +39,7 @@ def zoom_figure(
     _legend_above(accuracy)
 
     _heatmap(
-        positions, acc_by_position, "bit accuracy", vmin=min(0.5, acc_by_position.min(axis=None)), vmax=1
+        positions, acc_by_position, "bit accuracy", vmin=min(0.5, acc_by_position.to_numpy().min()), vmax=1
     )
     positions.set_ylabel("position j")
     positions.yaxis.set_major_locator(MaxNLocator(integer=True))
