@@ -32,7 +32,7 @@ def command(session: Session, **options: Any) -> None:
 
     A setting that is not given stays as the run has it. With none, the branch equals the run bit for bit.
     """
-    session.when_stopped = "The same command resumes from the last save."
+    session.resumable(bool(options.get("new")))
     with session.progress("branching") as progress:
         result = pgmech.branch(store=session.store, progress=progress, **given(options))
     session.emit(result.report)

@@ -35,7 +35,7 @@ def command(session: Session, ensembles: tuple[str, ...], **options: Any) -> Non
 
     Without --sizes it reads ensembles that vary --train-size, and draws them side by side.
     """
-    session.when_stopped = "The same command resumes from the last save."
+    session.resumable()
     with session.progress("crossover") as progress:
         result = pgmech.crossover(*ensembles, store=session.store, progress=progress, **given(options))
     session.emit(result.report)

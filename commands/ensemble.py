@@ -31,7 +31,7 @@ def command(session: Session, **options: Any) -> None:
 
     Asking again under the same name resumes the ensemble, or extends it by seeds, values or epochs.
     """
-    session.when_stopped = "The same command resumes from the last save."
+    session.resumable(options["new"])
     with session.progress("training") as progress:
         result = pgmech.ensemble(store=session.store, progress=progress, **given(options))
     session.emit(result.report)

@@ -30,7 +30,7 @@ def command(session: Session, studies: tuple[str, ...], **options: Any) -> None:
 
     The quick scale takes minutes, and shows that everything works. Only the paper's scale gives verdicts.
     """
-    session.when_stopped = "The same command resumes from the last save."
+    session.resumable()
     with session.progress("reproduce") as progress:
         result = pgmech.reproduce(*studies, store=session.store, progress=progress, **given(options))
     session.emit(result.report)

@@ -45,6 +45,10 @@ class Session:
         self.when_stopped = ""
         self.notes = _Notes()
 
+    def resumable(self, new: bool = False) -> None:
+        """Say how to go on, should the command be stopped."""
+        self.when_stopped = f"The same command{', without --new,' if new else ''} resumes from the last save."
+
     def emit(self, report: Report) -> None:
         from pgmech.api.report import jsonable
         from pgmech.commands.tables import format_report

@@ -20,7 +20,7 @@ def command(session: Session, **options: Any) -> None:
 
     Asking again reuses the run, resumes it if it was stopped, and extends it if the budget is larger.
     """
-    session.when_stopped = "The same command resumes from the last save."
+    session.resumable(options["new"])
     with session.progress("training") as progress:
         result = pgmech.train(store=session.store, progress=progress, **given(options))
     session.emit(result.report)

@@ -52,6 +52,9 @@ def test_extending_and_refusing(ensemble, store):
     other = ensemble("0", name="other", epochs=5).json
     assert other["replicas"][0]["run_id"] == first["replicas"][0]["run_id"]
     assert select_cell(Store(store), "e").members[0].history["update"][-1] == 18
+    assert pgmech.runs(ensemble="e", store=store)["block_acc"].tolist() == [
+        r["block_acc"] for r in more["replicas"]
+    ]
     longer = ensemble("0", epochs=4).json
     assert [row["weights_digest"] for row in longer["replicas"]] == [
         expected_digest(s, epochs=4) for s in range(3)
@@ -86,6 +89,34 @@ def test_a_sweep_goes_on_past_a_failing_cell(ensemble, cli, store, tmp_path):
     assert "Choose one" in cli("export", "e", "--out", "x.npz", "--store", store).err
     assert "There are: 0.007" in cli("events", "e", "--where", "lr=1", "--store", store).err
     assert len(select_cell(Store(store), "e", where={"lr": "7e-3", "epochs": 2}).members) == 2
+
+
+def test_a_stopped_extension_hides_nothing_and_new_renews_only_what_is_named(ensemble, store):
+    def stop(done, total, detail):
+        raise KeyboardInterrupt
+
+    def stopped(seeds, **options):
+        with pytest.raises(KeyboardInterrupt):
+            pgmech.ensemble(seeds, name="e", jobs=1, store=store, progress=stop, **RETREATING | options)
+
+    first = ensemble("0-2").json["replicas"]
+    stopped("0-2", epochs=500)
+    assert len(select_cell(Store(store), "e", epoch=3).members) == 3
+    assert ensemble("0-2").json["replicas"] == first
+    stopped("1-2", epochs=3, new=True)
+    again = ensemble("1-2").json["replicas"]
+    assert [a["run_id"] == b["run_id"] for a, b in zip(first, again, strict=True)] == [True, False, False]
+
+    cells = ensemble("0", "--vary", "epochs=1,2", "--new", name="both", epochs=None).json["replicas"]
+    assert cells[0]["run_id"] == cells[1]["run_id"] != first[0]["run_id"]
+
+
+def test_a_swept_depth_is_not_a_retreats_depth(trained_store):
+    options = {name: value for name, value in RETREATING.items() if name != "depth"}
+    pgmech.ensemble("0-7", name="deep", vary={"depth": [2]}, jobs=1, store=trained_store, **options)
+    swept, plain = (pgmech.events(name, store=trained_store).events for name in ("deep", "small"))
+    assert swept["depth"].tolist() == plain["depth"].tolist()
+    assert set(swept["model_depth"]) == {2}
 
 
 def test_replicas_with_their_own_data_have_no_overlaps(ensemble, cli, store):

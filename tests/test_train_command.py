@@ -70,21 +70,25 @@ def test_asking_again_reuses_extends_or_reads_earlier(train, store):
     assert fresh["run_id"] != first["run_id"]
     assert fresh["name"] == first["name"] + "-v2"
     assert train().json["run_id"] == fresh["run_id"]
+    assert pgmech.events(store=store).summary["replicas"].tolist() == [1]
 
 
-def test_a_budget_that_ends_within_an_epoch(train, store):
+def test_a_budget_that_ends_within_an_epoch(train, cli, store):
     result = train(epochs=None, updates=15).json
     assert result["history"]["epoch"] == [1, 2, 2.5]
     assert train(epochs=4).json["history"]["epoch"] == [1, 2, 3, 4]
+    cli("export", result["name"], "--epoch", 1.5, "--out", "curves.csv", "--store", store)
+    assert pd.read_csv("curves.csv")["epoch"].tolist() == [0, 1, 1.5]
     assert train(epochs=None, updates=9).json["weights_digest"] == expected_digest(0, epochs=None, updates=9)
     assert_tidy(store, 1)
 
 
-def test_long_runs_are_evaluated_at_log_spaced_epochs(train):
+def test_long_runs_are_evaluated_at_log_spaced_epochs(train, store):
     result = train(epochs=1203, batch_size=24, keep="every:401").json
     assert len(result["history"]["epoch"]) < 110
     assert result["history"]["epoch"][-3:] == [1100, 1200, 1203]
     assert result["stored_epochs"] == [0, 401, 802, 1203]
+    assert "log-spaced" in " ".join(pgmech.events(result["name"], store=store).report.notes)
 
 
 def test_the_intervention_protocol_is_only_settings(train, store):
@@ -117,9 +121,7 @@ def test_a_diverging_run_is_marked_failed(train, store):
     assert (result.code, result.out) == (1, "")
     assert "diverged" in result.err
     assert [run.info.status for run in mlflow_runs(store, "replicas")[1]] == ["FAILED"]
-    assert "It failed" in "".join(
-        pgmech.show(pgmech.runs(store=store)["name"][0], store=store).report.notes
-    )
+    assert "It failed" in "".join(pgmech.show(pgmech.runs(store=store)["name"][0], store=store).report.notes)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +186,8 @@ def test_unknown_and_ambiguous_runs(train, cli, store):
     first = train("--name", odd, epochs=1).json
     assert cli("show", odd, "--store", store, "--json").json["run_id"] == first["run_id"]
     assert odd in cli("runs", "--store", store).out
-    train("--seed", 1, "--name", odd, epochs=1)
+    assert "already named" in train("--new", "--name", odd, epochs=1).err
+    mlflow_runs(store, "replicas")[0].update_run(train("--seed", 1, epochs=1).json["run_id"], name=odd)
     for name, words in [(odd, "ambiguous"), ("x' OR 1=1", "no run"), ("%", "no run"), ("", "no run")]:
         result = cli("show", name, "--store", store)
         assert result.code == 2
@@ -247,7 +250,7 @@ def test_a_replay_that_differs_is_an_error(train, cli, store, monkeypatch):
 
 
 def test_two_kernel_versions_are_never_spliced(train, store, monkeypatch):
-    finished = train().json
+    finished = train(keep="last").json
 
     def stop(done, total, detail):
         if done > 20:

@@ -1,7 +1,7 @@
 """What if: continuing a run from a checkpoint under other settings, beside a stable control."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -17,7 +17,7 @@ from pgmech.errors import ReplayError
 from pgmech.models import torch_device
 from pgmech.progress import Progress, silent
 from pgmech.runner.branches import branch_requests
-from pgmech.runner.claim import branch_point, stored_run
+from pgmech.runner.claim import branch_point, renewed, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
 from pgmech.runner.pool import open_pool
 from pgmech.runner.request import Request
@@ -76,9 +76,10 @@ def branch(
 
     def plan(update: int) -> list[Request]:
         requests = [
-            replace(r, new=new) for r in branch_requests(replica, update, span, changes, reshuffles, keep)
+            renewed(opened, r) if new else r
+            for r in branch_requests(replica, update, span, changes, reshuffles, keep)
         ]
-        if new or not stored_run(opened, requests[-1]):
+        if not stored_run(opened, requests[-1]):
             branch_point(opened, replica.run_id, update)  # If it can't be had, no run is made.
         return requests
 

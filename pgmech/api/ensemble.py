@@ -16,6 +16,7 @@ from pgmech.api.selection import Cell, select_cells
 from pgmech.models import torch_device
 from pgmech.plots.classes import classes_figure
 from pgmech.progress import Progress, silent
+from pgmech.runner.claim import renewed
 from pgmech.runner.coordinator import Outcome, train_requests
 from pgmech.runner.pool import open_pool
 from pgmech.runner.request import Request, check_name
@@ -103,22 +104,33 @@ def _default_name(grid: Grid) -> str:
 def _enrol(store: Store, name: str, grid: Grid, new: bool) -> tuple[Roster, list[Request]]:
     with store.failures(), store.lock(roster_lock(name)):
         stored = read_roster(store, name)
-        grid = grid.extending(stored) if stored else grid
-        pinned = {entry.spec: entry.run_id for entry in stored.entries} if stored and not new else {}
-        planned = grid.requests()
-        entries = (Entry(r.seed, cell, r.spec, r.budget, pinned.get(r.spec)) for cell, r in planned)
-        roster = Roster(name, tuple(entries), grid.budget)
+        joined = grid.extending(stored) if stored else grid
+        known = {entry.spec: entry for entry in stored.entries} if stored else {}
+        entries, requests = [], []
+        for cell, request in joined.requests():
+            if new and grid.holds(request.seed, cell):
+                request = renewed(store, request)
+            elif entry := known.get(request.spec):
+                request = replace(request, generation=entry.generation, run_id=entry.run_id)
+            requests.append(replace(request, ensemble=name))
+            entries.append(
+                Entry(request.seed, cell, request.spec, request.budget, request.generation, request.run_id)
+            )
+        roster = Roster(name, tuple(entries), joined.budget)
         write_roster(store, roster)
-    return roster, [replace(r, ensemble=name, new=new, run_id=pinned.get(r.spec)) for _, r in planned]
+    return roster, requests
 
 
 def _pin(store: Store, roster: Roster, outcomes: Sequence[Outcome]) -> None:
     """Note each entry's run, so that a later `train --new` changes no ensemble."""
-    runs = {entry.spec: outcome.run_id for entry, outcome in zip(roster.entries, outcomes, strict=True)}
+    runs = {
+        (entry.spec, entry.generation): one.run_id
+        for entry, one in zip(roster.entries, outcomes, strict=True)
+    }
     with store.failures(), store.lock(roster_lock(roster.name)):
         latest = require_roster(store, roster.name)  # Another command may have added to it meanwhile.
-        entries = (replace(entry, run_id=runs.get(entry.spec) or entry.run_id) for entry in latest.entries)
-        write_roster(store, replace(latest, entries=tuple(entries)))
+        entries = (replace(e, run_id=runs.get((e.spec, e.generation)) or e.run_id) for e in latest.entries)
+        write_roster(store, replace(latest, entries=tuple(entries), finished=True))
 
 
 def class_table(cells: Sequence[Cell], thresholds: Thresholds = PAPER_THRESHOLDS) -> pd.DataFrame:

@@ -40,6 +40,11 @@ def resolve_epoch(
     return updates[0]
 
 
+def names_a_number(epoch: Epochs | None) -> bool:
+    """Whether it is the same point in every run, unlike `last` or `retreat`."""
+    return bool(re.search(r"^\W*u?\d", str(epoch), re.IGNORECASE))
+
+
 def _resolve(text: str, spec: Spec, history: History, thresholds: Thresholds) -> Iterable[int]:
     if not len(history):
         raise MissingEpochError("The run has no epoch yet.")

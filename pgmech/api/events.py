@@ -1,5 +1,6 @@
 """Listing, filtering and summarizing retreats, at any thresholds."""
 
+import logging
 import operator
 import re
 from collections import Counter, defaultdict
@@ -20,9 +21,11 @@ from pgmech.runner.request import name_suffix
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
 from pgmech.store.files import write_atomically, writing
-from pgmech.store.replicas import all_replicas, find_runs
+from pgmech.store.replicas import all_replicas, current_replicas, find_runs
 from pgmech.text import counted
 from pgmech.training.history import History, own_retreats, retreats
+
+log = logging.getLogger("pgmech")
 
 _TEXT = ("event", "run_id")
 _EPOCHS = ("reach", "peak", "last_high", "retreat", "recovery", "stable_start", "stable_end")
@@ -119,7 +122,13 @@ def events(
     check_folder(Path(out).parent if out and as_file else out)
     cells = _cells(open_store(store), subject, where, by, epoch, thresholds)
 
-    tables = [event_rows(cell.members, thresholds).assign(**cell.values) for cell in cells]
+    tables = [
+        # A varied `depth` is the model's, not the retreat's.
+        event_rows(cell.members, thresholds).assign(
+            **{f"model_{name}" if name in COLUMNS else name: value for name, value in cell.values.items()}
+        )
+        for cell in cells
+    ]
     table = pd.concat([part for part in tables if len(part)] or [event_rows([])], ignore_index=True)
     total = len(table)
     for column, test, value in tests:
@@ -181,7 +190,10 @@ def _cells(
     cells = []
     for spec, replicas in sets.items():
         members, left_out = [], {}
-        for replica in replicas:
+        current = current_replicas(replicas)
+        if copies := len(replicas) - len(current):
+            log.info("Passing over %s that --new replaced.", counted(copies, "run"))
+        for replica in current.values():
             try:
                 if not replica.endpoints:
                     left_out[replica.seed] = "failed" if replica.status == "FAILED" else "unfinished"

@@ -10,7 +10,7 @@ import numpy as np
 
 from pgmech.api.epochs import Epochs, resolve_epoch
 from pgmech.api.report import PathLike, Report, check_folder, to_csv
-from pgmech.api.runs import run_result
+from pgmech.api.runs import curves
 from pgmech.api.selection import Member, Where, is_ensemble, observed_at, outputs, run_member, select_cell
 from pgmech.data import named_inputs, training_set
 from pgmech.errors import UsageError
@@ -61,7 +61,7 @@ def export(
     elif suffix == ".csv":
         what = f"the curves of {replica.name}"
         with writing(path):
-            write_atomically(path, to_csv(run_result(replica, update).history))
+            write_atomically(path, to_csv(curves(replica.spec, members[0].history)))
     else:
         from pgmech.store.weights_files import write_weights  # The one case that needs torch.
 
@@ -76,17 +76,17 @@ def export(
 def _write_predictions(path: Path, members: Sequence[Member], jobs: int | None, progress: Progress) -> None:
     spec = members[0].replica.spec
     logits, rows = outputs(members, jobs=jobs, progress=progress)
-    curves = {}
+    extras = {}
     if (
         len({member.update for member in members}) == 1 and members[0].update
     ):  # Else they have no common axis.
         histories = np.stack([member.history[1:] for member in members])
-        curves = {
+        extras = {
             "block_acc": histories["block_acc"],
             "epochs": histories["update"][0] / spec.updates_per_epoch,
         }
         if np.isfinite(histories["heldout_block_acc"]).all():
-            curves["heldout_block_acc"] = histories["heldout_block_acc"]
+            extras["heldout_block_acc"] = histories["heldout_block_acc"]
     with writing(path):
         write_predictions(
             path,
@@ -96,7 +96,7 @@ def _write_predictions(path: Path, members: Sequence[Member], jobs: int | None, 
             train_inputs=training_set(spec),
             train_acc=rows["train_bit_acc"],
             task=spec.task,
-            **curves,
+            **extras,
         )
 
 

@@ -71,6 +71,9 @@ class Grid:
     def budget(self) -> dict[str, int]:
         return {name: self.options[name] for name in _BUDGETS if name in self.options}
 
+    def holds(self, seed: int, cell: Mapping[str, Any]) -> bool:
+        return seed in self.seeds and all(value in self.axes[name] for name, value in cell.items())
+
     def request(self, seed: int, cell: Mapping[str, Any]) -> Request:
         options = {**self.options, **cell}
         if self.own_data:
@@ -111,18 +114,18 @@ class Grid:
             options=options,
         )
         for entry in stored.entries:
-            _require_same(entry, joined.request(entry.seed, entry.cell), refusal)
+            _require_same(entry, joined.request(entry.seed, entry.cell), refusal, stored.finished)
         return joined
 
 
-def _require_same(entry: Entry, request: Request, refusal: str) -> None:
+def _require_same(entry: Entry, request: Request, refusal: str, finished: bool) -> None:
     if names := entry.spec.differences(request.spec):
         changes = "; ".join(
             f"{flag(name)} {getattr(entry.spec, name)}, not {getattr(request.spec, name)}" for name in names
         )
         changes = changes.replace("--horizon", "a schedule that ends at update")
         raise UsageError(f"{refusal} with {changes} (seed {entry.seed}). Choose another --name.")
-    if request.budget < entry.update:
+    if finished and request.budget < entry.update:  # An extension that was stopped can be taken back.
         then, now = entry.spec.epoch(entry.update), entry.spec.epoch(request.budget)
         raise UsageError(
             f"{refusal} with {then:g} epochs, not {now:g}. Analyses take an earlier --epoch; or choose "

@@ -12,14 +12,14 @@ from filelock import Timeout
 from pgmech.analysis.events import endpoint_class
 from pgmech.api.events import event_rows
 from pgmech.api.report import Report
-from pgmech.api.selection import Member, entry_runs
+from pgmech.api.selection import Member, cadence_notes, entry_runs
 from pgmech.errors import StoreError
 from pgmech.spec import Spec, flag
 from pgmech.store.client import StoreLike, open_store
 from pgmech.store.ensembles import require_roster
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import spans
-from pgmech.training.history import PROFILES, SCALARS, ending_with
+from pgmech.training.history import PROFILES, SCALARS, History, ending_with, retreats
 
 _RUN_COLUMNS = "run_id name seed status epochs endpoint_class block_acc heldout_block_acc retreats ensembles"
 _EVENT_COLUMNS = "event peak_epoch last_high_epoch retreat_epoch recovery_epoch depth duration open"
@@ -81,6 +81,7 @@ class RunResult:
             f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
             f"Settings apart from the defaults: {settings or 'none'}.",
             f"Stored epochs: {spans(self.stored_epochs)}.",
+            *cadence_notes("It", self.spec),
         ]
         if self.spec.parent:
             notes.append(
@@ -105,12 +106,16 @@ def _status(replica: Replica) -> str:
     return replica.status
 
 
+def curves(spec: Spec, history: History) -> pd.DataFrame:
+    columns = {"epoch": [spec.epoch(update) for update in history["update"]], "update": history["update"]}
+    return pd.DataFrame(columns | {name: history[name] for name in SCALARS})
+
+
 def run_result(replica: Replica, update: int) -> RunResult:
     spec, history, complete = replica.spec, replica.history(update), update in replica.endpoints
     if complete:
         history = ending_with(history, replica.endpoint(update))
     update = int(history["update"][-1]) if len(history) else 0
-    columns = {"epoch": [spec.epoch(u) for u in history["update"]], "update": history["update"]}
     facts = ("engine_version", "hardware", "parent_run_id", "failure")
     return RunResult(
         run_id=replica.run_id,
@@ -122,7 +127,7 @@ def run_result(replica: Replica, update: int) -> RunResult:
         engine=spec.engine,
         endpoint_class=endpoint_class(history["block_acc"]) if complete else None,
         weights_digest=history["digest"][-1].decode() if len(history) else None,
-        history=pd.DataFrame(columns | {name: history[name] for name in SCALARS}),
+        history=curves(spec, history),
         profiles={name: history[name] for name in PROFILES},
         events=event_rows([Member(replica.seed, replica, history)]),
         stored_epochs=tuple(map(spec.epoch, replica.stored_updates())),
@@ -138,16 +143,29 @@ def show(run: str, *, store: StoreLike = None) -> RunResult:
 
 
 def runs(*, ensemble: str | None = None, store: StoreLike = None) -> pd.DataFrame:
-    """Every replica's run, oldest first, as far as it is trained. Scores are blank until it is complete."""
+    """Every replica's run as far as it is trained, or an ensemble's at its own epoch.
+
+    Scores are blank until a run is complete.
+    """
     opened = open_store(store)
-    replicas = (
-        entry_runs(opened, require_roster(opened, ensemble).entries) if ensemble else all_replicas(opened)
-    )
+    if ensemble:
+        entries = require_roster(opened, ensemble).entries
+        pairs = zip(entry_runs(opened, entries), entries, strict=True)
+        listed = [(replica, min(replica.done, entry.update)) for replica, entry in pairs if replica]
+    else:
+        listed = [(replica, replica.done) for replica in all_replicas(opened)]
     rows = []
-    for replica in {replica.run_id: replica for replica in replicas if replica}.values():
+    for replica, update in listed:
         row = {name: getattr(replica, name) for name in ("run_id", "name", "seed")}
-        row |= {"status": _status(replica), "epochs": replica.spec.epoch(max(replica.done, 0))}
-        if replica.done in replica.endpoints:
+        row |= {"status": _status(replica), "epochs": replica.spec.epoch(max(update, 0))}
+        if update in replica.endpoints and update < replica.done:
+            history = replica.history(update)
+            row |= {name: history[name][-1] for name in ("block_acc", "heldout_block_acc")}
+            row |= {
+                "endpoint_class": endpoint_class(history["block_acc"]),
+                "retreats": len(retreats(history)),
+            }
+        elif update in replica.endpoints:
             row |= {
                 name.removeprefix("end/"): value
                 for name, value in replica.run.data.metrics.items()

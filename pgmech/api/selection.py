@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
 from pgmech.analysis.events import PAPER_THRESHOLDS, Thresholds
-from pgmech.api.epochs import Epochs, MissingEpochError, resolve_epoch
+from pgmech.api.epochs import Epochs, MissingEpochError, names_a_number, resolve_epoch
 from pgmech.errors import StoreError, UsageError
 from pgmech.progress import Progress, silent
 from pgmech.runner.pool import open_pool
@@ -52,11 +53,12 @@ class Cell:
         return " ".join([self.ensemble, *(f"{name}={value}" for name, value in self.values.items())])
 
     def notes(self) -> list[str]:
-        """Whom an analysis of this cell leaves out."""
+        """Whom an analysis of this cell leaves out, and what it may miss."""
         seeds = defaultdict(list)
         for seed, reason in self.left_out.items():
             seeds[reason].append(seed)
-        return [f"Left out of {self.label} ({why}): seeds {spans(some, 40)}." for why, some in seeds.items()]
+        notes = [f"Left out of {self.label} ({why}): seeds {spans(some, 40)}." for why, some in seeds.items()]
+        return notes + cadence_notes(self.label, self.spec)
 
     def require_members(self) -> None:
         if not self.members:
@@ -69,6 +71,13 @@ class Cell:
                 f"The replicas of {self.label} have training sets of their own, so there are no overlaps "
                 "between them. Train an ensemble without --own-data, or sweep --vary data-seed=…."
             )
+
+
+def cadence_notes(label: str, spec: Spec) -> list[str]:
+    if spec.eval_every == "epoch":
+        return []
+    when = "at log-spaced epochs" if spec.eval_every == "log" else f"every {spec.eval_every} updates"
+    return [f"{label} was evaluated {when}, and its retreats and classes are those seen there."]
 
 
 def is_ensemble(store: Store, name: str) -> bool:
@@ -92,7 +101,12 @@ def entry_runs(store: Store, entries: Iterable[Entry]) -> list[Replica | None]:
     """The run of each entry; None if it was deleted or never started."""
     replicas = all_replicas(store)
     by_id, by_key = {replica.run_id: replica for replica in replicas}, current_replicas(replicas)
-    return [by_id.get(entry.run_id) if entry.run_id else by_key.get(entry.spec.key) for entry in entries]
+
+    def run_of(entry: Entry) -> Replica | None:
+        found = by_id.get(entry.run_id) if entry.run_id else by_key.get(entry.spec.key)
+        return found if found and found.generation >= entry.generation else None
+
+    return list(map(run_of, entries))
 
 
 def select_cells(
@@ -120,7 +134,7 @@ def select_cells(
         members, left_out = [], {}
         for entry, replica in pairs:
             try:
-                member = _member(entry, replica)
+                member = _member(entry, replica, epoch)
                 member = member if epoch is None else observed_at(member, epoch, thresholds)
                 if columns:
                     member = replace(member, history=repack_fields(member.history[["update", *columns]]))
@@ -128,7 +142,7 @@ def select_cells(
             except (_LeftOutError, StoreError) as reason:
                 left_out[entry.seed] = str(reason).rstrip(".")
             except MissingEpochError:
-                if not str(epoch).startswith(("peak", "last-high", "re")):
+                if names_a_number(epoch):
                     raise
                 left_out[entry.seed] = f"no {epoch} epoch"
         cells.append(Cell(ensemble, dict(values), pairs[0][0].spec, tuple(members), left_out))
@@ -151,12 +165,18 @@ class _LeftOutError(Exception):
     pass
 
 
-def _member(entry: Entry, replica: Replica | None) -> Member:
+def _member(entry: Entry, replica: Replica | None, epoch: Epochs | None) -> Member:
+    """A run counts if it is complete up to the observation, whatever became of it afterwards."""
     if replica is None:
         raise _LeftOutError("deleted" if entry.run_id else "not started")
-    if entry.update not in replica.endpoints:
-        raise _LeftOutError("failed" if replica.status == "FAILED" else "unfinished")
-    return Member(entry.seed, replica, replica.history(entry.update))
+    if entry.update in replica.endpoints:
+        return Member(entry.seed, replica, replica.history(entry.update))
+    if epoch is not None and names_a_number(epoch):
+        history = replica.history(min(replica.done, entry.update))
+        with suppress(MissingEpochError):
+            resolve_epoch(epoch, entry.spec, history)
+            return Member(entry.seed, replica, history)
+    raise _LeftOutError("failed" if replica.status == "FAILED" else "unfinished")
 
 
 def _matching(entries: Sequence[Entry], where: Mapping[str, Any], by: Sequence[str]) -> list[Entry]:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from pgmech.api.runs import RunResult, run_result
+from pgmech.errors import UsageError
 from pgmech.models import torch_device
 from pgmech.progress import Progress, silent
-from pgmech.runner.claim import stored_run
+from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.pool import Pool, allowed_cores
 from pgmech.runner.request import Request, check_feasible, check_name, make_request
 from pgmech.spec import checked_integer
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.replicas import Replica
+from pgmech.store.replicas import Replica, find_runs
 
 log = logging.getLogger("pgmech")
 
@@ -34,7 +35,7 @@ def train(
 
     `options` are those of `pgmech train`, such as `epochs`, `train_size`, `lr`, `keep` and `engine`.
     """
-    request = replace(make_request(seed, **options), new=new)
+    request = make_request(seed, **options)
     if name is not None:
         request = replace(request, name=check_name(name))
     threads = min(allowed_cores(), _DEFAULT_THREADS) if threads is None else threads
@@ -42,8 +43,15 @@ def train(
     check_feasible(request.spec)
     torch_device(request.spec.device)
     opened = open_store(store, create=True)
-    if "eval_every" not in options and not new:
+    if new:
+        request = renewed(opened, request)
+    elif "eval_every" not in options:
         request = _keeping_cadence(opened, request)
+    if name is not None:
+        own = stored_run(opened, request)
+        for run in find_runs(opened, "replicas", name):
+            if run.info.run_name == name and run.info.run_id != (own and own.run_id):
+                raise UsageError(f"Another run is already named {name!r}. Choose another --name.")
 
     [outcome] = train_requests(opened, [request], Pool(), threads=threads, progress=progress)
     if outcome.error:

@@ -49,4 +49,6 @@ def torch_device(name: str) -> torch.device:
         raise UsageError(f"--device must be cpu or cuda, not {name!r}.")
     if name == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda was asked for, but torch finds no CUDA device. Use --device cpu.")
+    if name == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # Convolutions would otherwise keep only 10 bits.
     return torch.device(name)

@@ -27,24 +27,32 @@ def stored_run(store: Store, request: Request, listed: Sequence[Replica] | None 
     runs = all_replicas(store, f"tags.`{KEY_TAG}` = '{key}'") if listed is None else listed
     # Two runs of one spec differ if their engine versions do, so a branch belongs to a run, not to a spec.
     runs = [run for run in runs if run.tags.get("parent_run_id") == request.parent_run_id]
-    return next((run for run in runs if run.run_id == request.run_id), None) or current_replicas(runs).get(
-        key
-    )
+    current = current_replicas(run for run in runs if run.generation >= request.generation).get(key)
+    return next((run for run in runs if run.run_id == request.run_id), current)
+
+
+def renewed(store: Store, request: Request) -> Request:
+    """The request for a fresh run, whatever the store has."""
+    found = stored_run(store, replace(request, generation=1, run_id=None))
+    return replace(request, generation=found.generation + 1 if found else 1, run_id=None)
 
 
 def missing_checkpoints(replica: Replica, request: Request) -> list[int]:
     """Those that the policy wants from the part that is trained, and that replay can supply."""
-    if not keep.replayable(request.spec):
-        return []
     wanted = keep.wanted(request.keep, request.spec, replica.evaluations(), request.budget)
-    return sorted(update for update in wanted - set(replica.stored_updates()) if update <= replica.done)
+    missing = sorted(update for update in wanted - set(replica.stored_updates()) if update <= replica.done)
+    outdated = replica.tags["engine_version"] != engine_version(request.spec)
+    if missing and (outdated or not keep.replayable(request.spec)):
+        where = "by another engine version" if outdated else "on a GPU"
+        log.info("What was trained %s can't be replayed for --keep %s; use --new.", where, request.keep)
+        return []
+    return missing
 
 
 def is_satisfied(replica: Replica, request: Request) -> bool:
     """Whether a run can be reused without taking its lock."""
     return (
-        not request.new
-        and replica.status == "FINISHED"
+        replica.status == "FINISHED"
         and request.budget in replica.endpoints
         and not missing_checkpoints(replica, request)
     )
@@ -62,11 +70,13 @@ class Claim:
     def __init__(self, store: Store, request: Request, found: Replica | None) -> None:
         self.request, self.spec = request, request.spec
         parent = Replica(store, store.get(request.parent_run_id)) if request.parent_run_id else None
-        generation = found.generation + request.new if found else 1
-        if found and (request.new or self._discard_if_outdated(found)):
-            if request.new and found.status == "RUNNING":
-                store.set_status(found.run_id, "KILLED")
+        generation = found.generation if found else request.generation
+        if found and self._discard_if_outdated(found):
             found = None
+        elif not found and generation > 1:
+            superseded = stored_run(store, replace(request, generation=1))
+            if superseded and superseded.status == "RUNNING":
+                store.set_status(superseded.run_id, "KILLED")
         self._parent = parent
         self._latest: State | None = None
         self._held: dict[int, State] = {}
@@ -126,6 +136,7 @@ class Claim:
             self.set_status("RUNNING")
         return Job(
             spec=self.spec,
+            engine_version=engine_version(self.spec),
             title=replica.name,
             state=state,
             until=until,

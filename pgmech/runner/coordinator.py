@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from filelock import BaseFileLock, Timeout
@@ -16,6 +17,7 @@ from pgmech.runner.claim import Claim, is_satisfied, stored_run
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request
 from pgmech.runner.worker import Job, run_stretch
+from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.ensembles import label_member
 from pgmech.store.replicas import Replica, all_replicas
@@ -23,12 +25,14 @@ from pgmech.text import first_line
 from pgmech.training import simd
 from pgmech.training.history import History
 from pgmech.training.loop import stack_key
+from pgmech.training.memory import memory_needs
 
 log = logging.getLogger("pgmech")
 
 # Seconds between saves: often enough to watch one run in the UI, seldom enough for many not to queue.
 SAVE_ALONE, SAVE_TOGETHER = 3.0, 20.0
 STACK_SIZE = {"cpu": 1, "cuda": 200}
+_STACK_BYTES = 6 * 10**9  # Fits a small card.
 _LIST_ALL_FROM = 20  # Requests from which one listing of the store beats a query for each.
 
 
@@ -104,7 +108,7 @@ class _Coordinator:
     def _dispatch(self) -> None:
         untried = len(self.waiting)
         while len(self.pool) < self.pool.capacity:
-            while untried and len(self.ready) < STACK_SIZE[self.requests[self.waiting[0]].spec.device]:
+            while untried and len(self.ready) < _stack_size(self.requests[self.waiting[0]].spec):
                 untried -= 1
                 self._claim(self.waiting.popleft())
             if not self.ready:
@@ -141,13 +145,13 @@ class _Coordinator:
 
         leader = next(iter(self.ready.values()))
         indices = [index for index, job in self.ready.items() if lockstep(job) == lockstep(leader)]
-        indices = indices[: STACK_SIZE[leader.spec.device]]
+        indices = indices[: _stack_size(leader.spec)]
         jobs = [self.ready.pop(index) for index in indices]
         if leader.spec.engine == "simd":
             simd.prepare(leader.spec)  # Here, so that the workers find it compiled.
 
-        def watch(last: History) -> None:
-            self._report(indices[0], int(last["update"][0]), _describe(leader, last))
+        def watch(update: int, last: History) -> None:
+            self._report(indices[0], update, _describe(leader, last))
 
         seconds = SAVE_ALONE if len(self.requests) == 1 else SAVE_TOGETHER
         self.pool.submit(
@@ -197,6 +201,16 @@ class _Coordinator:
         finally:
             for lock in self.locks.values():
                 lock.release()
+
+
+def _stack_size(spec: Spec) -> int:
+    most = STACK_SIZE[spec.device]
+    return max(1, min(most, _STACK_BYTES // _bytes_for(stack_key(spec)))) if most > 1 else 1
+
+
+@cache
+def _bytes_for(spec: Spec) -> int:
+    return sum(memory_needs(spec).values())
 
 
 def _describe(job: Job, last: History) -> str:

@@ -26,7 +26,7 @@ class Request:
     seed: int  # A label: the spec holds the seeds that count.
     name: str
     keep: str = "all"
-    new: bool = False
+    generation: int = 1  # No run of a lower one will do. `--new` asks for one above the stored run's.
     ensemble: str | None = None
     run_id: str | None = None  # The run that an ensemble already has for it.
     parent_run_id: str | None = None  # A branch's.

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.errors import DivergedError
+from pgmech.errors import ClusterError, DivergedError
 from pgmech.plots import style
 from pgmech.plots.runs import retreat_figure, trajectory_figure
 from pgmech.spec import Spec
 from pgmech.training import keep
+from pgmech.training.engines import engine_version
 from pgmech.training.history import History, ending_with, own_retreats
 from pgmech.training.loop import Trainer, trainer_for
 from pgmech.training.replay import Witness
@@ -30,6 +31,7 @@ class Job:
     """Train one replica from `state` towards `until`. What was evaluated before is checked, not added."""
 
     spec: Spec
+    engine_version: str  # The command's.
     title: str
     state: State
     until: int
@@ -65,10 +67,15 @@ class _Lane:
 
 
 def run_stretch(
-    jobs: Sequence[Job], seconds: float, threads: int = 1, watch: Callable[[History], None] | None = None
+    jobs: Sequence[Job], seconds: float, threads: int = 1, watch: Callable[[int, History], None] | None = None
 ) -> list[Stretch]:
     """Train a stack of jobs, which start and end together, for about `seconds`."""
     spec, until, deadline = jobs[0].spec, jobs[0].until, time.monotonic() + seconds
+    if jobs[0].engine_version != engine_version(spec):
+        raise ClusterError(
+            f"A worker has version {engine_version(spec)} of the {spec.engine} engine, and the command has "
+            f"{jobs[0].engine_version}. Install the same on every machine."
+        )
     trainer = trainer_for([job.spec for job in jobs], threads)
     lanes = [_Lane(job, job.history, job.state, dict(job.held)) for job in jobs]
     failures: dict[int, str] = {}
@@ -84,9 +91,9 @@ def run_stretch(
             for lane, state, record in zip(lanes, states, records, strict=True):
                 lane.arrive(state, record)
             if watch:
-                watch(lanes[0].history[lanes[0].history["update"] <= stop][-1:])
-            shipped = 4 * len(lanes[0].checkpoints) * lanes[0].state.weights.nbytes
-            if time.monotonic() > deadline or shipped > _MAX_SHIPPED_BYTES:
+                watch(stop, lanes[0].history[lanes[0].history["update"] <= stop][-1:])
+            shipped = 4 * sum(len(lane.checkpoints) for lane in lanes) * lanes[0].state.weights.nbytes
+            if time.monotonic() > deadline or shipped > _MAX_SHIPPED_BYTES * min(len(lanes), 16):
                 break
         if lanes[0].state.update == jobs[0].budget and jobs[0].finish:
             endpoints = _endpoints(trainer, lanes)
@@ -94,6 +101,9 @@ def run_stretch(
         failures[error.replica] = str(error)
     for lane in lanes:
         lane.job.witness.vouch(lane.job.spec, lane.state)
+        if not keep.replayable(spec):  # What is only held would be lost for good if the run stopped here.
+            for update in keep.next_peak_and_last_high(lane.history) & lane.held.keys():
+                lane.checkpoints[update] = lane.held[update]
     return [
         Stretch(lane.state, lane.history, lane.checkpoints, lane.held, end, failures.get(i), hardware(spec))
         for i, (lane, end) in enumerate(zip(lanes, endpoints, strict=True))

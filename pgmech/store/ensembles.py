@@ -22,6 +22,7 @@ class Entry:
     cell: dict[str, Any]  # The values of the varied options.
     spec: Spec
     update: int
+    generation: int = 1
     run_id: str | None = None  # Until it is set, the entry stands for the current run of its spec.
 
 
@@ -30,6 +31,7 @@ class Roster:
     name: str
     entries: tuple[Entry, ...]
     budget: dict[str, int]  # As it was asked for: `epochs` or `updates`.
+    finished: bool = False  # Whether the last command for it ran to its end.
 
 
 def _find(store: Store, name: str) -> Run | None:
@@ -45,7 +47,7 @@ def read_roster(store: Store, name: str) -> Roster | None:
     try:
         saved = json.loads(content)
         entries = tuple(Entry(**{**row, "spec": Spec.from_dict(row["spec"])}) for row in saved["replicas"])
-        return Roster(name, entries, saved["budget"])
+        return Roster(name, entries, saved["budget"], bool(saved.get("finished")))
     except (ValueError, KeyError, TypeError) as error:
         raise StoreError(
             f"The list of the ensemble {name!r} is damaged. Delete its run in the UI and repeat the "
@@ -67,7 +69,7 @@ def write_roster(store: Store, roster: Roster) -> None:
         "ensembles", roster.name, {_NAME_TAG: fingerprint(roster.name)}
     )
     rows = [{**vars(entry), "spec": entry.spec.changes()} for entry in roster.entries]
-    document = {"name": roster.name, "budget": roster.budget, "replicas": rows}
+    document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
     try:
         Artifacts(store, run).write({_FILE: json.dumps(document).encode()})
         store.log(run.info.run_id, tags={"replicas": str(len(rows))})

@@ -12,6 +12,7 @@ from pgmech.training.schedules import next_evaluation
 
 # A run that can't be replayed holds this many recent states, from which to store its stable intervals.
 _RECENT = 12
+_LONGEST_LEG = 250  # Updates without a chance to save, however seldom a run is evaluated.
 
 
 def check_policy(policy: str) -> str:
@@ -31,8 +32,8 @@ def _stride(policy: str, spec: Spec) -> int:
 
 def next_stop(policy: str, spec: Spec, update: int) -> int:
     """The next update at which there may be something to store."""
-    evaluation, stride = next_evaluation(spec, update), _stride(policy, spec)
-    return min(evaluation, (update // stride + 1) * stride) if stride else evaluation
+    stop, stride = min(next_evaluation(spec, update), update + _LONGEST_LEG), _stride(policy, spec)
+    return min(stop, (update // stride + 1) * stride) if stride else stop
 
 
 def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
@@ -57,10 +58,14 @@ def candidates(policy: str, spec: Spec, history: History) -> set[int]:
     """The updates that a later evaluation may make wanted, so that they are worth holding in memory."""
     if policy != "events":
         return set()
+    return next_peak_and_last_high(history) | set(
+        [] if replayable(spec) else history["update"][-_RECENT:].tolist()
+    )
+
+
+def next_peak_and_last_high(history: History) -> set[int]:
+    """Those of a retreat that came now."""
     updates, accuracy = history["update"], history["block_acc"]
-    held = set() if replayable(spec) else set(updates[-_RECENT:].tolist())
     since = max(np.flatnonzero(accuracy < PAPER_THRESHOLDS.fall), default=0)
     high = since + np.flatnonzero(accuracy[since:] >= PAPER_THRESHOLDS.reach)
-    if len(high):
-        held |= {int(updates[high[-1]]), int(updates[high[accuracy[high].argmax()]])}
-    return held
+    return {int(updates[high[-1]]), int(updates[high[accuracy[high].argmax()]])} if len(high) else set()
