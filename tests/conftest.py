@@ -79,3 +79,12 @@ def cli(capsys, tmp_path, monkeypatch):
         return Result(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def small_run_figures(monkeypatch):
+    """Drawing takes longer than training here. `trained_store` and real processes draw the real ones."""
+    from matplotlib.figure import Figure
+
+    for name in ("trajectory_figure", "retreat_figure"):
+        monkeypatch.setattr(f"pgmech.runner.worker.{name}", lambda *_: Figure((0.1, 0.1)))

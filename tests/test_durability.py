@@ -96,7 +96,6 @@ def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, m
     for owner, name in [(Store, "log"), (Store, "create_run"), (Store, "set_status"), (Artifacts, "write")]:
         monkeypatch.setattr(owner, name, crashing(getattr(owner, name)))
     monkeypatch.setattr("pgmech.runner.claim.Claim.close", crashed_unless_finished)
-    monkeypatch.setattr("pgmech.plots.style.render", lambda *_, **__: b"figure")
     for attempt in itertools.count(1):
         allowance = attempt
         with suppress(Crash):

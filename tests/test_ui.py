@@ -48,7 +48,7 @@ def test_the_links_open_on_replicas_events_and_curves(trained_store):
 
         visit("retreats overlaid")
         chart = page.locator(".js-plotly-plot").first
-        expect(chart.locator(".scatterlayer .trace")).to_have_count(len(events))
+        expect(chart.locator(".scatterlayer .trace")).to_have_count(2 * len(events))  # Raw and smoothed.
         for steps, values in chart.evaluate("chart => chart.data.map(line => [line.x, line.y])"):
             assert min(steps) < 0
             assert values[steps.index(0)] < 0.5 <= values[steps.index(-1)]
