@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 import pgmech
 from pgmech.analysis.branches import matched_stable_time
@@ -75,10 +76,12 @@ def retreat_rates(members, **where):
 
 
 def mean_with_interval(values, scale=float):
-    """The mean over seeds, with its 95% bootstrap interval."""
+    """The mean over seeds, with its 95% bootstrap interval, and Student's, since the first runs narrow."""
     result = peak_contrast([(0, value) for value in values])
     low, high = map(scale, result.change_ci or (np.nan, np.nan))
-    return f"{scale(result.change):.3f} [{low:.3f}, {high:.3f}], {len(values)} seeds"
+    t_low, t_high = map(scale, stats.ttest_1samp(values, 0).confidence_interval())
+    intervals = f"[{low:.3f}, {high:.3f}], by Student's t [{t_low:.3f}, {t_high:.3f}]"
+    return f"{scale(result.change):.3f} {intervals}, {len(values)} seeds"
 
 
 def figure(ratios, rates):
@@ -135,6 +138,7 @@ def main():
         "their ratio": last_high - stable_end,
     }.items():
         print(f"  {name}: {mean_with_interval(values, np.exp)}")
+    print(f"  above the threshold at last-high: {(last_high > 0).sum()} of {len(ratios)}")
     if arguments.figure:
         arguments.figure.write_bytes(style.render(figure(ratios, rates), dpi=120))
 
