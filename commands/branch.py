@@ -9,7 +9,7 @@ from pgmech.errors import PgmechError
 from pgmech.spec import BRANCH_SETTINGS, SETTINGS
 
 
-@click.command("branch")
+@click.command("branch", short_help="Continue a run from a checkpoint under other settings.")
 @click.argument("run")
 @click.option("--epoch", required=True, help="Where to branch: such as 110, u1105, last or last-high:2.")
 @click.option("--horizon", type=int, help="Epochs that each branch trains for.  [default: 10]")

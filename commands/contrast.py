@@ -17,7 +17,7 @@ from pgmech.commands.session import Session, with_session
 from pgmech.probes.kinds import KINDS
 
 
-@click.command("contrast")
+@click.command("contrast", short_help="Compare a probe across retreats.")
 @click.argument("ensemble")
 @click.option("--probe", required=True, type=click.Choice(list(KINDS)), help="The probe to compare.")
 @click.option("--compare", metavar="events,classes,peak", help="Which comparisons.  [default: all three]")

@@ -11,7 +11,7 @@ from pgmech.spec import DERIVED, SETTINGS
 _FIXED = (*DERIVED, "train_size", "init_seed", "order_seed", "track_train")
 
 
-@click.command("crossover")
+@click.command("crossover", short_help="Fit the learning probability against the training size.")
 @click.argument("ensembles", metavar="[ENSEMBLE]...", nargs=-1)
 @click.option("--sizes", metavar="N,N,...", help="Train a scan at these training-set sizes first.")
 @click.option("--seeds", metavar="0-19", help="Its runs at each size.  [default: 0-19; 0-5 with --tail]")

@@ -7,7 +7,7 @@ from pgmech.commands.options import cell_options, given, jobs_option, out_option
 from pgmech.commands.session import Session, with_session
 
 
-@click.command("geometry")
+@click.command("geometry", short_help="Measure how a set of replicas fragments.")
 @click.argument("subjects", metavar="ENSEMBLE|FILE...", nargs=-1, required=True)
 @click.option(
     "--class",

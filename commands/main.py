@@ -105,4 +105,6 @@ def main() -> NoReturn:
         signal.signal(signal.SIGHUP, _interrupt)
     # Our parallelism is by process and by our own threads; idle BLAS threads would only spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Torch's threads spin while they wait, which on a busy machine makes a probe several times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     sys.exit(run())

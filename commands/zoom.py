@@ -7,7 +7,7 @@ from pgmech.commands.options import given, jobs_option, out_option
 from pgmech.commands.session import Session, with_session
 
 
-@click.command("zoom")
+@click.command("zoom", short_help="Replay one retreat update by update.")
 @click.argument("event")
 @click.option("--before", type=int, help="Updates to show before the last high evaluation.  [default: 20]")
 @click.option("--after", type=int, help="Updates to show after the first low evaluation.  [default: 10]")

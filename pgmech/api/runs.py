@@ -14,7 +14,7 @@ from pgmech.api.events import event_rows
 from pgmech.api.report import Report
 from pgmech.api.selection import Member, cadence_notes, entry_runs
 from pgmech.errors import StoreError
-from pgmech.spec import Spec, flag
+from pgmech.spec import DERIVED, Spec, flag
 from pgmech.store.client import StoreLike, open_store
 from pgmech.store.ensembles import require_roster
 from pgmech.store.replicas import Replica, all_replicas, find_replica
@@ -75,11 +75,12 @@ class RunResult:
         }
         if len(self.events):
             tables["retreats"] = self.events[_EVENT_COLUMNS.split()]
-        changes = self.spec.changes().items()
-        settings = " ".join(f"{flag(name)} {value}" for name, value in changes if name != "branch_at")
+        plain = Spec(init_seed=self.seed, order_seed=self.seed + 1)
+        changed = [name for name in self.spec.differences(plain) if name not in ("parent", *DERIVED)]
+        settings = " ".join(f"{flag(name)} {getattr(self.spec, name)}" for name in changed)
         notes = [
             f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
-            f"Settings apart from the defaults: {settings or 'none'}.",
+            f"Settings apart from --seed {self.seed} and the defaults: {settings or 'none'}.",
             f"Stored epochs: {spans(self.stored_epochs)}.",
             *cadence_notes("It", self.spec),
         ]
