@@ -128,6 +128,7 @@ def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
 
 def test_two_commands_on_an_empty_store(tmp_path):
     store = tmp_path / "new"
+    (store / ".pgmech-draft-killed").mkdir(parents=True)  # As a command that was killed making it left it.
     shared = ("--store", store, "--json", *flags(**SHORT))
     with (
         started("pgmech", "train", "--seed", 0, *shared) as one,
@@ -137,6 +138,7 @@ def test_two_commands_on_an_empty_store(tmp_path):
     assert single["run_id"] == both["replicas"][0]["run_id"]
     assert digests(both) == [expected_digest(seed, **SHORT) for seed in range(2)]
     assert_tidy(store, 2)
+    assert not list(store.glob(".*"))
 
 
 def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli):

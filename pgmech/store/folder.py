@@ -1,5 +1,6 @@
 """Creating an SQLite store, and repairing one that was moved."""
 
+import shutil
 import sqlite3
 import tempfile
 from contextlib import closing
@@ -11,10 +12,14 @@ from sqlalchemy import create_engine
 from pgmech.store import template
 from pgmech.store.location import Location
 
+_DRAFT = ".pgmech-draft-"
+
 
 def create_database(database: Path) -> None:
     """MLflow's schema, built aside and moved into place, since an interrupted migration is beyond repair."""
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=database.parent) as drafts:
+    for abandoned in database.parent.glob(f"{_DRAFT}*"):  # The caller holds the lock.
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=database.parent) as drafts:
         draft = Path(drafts) / database.name
         engine = create_engine(f"sqlite:///{draft}")
         try:
