@@ -1,11 +1,14 @@
 """Every study's reading, on tiny runs or synthetic replicas in the place of its ensembles."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import synthetic
 from common import RETREATING
+from matplotlib.figure import Figure
 
 from pgmech.analysis.geometry.decomposition import position_gaps
 from pgmech.analysis.geometry.replicas import from_arrays
@@ -44,6 +47,12 @@ class SyntheticLab(StoreLab):
             "train_inputs": task.draws(64, 12345),
         }
         return from_arrays(arrays, ensemble.paper.name)
+
+    def geometry(self, *sets):
+        """Figures of many sets take long to build, and have tests of their own."""
+        if len(sets) == 1:
+            return super().geometry(*sets)
+        return Report("", {}, defaultdict(pd.DataFrame), figures=defaultdict(Figure))
 
     def spec(self, ensemble):
         return Spec(**{name: ensemble.paper.options[name] for name in ("length", "train_size")})

@@ -13,7 +13,7 @@ from pgmech.store.replicas import all_replicas, current_replicas
 from pgmech.studies.cost import hessian_seconds, replica_bytes, replica_seconds
 from pgmech.studies.study import Ensemble, Scale, Study
 
-_SECONDS_A_STUDY = 15  # Its statistics and figures.
+_SECONDS_A_STUDY = 8  # Its statistics and figures.
 
 
 @dataclass(frozen=True)

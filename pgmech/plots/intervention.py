@@ -40,11 +40,11 @@ def intervention_figure(example: Pair, rates: Sequence[Mapping[str, Any]]) -> Fi
             for place, row in zip(places, rows, strict=True):
                 axis.vlines(place, *row["share_ci"], color=colour)
                 count = f"{row['count']}/{row['of']}"
-                axis.text(place, row["share_ci"][1] + 0.02, count, ha="center", size="x-small")
+                axis.text(place, row["share_ci"][1] + 0.035, count, ha="center", size="x-small")
         axis.set_xticks(range(len(sizes)), map(str, sizes))
         axis.set(title=title, xlabel="training-set size N", ylabel="share of the pairs that reach 0.8")
         axis.set_xlim(-0.5, max(len(sizes), 1) - 0.5)
     for axis in figure.axes:
-        axis.set_ylim(-0.03, 1.1)
+        axis.set_ylim(-0.03, 1.13)
         style.legend(axis, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
     return figure

@@ -19,10 +19,10 @@ from pgmech.training.state import initial_state
 
 _BATCHES = 16, 128
 # These were measured once, with a store in a folder.
-_SECONDS_A_RUN, _SECONDS_AN_EVALUATION = 0.8, 0.003  # Storing it, with its figures and metrics.
+_SECONDS_A_RUN, _SECONDS_AN_EVALUATION = 0.4, 0.002  # Storing it, with its figures and metrics.
 _BYTES_A_RUN, _BYTES_AN_EVALUATION = 150_000, 6000
 _EVENT_CHECKPOINTS = 6  # The first, the last, and about one retreat's.
-_HESSIAN_GRADIENTS = 1500  # A Hessian probe, in the engine's gradients on the same inputs.
+_HESSIAN_GRADIENTS = 300  # A Hessian probe, in the engine's gradients on the same inputs.
 
 
 @dataclass(frozen=True)
@@ -102,5 +102,6 @@ def replica_bytes(request: Request) -> float:
 
 def duration(seconds: float) -> str:
     """In processor time, to two digits."""
-    unit, size = ("hours", 3600) if seconds >= 3600 else ("minutes", 60)
-    return f"{float(f'{seconds / size:.2g}'):g} core-{unit}"
+    unit, size = ("hour", 3600) if seconds >= 3600 else ("minute", 60)
+    amount = float(f"{seconds / size:.2g}")
+    return f"{amount:g} core-{unit}{'' if amount == 1 else 's'}"

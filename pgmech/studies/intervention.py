@@ -6,7 +6,8 @@ import pandas as pd
 from pgmech.analysis.intervention import ARMS
 from pgmech.analysis.jackknife import grouped_jackknife
 from pgmech.studies.protocols import QUICK
-from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, Work, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, Work
+from pgmech.studies.tables import everything
 from pgmech.studies.values import Value, cell, mean, measured, row, share
 
 # Every evaluation is stored, so that the intervention arm starts at t* without a replay.

@@ -7,7 +7,8 @@ import numpy as np
 from pgmech.analysis.geometry.analysis import Geometry
 from pgmech.studies.protocols import SMALL, table_tail
 from pgmech.studies.sets import GAPS, estimates, measure, over_pairs, pairs_table
-from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work
+from pgmech.studies.tables import everything
 from pgmech.studies.values import Value, cell, difference, estimated, measured, row, share
 
 FIRST = SMALL[12, 64]

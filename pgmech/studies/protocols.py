@@ -17,8 +17,8 @@ def sized(length: int, size: int, seeds: int, **options: object) -> Runs:
     return Runs(f"L{length}-N{size}", seeds, {"length": length, "train_size": size, **options})
 
 
-_SHORT = sized(8, 256, 28, epochs=110, eval_inputs="all", **QUICK)
-_LONGER = sized(9, 384, 24, epochs=90, eval_inputs="all", **QUICK)
+_SHORT = sized(8, 256, 56, epochs=110, eval_inputs="all", **QUICK)
+_LONGER = sized(9, 384, 40, epochs=90, eval_inputs="all", **QUICK)
 LARGE = {
     (12, 1280): Ensemble(sized(12, 1280, 1200), _SHORT),
     (16, 2048): Ensemble(sized(16, 2048, 330), _LONGER),

@@ -7,19 +7,22 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from pgmech.analysis.events import PAPER_THRESHOLDS
 from pgmech.analysis.geometry.analysis import Geometry
-from pgmech.analysis.geometry.comparison import common_count
 from pgmech.analysis.geometry.controls import SplitHalf
-from pgmech.analysis.geometry.settings import Settings
+from pgmech.analysis.geometry.selection import select
+from pgmech.analysis.geometry.settings import PAPER_MATCHED
 from pgmech.studies.memorization import SELECTED
 from pgmech.studies.protocols import LARGE, SMALL
 from pgmech.studies.sets import measure, over_pairs, similarity
-from pgmech.studies.study import Ensemble, Findings, Lab, Study, everything
-from pgmech.studies.values import Value, difference, estimated, measured
+from pgmech.studies.study import Ensemble, Findings, Lab, Study
+from pgmech.studies.tables import everything
+from pgmech.studies.values import Value, Values, difference, estimated, measured
 
 MEMORIZATION, RETREAT, RECOVERY = "memorization", "retreat", "recovery"
 Reading = Callable[[Geometry], Value | None]
-Values = dict[str, Value | None]
+
+_FEWEST_MATCHED = 4
 
 
 def _whole(name: str) -> Reading:
@@ -119,7 +122,8 @@ def _read(small: Sequence[Ensemble], large: Sequence[Ensemble], lab: Lab) -> Fin
     chosen = [(one, MEMORIZATION) for one in small] + [
         (one, name) for name in (RETREAT, RECOVERY) for one in large
     ]
-    count = common_count((lab.replicas(ensemble), Settings(name)) for ensemble, name in chosen)
+    sizes = [len(select(lab.replicas(ensemble), name, PAPER_THRESHOLDS)) for ensemble, name in chosen]
+    count = max(min(PAPER_MATCHED, *sizes), _FEWEST_MATCHED)
     whole, tail = (
         [measure(lab, *one, window=window, matched=count, subsets=400, permutations=0) for one in chosen]
         for window in ("all", "tail")

@@ -18,11 +18,11 @@ from pgmech.analysis.geometry.summary import Summary
 from pgmech.plots.geometry import tree_figure
 from pgmech.studies.protocols import LARGE, MAIN
 from pgmech.studies.sets import BRIEFLY, GAPS, estimates, measure, over_replicas, pairs_table, similarity
-from pgmech.studies.study import Ensemble, Findings, Lab, Study, among, everything
-from pgmech.studies.values import Value, cell, difference, measured, share
+from pgmech.studies.study import Ensemble, Findings, Lab, Study
+from pgmech.studies.tables import among, everything, seen_and_unseen
+from pgmech.studies.values import Value, Values, cell, difference, measured, share
 
-FIRST_400 = MAIN.first(400, 28)
-Values = dict[str, Value | None]
+FIRST_400 = MAIN.first(400, 56)
 
 
 def _cut(geometry: Geometry) -> Values:
@@ -58,7 +58,11 @@ def _read_ensemble(ensemble: Ensemble, lab: Lab, geometry: Geometry | None = Non
     geometry = geometry or measure(lab, ensemble, "retreat")
     classes, report = lab.classes(ensemble), lab.geometry(geometry)
     values = {one["class"]: cell(one, "share", "of") for one in classes.to_dict("records")}
-    tables = {"Table C1": classes, "observables": report.tables["observables"]}
+    tables = {
+        "Table C1": classes,
+        "seen_and_unseen": seen_and_unseen(lab.histories(ensemble), lab.spec(ensemble)),
+        "observables": report.tables["observables"],
+    }
     data = everything(report) | {"pair_overlaps": pairs_table(geometry, geometry.seeds)}
     return Findings(
         values | _cut(geometry) | _matched_cuts(lab, ensemble),

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pgmech.analysis.crossover import Curve
 from pgmech.plots.crossover import bit_block_figure, examples_figure, probability_figure
 from pgmech.studies.protocols import QUICK, QUICK_SMALL_DATA, SCAN, SMALL_DATA
-from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, among, curves_table, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study
+from pgmech.studies.tables import among, curves_table, everything
 from pgmech.studies.values import Z95, Value, cell, estimated, mean, measured, row
 
 _MODELS = {"transformer": {}, "cnn": {"model": "cnn", "engine": "torch"}}
@@ -40,7 +41,7 @@ TRANSFORMERS = {
 }
 CNN = Ensemble(
     _scan("cnn", 12, range(192, 513, 32), 15),
-    _scan("cnn", 8, (32, 64, 96, 128), 3, **{**_QUICK, "batch_size": 128}),
+    _scan("cnn", 8, (64, 128, 256), 3, **{**_QUICK, "batch_size": 128}),
 )
 EXAMPLES = {
     "Transformer": Ensemble(
@@ -54,7 +55,7 @@ EXAMPLES = {
 }
 TAIL = Ensemble(
     Runs("tail-L12", 6, SMALL_DATA, {"train_size": (32, 64, 80, 96, 112, 128, 160, 256)}),
-    Runs("tail-L8", 3, {**QUICK_SMALL_DATA, "length": 8}, {"train_size": (16, 32, 64, 128)}),
+    Runs("tail-L8", 3, {**QUICK_SMALL_DATA, "length": 8}, {"train_size": (16, 32, 48, 64)}),
 )
 
 

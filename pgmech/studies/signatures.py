@@ -8,10 +8,11 @@ from pgmech.analysis.events import ENDPOINT_ONLY_CLASSES
 from pgmech.analysis.geometry.estimate import Undefined
 from pgmech.plots.peaks import peaks_figure
 from pgmech.studies.protocols import MAIN, sized
-from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work, curves_table, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work
+from pgmech.studies.tables import curves_table, everything
 from pgmech.studies.values import Value, cell, mean, median, row, share
 
-FIXED_EPOCH = MAIN.first(160, 8)
+FIXED_EPOCH = MAIN.first(160, 12)
 CHECKPOINTED = Ensemble(
     replace(sized(12, 1280, 30, epochs=220), name="longer-L12-N1280"), MAIN.quick.at_most(8)
 )

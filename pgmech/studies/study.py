@@ -118,22 +118,3 @@ class Study:
     read: Callable[[Lab], Findings]
     work: Sequence[Work] = ()
     departures: Sequence[str] = ()  # From the paper's protocol, even at the paper's scale.
-
-
-def everything(analysed: Analysed, prefix: str = "") -> dict[str, pd.DataFrame]:
-    return {prefix + name: table for name, table in {**analysed.tables, **analysed.data}.items()}
-
-
-def among(tables: Mapping[str, pd.DataFrame], *names: str) -> dict[str, pd.DataFrame]:
-    return {name: tables[name] for name in names if name in tables}
-
-
-def curves_table(histories: Mapping[int, History], spec: Spec) -> pd.DataFrame:
-    """The single runs that a figure draws."""
-    return pd.concat(
-        pd.DataFrame(
-            {"seed": seed, "epoch": history["update"] / spec.updates_per_epoch}
-            | {name: history[name] for name in ("block_acc", "bit_acc", "m", "q_self", "delta_n")}
-        )
-        for seed, history in histories.items()
-    ).reset_index(drop=True)

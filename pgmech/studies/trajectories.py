@@ -6,7 +6,8 @@ import pandas as pd
 
 from pgmech.plots.dynamics import TimeScale, gap_figure
 from pgmech.studies.protocols import MAIN, QUICK, sized
-from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, Work, among, curves_table, everything
+from pgmech.studies.study import Ensemble, Findings, Lab, Runs, Study, Work
+from pgmech.studies.tables import among, curves_table, everything, seen_and_unseen
 from pgmech.studies.values import Value, cell, mean, measured, row, share
 
 _SHOWN = 350  # Epochs, in Fig. 3.
@@ -67,7 +68,9 @@ def _read_trajectories(lab: Lab) -> Findings:
         )
         tables[f"curves_N{spec.train_size}"] = curves_table(histories, spec)
     figures = {"Fig. 2": report.figures["hidden_progress"], "Fig. 3": gap_figure(columns)}
-    return Findings(values, figures, among(tables, "summary", "hidden_progress", "gap"), tables)
+    shown = among(tables, "summary", "hidden_progress", "gap")
+    shown["seen_and_unseen"] = seen_and_unseen(lab.histories(LONG), lab.spec(LONG))
+    return Findings(values, figures, shown, tables)
 
 
 def _read_frontiers(lab: Lab) -> Findings:

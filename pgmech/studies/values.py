@@ -26,6 +26,9 @@ class Value:
     units: int | None = None  # The independent units behind `se`, where they are fewer than `n`.
 
 
+Values = dict[str, Value | None]
+
+
 def _number(value: Any) -> float | None:
     return None if value is None or pd.isna(value) or not math.isfinite(value) else float(value)
 
