@@ -11,7 +11,7 @@ from stock import stock_batch, stock_loss, stock_model
 from pgmech.errors import UsageError
 from pgmech.models import weight_shapes
 from pgmech.spec import Spec
-from pgmech.training import simd
+from pgmech.training import optimizers, simd
 
 SMALL = Spec(length=5, depth=2)
 
@@ -197,3 +197,21 @@ def test_says_what_it_cannot_run(settings, reason):
     assert reason in simd.unsupported(spec)
     with pytest.raises(UsageError, match="--engine torch"):
         simd.Kernel(spec)
+
+
+@pytest.mark.parametrize("options", [{}, {"beta1": 0.0, "beta2": 0.9, "weight_decay": 0.5, "eps": 1e-3}])
+def test_the_compiled_adamw_has_the_bits_of_the_plain_one(options):
+    spec, generator = Spec(**options), np.random.default_rng(0)
+    simd.prepare(spec)
+    start, rates = generator.normal(size=(3, 101)), np.float32([[1e-3], [0.07], [0]])
+    # From 0 to large, so that some squares are denormal.
+    grads = np.float32(generator.normal(size=(20, 3, 101)) * np.logspace(-50, 10, 101))
+
+    def bits(optimizer):
+        weights = start.astype(np.float32)
+        moments = {name: np.zeros_like(weights) for name in optimizers.moment_names(spec)}
+        for count, grad in enumerate(grads, 1):
+            optimizer(spec, count, rates, weights, moments, grad)
+        return [part.tobytes() for part in (weights, *moments.values())]
+
+    assert bits(simd.adamw) == bits(optimizers.adamw)

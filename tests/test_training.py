@@ -151,6 +151,14 @@ def test_stretches_and_threads_do_not_change_the_bits(options):
     assert digests == history["digest"].tolist()
 
 
+@pytest.mark.parametrize("inputs", [1, 60])
+def test_encoding_ahead_does_not_change_the_bits(inputs, monkeypatch):
+    spec = replace(SMALL, eval_every="100")
+    expected, _ = advance(spec, initial_state(spec), 8)
+    monkeypatch.setattr("pgmech.training.loop._INPUTS_AHEAD", inputs)
+    assert advance(spec, initial_state(spec), 8)[0].digest == expected.digest
+
+
 def test_batches_can_be_read_in_any_order():
     forward, jumping = Batches(SMALL), Batches(SMALL)
     expected = [forward[update] for update in range(12)]

@@ -1,5 +1,6 @@
 """What the loop asks of an engine, and which engine serves a spec."""
 
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any, Protocol
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from pgmech.spec import Spec
 from pgmech.training import simd
-from pgmech.training.optimizers import Array
+from pgmech.training.optimizers import OPTIMIZERS, Array
 
 
 class Engine(Protocol):
@@ -38,7 +39,7 @@ class SimdEngine:
 
     def gradients(self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any]) -> tuple[Array, Array]:
         losses, gradients = zip(*map(self._kernel.gradient, weights, encoded, targets), strict=True)
-        return np.array(losses), np.stack(gradients)
+        return np.array(losses), np.array(gradients)
 
     def logits(self, weights: Array, encoded: NDArray[Any]) -> NDArray[Any]:
         return np.stack([self._kernel.logits(row, encoded) for row in weights])
@@ -50,6 +51,13 @@ def make_engine(spec: Spec, threads: int = 1) -> Engine:
     from pgmech.training.torch_engine import TorchEngine
 
     return TorchEngine(spec)
+
+
+def make_optimizer(spec: Spec) -> Callable[..., None]:
+    """For the arrays of the spec's engine, once that is made."""
+    if (spec.engine, spec.optimizer, spec.amsgrad) == ("simd", "adamw", False):
+        return simd.adamw
+    return OPTIMIZERS[spec.optimizer]
 
 
 def engine_version(spec: Spec) -> str:

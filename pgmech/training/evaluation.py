@@ -34,7 +34,7 @@ class InputSet:
 
         def mean(values: NDArray[Any], counts: NDArray[np.float64] = self._counts) -> Any:
             # Whole counts divide last, so that an accuracy is exact on either side of a threshold.
-            return np.einsum("i,i...->...", counts, values.astype(np.float64)) / counts.sum()
+            return np.einsum("i,i...->...", counts, values.astype(np.float64, copy=False)) / counts.sum()
 
         accuracy, m, q_self = mean(correct), mean(spins * self._truth), mean(spins * spins)
         scores = {

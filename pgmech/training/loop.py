@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,14 +14,15 @@ from pgmech.analysis.events import PAPER_THRESHOLDS
 from pgmech.errors import DivergedError
 from pgmech.spec import Spec
 from pgmech.training.batches import Batches
-from pgmech.training.engines import make_engine
+from pgmech.training.engines import make_engine, make_optimizer
 from pgmech.training.evaluation import InputSet
 from pgmech.training.history import TRAIN_SCORES, History, blank_history
-from pgmech.training.optimizers import OPTIMIZERS, moment_names
+from pgmech.training.optimizers import moment_names
 from pgmech.training.schedules import is_evaluated, learning_rate, next_evaluation
 from pgmech.training.state import State, Vector
 
 DIVERGED_LOSS = 1e4  # Guessing scores 0.69.
+_INPUTS_AHEAD = 4096  # Encoded in one go, counting every replica's.
 
 
 def stack_key(spec: Spec) -> Spec:
@@ -41,6 +42,7 @@ class Trainer:
         assert len({stack_key(spec) for spec in specs}) == 1
         self.specs, self.threads = tuple(specs), threads
         self.engine = make_engine(specs[0], threads)
+        self._optimizer = make_optimizer(specs[0])
         self.batches = [Batches(spec) for spec in specs]
         self._evaluation_sets = [InputSet(spec, "eval") for spec in specs]
 
@@ -61,23 +63,36 @@ class Trainer:
                         states[i] = replace(states[i], reached_at=states[i].update)
         return states, [np.concatenate(rows) for rows in records]
 
+    def _minibatches(self, updates: range) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+        """Each update with its encoded inputs and targets, `[replica, input, ...]`.
+
+        Several are prepared together: a gradient empties the caches, which makes the next NumPy calls slow.
+        """
+        task = self.specs[0].problem
+        step = max(1, _INPUTS_AHEAD // (len(self.specs) * self.specs[0].batch_size))
+        for first in range(0, len(updates), step):
+            ready = []
+            for update in updates[first : first + step]:
+                inputs = [batches[update] for batches in self.batches]
+                encoded, targets = (np.array(list(map(part, inputs))) for part in (task.encode, task.targets))
+                ready.append((update, encoded, targets))
+            yield from ready
+
     @np.errstate(over="ignore", invalid="ignore")  # Divergence is reported below.
     def _train(self, states: list[State], until: int) -> list[State]:
-        spec, engine, task = self.specs[0], self.engine, self.specs[0].problem
+        spec, engine = self.specs[0], self.engine
         zeros = np.zeros_like(states[0].weights)
-        weights = engine.place(np.stack([state.weights for state in states]))
+        weights = engine.place(np.array([state.weights for state in states]))
         moments = {
-            name: engine.place(np.stack([state.moments.get(name, zeros) for state in states]))
+            name: engine.place(np.array([state.moments.get(name, zeros) for state in states]))
             for name in moment_names(spec)
         }
-        for update in range(states[0].update, until):
-            inputs = [batches[update] for batches in self.batches]
-            encoded, targets = (np.stack(list(map(part, inputs))) for part in (task.encode, task.targets))
+        for update, encoded, targets in self._minibatches(range(states[0].update, until)):
             losses, gradients = engine.gradients(weights, encoded, targets)
             self._check_losses(engine.fetch(losses), update)
             lanes = zip(self.specs, states, strict=True)
             rates = np.array([[learning_rate(own, update, s.reached_at)] for own, s in lanes], spec.dtype)
-            OPTIMIZERS[spec.optimizer](spec, update + 1, engine.place(rates), weights, moments, gradients)
+            self._optimizer(spec, update + 1, engine.place(rates), weights, moments, gradients)
 
         weights, gradients = engine.fetch(weights), engine.fetch(gradients)
         moments = {name: engine.fetch(value) for name, value in moments.items()}
@@ -93,15 +108,16 @@ class Trainer:
         ]
 
     def _check_losses(self, losses: NDArray[Any], update: int) -> None:
-        for i in np.flatnonzero(~(losses < DIVERGED_LOSS)):
-            raise DivergedError(
-                f"Training diverged after update {update} (epoch {self.specs[i].epoch(update):g}): "
-                f"the loss is {losses[i]:.3g}. Try a smaller --lr.",
-                int(i),
-            )
+        for i, loss in enumerate(losses.tolist()):
+            if not loss < DIVERGED_LOSS:
+                raise DivergedError(
+                    f"Training diverged after update {update} (epoch {self.specs[i].epoch(update):g}): "
+                    f"the loss is {loss:.3g}. Try a smaller --lr.",
+                    i,
+                )
 
     def _logits(self, states: Sequence[State], inputs: InputSet) -> NDArray[Any]:
-        return self.engine.logits(self.engine.place(np.stack([s.weights for s in states])), inputs.encoded)
+        return self.engine.logits(self.engine.place(np.array([s.weights for s in states])), inputs.encoded)
 
     def logits(self, states: Sequence[State]) -> NDArray[Any]:
         """`[replica, input, position]` on the evaluation set."""

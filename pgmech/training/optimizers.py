@@ -2,6 +2,7 @@
 
 Only operators are used, so that one code serves NumPy arrays and torch tensors on any device. Each is a
 single correctly rounded operation in NumPy, which keeps the bits the same on every processor.
+`simd.adamw` is a compiled copy of `adamw`, and must change with it.
 """
 
 import math

@@ -38,10 +38,15 @@ def _head(layout: Layout, width: int, head: int, tape: Pointer) -> None:
                 top = maximum(top, score)
             scales[t] = top
     for t in range(length):
-        scales[t] = 1.0 / exponentiate(length, maps + t * map_row, scales[t])
+        exponentiate(length, maps + t * map_row, scales[t])
     for t in range(length):
         for c in range(0, width, GROUP):
-            mixed[t * sizes.mixed_row + c] = _mix(length, maps + t * map_row, 1, values + c, row) * scales[t]
+            sums, total = as_group(0.0), as_vector(0.0)
+            for s in range(length):  # The total costs nothing here, where the adders are idle.
+                share = maps[t * map_row + s]
+                sums, total = fma(share, group(values, s * row + c), sums), total + share
+            scales[t] = scale = 1.0 / total
+            mixed[t * sizes.mixed_row + c] = sums * scale
 
 
 @inline

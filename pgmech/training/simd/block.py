@@ -38,7 +38,7 @@ def attention_back(layout: Layout, weights: Pointer, tape: Pointer, work: Pointe
         d_mixed = work + (scratch.d_mixed + t * sizes.mixed_row)
         for i in range(0, layers.out.n_in, GROUP):
             d_mixed[i] = linear_back(layers.out, weights, d_hidden, i)
-        linear_gradient(layers.out, mixed, d_hidden, gradient, d_bias, transposed)
+        linear_gradient(layers.out, t, mixed, d_hidden, gradient, d_bias, transposed)
     collect(d_bias, layers.out.n_out, gradient + layers.out.bias)
     attend_back(layout, tape, work)
     for t in range(sizes.length):
@@ -47,7 +47,7 @@ def attention_back(layout: Layout, weights: Pointer, tape: Pointer, work: Pointe
         d_qkv = work + (scratch.d_qkv + t * sizes.qkv_row)
         for i in range(0, sizes.width, GROUP):
             d_normed[i] = linear_back(layers.qkv, weights, d_qkv, i)
-        linear_gradient(layers.qkv, normed, d_qkv, gradient, d_bias, transposed)
+        linear_gradient(layers.qkv, t, normed, d_qkv, gradient, d_bias, transposed)
         norm_back(sizes, normed, tape[saved.attention_scale + t], d_normed, d_hidden)
     collect(d_bias, layers.qkv.n_out, gradient + layers.qkv.bias)
 
@@ -64,7 +64,7 @@ def feed_forward(layout: Layout, weights: Pointer, tape: Pointer, work: Pointer,
         activation = tape + (saved.activation + row)
         for unit in range(0, sizes.ffn, GROUP):
             activation[unit] = linear(layers.up, weights, normed, unit)
-        gelu(sizes.ffn, activation, tape + (saved.slope + row))
+        gelu(sizes.ffn, activation, tape + (saved.slope + row), record)
         for o in range(0, sizes.width, GROUP):
             hidden[o] = linear(layers.down, weights, activation, o) + group(hidden, o)
 
@@ -82,10 +82,10 @@ def feed_forward_back(
         activation, slope = tape + (saved.activation + t * sizes.ffn), tape + (saved.slope + t * sizes.ffn)
         for unit in range(0, sizes.ffn, GROUP):
             d_up[unit] = linear_back(layers.down, weights, d_hidden, unit) * group(slope, unit)
-        linear_gradient(layers.down, activation, d_hidden, gradient, d_down_bias, transposed)
+        linear_gradient(layers.down, t, activation, d_hidden, gradient, d_down_bias, transposed)
         for i in range(0, sizes.width, GROUP):
             d_normed[i] = linear_back(layers.up, weights, d_up, i)
-        linear_gradient(layers.up, normed, d_up, gradient, d_up_bias, transposed)
+        linear_gradient(layers.up, t, normed, d_up, gradient, d_up_bias, transposed)
         norm_back(sizes, normed, tape[saved.ffn_scale + t], d_normed, d_hidden)
     collect(d_up_bias, layers.up.n_out, gradient + layers.up.bias)
     collect(d_down_bias, layers.down.n_out, gradient + layers.down.bias)

@@ -20,7 +20,7 @@ from numba.core import config, event, types
 from numba.core.registry import cpu_target
 
 from pgmech.task import CHANNELS
-from pgmech.training.simd import network
+from pgmech.training.simd import fused_adamw, network
 
 _SOURCE = Path(__file__).parent
 _lock = threading.Lock()
@@ -73,12 +73,14 @@ def _signatures() -> dict[Any, tuple[Any, ...]]:
         return types.Array(types.float32, axes, "C", readonly=True)
 
     integers, places, flat = types.int64[::1], types.uint32[::1], types.float32[::1]
-    data = given(3), given(2), types.float32[:, ::1]
+    table = types.float32[:, ::1]
+    data = given(3), given(2), table
     return {
         network.pack: (integers, given(1), places, flat, flat),
         network.run_tiles: (integers, flat, *data, flat, integers, flat),
         network.add_parts: (flat, types.int64, flat),
-        network.pack_back: (integers, flat, places, flat, flat),
+        network.pack_back: (integers, flat, places, flat, flat, types.int64),
+        fused_adamw.update: (flat, given(2), table, table, table, given(2)),
     }
 
 
@@ -119,6 +121,6 @@ def _load() -> None:
 
 
 def load() -> None:
-    """Make the entries of `network` ready to call."""
+    """Make the entries of `network` and `fused_adamw` ready to call."""
     with _lock:
         _load()

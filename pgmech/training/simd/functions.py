@@ -1,7 +1,7 @@
 """Elementary functions from exactly rounded operations alone: a system's own differ in their last bits.
 
-These are long chains of dependent steps. Each loop starts the next vector's chain before it finishes this
-one's, which keeps the processor busy, and so reads one vector past its end.
+These are long chains of dependent steps. GELU's loops start the next vector's chain before they finish this
+one's, which keeps the processor busy, and so read one vector past their end.
 """
 
 import math
@@ -54,18 +54,15 @@ def _mills_ratio(x: Vector) -> Vector:
 
 
 @inline
-def exponentiate(count: int, x: Pointer, top: Vector) -> Vector:
-    """Replace each x by 2**(x − top), and return their sum."""
-    exponent, total = _exponent(x[0] - top), v.as_vector(0.0)
+def exponentiate(count: int, x: Pointer, top: Vector) -> None:
+    """Replace each x by 2**(x − top)."""
     for k in range(count):
-        x[k] = power = _power(exponent, 1.0)
-        exponent, total = _exponent(x[k + 1] - top), total + power
-    return total
+        x[k] = _power(_exponent(x[k] - top), 1.0)
 
 
 @inline
-def gelu(count: int, x: Pointer, slope: Pointer) -> None:
-    """Replace each x by x Φ(x), and store its slope Φ(x) + x φ(x)."""
+def gelu(count: int, x: Pointer, slope: Pointer, record: bool) -> None:
+    """Replace each x by x Φ(x). To `record` is to leave its slope Φ(x) + x φ(x) in `slope`."""
     exponent, density = _normal_exponent(x[0]), slope
     for k in range(count):
         density[k] = _power(exponent, 1 / math.sqrt(2 * math.pi))
@@ -74,7 +71,9 @@ def gelu(count: int, x: Pointer, slope: Pointer) -> None:
     for k in range(count):
         ratio, upcoming = upcoming, _mills_ratio(x[k + 1])
         cumulative = v.copysign(fma(v.negative(ratio), density[k], 0.5), x[k]) + 0.5
-        x[k], slope[k] = x[k] * cumulative, fma(x[k], density[k], cumulative)
+        x[k], derivative = x[k] * cumulative, fma(x[k], density[k], cumulative)
+        if record:
+            slope[k] = derivative
 
 
 @inline

@@ -38,7 +38,8 @@ def _aligned(vectors: int) -> Floats:
 
 
 def _contiguous(array: NDArray[Any]) -> Floats:
-    return np.require(array, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+    array = np.ascontiguousarray(array, np.float32)
+    return array if array.flags.aligned else array.copy()
 
 
 def _check(name: str, array: Any, shape: tuple[int, ...], dtype: Any = None) -> None:
@@ -46,6 +47,19 @@ def _check(name: str, array: Any, shape: tuple[int, ...], dtype: Any = None) -> 
         wanted = "an array" if dtype is None else f"a {dtype.__name__} array"
         given = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
         raise UsageError(f"The {name} must be {wanted} of shape {shape}, not {given}.")
+
+
+def adamw(
+    spec: Spec, count: int, rate: Floats, weights: Floats, moments: dict[str, Floats], grad: Floats
+) -> None:
+    """A faster `optimizers.adamw`, without AMSGrad. Needs `prepare`, and contiguous float32 stacks."""
+    from pgmech.training.simd.fused_adamw import update
+
+    stacks = weights, moments["exp_avg"], moments["exp_avg_sq"], grad
+    assert rate.shape == (len(weights), 1) and all(stack.shape == weights.shape for stack in stacks)
+    corrections = 1 - spec.beta1**count, math.sqrt(1 - spec.beta2**count)
+    factors = spec.weight_decay, 1 - spec.beta1, spec.beta2, 1 - spec.beta2, spec.eps, *corrections
+    update(np.array(factors, np.float32), rate, *stacks)
 
 
 class Kernel:
@@ -71,9 +85,8 @@ class Kernel:
         weights, encoded = self._checked(weights, encoded)
         logits = np.full(encoded.shape[:2], np.nan, np.float32)
         no_targets, step = np.empty((0, self._length), np.float32), 16 * self._round * LANES
-        if np.isfinite(weights).all():
-            with self._lock:
-                self._network.pack(self._layout, weights, self._places, self._packed, self._folded)
+        with self._lock:
+            if self._network.pack(self._layout, weights, self._places, self._packed, self._folded):
                 for first in range(0, len(encoded), step):  # Python hears Ctrl-C only between calls.
                     self._run(encoded[first : first + step], no_targets, logits[first : first + step])
         return logits
@@ -84,11 +97,10 @@ class Kernel:
         _check("targets", targets, encoded.shape[:2])
         if not len(encoded):
             raise UsageError("A gradient needs at least one input.")
-        if not np.isfinite(weights).all():
-            return math.nan, np.full_like(weights, np.nan)
         loss, gradient, step = 0.0, np.empty_like(weights), self._round * LANES
-        with self._lock, np.errstate(all="ignore"):
-            self._network.pack(self._layout, weights, self._places, self._packed, self._folded)
+        with self._lock:
+            if not self._network.pack(self._layout, weights, self._places, self._packed, self._folded):
+                return math.nan, np.full_like(weights, np.nan)
             self._sum[:] = 0
             for first in range(0, len(encoded), step):
                 rows = slice(first, first + step)
@@ -97,8 +109,9 @@ class Kernel:
                 self._network.add_parts(self._parts, len(losses), self._sum)
                 for (tile_loss,) in losses.tolist():  # Not `sum`, whose rounding depends on Python's version.
                     loss += tile_loss
-            self._network.pack_back(self._layout, gradient, self._places, self._packed, self._sum)
-            gradient /= np.float32(targets.size)
+            self._network.pack_back(
+                self._layout, gradient, self._places, self._packed, self._sum, targets.size
+            )
         return loss / targets.size, gradient
 
     def _checked(self, weights: Floats, encoded: Floats) -> tuple[Floats, Floats]:

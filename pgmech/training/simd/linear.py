@@ -38,14 +38,17 @@ def linear_back(layer: Linear, weights: Pointer, d_y: Pointer, i: int) -> Group:
 
 @inline
 def linear_gradient(
-    layer: Linear, x: Pointer, d_y: Pointer, gradient: Pointer, d_bias: Pointer, transposed: Pointer
+    layer: Linear, t: int, x: Pointer, d_y: Pointer, gradient: Pointer, d_bias: Pointer, transposed: Pointer
 ) -> None:
-    """d_W += d_y xᵀ, summed over the lanes. With x transposed, that sum is an ordinary product."""
+    """d_W += d_y xᵀ, summed over the lanes. With x transposed, that sum is an ordinary product.
+
+    The first position, `t` = 0, starts d_W anew.
+    """
     for panel in range(layer.n_in // LANES):
         transpose(x + panel * LANES, transposed)
         rows = gradient + (layer.matrix + panel * layer.n_out)
         for o in range(0, layer.n_out, GROUP):
-            rows[o] = add_rows(group(rows, o), transposed, d_y + o)
+            rows[o] = add_rows(group(rows, o) if t else as_group(0.0), transposed, d_y + o)
             if panel == 0:
                 d_bias[o] = group(d_bias, o) + group(d_y, o)
 

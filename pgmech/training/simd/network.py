@@ -11,7 +11,7 @@ from pgmech.training.simd.ends import embed, embed_back, read_out, read_out_back
 from pgmech.training.simd.extension import entry, paste, pointer, read_layout, take_next
 from pgmech.training.simd.layout import LANES, Layout
 from pgmech.training.simd.norm import fold, fold_back
-from pgmech.training.simd.vectors import Pointer, number
+from pgmech.training.simd.vectors import Pointer, as_vector, number, sum_lanes
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -39,8 +39,6 @@ def _backward(layout: Layout, weights: Pointer, encoded: Floats, work: Pointer, 
     read_out_back(layout, weights, work, gradient)
     for block in range(sizes.depth - 1, -1, -1):
         own, tape = layers.blocks + block * layers.block_size, work + (scratch.size + block * saved.size)
-        for k in range(layers.block_size):
-            gradient[own + k] = 0.0
         feed_forward_back(layout, weights + own, tape, work, gradient + own)
         attention_back(layout, weights + own, tape, work, gradient + own)
     embed_back(layout, pointer(encoded), len(encoded), work, gradient)
@@ -91,26 +89,35 @@ def add_parts(parts: Floats, count: int, d_folded: Floats) -> None:
 
 
 @entry
-def pack(fields: Integers, flat: Floats, places: Places, packed: Floats, folded: Floats) -> None:
-    """Move the flat weights to their places, and fold each LayerNorm into the layer after it."""
+def pack(fields: Integers, flat: Floats, places: Places, packed: Floats, folded: Floats) -> bool:
+    """Move the flat weights to their places, and fold each LayerNorm into the layer after it.
+
+    Returns whether all of them are finite.
+    """
     layers, weights, result = read_layout(fields).weights, pointer(packed), pointer(folded)
     for k in range(len(places)):
         packed[places[k]] = flat[k]
+    zero = as_vector(0.0)
     for k in range(layers.size):
-        result[k] = weights[k]
+        result[k], zero = weights[k], zero + weights[k] * 0.0  # Infinity times 0 is NaN.
     fold(layers.readout, weights, result)
     for own in range(layers.blocks, layers.size, layers.block_size):
         fold(layers.qkv, weights + own, result + own)
         fold(layers.up, weights + own, result + own)
+    return bool(sum_lanes(zero) == 0)
 
 
 @entry
-def pack_back(fields: Integers, flat: Floats, places: Places, packed: Floats, d_folded: Floats) -> None:
-    """Fill `flat` with the gradient by the flat weights. `d_folded` is overwritten."""
+def pack_back(
+    fields: Integers, flat: Floats, places: Places, packed: Floats, d_folded: Floats, terms: int
+) -> None:
+    """Fill `flat` with the gradient by the flat weights, averaged over `terms`. `d_folded` is overwritten."""
     layers, weights, gradient = read_layout(fields).weights, pointer(packed), pointer(d_folded)
     fold_back(layers.readout, weights, gradient)
     for own in range(layers.blocks, layers.size, layers.block_size):
         fold_back(layers.qkv, weights + own, gradient + own)
         fold_back(layers.up, weights + own, gradient + own)
+    for k in range(layers.size):
+        gradient[k] = gradient[k] / terms
     for k in range(len(places)):
         flat[k] = d_folded[places[k]]
