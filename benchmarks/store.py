@@ -105,7 +105,8 @@ def listing(folder, source, name, count=2000):
             for old, new in [(entry.run_id, copy), *((event, uuid.uuid4().hex) for (event,) in events)]:
                 for table in ("runs", "tags", "params", "latest_metrics"):
                     rows = database.execute(f"SELECT * FROM {table} WHERE run_uuid = ?", [old]).fetchall()
-                    rows = [[{old: new, entry.run_id: copy}.get(cell, cell) for cell in row] for row in rows]
+                    renamed = {old: new, entry.run_id: copy, entry.spec.key: copy}
+                    rows = [[renamed.get(cell, cell) for cell in row] for row in rows]
                     database.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
             entries.append(replace(entry, seed=seed, run_id=copy))
     write_roster(store, replace(roster, name="large", entries=tuple(entries)))

@@ -1,5 +1,6 @@
 """The `pgmech` command."""
 
+import gc
 import logging
 import os
 import signal
@@ -107,4 +108,6 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Torch's threads spin while they wait, which on a busy machine makes a probe several times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Importing MLflow and listing its runs make millions of objects, which the default would rescan often.
+    gc.set_threshold(200_000, 20)
     sys.exit(run())

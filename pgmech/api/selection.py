@@ -17,7 +17,7 @@ from pgmech.progress import Progress, silent
 from pgmech.runner.pool import open_pool
 from pgmech.spec import Spec, flag, parse_option
 from pgmech.store.client import Store
-from pgmech.store.ensembles import Entry, read_roster, require_roster
+from pgmech.store.ensembles import Entry, has_roster, require_roster
 from pgmech.store.replicas import Replica, all_replicas, current_replicas, find_replica, find_runs
 from pgmech.text import counted, spans
 from pgmech.training.history import History, ending_with
@@ -82,7 +82,7 @@ def cadence_notes(label: str, spec: Spec) -> list[str]:
 
 def is_ensemble(store: Store, name: str) -> bool:
     """For commands that take an ensemble or a run. An ensemble's name comes first."""
-    if read_roster(store, name):
+    if has_roster(store, name):
         return True
     if not find_runs(store, "replicas", name):
         raise UsageError(

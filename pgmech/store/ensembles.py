@@ -39,6 +39,10 @@ def _find(store: Store, name: str) -> Run | None:
     return runs[0] if runs else None
 
 
+def has_roster(store: Store, name: str) -> bool:
+    return _find(store, name) is not None
+
+
 def read_roster(store: Store, name: str) -> Roster | None:
     run = _find(store, name)
     content = run and Artifacts(store, run).read(_FILE)
