@@ -1,0 +1,62 @@
+"""The documented examples work, and the pages link to what exists."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+from common import flags
+
+from pgmech.commands.main import cli as root
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def commands(page):
+    lines = re.findall(
+        r"^(?:    |\$ )?pgmech ([a-z-]+(?: .*)?)$", page.read_text().replace("\\\n", " "), re.M
+    )
+    return [words for line in lines if (words := shlex.split(line.replace("'s ", " "), comments=True))]
+
+
+def test_the_readme_runs_at_a_small_size(cli, store, monkeypatch):
+    monkeypatch.setenv("PGMECH_STORE", str(store))
+    small = {
+        "train": [*flags(epochs=150, batch_size=24), "--name", "seed-7"],
+        "ensemble": [*flags(epochs=30), "--seeds", "0-3", "--jobs", 1],
+        "dynamics": ["--jobs", 1],
+        "geometry": ["--class", "all"],  # So few replicas may have none in retreat.
+    }
+    examples = [words for words in commands(ROOT / "README.md") if words[0] != "ui"]
+    assert len(examples) >= 6
+    for words in examples:
+        result = cli(*words, *small.get(words[0], []))
+        assert result.code == 0, (words, result.err)
+
+
+def test_the_python_page_runs(store, monkeypatch):
+    monkeypatch.setenv("PGMECH_STORE", str(store))
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    names = {}
+    exec(example, names)
+    assert names["run"].epochs == 40
+    assert len(names["group"].replicas) == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_resolve(page):
+    for words in commands(page):
+        command, context = root, click.Context(root)
+        while isinstance(command, click.Group) and (found := command.get_command(context, words[0])):
+            command, words = found, words[1:]
+        if command is not root and "--help" not in words:  # Otherwise it is prose.
+            command.make_context("pgmech", words)
+
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
