@@ -7,8 +7,8 @@ import pytest
 from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
-for name in ("PGMECH_STORE", "MLFLOW_TRACKING_URI"):
-    os.environ.pop(name, None)
+os.environ.pop("PGMECH_STORE", None)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 from common import RETREATING
 

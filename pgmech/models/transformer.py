@@ -60,8 +60,8 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self.attn(self.norm_attn(hidden))
-        update: Tensor = self.ffn(self.norm_ffn(hidden))  # Eq. 37
-        return hidden + update
+        output: Tensor = hidden + self.ffn(self.norm_ffn(hidden))  # Eq. 37
+        return output
 
 
 class Transformer(Network):
