@@ -1,10 +1,13 @@
 import math
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from pgmech.studies.catalogue import STUDIES
-from pgmech.studies.scorecard import Claim, claims, judge
+from pgmech.studies.scorecard import Claim, claims, judge, scorecard
+from pgmech.studies.summary import read_summary
 from pgmech.studies.values import Value, mean, share
 
 
@@ -78,3 +81,11 @@ def test_every_study_has_claims_and_every_claim_can_be_met():
             low, high = one.bounds
             assert low <= high
             assert one.resolution > 0 or math.isinf(high - low), one
+
+
+def test_the_published_scorecard_follows_from_its_summaries():
+    folder = Path(__file__).parents[1] / "docs" / "results"
+    summaries = {name: summary for name in STUDIES if (summary := read_summary(folder / name))}
+    card, published = scorecard(summaries, {}), pd.read_csv(folder / "scorecard.csv")
+    assert card["verdict"].tolist() == published["verdict"].tolist()
+    np.testing.assert_allclose(card["ours"].astype(float), published["ours"])

@@ -122,7 +122,8 @@ def scorecard(summaries: Mapping[str, Summary], costs: Mapping[str, str]) -> pd.
                     "key": key,
                     "where": claim.where,
                     "claim": claim.text,
-                    "paper": claim.paper,
+                    "paper": claim.paper.replace("-", "−"),  # A spreadsheet would take it for a formula.
+                    "paper_range": claim.bounds,
                     "paper_replicas": claim.n,
                     "ours": ours and ours.value,
                     "ours_ci": ours and ours.ci,
