@@ -10,6 +10,7 @@ from pytest import approx
 from synthetic import CURVES, QUICK, ensemble, measure
 
 import pgmech
+from pgmech.analysis.geometry.outline import outline
 from pgmech.api.report import Report
 from pgmech.errors import UsageError
 from pgmech.plots import geometry as set_plots
@@ -156,10 +157,10 @@ def test_figures_show_the_numbers_and_survive_degenerate_sets():
     usual, single, perfect = (measure(x, truth, matched=8) for x in (spins, spins[:1], [truth] * 3))
     bars = set_plots.residual_figure(usual).axes[1].patches
     assert [bar.get_height() for bar in bars] == approx(usual.position_gaps)
-    point = comparison_plots.planes_figure([usual]).axes[0].lines[0]
+    point = comparison_plots.planes_figure([outline(usual)]).axes[0].lines[0]
     assert point.get_xydata().tolist() == [[usual.chi_sg, usual.delta_n]]
     for draw in set_plots.FIGURES.values():
         assert all(draw(one).axes for one in (usual, single, perfect))
     for draw in comparison_plots.FIGURES.values():
-        assert draw([usual, single, perfect]).axes
+        assert draw(list(map(outline, (usual, single, perfect)))).axes
     assert render(set_plots.tree_figure(usual), dpi=30).startswith(b"\x89PNG")

@@ -74,6 +74,23 @@ def test_a_report_grows_from_quick_to_paper_and_outlives_its_store(cli, trained_
     assert {"report.html", "scorecard.csv", "fig-4.png"} <= logged
 
 
+def test_a_study_that_builds_on_another_needs_only_its_summary(trained_store, tmp_path, figures, monkeypatch):
+    part = STUDIES["frontiers"]
+
+    def read(lab):
+        return Findings({"retreated": lab.summary(part).values["reached"]})
+
+    def replicas_and_scale(store, **options):
+        found = pgmech.reproduce("ffn", scale="paper", out=tmp_path / "out", store=store, jobs=1, **options)
+        return found.scorecard.query("study == 'ffn'")[["replicas", "scale"]].iloc[0].tolist()
+
+    monkeypatch.setitem(STUDIES, "ffn", Study("ffn", "", "", [], read, builds_on=[part]))
+    assert replicas_and_scale(trained_store, replicas=4) == [4, "paper, at most 4 replicas"]
+    assert replicas_and_scale(trained_store) == [8, "paper"]
+    assert replicas_and_scale(tmp_path / "new", replicas=4, again=True) == [8, "paper"]
+    assert (len(figures), len(mlflow_runs(tmp_path / "new", "replicas")[1])) == (2, 0)
+
+
 def test_a_failing_study_stops_no_other(cli, store, tmp_path, monkeypatch):
     def read(lab):
         raise Undefined("no replica retreats")

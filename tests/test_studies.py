@@ -1,18 +1,17 @@
 """Every study's reading, on tiny runs or synthetic replicas in the place of its ensembles."""
 
-from collections import defaultdict
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 
 import numpy as np
-import pandas as pd
 import pytest
 import synthetic
 from common import RETREATING
-from matplotlib.figure import Figure
 
 from pgmech.analysis.geometry.decomposition import position_gaps
+from pgmech.analysis.geometry.matched import matched
 from pgmech.analysis.geometry.replicas import from_arrays
-from pgmech.api.report import Report
+from pgmech.api.report import Report, jsonable
 from pgmech.api.reproduce_lab import StoreLab
 from pgmech.spec import Spec
 from pgmech.store.client import open_store
@@ -20,6 +19,7 @@ from pgmech.studies import sets
 from pgmech.studies.catalogue import STUDIES
 from pgmech.studies.scorecard import claims
 from pgmech.studies.study import Runs, Scale
+from pgmech.studies.summary import Summary, read_summary
 
 
 class Tiny(Scale):
@@ -48,12 +48,6 @@ class SyntheticLab(StoreLab):
         }
         return from_arrays(arrays, ensemble.paper.name)
 
-    def geometry(self, *sets):
-        """Figures of many sets take long to build, and have tests of their own."""
-        if len(sets) == 1:
-            return super().geometry(*sets)
-        return Report("", {}, defaultdict(pd.DataFrame), figures=defaultdict(Figure))
-
     def spec(self, ensemble):
         return Spec(**{name: ensemble.paper.options[name] for name in ("length", "train_size")})
 
@@ -62,10 +56,11 @@ class SyntheticLab(StoreLab):
 def lab(trained_store, monkeypatch):
     monkeypatch.setattr(Report, "files", lambda *arguments: {})  # Rendering takes most of the time.
     analyse = sets.analyse
-    few = {"subsets": 100, "bootstrap": 0, "permutations": 2, "matched": 12}
+    few = {"subsets": 100, "bootstrap": 0, "permutations": 2}
     monkeypatch.setattr(
         sets, "analyse", lambda replicas, settings: analyse(replicas, replace(settings, **few))
     )
+    monkeypatch.setattr(sets, "matched", lambda *given: matched(*given[:2], replace(given[2], subsets=100)))
     return lambda kind=StoreLab: kind(open_store(trained_store), Tiny("quick"), 1, None)
 
 
@@ -89,17 +84,30 @@ def test_retreat(lab):
     )
 
 
-def test_regimes(lab):
+def test_regimes_from_saved_summaries(lab, tmp_path):
     synthetic_lab, study = lab(SyntheticLab), STUDIES["regimes-six"]
-    values = study.read(synthetic_lab).values
+    ensembles = [part.ensembles[0] for part in study.builds_on]
+    for part, ensemble in zip(study.builds_on, ensembles, strict=True):
+        found = sets.outlines(synthetic_lab, ensemble, "memorization", "retreat", "recovery")
+        saved = Summary(part.name, "paper", None, "", "", [], {}, [], {"Table C1": []}, found)
+        (tmp_path / "summary.json").write_text(json.dumps(jsonable(asdict(saved))))
+        synthetic_lab.summaries[part.name] = read_summary(tmp_path)
+        assert synthetic_lab.summaries[part.name] == saved
+    findings = study.read(synthetic_lab)
+    values = findings.values
     assert claims()["regimes-six"].keys() <= claims()["regimes"].keys() <= values.keys()
+
+    # The recovery sets have twelve replicas, so that is the count for all.
+    direct = sets.measure(synthetic_lab, ensembles[0], "memorization", matched=12)
+    assert findings.tables["Table 3"]["matched r2_tree"][0] == direct.matched.r2_tree
+    assert "matched count: 12" in findings.figures["Fig. 8"].get_suptitle()
 
     def gap(ensemble):
         replicas = synthetic_lab.replicas(ensemble)
         aligned = replicas.spins(np.arange(16)) * replicas.truth
         return (aligned - aligned.mean((1, 2), keepdims=True)).var(0, ddof=1).mean()
 
-    small, large = np.reshape([gap(one) for one in study.ensembles], (2, 2))
+    small, large = np.reshape([gap(one) for one in ensembles], (2, 2))
     assert values["gap_upper"].value == pytest.approx(small.min() - large.max())
     assert values["decades_upper"].value == pytest.approx(np.log10(small / large).mean())
 

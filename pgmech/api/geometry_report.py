@@ -10,6 +10,7 @@ import pandas as pd
 from pgmech.analysis.geometry.analysis import Geometry
 from pgmech.analysis.geometry.comparison import Average
 from pgmech.analysis.geometry.document import document
+from pgmech.analysis.geometry.outline import outline
 from pgmech.analysis.geometry.references import TREE_STATISTICS
 from pgmech.analysis.overlaps import OBSERVABLES
 from pgmech.api import geometry_tables as tables
@@ -167,6 +168,6 @@ def comparison_report(
     values = document(
         {"matched_count": count, "sets": list(sets), "averages": list(averages), "skipped": list(skipped)}
     )
-    figures = {name: draw(sets) for name, draw in comparison_plots.FIGURES.items()}
+    figures = {name: draw(list(map(outline, sets))) for name, draw in comparison_plots.FIGURES.items()}
     data = {name: part for name, part in data.items() if len(part)}
     return Report(f"Geometry of {len(sets)} sets", values, printed, data, figures, notes)

@@ -80,18 +80,14 @@ def reproduce(
     asked = Scale(scale, None if replicas is None else checked_integer("replicas", replicas, 2, 100_000))
     chosen, folder = [STUDIES[name] for name in dict.fromkeys(studies or STUDIES)], Path(out)
     summaries = {name: summary for name in STUDIES if (summary := read_summary(folder / name))}
-
-    def is_held(study: Study) -> bool:
-        wanted = effective(study, asked)
-        return study.name in summaries and summaries[study.name].covers(wanted.name, wanted.replicas)
-
-    pending = [] if report_only else [study for study in chosen if again or not is_held(study)]
+    wanted = [] if report_only else [one for one in chosen if again or not _is_held(one, summaries, asked)]
+    pending = _with_parts(wanted, summaries, asked)
     if list_only:
         return _listing(chosen, pending, summaries, asked, _existing(store), folder)
     check_folder(out)
     if report_only and not summaries:
         raise UsageError(f"{folder} holds no study. Give the --out of an earlier `pgmech reproduce`.")
-    if not report_only and (held := len(chosen) - len(pending)):
+    if not report_only and (held := len(chosen) - len(wanted)):
         log.info("%s holds %d of the studies already; --again redoes them.", folder, held)
 
     failures: dict[str, str] = {}
@@ -103,7 +99,7 @@ def reproduce(
         log.info("Study %d of %d: %s.", number, len(pending), study.name)
         try:
             summaries[study.name] = run_study(
-                study, StoreLab(opened, asked, jobs, scheduler), overall, folder
+                study, StoreLab(opened, asked, jobs, scheduler, summaries), overall, folder
             )
         except (StoreError, ClusterError):
             raise
@@ -111,6 +107,17 @@ def reproduce(
             failures[study.name] = first_line(error)
             log.warning("%s failed: %s.", study.name, failures[study.name])
     return _scored(chosen, summaries, failures, opened, folder)
+
+
+def _is_held(study: Study, summaries: Mapping[str, Summary], asked: Scale) -> bool:
+    wanted = effective(study, asked)
+    return study.name in summaries and summaries[study.name].covers(wanted.name, wanted.replicas)
+
+
+def _with_parts(studies: Sequence[Study], summaries: Mapping[str, Summary], asked: Scale) -> list[Study]:
+    """In the order to run them, each after those that it builds on and that are not held."""
+    names = {part.name for one in studies for part in one.builds_on if not _is_held(part, summaries, asked)}
+    return [study for name, study in STUDIES.items() if name in names | {one.name for one in studies}]
 
 
 def _existing(store: StoreLike) -> Store | None:
@@ -128,7 +135,7 @@ def _listing(
 ) -> ReproduceResult:
     planner, rows = Planner(store, scale), []
     for study in chosen:
-        need, summary = planner.need([study]), summaries.get(study.name)
+        need, summary = planner.need(_with_parts([study], summaries, scale)), summaries.get(study.name)
         rows.append(
             {
                 "study": study.name,
@@ -165,9 +172,10 @@ def _scored(
     store: Store | None,
     folder: Path,
 ) -> ReproduceResult:
-    planner = Planner(None, Scale("paper"))
+    paper = Scale("paper")
+    planner = Planner(None, paper)
     costs = {
-        name: f"needs about {duration(planner.need([study]).seconds)}"
+        name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"
         for name, study in STUDIES.items()
         if name not in summaries or summaries[name].scale != "paper"
     }

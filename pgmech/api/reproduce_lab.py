@@ -1,5 +1,6 @@
 """The commands' analyses as a study sees them: on its ensembles at one scale."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,16 +15,18 @@ from pgmech.api.crossover import crossover, require_no_failure, scan_run
 from pgmech.api.dynamics import dynamics
 from pgmech.api.ensemble import class_table, ensemble
 from pgmech.api.geometry_ensembles import cell_sources
-from pgmech.api.geometry_report import comparison_report, set_report
+from pgmech.api.geometry_report import set_report
 from pgmech.api.geometry_sources import Request
 from pgmech.api.intervention import intervention_report, matched_pairs
 from pgmech.api.report import Report
 from pgmech.api.selection import Cell, select_cells
+from pgmech.errors import PgmechError
 from pgmech.progress import Progress, silent
 from pgmech.runner.pool import open_pool
 from pgmech.spec import Spec
 from pgmech.store.client import Store
-from pgmech.studies.study import Ensemble, Scale
+from pgmech.studies.study import Ensemble, Scale, Study
+from pgmech.studies.summary import Summary
 from pgmech.training.history import History
 
 
@@ -33,6 +36,7 @@ class StoreLab:
     scale: Scale
     jobs: int | None
     scheduler: str | None
+    summaries: Mapping[str, Summary] = field(default_factory=dict)  # Of the finished studies.
     progress: Progress = silent
     _cells: dict[str, list[Cell]] = field(default_factory=dict)  # Of the ensembles that are trained.
     _replicas: dict[str, Replicas] = field(default_factory=dict)
@@ -88,8 +92,8 @@ class StoreLab:
             self._replicas[name] = replace(source.replicas, name=self.titles()[name])
         return self._replicas[name]
 
-    def geometry(self, *sets: Geometry) -> Report:
-        return set_report(sets[0]) if len(sets) == 1 else comparison_report(sets, [], [])
+    def geometry(self, geometry: Geometry) -> Report:
+        return set_report(geometry)
 
     def dynamics(self, ensemble: Ensemble, **settings: Any) -> Report:
         return dynamics(self.train(ensemble), **settings, **self._running).report
@@ -108,3 +112,8 @@ class StoreLab:
         members = [member for cell in self._cells[self.train(ensemble)] for member in cell.members]
         with open_pool(self.jobs, self.scheduler, tasks=len(members)) as pool:
             return intervention_report(matched_pairs(self.store, members, pool, self.progress))
+
+    def summary(self, study: Study) -> Summary:
+        if study.name not in self.summaries:
+            raise PgmechError(f"it builds on {study.name}, which did not finish")
+        return self.summaries[study.name]

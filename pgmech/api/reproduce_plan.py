@@ -68,7 +68,7 @@ class Planner:
                 for key, run in self._runs(ensemble).items():
                     if key not in longest or longest[key].budget < run.budget:
                         longest[key] = run
-            analyses += _SECONDS_A_STUDY * bool(study.ensembles)
+            analyses += _SECONDS_A_STUDY * bool(study.ensembles or study.builds_on)
             for work in study.work:
                 own = list(self._runs(work.ensemble).values())
                 analyses += work.replays * sum(run.seconds for run in own)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -22,10 +22,17 @@ from pgmech.studies.summary import FILE, Summary, file_name
 
 def effective(study: Study, scale: Scale) -> Scale:
     """A cap that cuts nothing is no cap, and a study without runs is the same at every scale."""
-    if not study.ensembles:
+    ensembles = [one for part in (study, *study.builds_on) for one in part.ensembles]
+    if not ensembles:
         return Scale("paper")
-    cut = any(one.paper.replicas > (scale.replicas or one.paper.replicas) for one in study.ensembles)
+    cut = any(one.paper.replicas > (scale.replicas or one.paper.replicas) for one in ensembles)
     return scale if cut else Scale(scale.name)
+
+
+def _least(summaries: Sequence[Summary]) -> Scale:
+    if any(one.scale == "quick" for one in summaries):
+        return Scale("quick")
+    return Scale("paper", min((one.cap for one in summaries if one.cap), default=None))
 
 
 def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
@@ -38,12 +45,13 @@ def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
 
 
 def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> Summary:
-    scale, folder = effective(study, lab.scale), out / study.name
-    ensembles = []
+    parts, folder = list(map(lab.summary, study.builds_on)), out / study.name
+    scale = _least(parts) if parts else effective(study, lab.scale)
+    ensembles = [name for part in parts for name in part.ensembles]
     for number, ensemble in enumerate(study.ensembles):
         lab.progress = overall.step(study, number)
         ensembles.append(lab.train(ensemble))
-    lab.progress = overall.step(study, len(ensembles))
+    lab.progress = overall.step(study, len(study.ensembles))
     findings = study.read(lab)
     values = {key: value for key, value in findings.values.items() if value}
     summary = Summary(
@@ -56,6 +64,7 @@ def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> Summa
         values=values,
         figures=list(findings.figures),
         tables=jsonable(findings.tables),
+        sets=list(findings.sets),
     )
 
     def labelled(table: pd.DataFrame) -> pd.DataFrame:

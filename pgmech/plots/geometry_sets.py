@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from pgmech.analysis.geometry.analysis import Geometry
 from pgmech.analysis.geometry.estimate import Estimate
+from pgmech.analysis.geometry.outline import Outline
 from pgmech.analysis.overlaps import OBSERVABLES
 from pgmech.plots import style
 
@@ -25,8 +25,8 @@ LABELS = {
 LOGARITHMIC = ("gap_connected", "chi_sg")
 
 
-def _look(one: Geometry) -> dict[str, Any]:
-    name = one.settings.endpoint_class.removeprefix("endpoint-")
+def _look(one: Outline) -> dict[str, Any]:
+    name = one.endpoint_class.removeprefix("endpoint-")
     return {
         "color": style.REGIME_COLOURS.get(name, style.BLACK),
         "marker": MARKERS.get(name, "D"),
@@ -34,20 +34,14 @@ def _look(one: Geometry) -> dict[str, Any]:
     }
 
 
-def _estimate(one: Geometry, name: str) -> Estimate:
-    if not name.startswith("matched "):
-        return one.estimates[name]
-    return one.matched.estimates[name.removeprefix("matched ")] if one.matched else Estimate(None)
-
-
-def _scale(sets: Sequence[Geometry], name: str) -> str:
+def _scale(sets: Sequence[Outline], name: str) -> str:
     """Logarithmic where the paper's is, unless that would hide a zero or show less than a decade."""
-    values = [value for one in sets if (value := _estimate(one, name).value) is not None]
+    values = [value for one in sets if (value := one[name].value) is not None]
     return "log" if name in LOGARITHMIC and values and 0 < 10 * min(values) <= max(values) else "linear"
 
 
-def _names(sets: Sequence[Geometry]) -> list[str]:
-    return [style.plain(f"{k}. {one.name}, {one.settings.endpoint_class}") for k, one in enumerate(sets, 1)]
+def _names(sets: Sequence[Outline]) -> list[str]:
+    return [style.plain(f"{k}. {one.name}, {one.endpoint_class}") for k, one in enumerate(sets, 1)]
 
 
 def _say_if_empty(axis: Any) -> None:
@@ -57,7 +51,7 @@ def _say_if_empty(axis: Any) -> None:
         )
 
 
-def _rows(axis: Any, estimates: Sequence[Estimate], sets: Sequence[Geometry], name: str) -> None:
+def _rows(axis: Any, estimates: Sequence[Estimate], sets: Sequence[Outline], name: str) -> None:
     for number, (estimate, one) in enumerate(zip(estimates, sets, strict=True), 1):
         if estimate.value is not None:
             axis.errorbar(estimate.value, number, xerr=estimate.se, **_look(one))
@@ -71,7 +65,7 @@ def _row_axis(axis: Any, count: int, label: str) -> None:
     axis.grid(axis="y", color=style.LIGHT_GREY, linewidth=0.4)
 
 
-def _point(axis: Any, number: int, one: Geometry, x: Estimate, y: Estimate) -> None:
+def _point(axis: Any, number: int, one: Outline, x: Estimate, y: Estimate) -> None:
     if x.value is not None and y.value is not None:
         axis.errorbar(x.value, y.value, xerr=x.se, yerr=y.se, elinewidth=0.8, **_look(one))
         axis.annotate(
@@ -79,14 +73,14 @@ def _point(axis: Any, number: int, one: Geometry, x: Estimate, y: Estimate) -> N
         )
 
 
-def _plane(axis: Any, sets: Sequence[Geometry], x: str, y: str) -> None:
+def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str) -> None:
     for number, one in enumerate(sets, 1):
-        _point(axis, number, one, _estimate(one, x), _estimate(one, y))
+        _point(axis, number, one, one[x], one[y])
     axis.set(xlabel=LABELS[x], ylabel=LABELS[y], xscale=_scale(sets, x), yscale=_scale(sets, y))
     _say_if_empty(axis)
 
 
-def _key(figure: Figure, sets: Sequence[Geometry]) -> None:
+def _key(figure: Figure, sets: Sequence[Outline]) -> None:
     """The legend goes below the panels, and the figure grows to hold it."""
     names = _names(sets)
     columns = max(1, int(figure.get_figwidth() / (0.075 * max(map(len, names)) + 0.7)))
@@ -95,39 +89,39 @@ def _key(figure: Figure, sets: Sequence[Geometry]) -> None:
     figure.set_figheight(figure.get_figheight() + 0.2 * np.ceil(len(sets) / columns))
 
 
-def _window(sets: Sequence[Geometry]) -> str:
-    windows = sorted({one.settings.window for one in sets})
+def _window(sets: Sequence[Outline]) -> str:
+    windows = sorted({one.window for one in sets})
     return "positions: " + ", ".join(windows)
 
 
-def _title(sets: Sequence[Geometry]) -> str:
-    counts = sorted({one.settings.matched for one in sets})
+def _title(sets: Sequence[Outline]) -> str:
+    counts = sorted({one.matched_count for one in sets})
     return f"{_window(sets)}; matched count: {', '.join(map(str, counts))}"
 
 
-def overlaps_figure(sets: Sequence[Geometry]) -> Figure:
+def overlaps_figure(sets: Sequence[Outline]) -> Figure:
     """Fig. 6. Sets measured on all positions get a second row, for the tail."""
-    rows = {_window(sets): [one.estimates for one in sets]}
-    if all(one.settings.window == "all" and one.tail for one in sets):
-        rows["positions: tail"] = [one.tail.estimates for one in sets if one.tail]
+    rows = {_window(sets): ""}
+    if all("tail m" in one.estimates for one in sets):
+        rows["positions: tail"] = "tail "
     width = 2.1 + 0.016 * max(map(len, _names(sets)))
     figure, axes = style.panels(len(rows), 5, size=(width, 1.2 + 0.22 * len(sets)), sharey=True)
-    for row, (title, estimates) in enumerate(rows.items()):
+    for row, (title, prefix) in enumerate(rows.items()):
         for axis, name in zip(axes[5 * row :], OBSERVABLES, strict=False):
-            _rows(axis, [one[name] for one in estimates], sets, name)
+            _rows(axis, [one[prefix + name] for one in sets], sets, name)
         axes[5 * row + 2].set_title(title)
     axes[0].set_yticklabels(_names(sets))
     return figure
 
 
-def separation_figure(sets: Sequence[Geometry]) -> Figure:
+def separation_figure(sets: Sequence[Outline]) -> Figure:
     """Fig. 8. Bars are one standard error, except in the spread of R^W."""
     size = (3.6, max(3.0, 0.8 + 0.17 * len(sets)))
     figure, axes = style.panels(2, 4, size=size, title=_title(sets))
     lengths = sorted({one.n_positions for one in sets})
     for number, one in enumerate(sets, 1):
         x = one.n_positions if len(lengths) > 1 else number
-        _point(axes[0], number, one, Estimate(x), one.estimates["gap_connected"])
+        _point(axes[0], number, one, Estimate(x), one["gap_connected"])
     axes[0].set(ylabel=LABELS["gap_connected"], yscale=_scale(sets, "gap_connected"))
     axes[0].set_xlabel("positions L" if len(lengths) > 1 else "set")
     axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -136,22 +130,23 @@ def separation_figure(sets: Sequence[Geometry]) -> Figure:
     _plane(axes[3], sets, "obtuse_fraction", "matched near_ultrametric")
 
     for number, one in enumerate(sets, 1):
-        if pairs := one.similarity_pairs:
+        low, high, mean, sd = (one[f"pairs {name}"].value for name in ("p1", "p99", "mean", "sd"))
+        if mean is not None and sd is not None:
             colour = _look(one)["color"]
-            axes[4].hlines(number, pairs.p1, pairs.p99, color=colour, linewidth=1)
-            axes[4].hlines(number, pairs.mean - pairs.sd, pairs.mean + pairs.sd, color=colour, linewidth=5)
+            axes[4].hlines(number, low, high, color=colour, linewidth=1)
+            axes[4].hlines(number, mean - sd, mean + sd, color=colour, linewidth=5)
     axes[4].axvline(0, color=style.GREY, linewidth=0.6)
     _row_axis(axes[4], len(sets), "$R^W$: mean ± s.d., 1% to 99%")
     axes[4].set_ylabel("set")
     for axis, name in zip(
         axes[5:], ("matched r2_tree", "matched near_ultrametric", "obtuse_fraction"), strict=True
     ):
-        _rows(axis, [_estimate(one, name) for one in sets], sets, name)
+        _rows(axis, [one[name] for one in sets], sets, name)
     _key(figure, sets)
     return figure
 
 
-def planes_figure(sets: Sequence[Geometry]) -> Figure:
+def planes_figure(sets: Sequence[Outline]) -> Figure:
     """Fig. 9, which the paper draws for sets measured on the tail. Bars are one standard error."""
     figure, (gaps, angles) = style.panels(1, 2, size=(4.8, 3.8), title=_title(sets))
     _plane(gaps, sets, "chi_sg", "delta_n")
@@ -160,7 +155,7 @@ def planes_figure(sets: Sequence[Geometry]) -> Figure:
     return figure
 
 
-FIGURES: dict[str, Callable[[Sequence[Geometry]], Figure]] = {
+FIGURES: dict[str, Callable[[Sequence[Outline]], Figure]] = {
     "overlaps": overlaps_figure,
     "separation": separation_figure,
     "planes": planes_figure,

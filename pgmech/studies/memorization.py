@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmech.analysis.geometry.analysis import Geometry
 from pgmech.studies.protocols import SMALL, table_tail
-from pgmech.studies.sets import GAPS, estimates, measure, over_pairs, pairs_table
+from pgmech.studies.sets import GAPS, estimates, measure, outlines, over_pairs, pairs_table
 from pgmech.studies.study import Ensemble, Findings, Lab, Study, Work
 from pgmech.studies.tables import everything
 from pgmech.studies.values import Value, cell, difference, estimated, measured, row, share
@@ -34,7 +34,8 @@ def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
         },
     }
     data = everything(report, "tail_") | {"tail_pair_overlaps": pairs_table(tail, tail.seeds)}
-    return Findings(values, {"Fig. C3": report.figures["tail"]}, {"Table C3": data["tail_tail"]}, data)
+    figures, tables = {"Fig. C3": report.figures["tail"]}, {"Table C3": data["tail_tail"]}
+    return Findings(values, figures, tables, data, outlines(lab, ensemble, "memorization"))
 
 
 def _coverage(geometry: Geometry) -> dict[str, Value | None]:
@@ -65,9 +66,8 @@ def _read_first(lab: Lab) -> Findings:
         **tail.tables,
         "overlap_with_the_end": in_time.tables["overlap_with_the_end"],
     }
-    return Findings(
-        values, figures, tables, {**tail.data, **everything(report), **everything(in_time, "time_")}
-    )
+    data = {**tail.data, **everything(report), **everything(in_time, "time_")}
+    return Findings(values, figures, tables, data, tail.sets)
 
 
 STUDIES = [

@@ -1,159 +1,155 @@
-"""The three regimes side by side: Secs. 4.3 and 5.1."""
+"""The three regimes side by side: Secs. 4.3 and 5.1. It is read from the summaries of the sets' own studies."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from pgmech.analysis.events import PAPER_THRESHOLDS
-from pgmech.analysis.geometry.analysis import Geometry
-from pgmech.analysis.geometry.controls import SplitHalf
-from pgmech.analysis.geometry.selection import select
-from pgmech.analysis.geometry.settings import PAPER_MATCHED
-from pgmech.studies.memorization import SELECTED
-from pgmech.studies.protocols import LARGE, SMALL
-from pgmech.studies.sets import measure, over_pairs, similarity
-from pgmech.studies.study import Ensemble, Findings, Lab, Study
-from pgmech.studies.tables import everything
+from pgmech.analysis.geometry.estimate import Undefined
+from pgmech.analysis.geometry.outline import Outline
+from pgmech.plots.geometry_sets import overlaps_figure, planes_figure, separation_figure
+from pgmech.studies import memorization, retreat
+from pgmech.studies.sets import GROUPS, MATCHED_COUNTS
+from pgmech.studies.study import Findings, Lab, Study
+from pgmech.studies.summary import Summary
 from pgmech.studies.values import Value, Values, difference, estimated, measured
 
 MEMORIZATION, RETREAT, RECOVERY = "memorization", "retreat", "recovery"
-Reading = Callable[[Geometry], Value | None]
-
-_FEWEST_MATCHED = 4
-
-
-def _whole(name: str) -> Reading:
-    return lambda one: estimated(one.estimates[name], one.n_replicas)
-
-
-def _matched(name: str) -> Reading:
-    return lambda one: estimated(one.matched.estimates[name], one.n_replicas) if one.matched else None
-
-
-def _first_percentile(one: Geometry) -> Value | None:
-    return over_pairs(partial(np.percentile, q=1), similarity(one))
-
-
-def _halves(part: Callable[[SplitHalf], float]) -> Reading:
-    return lambda one: measured(part(half), one.n_replicas) if (half := one.controls.split_half) else None
+_GAP, _SHARE, _OBTUSE = "gap_connected", "residual_share", "obtuse_fraction"
+_TREE, _ULTRAMETRIC, _FIRST_PERCENTILE = "matched r2_tree", "matched near_ultrametric", "pairs p1"
 
 
 class _Bands:
     """The range that each regime's sets span. An end has the error of the set that lies there."""
 
-    def __init__(self, sets: Sequence[Geometry]) -> None:
+    def __init__(self, sets: Sequence[Outline]) -> None:
         self.sets = sets
 
-    def of(self, reading: Reading, *regimes: str) -> list[Value | None]:
-        return [reading(one) for one in self.sets if one.settings.endpoint_class in regimes]
+    def of(self, name: str, *regimes: str) -> list[Value | None]:
+        units = GROUPS if name == _FIRST_PERCENTILE else None
+        chosen = [one for one in self.sets if one.endpoint_class in regimes]
+        return [estimated(one[name], one.n_replicas, units) for one in chosen]
 
-    def ends(self, reading: Reading, *regimes: str, skip: bool = False) -> tuple[Value | None, Value | None]:
+    def ends(self, name: str, *regimes: str, skip: bool = False) -> tuple[Value | None, Value | None]:
         """Undefined if any set's value is, unless such sets are to be skipped."""
-        values = self.of(reading, *regimes)
+        values = self.of(name, *regimes)
         ordered = sorted(filter(None, values), key=lambda one: one.value)
         return (ordered[0], ordered[-1]) if ordered and (skip or all(values)) else (None, None)
 
-    def span(self, name: str, reading: Reading, *regimes: str, skip: bool = False) -> Values:
-        return dict(zip((f"{name}_min", f"{name}_max"), self.ends(reading, *regimes, skip=skip), strict=True))
+    def span(self, key: str, name: str, *regimes: str, skip: bool = False) -> Values:
+        return dict(zip((f"{key}_min", f"{key}_max"), self.ends(name, *regimes, skip=skip), strict=True))
 
-    def apart(self, reading: Reading, upper: Sequence[str], lower: Sequence[str]) -> Value | None:
+    def apart(self, name: str, upper: Sequence[str], lower: Sequence[str]) -> Value | None:
         """The bottom of the upper band less the top of the lower."""
-        return difference(self.ends(reading, *upper)[0], self.ends(reading, *lower)[1])
+        return difference(self.ends(name, *upper)[0], self.ends(name, *lower)[1])
 
     def decades(self, regime: str) -> Value | None:
         """The mean log10 of the connected gap."""
-        gaps = [
-            (one.gap_connected, one.gap_connected_se, one.n_replicas)
-            for one in self.sets
-            if one.settings.endpoint_class == regime
-        ]
-        if not all(gap and se for gap, se, _ in gaps):
+        gaps = self.of(_GAP, regime)
+        if not all(one and one.value and one.se for one in gaps):
             return None
-        gap, se, counts = np.array(gaps).T
+        gap, se, counts = np.array([(one.value, one.se, one.n) for one in gaps if one]).T
         return measured(
             np.log10(gap).mean(), counts.min(), np.linalg.norm(se / gap) / len(gap) / math.log(10)
         )
 
     def on_either_window(self) -> Values:
-        gap, obtuse = _whole("gap_connected"), _whole("obtuse_fraction")
         return {
-            "gap_upper": self.apart(gap, [MEMORIZATION], [RETREAT]),
-            "gap_lower": self.apart(gap, [RETREAT], [RECOVERY]),
-            "share_lower": self.apart(_whole("residual_share"), [MEMORIZATION, RECOVERY], [RETREAT]),
-            "ultrametric_lower": self.apart(
-                _matched("near_ultrametric"), [RETREAT, RECOVERY], [MEMORIZATION]
-            ),
-            "obtuse_apart": self.apart(obtuse, [RETREAT], [MEMORIZATION, RECOVERY]),
-            **self.span("obtuse_retreat", obtuse, RETREAT),
-            **self.span("obtuse_others", obtuse, MEMORIZATION, RECOVERY),
+            "gap_upper": self.apart(_GAP, [MEMORIZATION], [RETREAT]),
+            "gap_lower": self.apart(_GAP, [RETREAT], [RECOVERY]),
+            "share_lower": self.apart(_SHARE, [MEMORIZATION, RECOVERY], [RETREAT]),
+            "ultrametric_lower": self.apart(_ULTRAMETRIC, [RETREAT, RECOVERY], [MEMORIZATION]),
+            "obtuse_apart": self.apart(_OBTUSE, [RETREAT], [MEMORIZATION, RECOVERY]),
+            **self.span("obtuse_retreat", _OBTUSE, RETREAT),
+            **self.span("obtuse_others", _OBTUSE, MEMORIZATION, RECOVERY),
         }
 
 
 def _on_all_positions(bands: _Bands) -> Values:
-    correlation, tree = _whole("corr_raw_scalar"), _matched("r2_tree")
-    shorter = _Bands([one for one in bands.sets if one.settings.endpoint_class == RETREAT][:-1])
-    worst, best = shorter.ends(tree, RETREAT)
+    shorter = _Bands([one for one in bands.sets if one.endpoint_class == RETREAT][:-1])
+    worst, best = shorter.ends(_TREE, RETREAT)
     return {
         **bands.on_either_window(),
         "decades_upper": difference(bands.decades(MEMORIZATION), bands.decades(RETREAT)),
         "decades_lower": difference(bands.decades(RETREAT), bands.decades(RECOVERY)),
-        "share_upper": bands.apart(_whole("residual_share"), [MEMORIZATION], [RECOVERY]),
-        "tree_apart": bands.apart(tree, [RECOVERY], [MEMORIZATION]),
-        "tree_longest": difference(worst, bands.of(tree, RETREAT)[-1]),
+        "share_upper": bands.apart(_SHARE, [MEMORIZATION], [RECOVERY]),
+        "tree_apart": bands.apart(_TREE, [RECOVERY], [MEMORIZATION]),
+        "tree_longest": difference(worst, bands.of(_TREE, RETREAT)[-1]),
         "tree_others": difference(best, worst),
-        **bands.span("p1_retreat", _first_percentile, RETREAT),
-        **bands.span("p1_recovery", _first_percentile, RECOVERY),
-        **bands.span("kept_retreat", _halves(lambda half: half.kept), RETREAT),
-        **bands.span("kept_recovery", _halves(lambda half: half.kept), RECOVERY, skip=True),
-        "ratio_retreat_min": bands.ends(_halves(lambda half: min(half.ratios)), RETREAT)[0],
-        "ratio_retreat_max": bands.ends(_halves(lambda half: max(half.ratios)), RETREAT)[1],
-        "ratio_recovery_max": bands.ends(_halves(lambda half: max(half.ratios)), RECOVERY, skip=True)[1],
-        **bands.span("corr_memorization", correlation, MEMORIZATION),
-        **bands.span("corr_others", correlation, RETREAT, RECOVERY),
+        **bands.span("p1_retreat", _FIRST_PERCENTILE, RETREAT),
+        **bands.span("p1_recovery", _FIRST_PERCENTILE, RECOVERY),
+        **bands.span("kept_retreat", "halves kept", RETREAT),
+        **bands.span("kept_recovery", "halves kept", RECOVERY, skip=True),
+        "ratio_retreat_min": bands.ends("halves lower ratio", RETREAT)[0],
+        "ratio_retreat_max": bands.ends("halves higher ratio", RETREAT)[1],
+        "ratio_recovery_max": bands.ends("halves higher ratio", RECOVERY, skip=True)[1],
+        **bands.span("corr_memorization", "corr_raw_scalar", MEMORIZATION),
+        **bands.span("corr_others", "corr_raw_scalar", RETREAT, RECOVERY),
     }
 
 
-def _read(small: Sequence[Ensemble], large: Sequence[Ensemble], lab: Lab) -> Findings:
-    # At the quick scale one stand-in serves for several ensembles.
-    small, large = (list({lab.spec(one): one for one in some}.values()) for some in (small, large))
-    chosen = [(one, MEMORIZATION) for one in small] + [
-        (one, name) for name in (RETREAT, RECOVERY) for one in large
-    ]
-    sizes = [len(select(lab.replicas(ensemble), name, PAPER_THRESHOLDS)) for ensemble, name in chosen]
-    count = max(min(PAPER_MATCHED, *sizes), _FEWEST_MATCHED)
-    whole, tail = (
-        [measure(lab, *one, window=window, matched=count, subsets=400, permutations=0) for one in chosen]
-        for window in ("all", "tail")
+def _sets(small: Sequence[Summary], large: Sequence[Summary], window: str) -> list[Outline]:
+    """At the largest count that all have. At the quick scale one stand-in serves for several ensembles."""
+    found = {}
+    for regime, summaries in ((MEMORIZATION, small), (RETREAT, large), (RECOVERY, large)):
+        for summary in summaries:
+            own = [one for one in summary.sets if (one.endpoint_class, one.window) == (regime, window)]
+            if not own:
+                raise Undefined(f"{summary.study} has no replica in {regime}")
+            found[own[0].name, regime] = own[0]
+    shared = (n for n in MATCHED_COUNTS if all(f"r2_tree at {n}" in one.estimates for one in found.values()))
+    count = next(shared, MATCHED_COUNTS[-1])
+    return [replace(one, matched_count=count) for one in found.values()]
+
+
+def _table(sets: Sequence[Outline], names: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"set": one.name, "class": one.endpoint_class, "replicas": one.n_replicas}
+        | {name + end: x for name in names for end, x in (("", one[name].value), ("_se", one[name].se))}
+        for one in sets
     )
-    report, tail_report, tail_bands = lab.geometry(*whole), lab.geometry(*tail), _Bands(tail)
-    on_tail = tail_bands.on_either_window()
-    on_tail["ultrametric_upper"] = tail_bands.apart(_matched("near_ultrametric"), [RECOVERY], [RETREAT])
+
+
+def _read(small_studies: Sequence[Study], large_studies: Sequence[Study], lab: Lab) -> Findings:
+    small, large = list(map(lab.summary, small_studies)), list(map(lab.summary, large_studies))
+    whole, tail = _sets(small, large, "all"), _sets(small, large, "tail")
+    on_tail = _Bands(tail).on_either_window()
+    on_tail["ultrametric_upper"] = _Bands(tail).apart(_ULTRAMETRIC, [RECOVERY], [RETREAT])
     values = _on_all_positions(_Bands(whole)) | {f"tail_{name}": value for name, value in on_tail.items()}
     figures = {
-        "Fig. 6": report.figures["overlaps"],
-        "Fig. 8": report.figures["separation"],
-        "Fig. 9": tail_report.figures["planes"],
+        "Fig. 6": overlaps_figure(whole),
+        "Fig. 8": separation_figure(whole),
+        "Fig. 9": planes_figure(tail),
     }
-    shares = [lab.classes(one).assign(ensemble=lab.replicas(one).name) for one in large]
-    table_c1 = pd.concat(shares).pivot_table("share", "ensemble", "class", sort=False).reset_index()
-    tables = {"Table 3": report.tables["sets"], "Table C1": table_c1, "residuals": report.tables["residuals"]}
-    return Findings(values, figures, tables, everything(report) | everything(tail_report, "tail_"))
+    shares = {one.sets[0].name: {r["class"]: r["share"] for r in one.tables["Table C1"]} for one in large}
+    shown = (_GAP, _SHARE, _OBTUSE, _TREE, _ULTRAMETRIC)
+    tables = {
+        "Table 3": _table(whole, shown),
+        "on_the_tail": _table(tail, shown),
+        "Table C1": pd.DataFrame({"set": name, **own} for name, own in shares.items()),
+    }
+    drawn = pd.DataFrame(
+        {"set": one.name, "class": one.endpoint_class, "window": one.window, "quantity": name, **asdict(x)}
+        for one in whole + tail
+        for name, x in one.estimates.items()
+    )
+    return Findings(values, figures, tables, {"estimates": drawn})
 
 
-def _study(name: str, title: str, small: Sequence[Ensemble], large: Sequence[Ensemble]) -> Study:
-    gives = "Figs. 6, 8, 9; Tables 3, C1"
-    return Study(name, gives, title, (*small, *large), partial(_read, small, large), departures=[SELECTED])
+def _study(name: str, title: str, small: Sequence[Study], large: Sequence[Study]) -> Study:
+    gives, read = "Figs. 6, 8, 9; Tables 3, C1", partial(_read, small, large)
+    return Study(name, gives, title, (), read, departures=[memorization.SELECTED], builds_on=(*small, *large))
 
 
 STUDIES = (
     _study(
         "regimes-six",
         "The three regimes in the two cheapest sets of each",
-        [SMALL[12, 64], SMALL[24, 64]],
-        [LARGE[12, 1280], LARGE[16, 2048]],
+        memorization.STUDIES[:2],
+        retreat.STUDIES[:2],
     ),
-    _study("regimes", "The three regimes in all fourteen sets", list(SMALL.values()), list(LARGE.values())),
+    _study("regimes", "The three regimes in all fourteen sets", memorization.STUDIES, retreat.STUDIES),
 )

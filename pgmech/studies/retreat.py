@@ -17,7 +17,16 @@ from pgmech.analysis.geometry.references import (
 from pgmech.analysis.geometry.summary import Summary
 from pgmech.plots.geometry import tree_figure
 from pgmech.studies.protocols import LARGE, MAIN
-from pgmech.studies.sets import BRIEFLY, GAPS, estimates, measure, over_replicas, pairs_table, similarity
+from pgmech.studies.sets import (
+    BRIEFLY,
+    GAPS,
+    estimates,
+    measure,
+    outlines,
+    over_replicas,
+    pairs_table,
+    similarity,
+)
 from pgmech.studies.study import Ensemble, Findings, Lab, Study
 from pgmech.studies.tables import among, everything, seen_and_unseen
 from pgmech.studies.values import Value, Values, cell, difference, measured, share
@@ -69,6 +78,7 @@ def _read_ensemble(ensemble: Ensemble, lab: Lab, geometry: Geometry | None = Non
         {"Fig. 7": report.figures["tree"]},
         tables,
         data,
+        outlines(lab, ensemble, "retreat", "recovery"),
     )
 
 

@@ -1,14 +1,20 @@
 """Readings of one replica set that the geometry studies share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pgmech.analysis.geometry.analysis import Geometry, analyse
-from pgmech.analysis.geometry.estimate import Array, Indices
-from pgmech.analysis.geometry.settings import Settings
+from pgmech.analysis.geometry.estimate import Array, Estimate, Indices, Undefined
+from pgmech.analysis.geometry.matched import matched
+from pgmech.analysis.geometry.outline import Outline, at_count, outline
+from pgmech.analysis.geometry.settings import PAPER_MATCHED, Settings
 from pgmech.analysis.geometry.summary import Summary
 from pgmech.analysis.geometry.tree import pair_values
 from pgmech.analysis.jackknife import grouped_jackknife
@@ -18,7 +24,9 @@ from pgmech.studies.values import Value, estimated, measured
 GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
 # For a second look at a set, from which only the overlap matrices or the tree's cut are wanted.
 BRIEFLY: dict[str, Any] = {"subsets": 100, "bootstrap": 0, "permutations": 0}
-_GROUPS = 10
+GROUPS = 10
+# A set is outlined before the others' sizes are known. They are compared at the first count that all have.
+MATCHED_COUNTS = (PAPER_MATCHED, 40, 24, 12, 6, 4)
 
 
 def measure(lab: Lab, ensemble: Ensemble, endpoint_class: str, **settings: Any) -> Geometry:
@@ -33,10 +41,10 @@ def estimates(summary: Summary | None, names: Iterable[str], prefix: str = "") -
 
 def over_replicas(statistic: Callable[[Indices], float], count: int) -> Value | None:
     """A statistic of the chosen replicas. Deleting a tenth at a time also suits percentiles."""
-    if count < _GROUPS:
+    if count < GROUPS:
         return measured(statistic(np.arange(count)), count) if count > 3 else None
-    found = grouped_jackknife(lambda kept: statistic(np.flatnonzero(kept)), np.arange(count), _GROUPS)
-    return estimated(found, count, _GROUPS)
+    found = grouped_jackknife(lambda kept: statistic(np.flatnonzero(kept)), np.arange(count), GROUPS)
+    return estimated(found, count, GROUPS)
 
 
 def over_pairs(statistic: Callable[[Array], Any], matrix: Array) -> Value | None:
@@ -46,6 +54,31 @@ def over_pairs(statistic: Callable[[Array], Any], matrix: Array) -> Value | None
 def similarity(summary: Summary) -> Array:
     """R^W."""
     return summary.decomposition.similarity(summary.decomposition.with_residual)
+
+
+def _outline(one: Geometry) -> Outline:
+    found, more = outline(one), dict[str, Estimate]()
+    if one.tree:
+        matrix = one.decomposition.similarity(one.tree.members)
+        for count in MATCHED_COUNTS[1:]:
+            with suppress(Undefined):
+                settings = replace(one.settings, matched=count)
+                more |= at_count(count, matched(matrix, one.estimates, settings).estimates)
+        if first := over_pairs(partial(np.percentile, q=1), matrix):
+            more["pairs p1"] = Estimate(first.value, first.se)
+    if half := one.controls.split_half:
+        halves = {"kept": half.kept, "lower ratio": min(half.ratios), "higher ratio": max(half.ratios)}
+        more |= {f"halves {name}": Estimate(value) for name, value in halves.items()}
+    return replace(found, estimates=found.estimates | more)
+
+
+def outlines(lab: Lab, ensemble: Ensemble, *classes: str) -> list[Outline]:
+    """Each class that has replicas, on all positions and on the common tail."""
+    found = []
+    for name, window in product(classes, ("all", "tail")):
+        with suppress(Undefined):
+            found.append(_outline(measure(lab, ensemble, name, window=window, subsets=400, permutations=0)))
+    return found
 
 
 def pairs_table(summary: Summary, seeds: Indices) -> pd.DataFrame:

@@ -9,8 +9,10 @@ from matplotlib.figure import Figure
 
 from pgmech.analysis.crossover import Curve, ScanRun
 from pgmech.analysis.geometry.analysis import Geometry
+from pgmech.analysis.geometry.outline import Outline
 from pgmech.analysis.geometry.replicas import Replicas
 from pgmech.spec import Spec
+from pgmech.studies.summary import Summary
 from pgmech.studies.values import Value
 from pgmech.training.history import History
 
@@ -83,11 +85,12 @@ class Lab(Protocol):
     def replicas(self, ensemble: Ensemble) -> Replicas: ...
     def classes(self, ensemble: Ensemble) -> pd.DataFrame: ...
     def dynamics(self, ensemble: Ensemble, **settings: Any) -> Analysed: ...
-    def geometry(self, *sets: Geometry) -> Analysed: ...
+    def geometry(self, geometry: Geometry) -> Analysed: ...
     def contrast(self, ensemble: Ensemble, probe: str, **options: Any) -> Analysed: ...
     def crossover(self, *ensembles: Ensemble) -> tuple[list[Curve], Analysed]: ...
     def tail(self, ensemble: Ensemble) -> Analysed: ...
     def intervention(self, ensemble: Ensemble) -> Analysed: ...
+    def summary(self, study: "Study") -> Summary: ...
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Findings:
     figures: Mapping[str, Figure] = field(default_factory=dict)
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Shown in the report.
     data: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Only written as CSV.
+    sets: Sequence[Outline] = ()  # Kept in the summary, for the studies that build on this one.
 
 
 @dataclass(frozen=True)
@@ -118,3 +122,4 @@ class Study:
     read: Callable[[Lab], Findings]
     work: Sequence[Work] = ()
     departures: Sequence[str] = ()  # From the paper's protocol, even at the paper's scale.
+    builds_on: Sequence["Study"] = ()  # It reads their summaries, and needs none of their runs.

@@ -2,10 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pgmech.analysis.geometry.estimate import Estimate
+from pgmech.analysis.geometry.outline import Outline
 from pgmech.errors import UsageError
 from pgmech.studies.values import Value
 from pgmech.text import first_line
@@ -29,6 +31,7 @@ class Summary:
     values: dict[str, Value]
     figures: list[str]
     tables: dict[str, list[dict[str, Any]]]
+    sets: list[Outline] = field(default_factory=list)
     format: int = FORMAT
 
     @property
@@ -51,6 +54,15 @@ class Summary:
         return self.cap is None or (cap is not None and self.cap >= cap)
 
 
+def _with_interval(saved: dict[str, Any]) -> dict[str, Any]:
+    return {**saved, "ci": saved["ci"] and tuple(saved["ci"])}
+
+
+def _outline(saved: dict[str, Any]) -> Outline:
+    estimates = {name: Estimate(**_with_interval(one)) for name, one in saved["estimates"].items()}
+    return Outline(**{**saved, "estimates": estimates})
+
+
 def read_summary(folder: Path) -> Summary | None:
     path = folder / FILE
     if not path.is_file():
@@ -59,11 +71,8 @@ def read_summary(folder: Path) -> Summary | None:
         saved = json.loads(path.read_bytes())
         if saved["format"] != FORMAT:
             raise ValueError(f"it has format {saved['format']}, not {FORMAT}")
-        values = {
-            key: Value(**{**one, "ci": one["ci"] and tuple(one["ci"])})
-            for key, one in saved["values"].items()
-        }
-        return Summary(**{**saved, "values": values})
+        values = {key: Value(**_with_interval(one)) for key, one in saved["values"].items()}
+        return Summary(**{**saved, "values": values, "sets": list(map(_outline, saved.get("sets", ())))})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(
             f"Can't read {path} ({first_line(error)}). Delete it, or choose another --out."

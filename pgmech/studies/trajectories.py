@@ -60,11 +60,11 @@ def _read_trajectories(lab: Lab) -> Findings:
     columns = []
     for ensemble in (LONG, FEW_DATA):
         spec, histories = lab.spec(ensemble), lab.histories(ensemble)
-        shown = {
+        early = {
             seed: one[one["update"] <= _SHOWN * spec.updates_per_epoch] for seed, one in histories.items()
         }
         columns.append(
-            (f"L = {spec.length}, N = {spec.train_size}", shown, TimeScale(spec.updates_per_epoch))
+            (f"L = {spec.length}, N = {spec.train_size}", early, TimeScale(spec.updates_per_epoch))
         )
         tables[f"curves_N{spec.train_size}"] = curves_table(histories, spec)
     figures = {"Fig. 2": report.figures["hidden_progress"], "Fig. 3": gap_figure(columns)}
