@@ -1,4 +1,4 @@
-"""The three regimes side by side: Secs. 4.3 and 5.1. It is read from the summaries of the sets' own studies."""
+"""The three regimes side by side (Secs. 4.3 and 5.1), from the summaries of the sets' own studies."""
 
 import math
 from collections.abc import Sequence
