@@ -98,12 +98,13 @@ def _progress_lines(label: str) -> Progress:
         now = time.monotonic()
         if start is None:
             start, due = (now, done), now + _LINE_SECONDS[0]
-        elif now >= due and start[1] < done < total:
-            due = now + min(now - start[0], _LINE_SECONDS[1])
-            left = timedelta(seconds=round((total - done) * (now - start[0]) / (done - start[1])))
-            click.echo(
-                ", ".join(filter(None, [f"{label}: {done / total:.0%}", detail, f"{left} left"])), err=True
-            )
+        elif now >= due and done < total:
+            elapsed, advanced = now - start[0], done - start[1]
+            due = now + min(elapsed, _LINE_SECONDS[1])
+            parts = [f"{label}: {done / total:.0%}", detail]
+            if advanced > 0:
+                parts.append(f"{timedelta(seconds=round((total - done) * elapsed / advanced))} left")
+            click.echo(", ".join(filter(None, parts)), err=True)
 
     return report
 
