@@ -104,7 +104,7 @@ class LocalPool(Pool):
         self._jobs = jobs
         self._executor: Any = None
         # loky renews a worker whose memory has grown, as importing torch makes it, and warns that it did.
-        warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
+        warnings.filterwarnings("ignore", "A worker (stopped|was restarted) while some jobs", UserWarning)
 
     @property
     def capacity(self) -> int:
