@@ -19,7 +19,7 @@ BASIS = 12
 
 @dataclass(frozen=True, kw_only=True)
 class Hessian(Result):
-    """A `_residual` bounds the distance from its value to a true eigenvalue."""
+    """A `_residual` bounds the distance from its value to a true eigenvalue, apart from rounding."""
 
     SCALARS = ("loss", "grad_norm", "lambda_min", "lambda_max", "trace")
     TABLES = (

@@ -13,7 +13,7 @@ NOT_CONVERGED = "ARPACK did not converge; raise --restarts or --tol"
 
 @dataclass(frozen=True)
 class Eigenpair:
-    """Some true eigenvalue lies within `residual`, which is ‖Av − λv‖, of `value`."""
+    """Apart from rounding in A, a true eigenvalue lies within `residual`, ‖Av − λv‖, of `value`."""
 
     value: float
     vector: Vector

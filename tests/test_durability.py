@@ -120,7 +120,8 @@ def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
     [run] = mlflow_runs(store, "replicas")[1]
     assert run.info.status == "KILLED"
 
-    updates = round(6 * pgmech.show(run.info.run_id, store=store).epochs) + 100
+    # It may have been saved anywhere between its last evaluation and the next.
+    updates = round(6 * pgmech.show(run.info.run_id, store=store).epochs) + 500 + 100
     resumed = cli("train", "--store", store, "--json", *flags(**long, updates=updates))
     assert "Resumed" in resumed.err
     assert resumed.json["weights_digest"] == expected_digest(0, epochs=None, eval_every=500, updates=updates)

@@ -148,7 +148,9 @@ def test_residuals_are_measured_not_taken_from_arpack():
     probed, tight = rough_subject(replace(TINY, dtype="float32"), "train"), HessianSettings(tol=1e-11)
     single, double = hessian(probed, tight), hessian(probed, replace(tight, precision="float64"))
     assert (single.converged, double.converged) == (False, True)
-    assert abs(single.lambda_max - double.lambda_max) <= single.lambda_max_residual
+    rounding = 10 * np.finfo(np.float32).eps * double.lambda_max  # Of the products, which no residual sees.
+    assert 1e-11 * single.lambda_max < single.lambda_max_residual < 10 * rounding
+    assert abs(single.lambda_max - double.lambda_max) <= single.lambda_max_residual + rounding
     assert flat_weights(probed.model).dtype == np.float32
 
 
