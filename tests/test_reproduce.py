@@ -91,6 +91,17 @@ def test_a_study_that_builds_on_another_needs_only_its_summary(trained_store, tm
     assert (len(figures), len(mlflow_runs(tmp_path / "new", "replicas")[1])) == (2, 0)
 
 
+def test_a_study_that_another_command_finishes_meanwhile_stays_in_the_report(store, tmp_path, monkeypatch):
+    def read(lab):
+        pgmech.reproduce("facts", out=tmp_path / "out", store=store)
+        return Findings({})
+
+    monkeypatch.setitem(STUDIES, "ffn", Study("ffn", "", "", [], read))
+    pgmech.reproduce("ffn", out=tmp_path / "out", store=store)
+    card = pd.read_csv(tmp_path / "out/scorecard.csv")
+    assert set(card.query("study == 'facts'")["verdict"]) == {"agrees"}
+
+
 def test_a_failing_study_stops_no_other(cli, store, tmp_path, monkeypatch):
     def read(lab):
         raise Undefined("no replica retreats")

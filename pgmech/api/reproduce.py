@@ -79,7 +79,7 @@ def reproduce(
         checked_integer("jobs", jobs, 1, 4096)
     asked = Scale(scale, None if replicas is None else checked_integer("replicas", replicas, 2, 100_000))
     chosen, folder = [STUDIES[name] for name in dict.fromkeys(studies or STUDIES)], Path(out)
-    summaries = {name: summary for name in STUDIES if (summary := read_summary(folder / name))}
+    summaries = _summaries(folder)
     wanted = [] if report_only else [one for one in chosen if again or not _is_held(one, summaries, asked)]
     pending = _with_parts(wanted, summaries, asked)
     if list_only:
@@ -92,21 +92,24 @@ def reproduce(
 
     failures: dict[str, str] = {}
     if not pending:
-        return _scored(chosen, summaries, failures, _existing(store), folder)
+        return _scored(chosen, failures, _existing(store), folder)
     opened = open_store(store, create=True)
     overall = Overall(Planner(opened, asked), pending, progress)
     for number, study in enumerate(pending, 1):
         log.info("Study %d of %d: %s.", number, len(pending), study.name)
         try:
-            summaries[study.name] = run_study(
-                study, StoreLab(opened, asked, jobs, scheduler, summaries), overall, folder
-            )
+            run_study(study, StoreLab(opened, asked, jobs, scheduler, _summaries(folder)), overall, folder)
         except (StoreError, ClusterError):
             raise
         except PgmechError as error:
             failures[study.name] = first_line(error)
             log.warning("%s failed: %s.", study.name, failures[study.name])
-    return _scored(chosen, summaries, failures, opened, folder)
+    return _scored(chosen, failures, opened, folder)
+
+
+def _summaries(folder: Path) -> dict[str, Summary]:
+    """Read anew for each use, since another command may be adding to the folder."""
+    return {name: summary for name in STUDIES if (summary := read_summary(folder / name))}
 
 
 def _is_held(study: Study, summaries: Mapping[str, Summary], asked: Scale) -> bool:
@@ -166,13 +169,9 @@ def _listing(
 
 
 def _scored(
-    chosen: Sequence[Study],
-    summaries: Mapping[str, Summary],
-    failures: dict[str, str],
-    store: Store | None,
-    folder: Path,
+    chosen: Sequence[Study], failures: dict[str, str], store: Store | None, folder: Path
 ) -> ReproduceResult:
-    paper = Scale("paper")
+    summaries, paper = _summaries(folder), Scale("paper")
     planner = Planner(None, paper)
     costs = {
         name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"

@@ -44,7 +44,7 @@ def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
     return figure
 
 
-def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> Summary:
+def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> None:
     parts, folder = list(map(lab.summary, study.builds_on)), out / study.name
     scale = _least(parts) if parts else effective(study, lab.scale)
     ensembles = [name for part in parts for name in part.ensembles]
@@ -89,4 +89,3 @@ def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> Summa
         write_atomically(
             folder / FILE, json.dumps(jsonable(asdict(summary)), allow_nan=False).encode() + b"\n"
         )
-    return summary
