@@ -1,6 +1,7 @@
 """`pgmech geometry` and `pgmech.geometry`, against a real store."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from pytest import approx
 from synthetic import CURVES, QUICK, ensemble, measure
 
 import pgmech
+from pgmech.analysis.geometry.estimate import Estimate
 from pgmech.analysis.geometry.outline import outline
 from pgmech.api.report import Report
 from pgmech.errors import UsageError
@@ -164,3 +166,21 @@ def test_figures_show_the_numbers_and_survive_degenerate_sets():
     for draw in comparison_plots.FIGURES.values():
         assert draw(list(map(outline, (usual, single, perfect)))).axes
     assert render(set_plots.tree_figure(usual), dpi=30).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("gaps", [(0.03, 0.8), (0.12, 1.3), (1e-5, 0.8)])
+def test_labels_on_a_logarithmic_axis_do_not_collide(gaps):
+    one = outline(measure(*ensemble(8), matched=8))
+    sets = [replace(one, estimates=one.estimates | {"chi_sg": Estimate(gap)}) for gap in gaps]
+    figure = comparison_plots.planes_figure(sets)
+    figure.draw_without_rendering()
+    axis = figure.axes[0]
+    low, high = axis.get_xlim()
+    labels = [
+        label
+        for label in axis.get_xticklabels(which="both")
+        if label.get_text() and low <= label.get_position()[0] <= high
+    ]
+    boxes = [label.get_window_extent() for label in labels]
+    assert (axis.get_xscale(), len(boxes) > 1) == ("log", True)
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

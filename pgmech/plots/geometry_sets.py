@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from pgmech.analysis.geometry.estimate import Estimate
 from pgmech.analysis.geometry.outline import Outline
@@ -77,6 +77,12 @@ def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str) -> None:
     for number, one in enumerate(sets, 1):
         _point(axis, number, one, one[x], one[y])
     axis.set(xlabel=LABELS[x], ylabel=LABELS[y], xscale=_scale(sets, x), yscale=_scale(sets, y))
+    if axis.get_xscale() == "log":
+        low, high = axis.get_xlim()
+        if high < 300 * low:  # Matplotlib would label minor ticks, which run into each other.
+            axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.xaxis.set_major_formatter("{x:g}")
+        axis.xaxis.set_minor_formatter(NullFormatter())
     _say_if_empty(axis)
 
 
