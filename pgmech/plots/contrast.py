@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from pgmech.plots.probe_panels import floats, profile
-from pgmech.plots.style import BLUE, GREY, ORANGE, legend, panels
+from pgmech.plots.style import BLUE, GREY, REGIME_COLOURS, panels
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -56,9 +56,10 @@ def profile_figure(rows: Rows, title: str) -> Figure:
     figure, axes = panels(1, len(names), size=(max(4, 6 / len(names)), 3.2), title=title, sharey=True)
     for axis, name in zip(axes, names, strict=True):
         own = [row for row in rows if row["quantity"] == name]
-        for moment, colour, marker in [("peak", BLUE, "o"), ("retreat", ORANGE, "s")]:
+        for moment, colour, marker in [("peak", BLUE, "o"), ("retreat", REGIME_COLOURS["retreat"], "s")]:
             means, errors = ([row[key] for row in own] for key in (moment, f"{moment}_se"))
             profile(axis, means, errors, color=colour, marker=marker, label=moment)
         axis.set_ylabel(name)
-    legend(axes[0])
+    entries = axes[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     return figure

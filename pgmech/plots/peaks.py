@@ -21,7 +21,10 @@ def peaks_figure(runs: Mapping[int, History], updates_per_epoch: int) -> Figure:
             else {"color": style.BLACK, "zorder": 3, "label": f"seed {seed}"}
         )
         axis.plot(epochs[: event.retreat + 1], accuracy[: event.retreat + 1], lw=1, **look)
-        for name, marker, colour in (("peak", "o", style.BLUE), ("retreat", "s", style.ORANGE)):
+        for name, marker, colour in (
+            ("peak", "o", style.BLUE),
+            ("retreat", "s", style.REGIME_COLOURS["retreat"]),
+        ):
             at = getattr(event, name)
             axis.plot(epochs[at], accuracy[at], marker, color=colour, zorder=4, label=None if place else name)
     axis.set(xlabel="epoch", ylabel="block accuracy", ylim=(-0.02, 1.03))
