@@ -8,19 +8,22 @@ import signal
 import socket
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from urllib.request import urlopen
 
 import pytest
 from common import RETREATING, assert_tidy, expected_digest, flags, mlflow_runs
+from mlflow.utils.rest_utils import MlflowHostCreds, http_request
 from processes import alive, descendants, result_of, started, ui_links, wait_for
 
 import pgmech
+from pgmech.errors import StoreError
 from pgmech.runner import coordinator
 from pgmech.runner.claim import Claim
 from pgmech.store import server
 from pgmech.store.artifacts import Artifacts
-from pgmech.store.client import Store
+from pgmech.store.client import Store, open_store
 
 SHORT = {"epochs": 30}  # Long enough for some retreats.
 
@@ -210,6 +213,28 @@ def tracking_server(folder, port):
     ):
         wait_for(lambda: server.answers(port) or time.sleep(0.2))
         yield process
+
+
+def test_a_reply_that_breaks_off_is_asked_for_again_unless_it_created_something(store):
+    def serve(*bodies):
+        for body in bodies:
+            with listener.accept()[0] as connection:
+                connection.recv(65536)
+                connection.sendall(
+                    b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\n" + body
+                )
+
+    def create_run():
+        return http_request(host, "/", "GET")
+
+    opened = open_store(store)
+    with socket.create_server((server.HOST, 0)) as listener, ThreadPoolExecutor() as thread:
+        listener.settimeout(10)
+        host = MlflowHostCreds(f"http://{server.HOST}:{listener.getsockname()[1]}")
+        thread.submit(serve, b"", b"{}", b"")
+        assert opened.call(http_request, host, "/", "GET").json() == {}
+        with pytest.raises(StoreError, match="Connection broken"):
+            opened.call(create_run)
 
 
 def test_a_tracking_server_that_goes_away_for_a_while(store, cli, monkeypatch):

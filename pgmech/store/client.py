@@ -113,13 +113,16 @@ class Store:
             raise StoreError(f"Can't use the store at {self.location}: {cause}. {remedy}") from error
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call the MLflow client, again if another process holds the database."""
+        """Call the MLflow client, again if another process holds the database or a reply breaks off."""
+        # MLflow retries only until a reply begins. The server has acted by then: don't create twice.
+        creates = getattr(function, "__name__", "").startswith("create_")
         with self.failures():
             for _ in range(_BUSY_TRIES - 1):
                 try:
                     return function(*args, **kwargs)
                 except MlflowException as error:
-                    if "database is locked" not in str(error):
+                    broken = "Connection broken" in str(error) and not creates
+                    if not broken and "database is locked" not in str(error):
                         raise
             return function(*args, **kwargs)
 
