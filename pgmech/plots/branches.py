@@ -61,5 +61,5 @@ def branches_figure(
         Line2D([], [], color=_COLOURS[True], label="branch that retreats"),
         Line2D([], [], color=_COLOURS[False], label="branch that does not"),
     ]
-    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize="small")
+    style.legend_below(figure, handles=keys, ncols=3)
     return figure

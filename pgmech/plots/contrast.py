@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from pgmech.plots.probe_panels import floats, profile
-from pgmech.plots.style import BLUE, GREY, REGIME_COLOURS, panels
+from pgmech.plots.style import BLUE, GREY, REGIME_COLOURS, legend_below, panels
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -60,6 +60,5 @@ def profile_figure(rows: Rows, title: str) -> Figure:
             means, errors = ([row[key] for row in own] for key in (moment, f"{moment}_se"))
             profile(axis, means, errors, color=colour, marker=marker, label=moment)
         axis.set_ylabel(name)
-    entries = axes[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+    legend_below(figure, *axes[0].get_legend_handles_labels(), ncols=2)
     return figure

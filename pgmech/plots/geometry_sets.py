@@ -91,7 +91,7 @@ def _key(figure: Figure, sets: Sequence[Outline]) -> None:
     names = _names(sets)
     columns = max(1, int(figure.get_figwidth() / (0.075 * max(map(len, names)) + 0.7)))
     handles = [Line2D([], [], linestyle="", **_look(one)) for one in sets]
-    figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
+    style.legend_below(figure, handles, names, ncols=columns)
     figure.set_figheight(figure.get_figheight() + 0.2 * np.ceil(len(sets) / columns))
 
 

@@ -58,6 +58,10 @@ def legend(axis: Any, **options: Any) -> None:
     axis.legend(**{"frameon": False, "fontsize": "small", **options})
 
 
+def legend_below(figure: Figure, *entries: Any, **options: Any) -> None:
+    figure.legend(*entries, loc="outside lower center", frameon=False, fontsize="small", **options)
+
+
 def render(figure: Figure, format: str = "png", dpi: int = 150) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format=format, dpi=dpi)
