@@ -5,8 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pgmech.plots.probe_panels import floats, profile
-from pgmech.plots.style import BLUE, GREY, REGIME_COLOURS, legend_below, panels
+from pgmech.plots.probe_panels import floats, profile, quantity_label
+from pgmech.plots.style import BLACK, BLUE, GREY, REGIME_COLOURS, legend_below, panels
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -42,7 +42,7 @@ def contrast_figure(events: Rows, classes: Rows, peak: Rows, title: str) -> Figu
                 axis.hlines(place, *row[f"{key}_ci"], color=BLUE)
         axis.axvline(0, color=GREY, linewidth=0.8)
         axis.set_yticks(range(len(own)), [label for _, _, label in own])
-        axis.set(xlabel=name, ylim=(len(own) - 0.5, -0.5))
+        axis.set(xlabel=quantity_label(name), ylim=(len(own) - 0.5, -0.5))
         axis.locator_params(axis="x", nbins=5)
     for axis in axes[len(names) :]:
         axis.set_axis_off()
@@ -56,9 +56,9 @@ def profile_figure(rows: Rows, title: str) -> Figure:
     figure, axes = panels(1, len(names), size=(max(4, 6 / len(names)), 3.2), title=title, sharey=True)
     for axis, name in zip(axes, names, strict=True):
         own = [row for row in rows if row["quantity"] == name]
-        for moment, colour, marker in [("peak", BLUE, "o"), ("retreat", REGIME_COLOURS["retreat"], "s")]:
+        for moment, colour, marker in [("peak", BLACK, "o"), ("retreat", REGIME_COLOURS["retreat"], "s")]:
             means, errors = ([row[key] for row in own] for key in (moment, f"{moment}_se"))
             profile(axis, means, errors, color=colour, marker=marker, label=moment)
-        axis.set_ylabel(name)
+        axis.set_ylabel(quantity_label(name))
     legend_below(figure, *axes[0].get_legend_handles_labels(), ncols=2)
     return figure

@@ -65,18 +65,19 @@ def _row_axis(axis: Any, count: int, label: str) -> None:
     axis.grid(axis="y", color=style.LIGHT_GREY, linewidth=0.4)
 
 
-def _point(axis: Any, number: int, one: Outline, x: Estimate, y: Estimate) -> None:
-    if x.value is not None and y.value is not None:
-        axis.errorbar(x.value, y.value, xerr=x.se, yerr=y.se, elinewidth=0.8, **_look(one))
-        axis.annotate(
-            str(number), (x.value, y.value), xytext=(4, 3), textcoords="offset points", size="x-small"
-        )
+def _points(axis: Any, sets: Sequence[Outline], pairs: Sequence[tuple[Estimate, Estimate]]) -> None:
+    """On an axis whose scales are set."""
+    places = {}
+    for number, (one, (x, y)) in enumerate(zip(sets, pairs, strict=True), 1):
+        if x.value is not None and y.value is not None:
+            axis.errorbar(x.value, y.value, xerr=x.se, yerr=y.se, elinewidth=0.8, **_look(one))
+            places[str(number)] = x.value, y.value
+    style.label_points(axis, places)
 
 
 def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str) -> None:
-    for number, one in enumerate(sets, 1):
-        _point(axis, number, one, one[x], one[y])
     axis.set(xlabel=LABELS[x], ylabel=LABELS[y], xscale=_scale(sets, x), yscale=_scale(sets, y))
+    _points(axis, sets, [(one[x], one[y]) for one in sets])
     if axis.get_xscale() == "log":
         low, high = axis.get_xlim()
         if high < 300 * low:  # Matplotlib would label minor ticks, which run into each other.
@@ -125,10 +126,9 @@ def separation_figure(sets: Sequence[Outline]) -> Figure:
     size = (3.6, max(3.0, 0.8 + 0.17 * len(sets)))
     figure, axes = style.panels(2, 4, size=size, title=_title(sets))
     lengths = sorted({one.n_positions for one in sets})
-    for number, one in enumerate(sets, 1):
-        x = one.n_positions if len(lengths) > 1 else number
-        _point(axes[0], number, one, Estimate(x), one["gap_connected"])
+    across = [one.n_positions if len(lengths) > 1 else number for number, one in enumerate(sets, 1)]
     axes[0].set(ylabel=LABELS["gap_connected"], yscale=_scale(sets, "gap_connected"))
+    _points(axes[0], sets, [(Estimate(x), one["gap_connected"]) for x, one in zip(across, sets, strict=True)])
     axes[0].set_xlabel("positions L" if len(lengths) > 1 else "set")
     axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
     _plane(axes[1], sets, "gap_connected", "residual_share")

@@ -22,7 +22,7 @@ def peaks_figure(runs: Mapping[int, History], updates_per_epoch: int) -> Figure:
         )
         axis.plot(epochs[: event.retreat + 1], accuracy[: event.retreat + 1], lw=1, **look)
         for name, marker, colour in (
-            ("peak", "o", style.BLUE),
+            ("peak", "o", style.BLACK),
             ("retreat", "s", style.REGIME_COLOURS["retreat"]),
         ):
             at = getattr(event, name)

@@ -10,6 +10,30 @@ from numpy.typing import NDArray
 from pgmech.plots.style import CYCLE, GREY, SEQUENTIAL, legend
 
 _MOST_LABELS = 20
+_QUANTITIES = {
+    "eval_block_acc": "block accuracy",
+    "grad_norm": "gradient norm",
+    "lambda_min": r"$\lambda_\min$",
+    "lambda_max": r"$\lambda_\max$",
+    "ratio": "sharpness / threshold",
+    "accuracy_drop": "bit accuracy lost without the modes",
+    "control_drop": "bit accuracy lost to random edits",
+    "target_fraction": r"target's share of the power, $\rho_j$",
+    "mean_target_fraction": r"mean $\rho_j$",
+    "late_target_fraction": r"mean $\rho_j$, second half",
+    "late_accuracy_drop": "accuracy drop, second half",
+    "flip_needed": "influence of needed bits",
+    "flip_spurious": "influence of other bits",
+    "mean_flip_needed": "mean influence of needed bits",
+    "mean_flip_spurious": "mean influence of other bits",
+    "ig_overlap": "IG overlap",
+    "mean_ig_overlap": "mean IG overlap",
+}
+
+
+def quantity_label(key: str) -> str:
+    """An axis label for a key of a probe's result."""
+    return _QUANTITIES.get(key, key.replace("_", " "))
 
 
 def floats(values: Any) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from pgmech.plots.probe_panels import floats, whole_ticks
+from pgmech.plots.probe_panels import floats, quantity_label, whole_ticks
 from pgmech.plots.style import CYCLE, legend, panels, plain
 
 _ACCURACY = "eval_block_acc"
@@ -40,7 +40,7 @@ def sweep_figure(curves: Sequence[Curve], title: str) -> Figure:
                 markersize=3,
                 linewidth=1,
             )
-        axis.set(xlabel=across, ylabel=name)
+        axis.set(xlabel=quantity_label(across), ylabel=quantity_label(name))
         if axis is not axes[0]:
             axis.sharex(axes[0])
         if across == "epoch":

@@ -1,8 +1,10 @@
 """The look that every figure shares. Figures are built without pyplot, so they touch no global state."""
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which stays distinct under the common colour-vision deficiencies.
@@ -28,6 +30,7 @@ SYMBOLS = {
     "chi_sg": r"$\chi_\mathrm{SG}$",
 }
 SEQUENTIAL, DIVERGING = "viridis", "RdBu_r"
+_CORNERS = np.array([(1, 1), (-1, 1), (1, -1), (-1, -1)])
 
 
 def panels(
@@ -60,6 +63,21 @@ def legend(axis: Any, **options: Any) -> None:
 
 def legend_below(figure: Figure, *entries: Any, **options: Any) -> None:
     figure.legend(*entries, loc="outside lower center", frameon=False, fontsize="small", **options)
+
+
+def label_points(axis: Any, places: Mapping[str, tuple[float, float]]) -> None:
+    """Each short label takes the first corner of its point that is clear, or else the clearest."""
+    axis.margins(0.08)
+    axis.autoscale_view()
+    points = axis.transData.transform(np.reshape(list(places.values()), (-1, 2))) * 72 / axis.figure.dpi
+    labels = np.empty((0, 2))
+    for index, (text, place) in enumerate(places.items()):
+        offsets, others = 6 * _CORNERS, np.vstack([np.delete(points, index, 0), labels])
+        room = np.linalg.norm((points[index] + offsets)[:, None] - others, axis=2).min(1, initial=10)
+        offset = offsets[room.argmax()]
+        labels = np.vstack([labels, points[index] + offset])
+        look = {"textcoords": "offset points", "size": "x-small", "ha": "center", "va": "center"}
+        axis.annotate(text, place, xytext=offset, **look)
 
 
 def render(figure: Figure, format: str = "png", dpi: int = 150) -> bytes:
