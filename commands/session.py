@@ -102,7 +102,7 @@ def _progress_lines(label: str) -> Progress:
             elapsed, advanced = now - start[0], done - start[1]
             due = now + min(elapsed, _LINE_SECONDS[1])
             parts = [f"{label}: {done / total:.0%}", detail]
-            if advanced > 0:
+            if advanced >= total / 100:  # Before that, starting up would swamp the estimate.
                 parts.append(f"{timedelta(seconds=round((total - done) * elapsed / advanced))} left")
             click.echo(", ".join(filter(None, parts)), err=True)
 

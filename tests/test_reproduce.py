@@ -7,7 +7,7 @@ from common import RETREATING, mlflow_runs
 
 import pgmech
 from pgmech.analysis.geometry.estimate import Undefined
-from pgmech.api.reproduce_plan import Planner
+from pgmech.api.reproduce_plan import Overall, Planner
 from pgmech.plots import style
 from pgmech.store.client import open_store
 from pgmech.studies import cost
@@ -127,6 +127,21 @@ def test_the_list_counts_shared_and_stored_runs(cli, trained_store, tmp_path, fi
     assert not list(tmp_path.glob("pgmech-*"))
     need = Planner(open_store(trained_store), Scale("paper")).need([STUDIES["frontiers"]])
     assert (need.runs, need.stored, need.bytes) == (8, 8, 0)
+
+
+def test_the_bar_moves_through_a_studys_probes_and_never_back():
+    study, shares = STUDIES["events"], []
+    overall = Overall(
+        Planner(None, Scale("paper")), [study], lambda done, total, _: shares.append(done / total)
+    )
+    overall.step(study, len(study.ensembles) - 1)(1, 1, "")
+    for work in study.work:
+        for done in (1, 2):
+            overall.analysis(study, work.ensemble)(done, 2, "")
+    overall.analysis(study, TINY)(1, 2, "")
+    assert shares[:-1] == sorted(set(shares))
+    assert shares[0] < 0.9
+    assert shares[-2:] == pytest.approx([1, 1])
 
 
 def test_a_cap_keeps_the_protocol_and_whole_splits():

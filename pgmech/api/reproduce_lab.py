@@ -1,6 +1,6 @@
 """The commands' analyses as a study sees them: on its ensembles at one scale."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,25 +37,19 @@ class StoreLab:
     jobs: int | None
     scheduler: str | None
     summaries: Mapping[str, Summary] = field(default_factory=dict)  # Of the finished studies.
-    progress: Progress = silent
+    progress: Callable[[Ensemble], Progress] = lambda _: silent  # For an analysis of that ensemble.
     _cells: dict[str, list[Cell]] = field(default_factory=dict)  # Of the ensembles that are trained.
     _replicas: dict[str, Replicas] = field(default_factory=dict)
 
-    @property
-    def _running(self) -> dict[str, Any]:
-        return {
-            "store": self.store,
-            "jobs": self.jobs,
-            "scheduler": self.scheduler,
-            "progress": self.progress,
-        }
+    def _running(self, progress: Progress) -> dict[str, Any]:
+        return {"store": self.store, "jobs": self.jobs, "scheduler": self.scheduler, "progress": progress}
 
-    def train(self, wanted: Ensemble) -> str:
+    def train(self, wanted: Ensemble, progress: Progress = silent) -> str:
         """Train whatever the store lacks of an ensemble, and give its name there."""
         runs = self.scale.runs(wanted)
         if runs.name not in self._cells:
             given = {"name": runs.name, "vary": runs.vary, "own_data": runs.own_data, **runs.options}
-            require_no_failure(ensemble(range(runs.seeds), **given, **self._running))
+            require_no_failure(ensemble(range(runs.seeds), **given, **self._running(progress)))
             self._cells[runs.name] = select_cells(self.store, runs.name)
         return runs.name
 
@@ -86,7 +80,7 @@ class StoreLab:
         name = self.train(ensemble)
         if name not in self._replicas:
             request = Request(
-                ["memorization"], PAPER_THRESHOLDS, "eval", None, None, (), self.jobs, self.progress
+                ["memorization"], PAPER_THRESHOLDS, "eval", None, None, (), self.jobs, self.progress(ensemble)
             )
             [source], _ = cell_sources(self.store, name, request)
             self._replicas[name] = replace(source.replicas, name=self.titles()[name])
@@ -96,10 +90,12 @@ class StoreLab:
         return set_report(geometry)
 
     def dynamics(self, ensemble: Ensemble, **settings: Any) -> Report:
-        return dynamics(self.train(ensemble), **settings, **self._running).report
+        return dynamics(self.train(ensemble), **settings, **self._running(self.progress(ensemble))).report
 
     def contrast(self, ensemble: Ensemble, probe: str, **options: Any) -> Report:
-        return contrast(self.train(ensemble), probe, **options, **self._running).report
+        return contrast(
+            self.train(ensemble), probe, **options, **self._running(self.progress(ensemble))
+        ).report
 
     def crossover(self, *ensembles: Ensemble) -> tuple[list[Curve], Report]:
         result = crossover(*map(self.train, ensembles), store=self.store)
@@ -111,7 +107,7 @@ class StoreLab:
     def intervention(self, ensemble: Ensemble) -> Report:
         members = [member for cell in self._cells[self.train(ensemble)] for member in cell.members]
         with open_pool(self.jobs, self.scheduler, tasks=len(members)) as pool:
-            return intervention_report(matched_pairs(self.store, members, pool, self.progress))
+            return intervention_report(matched_pairs(self.store, members, pool, self.progress(ensemble)))
 
     def summary(self, study: Study) -> Summary:
         if study.name not in self.summaries:

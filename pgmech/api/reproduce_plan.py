@@ -83,23 +83,31 @@ class Planner:
 
 
 class Overall:
-    """One bar for several studies, on which each ensemble's training takes its estimated share."""
+    """One bar for several studies, on which each training and costly analysis takes its estimated share."""
 
     def __init__(self, planner: Planner, studies: Sequence[Study], progress: Progress) -> None:
         self._planner, self._studies, self._progress = planner, studies, progress
-        self._total = planner.need(studies).seconds
+        self._done, self._total = 0.0, planner.need(studies).seconds
 
-    def _after(self, study: Study, ensembles: int) -> float:
-        begun = replace(study, ensembles=study.ensembles[:ensembles], work=())
+    def _after(self, study: Study, steps: int) -> float:
+        """A study's steps are its ensembles, and then its work."""
+        work = study.work[: max(steps - len(study.ensembles), 0)]
+        begun = replace(study, ensembles=study.ensembles[:steps], work=work)
         return self._planner.need([*self._studies[: self._studies.index(study)], begun]).seconds
 
-    def step(self, study: Study, number: int) -> Progress:
-        """For the study's ensemble `number`. Past the last come the analyses, in which the bar rests."""
-        start, end = self._after(study, number), self._after(study, number + 1)
-
+    def _span(self, study: Study, start: float, end: float) -> Progress:
         def report(done: float, total: float, detail: str) -> None:
-            self._progress(
-                start + (end - start) * done / max(total, 1), self._total, f"{study.name}: {detail}"
-            )
+            self._done = max(self._done, start + (end - start) * done / max(total, 1))
+            self._progress(self._done, self._total, f"{study.name}: {detail}")
 
         return report
+
+    def step(self, study: Study, number: int) -> Progress:
+        return self._span(study, self._after(study, number), self._after(study, number + 1))
+
+    def analysis(self, study: Study, ensemble: Ensemble) -> Progress:
+        """The bar rests during one that the study does not declare as work."""
+        for number, work in enumerate(study.work, len(study.ensembles)):
+            if work.ensemble == ensemble:
+                return self.step(study, number)
+        return self._span(study, 0, 0)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -49,9 +50,8 @@ def run_study(study: Study, lab: StoreLab, overall: Overall, out: Path) -> None:
     scale = _least(parts) if parts else effective(study, lab.scale)
     ensembles = [name for part in parts for name in part.ensembles]
     for number, ensemble in enumerate(study.ensembles):
-        lab.progress = overall.step(study, number)
-        ensembles.append(lab.train(ensemble))
-    lab.progress = overall.step(study, len(study.ensembles))
+        ensembles.append(lab.train(ensemble, overall.step(study, number)))
+    lab.progress = partial(overall.analysis, study)
     findings = study.read(lab)
     values = {key: value for key, value in findings.values.items() if value}
     summary = Summary(

@@ -106,7 +106,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Work:
-    """What an analysis costs for each replica, for `--list`: in replays of the run, and Hessian probes."""
+    """What an analysis costs for each replica, for `--list` and the bar: in replays and Hessian probes."""
 
     ensemble: Ensemble
     replays: float = 0
