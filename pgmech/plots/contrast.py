@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from pgmech.plots.probe_panels import floats, profile, quantity_label
-from pgmech.plots.style import BLACK, BLUE, GREY, REGIME_COLOURS, legend_below, panels
+from pgmech.plots.style import BLUE, GREY, MOMENT_LOOKS, legend_below, panels
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -56,9 +56,9 @@ def profile_figure(rows: Rows, title: str) -> Figure:
     figure, axes = panels(1, len(names), size=(max(4, 6 / len(names)), 3.2), title=title, sharey=True)
     for axis, name in zip(axes, names, strict=True):
         own = [row for row in rows if row["quantity"] == name]
-        for moment, colour, marker in [("peak", BLACK, "o"), ("retreat", REGIME_COLOURS["retreat"], "s")]:
+        for moment, look in MOMENT_LOOKS.items():
             means, errors = ([row[key] for row in own] for key in (moment, f"{moment}_se"))
-            profile(axis, means, errors, color=colour, marker=marker, label=moment)
+            profile(axis, means, errors, label=moment, **look)
         axis.set_ylabel(quantity_label(name))
     legend_below(figure, *axes[0].get_legend_handles_labels(), ncols=2)
     return figure

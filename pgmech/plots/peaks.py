@@ -21,12 +21,9 @@ def peaks_figure(runs: Mapping[int, History], updates_per_epoch: int) -> Figure:
             else {"color": style.BLACK, "zorder": 3, "label": f"seed {seed}"}
         )
         axis.plot(epochs[: event.retreat + 1], accuracy[: event.retreat + 1], lw=1, **look)
-        for name, marker, colour in (
-            ("peak", "o", style.BLACK),
-            ("retreat", "s", style.REGIME_COLOURS["retreat"]),
-        ):
+        for name, mark in style.MOMENT_LOOKS.items():
             at = getattr(event, name)
-            axis.plot(epochs[at], accuracy[at], marker, color=colour, zorder=4, label=None if place else name)
+            axis.plot(epochs[at], accuracy[at], ls="", zorder=4, label=None if place else name, **mark)
     axis.set(xlabel="epoch", ylabel="block accuracy", ylim=(-0.02, 1.03))
     style.legend(axis, loc="upper left")
     return figure

@@ -21,6 +21,10 @@ REGIME_COLOURS = {
     "recovery": BLUE,
     "neither": ORANGE,
 }
+MOMENT_LOOKS = {
+    "peak": {"color": BLACK, "marker": "o"},
+    "retreat": {"color": REGIME_COLOURS["retreat"], "marker": "s"},
+}
 OBSERVABLE_COLOURS = {"m": BLUE, "q_self": ORANGE, "q_cross": GREEN, "delta_n": VERMILION, "chi_sg": PURPLE}
 SYMBOLS = {
     "m": "m",
