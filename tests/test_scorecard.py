@@ -7,7 +7,7 @@ import pytest
 
 from pgmech.studies.catalogue import STUDIES
 from pgmech.studies.scorecard import Claim, claims, judge, scorecard
-from pgmech.studies.summary import read_summary
+from pgmech.studies.summary import read_summaries
 from pgmech.studies.values import Value, mean, share
 
 
@@ -85,7 +85,7 @@ def test_every_study_has_claims_and_every_claim_can_be_met():
 
 def test_the_published_scorecard_follows_from_its_summaries():
     folder = Path(__file__).parents[1] / "docs" / "results"
-    summaries = {name: summary for name in STUDIES if (summary := read_summary(folder / name))}
+    summaries = read_summaries(folder, STUDIES)
     card, published = scorecard(summaries, {}), pd.read_csv(folder / "scorecard.csv")
     assert card["verdict"].tolist() == published["verdict"].tolist()
     np.testing.assert_allclose(card["ours"].astype(float), published["ours"])

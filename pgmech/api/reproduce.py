@@ -22,7 +22,7 @@ from pgmech.studies.cost import duration
 from pgmech.studies.page import page
 from pgmech.studies.scorecard import RULE, VERDICTS, scorecard
 from pgmech.studies.study import SCALES, Scale, Study
-from pgmech.studies.summary import Summary, read_summary
+from pgmech.studies.summary import Summary, read_summaries
 from pgmech.text import counted, first_line
 
 log = logging.getLogger("pgmech")
@@ -79,7 +79,7 @@ def reproduce(
         checked_integer("jobs", jobs, 1, 4096)
     asked = Scale(scale, None if replicas is None else checked_integer("replicas", replicas, 2, 100_000))
     chosen, folder = [STUDIES[name] for name in dict.fromkeys(studies or STUDIES)], Path(out)
-    summaries = _summaries(folder)
+    summaries = read_summaries(folder, STUDIES)
     wanted = [] if report_only else [one for one in chosen if again or not _is_held(one, summaries, asked)]
     pending = _with_parts(wanted, summaries, asked)
     if list_only:
@@ -98,18 +98,14 @@ def reproduce(
     for number, study in enumerate(pending, 1):
         log.info("Study %d of %d: %s.", number, len(pending), study.name)
         try:
-            run_study(study, StoreLab(opened, asked, jobs, scheduler, _summaries(folder)), overall, folder)
+            parts = read_summaries(folder, [part.name for part in study.builds_on])
+            run_study(study, StoreLab(opened, asked, jobs, scheduler, parts), overall, folder)
         except (StoreError, ClusterError):
             raise
         except PgmechError as error:
             failures[study.name] = first_line(error)
             log.warning("%s failed: %s.", study.name, failures[study.name])
     return _scored(chosen, failures, opened, folder)
-
-
-def _summaries(folder: Path) -> dict[str, Summary]:
-    """Read anew for each use, since another command may be adding to the folder."""
-    return {name: summary for name in STUDIES if (summary := read_summary(folder / name))}
 
 
 def _is_held(study: Study, summaries: Mapping[str, Summary], asked: Scale) -> bool:
@@ -171,7 +167,7 @@ def _listing(
 def _scored(
     chosen: Sequence[Study], failures: dict[str, str], store: Store | None, folder: Path
 ) -> ReproduceResult:
-    summaries, paper = _summaries(folder), Scale("paper")
+    summaries, paper = read_summaries(folder, STUDIES), Scale("paper")
     planner = Planner(None, paper)
     costs = {
         name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"

@@ -36,7 +36,7 @@ class StoreLab:
     scale: Scale
     jobs: int | None
     scheduler: str | None
-    summaries: Mapping[str, Summary] = field(default_factory=dict)  # Of the finished studies.
+    summaries: Mapping[str, Summary] = field(default_factory=dict)  # Of the studies that it builds on.
     progress: Callable[[Ensemble], Progress] = lambda _: silent  # For an analysis of that ensemble.
     _cells: dict[str, list[Cell]] = field(default_factory=dict)  # Of the ensembles that are trained.
     _replicas: dict[str, Replicas] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,3 +78,8 @@ def read_summary(folder: Path) -> Summary | None:
         raise UsageError(
             f"Can't read {path} ({first_line(error)}). Delete it, or choose another --out."
         ) from error
+
+
+def read_summaries(out: Path, studies: Iterable[str]) -> dict[str, Summary]:
+    """Of those that a report's folder holds now. Another command may be adding to it."""
+    return {name: summary for name in studies if (summary := read_summary(out / name))}
