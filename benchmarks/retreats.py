@@ -89,7 +89,7 @@ def mean_with_interval(values, scale=float):
 
 
 def figure(ratios, rates):
-    drawing, (left, right) = style.panels(1, 2, size=(4.2, 3.2))
+    drawing, (left, right) = style.panels(1, 2, height=2.7)
     for first, colour in ((2, style.GREEN), (0, style.VERMILION)):
         x, pair = [2.5 - first * 1.25, 3.5 - first * 1.25], ratios[:, first : first + 2]
         left.plot(x, pair.T, color=colour, lw=0.8, alpha=0.5)

@@ -1,12 +1,10 @@
-from contextlib import ExitStack
-from functools import cache
 from typing import Any
 
 import click
 
 import pgmech
 from pgmech.analyses.delete.options import DeleteOptions
-from pgmech.commands.options import flags, given
+from pgmech.commands.options import flags
 from pgmech.commands.session import Session, with_session
 
 
@@ -20,7 +18,4 @@ def command(session: Session, **options: Any) -> None:
     Its events go with it. Runs that another ensemble or a branch needs stay. This can't be undone.
     """
     session.when_stopped = "If it had begun to delete, the same command finishes that."
-    with ExitStack() as bar:
-        shown = cache(lambda: bar.enter_context(session.progress("deleting")))  # Not before the question.
-        result = pgmech.delete(**session.location, progress=lambda *state: shown()(*state), **given(options))
-    session.emit(result.report)
+    session.run("deleting", pgmech.delete, **options)

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import select
+import shlex
 import signal
 import sys
 from contextlib import suppress
@@ -18,7 +19,8 @@ import pgmech
 from pgmech.commands.session import Session, shared_options
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
-from pgmech.text import first_line
+from pgmech.origin import answering
+from pgmech.text import first_line, without_passwords
 
 # What --help lists, so that it need not import them. Each is the `command` in the module of its name.
 COMMANDS = {
@@ -95,12 +97,13 @@ def _fail(message: str, code: int) -> int:
 @own_context()
 def run(arguments: list[str] | None = None) -> int:
     """Run a command, and give its exit code."""
-    session = Session()
+    session, arguments = Session(), sys.argv[1:] if arguments is None else arguments
     logger = logging.getLogger("pgmech")
     logger.setLevel(logging.INFO)
     logger.addHandler(session.notes)
     try:
-        return int(cli.main(arguments, "pgmech", standalone_mode=False, obj=session) or 0)
+        with answering(shlex.join(["pgmech", *map(without_passwords, arguments)])):
+            return int(cli.main(arguments, "pgmech", standalone_mode=False, obj=session) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         return _fail(error.format_message(), 2)
     except click.ClickException as error:

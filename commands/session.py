@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import logging
 import shlex
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from pgmech.commands.options import given
-from pgmech.progress import Progress
+from pgmech.progress import Progress, is_watched, progress_bar, say, silent
 from pgmech.text import without_passwords
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _LINE_SECONDS = 5, 60  # Between progress lines that go to a file: at first, and
 
 
 class _Notes(logging.Handler):
-    """The library's notes, each once. `sys.stderr` is looked up late, since a progress bar replaces it."""
+    """The library's notes, each once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,16 +38,17 @@ class _Notes(logging.Handler):
         message = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
         if message not in self._said:
             self._said.add(message)
-            print(message, file=sys.stderr, flush=True)
+            say(message)
 
 
 class Session:
     def __init__(self) -> None:
         self.store: str | None = None
         self.project: str | None = None
-        self.json = self.debug = False
+        self.json = self.debug = self.full = self.quiet = False
         self.when_stopped = ""
         self.notes = _Notes()
+        self._printed: list[str] = []
 
     @property
     def location(self) -> dict[str, Any]:
@@ -58,15 +60,34 @@ class Session:
         self.when_stopped = f"The same command{', without --new,' if new else ''} resumes from the last save."
 
     def emit(self, report: Report) -> None:
-        from pgmech.results.report import jsonable
-        from pgmech.results.tables import format_report
-
+        """Print a report, less what `preview` has printed of it."""
         if self.json:
+            from pgmech.results.report import jsonable
+
             logged = {"analysis_run_id": report.run_id} if report.run_id else {}
             click.echo(json.dumps(jsonable({**report.values, **logged}), allow_nan=False))
         else:
-            click.echo(format_report(report))
+            self._print(report, final=True)
         sys.stdout.flush()
+
+    def preview(self, report: Report) -> None:
+        """Print the findings and tables that are known while the rest is still being worked out."""
+        if not self.json:
+            self._print(report, final=False)
+
+    def _print(self, report: Report, *, final: bool) -> None:
+        from pgmech.results.tables import report_parts
+
+        width = max(40, shutil.get_terminal_size().columns)
+        (title, *findings), tables, notes = report_parts(report, width, full=self.full)
+        if final and report.brief and not self.full:
+            notes = f"{notes}\n--full prints every table and note.".strip()
+        findings = [finding for finding in findings if finding not in self._printed]
+        for part in [title, "\n".join(findings), *tables, notes if final else ""]:
+            if part and part not in self._printed:
+                click.echo(f"\n{part}" if self._printed else part)
+                self._printed.append(part)
+        self._printed += findings
 
     def run(self, label: str, function: Callable[..., Any], /, *names: Any, **options: Any) -> Any:
         """Call a function of the API under a progress bar, print its report, and give its result."""
@@ -83,26 +104,11 @@ class Session:
             lines = (f"  {shlex.join(['pgmech', *command, *store])}" for command in commands)
             click.echo("\n".join(["", "Next:", *lines]), err=True)
 
-    @contextmanager
-    def progress(self, label: str) -> Iterator[Progress]:
+    def progress(self, label: str) -> AbstractContextManager[Progress]:
         """A bar on a terminal, and otherwise a plain line now and then."""
-        if not sys.stderr.isatty():
-            yield _progress_lines(label)
-            return
-        from rich import progress as bars
-        from rich.console import Console
-
-        columns = (
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(bar_width=20),
-            bars.TextColumn("{task.fields[detail]}", markup=False),
-            bars.TimeRemainingColumn(),
-        )
-        with bars.Progress(
-            *columns, console=Console(stderr=True), transient=True, speed_estimate_period=300
-        ) as bar:
-            task = bar.add_task(label, total=None, detail="")
-            yield lambda done, total, detail: bar.update(task, completed=done, total=total, detail=detail)
+        if self.quiet:
+            return nullcontext(silent)
+        return progress_bar(label) if is_watched() else nullcontext(_progress_lines(label))
 
 
 def _progress_lines(label: str) -> Progress:
@@ -135,6 +141,8 @@ def shared_options(function: F) -> F:
     options: dict[str, dict[str, Any]] = {
         "--debug": {"is_flag": True, "help": "Show the traceback of an error."},
         "--json": {"is_flag": True, "help": "Print one JSON document."},
+        "--full": {"is_flag": True, "help": "Print every table and note, not only the main ones."},
+        "--quiet": {"is_flag": True, "help": "Show no progress."},
         "--project": {
             "metavar": "NAME",
             "help": "Keeps your runs apart from others' in a shared store. Default: $PGMECH_PROJECT.",

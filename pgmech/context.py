@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+from typing import Any
 
 # Torch's `fp32_precision` settings, each before those that inherit from it.
 _PRECISIONS = (
@@ -22,6 +23,25 @@ _PRECISIONS = (
     ("mkldnn", "matmul"),
     ("mkldnn", "conv"),
 )
+
+# Figures are drawn at the size at which a journal prints them, so no type may be under 7 points.
+FIGURE_STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "figure.titlesize": 9,
+    "figure.labelsize": 8,
+    "legend.fontsize": 7,
+    "legend.title_fontsize": 7,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.linewidth": 0.6,
+    "xtick.major.width": 0.6,
+    "ytick.major.width": 0.6,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 4,
+    "pdf.fonttype": 42,  # TrueType. Journals refuse the default, Type 3.
+    "ps.fonttype": 42,
+}
 
 
 @contextmanager
@@ -106,7 +126,8 @@ def _matplotlib_defaults(undo: ExitStack) -> None:
     import matplotlib
 
     defaults = matplotlib.rcParamsDefault
-    undo.enter_context(matplotlib.rc_context({key: defaults[key] for key in defaults if key != "backend"}))
+    style: Any = {key: defaults[key] for key in defaults if key != "backend"} | FIGURE_STYLE
+    undo.enter_context(matplotlib.rc_context(style))
 
 
 def _hide_backend(undo: ExitStack) -> None:

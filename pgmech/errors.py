@@ -9,6 +9,10 @@ class UsageError(PgmechError, ValueError):
     """The request itself is wrong. The command line exits with 2."""
 
 
+class SignatureError(UsageError, TypeError):
+    """A function was called with an argument that it lacks, or without one that it needs."""
+
+
 class DivergedError(PgmechError):
     """Training blew up. `replica` is the place in the stack of the one that did."""
 

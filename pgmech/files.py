@@ -1,6 +1,7 @@
 """Paths as users give them, and writing files so that a failure leaves nothing half-made."""
 
 import os
+import reprlib
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -67,8 +68,10 @@ def write_output(path: Path, content: bytes) -> None:
         write_files({path: content}, users=True)
 
 
-def user_path(path: str | os.PathLike[str]) -> Path:
+def user_path(path: str | os.PathLike[str], name: str = "`out`") -> Path:
     """The path with `~` expanded. As in a shell, `~name` stays as it is if there is no such user."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{name} must be a path, not {reprlib.repr(path)}.")
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

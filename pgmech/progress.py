@@ -1,10 +1,57 @@
-"""How long work tells its caller how far it is."""
+"""How long work tells its caller how far it is, and the bar that shows it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 # Called with the work done, the total, and a few words on the latest result.
 Progress = Callable[[float, float, str], None]
 
+_DELAY_SECONDS = 1.0  # Work that ends sooner shows no bar.
+_LOOK = "{desc}: {percentage:3.0f}% {bar:16} {remaining} left{postfix}"
+
 
 def silent(done: float, total: float, detail: str) -> None:
     """Reports nothing."""
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def is_watched() -> bool:
+    """Whether stderr is a terminal or a notebook, where a bar can redraw itself."""
+    return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    """A bar on stderr. It appears with the first report, so that a question or a result can come before."""
+    bar: Any = None
+
+    def report(done: float, total: float, detail: str) -> None:
+        nonlocal bar
+        if bar is None:
+            from tqdm import tqdm
+
+            pace: dict[str, Any] = {"delay": _DELAY_SECONDS, "miniters": 0, "smoothing": 0}
+            bar = tqdm(desc=label, total=total, initial=done, bar_format=_LOOK, leave=False, **pace)
+        bar.total = max(total, done)
+        bar.set_postfix_str(detail, refresh=False)
+        bar.update(done - bar.n)
+
+    try:
+        yield report
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+def say(line: str) -> None:
+    """Print a line on stderr, above the bar if one is showing."""
+    if "tqdm" in sys.modules and is_watched():
+        sys.modules["tqdm"].tqdm.write(line, sys.stderr)
+    else:
+        print(line, file=sys.stderr, flush=True)

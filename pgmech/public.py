@@ -1,89 +1,138 @@
 """The boundary of the public API: from a caller's arguments to checked options, in pgmech's own context."""
 
+import difflib
 import inspect
 import os
 import reprlib
 import textwrap
-from collections.abc import Callable
-from dataclasses import is_dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from inspect import Parameter
 from typing import Any, TypeVar
 
 from pgmech.context import own_context
-from pgmech.errors import UsageError
+from pgmech.errors import SignatureError, UsageError
 from pgmech.options import REQUIRED, Option, Options, plain
+from pgmech.origin import answering, call_text
+from pgmech.progress import Progress, is_watched, progress_bar, silent
 
 T = TypeVar("T")
 
 _SHARED = {
     "store": "A folder or a URI.  [default: $PGMECH_STORE, else $MLFLOW_TRACKING_URI, else ./pgmech-store]",
     "project": "Keeps your runs apart from others' in a shared store.  [default: $PGMECH_PROJECT]",
-    "progress": "A function that is called with the work done, the total and a few words.",
+    "progress": "Show a bar in a terminal or a notebook, or not; or a function to call instead, with the "
+    "work done, the total and a few words.",
 }
 
 
-def public(kind: type[Options] = Options) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def public(
+    kind: type[Options] = Options, settings: Mapping[str, Option] | None = None
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Marks a function of the API, whose parameter `options` is an instance of `kind`.
 
-    Callers see a keyword for each option instead, in the signature and the docstring too. The function's own
-    positional parameters are names, of runs or the like. Its `**settings` are those of a spec or a probe.
+    Callers see a keyword for each option instead, in the signature and the docstring too. So they do for each
+    of `settings`, those of a spec or a probe, of which the function gets the given ones as `**settings`. Its
+    positional parameters that are annotated `str` are names, for which a result may stand.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         declared, own = kind.declared(), inspect.signature(function)
-        signature = _with_keywords(own, declared)
+        signature = _with_keywords(own, declared, settings or {})
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> T:
-            given = signature.bind(*args, **kwargs).arguments
-            names, keywords = list[Any](), dict[str, Any]()
+            given = _bind(function.__name__, signature, args, kwargs)
+            progress = given.pop("progress", True)
+            names, keywords = _sorted_out(own, given)
+            typed = [*names, *(keywords[name] for name in list(given)[: len(args)] if name in keywords)]
+            text = call_text(
+                function.__name__,
+                names or typed,
+                {name: keywords[name] for name in kwargs if name in keywords},
+            )
             if "options" in own.parameters:
-                keywords["options"] = kind.from_keywords(**{n: given.pop(n) for n in declared if n in given})
-            for name, value in given.items():
-                match own.parameters[name].kind:
-                    case Parameter.POSITIONAL_OR_KEYWORD:
-                        keywords[name] = (
-                            value if value is own.parameters[name].default else as_name(name, value)
-                        )
-                    case Parameter.VAR_POSITIONAL:
-                        names = list(map(_as_name, value))
-                    case Parameter.VAR_KEYWORD if name == "settings":
-                        keywords |= {key: _setting(item) for key, item in value.items()}
-                    case Parameter.VAR_KEYWORD:
-                        keywords |= value
-                    case _:
-                        keywords[name] = value
-            with own_context():
-                return function(*names, **keywords)
+                asked = {name: keywords.pop(name) for name in declared if name in keywords}
+                keywords["options"] = kind.from_keywords(**asked)
+            with own_context(), answering(text), _reporting(function.__name__, progress) as report:
+                return function(
+                    *names, **keywords, **({"progress": report} if "progress" in own.parameters else {})
+                )
 
         vars(call)["__signature__"] = signature
-        call.__doc__ = _with_parameters(function, declared, signature)
+        call.__doc__ = _with_parameters(function, {**(settings or {}), **declared}, signature)
         return call
+
+    def _sorted_out(own: inspect.Signature, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments as the function takes them: its `*names`, and all the rest by keyword."""
+        names, keywords, declared = list[Any](), dict[str, Any](), kind.declared()
+        for name, value in given.items():
+            parameter = own.parameters.get(name)
+            if parameter is None:
+                keywords |= {name: value} if name in declared else _settings({name: value})
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                keywords |= _settings(value) if name == "settings" else value
+            elif parameter.kind is Parameter.VAR_POSITIONAL:
+                convert = as_name if _is_name(parameter) else _stood_for
+                names = [convert(name, item) for item in value]
+            elif parameter.kind is Parameter.KEYWORD_ONLY or value is parameter.default:
+                keywords[name] = value
+            else:
+                keywords[name] = (as_name if _is_name(parameter) else _stood_for)(name, value)
+        return names, keywords
 
     return decorate
 
 
-def _with_keywords(own: inspect.Signature, declared: dict[str, Option]) -> inspect.Signature:
+def _bind(
+    function: str, signature: inspect.Signature, args: Any, kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    try:
+        return signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        unknown = next((name for name in kwargs if name not in signature.parameters), "")
+        hints = [
+            f" Did you mean `{name}`?" for name in difflib.get_close_matches(unknown, signature.parameters, 1)
+        ]
+        raise SignatureError(f"pgmech.{function}(): {error}.{''.join(hints)}") from None
+
+
+def _reporting(label: str, progress: Any) -> AbstractContextManager[Progress]:
+    if callable(progress):
+        return nullcontext(progress)
+    if progress is not None and not isinstance(progress, bool):
+        raise UsageError(f"`progress` must be True, False or a function, not {reprlib.repr(progress)}.")
+    return progress_bar(label) if progress and is_watched() else nullcontext(silent)
+
+
+def _with_keywords(
+    own: inspect.Signature, declared: Mapping[str, Option], settings: Mapping[str, Option]
+) -> inspect.Signature:
     parameters = []
     for parameter in own.parameters.values():
-        if parameter.name != "options":
+        if parameter.name == "progress":
+            parameters.append(parameter.replace(default=True, annotation=Parameter.empty))
+        elif parameter.name != "options":
             parameters.append(parameter)
-            continue
-        for one in declared.values():
-            kind = Parameter.POSITIONAL_OR_KEYWORD if one.positional else Parameter.KEYWORD_ONLY
-            default = Parameter.empty if one.default is REQUIRED else one.default
-            parameters.append(Parameter(one.name, kind, default=default))
+        else:
+            for one in declared.values():
+                kind = Parameter.POSITIONAL_OR_KEYWORD if one.positional else Parameter.KEYWORD_ONLY
+                default = Parameter.empty if one.default is REQUIRED else one.default
+                parameters.append(Parameter(one.name, kind, default=default))
+            for one in settings.values():  # A default that is given in words depends on other arguments.
+                default = None if one.shown else one.default
+                parameters.append(Parameter(one.name, Parameter.KEYWORD_ONLY, default=default))
     return own.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
 
 
 def _with_parameters(
-    function: Callable[..., Any], declared: dict[str, Option], signature: inspect.Signature
+    function: Callable[..., Any], declared: Mapping[str, Option], signature: inspect.Signature
 ) -> str:
     """The docstring, with a list of the options before its example."""
     about = {name: one.description for name, one in declared.items()} | _SHARED
     lines = [
-        textwrap.fill(f"{name}: {about[name]}", 100, initial_indent="    ", subsequent_indent="        ")
+        textwrap.fill(f"{name}: {about[name]}", 76, initial_indent="    ", subsequent_indent="        ")
         for name in signature.parameters
         if name in about
     ]
@@ -91,20 +140,38 @@ def _with_parameters(
     return "\n".join([text.rstrip(), "", "Options:", *lines, "", heading + example]).rstrip()
 
 
-def _as_name(value: Any) -> Any:
-    """The result of `train`, `show` or `ensemble` stands for its run or ensemble."""
-    if is_dataclass(value):
-        return vars(value).get("run_id") or vars(value).get("name", value)
+def _is_name(parameter: Parameter) -> bool:
+    return parameter.annotation in (str, str | None, "str", "str | None")
+
+
+def _stood_for(argument: str, value: Any) -> Any:
+    """A result stands for the run or ensemble that it is about, and a table's row for its run or event."""
+    if type(value).__name__ == "Series":
+        return value.get(argument, value.get("run_id", value.get("name", value)))
+    if type(value).__module__.startswith("pgmech."):
+        report = getattr(value, "report", value)
+        return (
+            (argument == "event" and getattr(value, "event", None))
+            or getattr(report, "subject", None)
+            or value
+        )
     return value
 
 
 def as_name(argument: str, value: Any) -> str:
-    name = _as_name(value)
+    name = _stood_for(argument, value)
     if not isinstance(name, str | os.PathLike):
-        raise UsageError(f"`{argument}` must be a name, given as text, not {reprlib.repr(value)}.")
-    return str(os.fspath(name))
+        raise UsageError(
+            f"`{argument}` must be a name, or a result that is about one run or ensemble; not "
+            f"{reprlib.repr(value)}."
+        )
+    return os.fsdecode(name)
 
 
-def _setting(value: Any) -> Any:
-    """A setting that is text is one of pgmech's own words."""
-    return value.strip().lower() if isinstance(value, str) else plain(value)
+def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that is text is one of pgmech's own words. One that is None is not given."""
+    return {
+        name: value.strip().lower() if isinstance(value, str) else plain(value)
+        for name, value in given.items()
+        if value is not None
+    }

@@ -29,7 +29,7 @@ class Result:
 
     def figure(self, title: str) -> Figure:
         """A bar for each single number, for a probe that has no figure of its own."""
-        figure, (axis,) = panels(size=(7, 3), title=title)
+        figure, (axis,) = panels(height=2.2, title=title)
         axis.bar_label(axis.barh(self.SCALARS, floats(list(self.scalars().values()))), fmt="%.4g")
         return figure
 

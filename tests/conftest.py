@@ -9,6 +9,7 @@ import pytest
 from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
+os.environ["COLUMNS"] = "1000"  # So that no phrase that a test looks for is broken across lines.
 os.environ.pop("PGMECH_STORE", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 

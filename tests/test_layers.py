@@ -23,7 +23,7 @@ import sys
 from pgmech.commands.main import COMMANDS, run
 for command in [[], ["probe", "hessian"], *([name] for name in COMMANDS)]:
     assert run([*command, "--help"]) == 0
-sys.exit(str({"torch", "numpy", "mlflow", "pandas", "matplotlib", "rich"} & sys.modules.keys() or "light"))
+sys.exit(str({"torch", "numpy", "mlflow", "pandas", "matplotlib", "tqdm"} & sys.modules.keys() or "light"))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "light\n"
 

@@ -12,6 +12,7 @@ from pgmech.options import (
     TEXT,
     WORDS,
     Rule,
+    flag,
     option,
     plain,
     several,
@@ -34,12 +35,13 @@ def _epochs(name: str, value: Any) -> str:
 
 
 def _folder(name: str, value: Any) -> Path:
-    check_folder(user_path(value))
-    return user_path(value)
+    folder = user_path(value, flag(name))
+    check_folder(folder)
+    return folder
 
 
 EPOCHS = Rule(_epochs)
-PATH = Rule(lambda _, value: user_path(value))
+PATH = Rule(lambda name, value: user_path(value, flag(name)))
 SEEDS = replace(whole_numbers(0, MAX_SEED - 1, most=MAX_REPLICAS), metavar="0-99,200")
 
 

@@ -44,6 +44,14 @@ class Member:
     def update(self) -> int:
         return int(self.history["update"][-1])
 
+    def origin(self) -> dict[str, Any]:
+        """Which run this is and how far it was read, for a result's provenance."""
+        replica = self.replica
+        named = {"run_id": replica.run_id, "name": replica.name, "seed": self.seed}
+        known = "digest" in (self.history.dtype.names or ())
+        digest = self.history["digest"][-1].decode() if known else replica.endpoints.get(self.update)
+        return named | {"epoch": replica.spec.epoch(self.update), "weights_digest": digest}
+
 
 @dataclass(frozen=True)
 class Cell:

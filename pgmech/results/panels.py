@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from pgmech.results.style import CYCLE, GREY, SEQUENTIAL, legend
 
-TALL = (4.2, 4.0)  # The size of a panel with a row for each layer.
+TALL = 3.0  # The height of a panel with a row for each layer.
 _MOST_LABELS = 20
 _QUANTITIES = {
     "eval_block_acc": "block accuracy",
@@ -43,12 +42,12 @@ def floats(values: Any) -> NDArray[np.float64]:
 
 
 def whole_ticks(axis: Any) -> None:
-    axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    axis.get_major_locator().set_params(steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
 
 def label_rows(axis: Any, names: Sequence[str]) -> None:
     stride = -(-len(names) // _MOST_LABELS)
-    axis.set_yticks(range(0, len(names), stride), names[::stride], fontsize="small")
+    axis.set_yticks(range(0, len(names), stride), names[::stride])
 
 
 def empty(axis: Any, reason: str) -> None:

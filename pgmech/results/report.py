@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,9 @@ import pandas as pd
 
 from pgmech.context import own_context
 from pgmech.files import user_path
+from pgmech.origin import current_command, versions
+from pgmech.results import style
+from pgmech.results.display import Displayed
 from pgmech.results.out_folder import write_folder
 from pgmech.text import first_line
 
@@ -27,38 +30,61 @@ log = logging.getLogger("pgmech")
 PathLike = str | os.PathLike[str]
 
 
+PROVENANCE = "provenance.json"
+
+
 @dataclass(frozen=True)
-class Report:
-    """A result as JSON values, tables and figures. The keys of the tables and figures become file names."""
+class Brief:
+    """What is printed of a report without `--full`: a table or two, and the notes that can't wait."""
+
+    tables: Mapping[str, pd.DataFrame]
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Report(Displayed):
+    """A result as findings, JSON values, tables and figures. Keys of tables and figures become file names."""
 
     title: str
-    values: Mapping[str, Any]  # What `--json` prints.
+    values: Mapping[str, Any]  # What `--json` prints. The findings are added to them.
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Printed, and written as CSV.
     data: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Too long to print; written as CSV.
-    figures: Mapping[str, Figure] = field(default_factory=dict)
+    figures: Mapping[str, Figure] = field(default_factory=dict)  # The main one first. See `Figures`.
     notes: Sequence[str] = ()  # Context that belongs with the numbers, printed below the tables.
     run_id: str | None = None  # The MLflow run that holds it, once it is logged.
+    _: KW_ONLY
+    findings: Sequence[str] = ()  # The answer, in a few sentences.
+    brief: Brief | None = None  # None if the whole report is short enough.
+    subject: str | None = None  # The ensemble's name or the run's id, if it is about one.
+    # What it was made from.
+    command: str | None = field(default_factory=current_command)
+    store: str | None = None
+    runs: Sequence[Mapping[str, Any]] = ()
+
+    def __post_init__(self) -> None:
+        if self.findings:
+            object.__setattr__(self, "values", {"findings": list(self.findings), **self.values})
 
     @own_context()
     def files(self, formats: Sequence[str] = ("png",)) -> dict[str, bytes]:
         """The contents of each file by its name, with every figure in each of `formats`."""
         files = {"result.json": json.dumps(jsonable(self.values), allow_nan=False).encode()}
         files |= {f"{name}.csv": to_csv(table) for name, table in {**self.tables, **self.data}.items()}
-        if self.notes:
-            files["notes.txt"] = "\n".join([self.title, *self.notes, ""]).encode()
-        for name, figure in self.figures.items():
-            from pgmech.results.style import render  # Imported late: a report may need no matplotlib.
-
+        if self.findings or self.notes:
+            files["notes.txt"] = "\n".join([self.title, *self.findings, *self.notes, ""]).encode()
+        for name in self.figures:
             try:
-                files |= {f"{name}.{format}": render(figure, format) for format in formats}
+                files |= {f"{name}.{format}": style.render(self.figures[name], format) for format in formats}
             except Exception as error:  # No fault in a figure may cost the user the numbers.
                 log.warning("The figure %s can't be drawn: %s.", name, first_line(error))
-        return files
+        origin = {"command": self.command, "versions": versions(), "store": self.store, "runs": self.runs}
+        return files | {PROVENANCE: json.dumps(jsonable(origin), indent=1).encode()}
 
     def write(self, out: PathLike) -> None:
         """Write the folder `out`: the values as JSON, tables as CSV, and figures as PNG and PDF.
 
-        What an earlier call wrote there is removed, unless it was edited since.
+        `provenance.json` there says how to make them again. What an earlier call wrote there is removed,
+        unless it was edited since.
         """
         write_folder(user_path(out), self.files(("png", "pdf")))
 

@@ -40,6 +40,8 @@ SYMBOLS = {
     "delta_n": r"$\Delta_N$",
     "chi_sg": r"$\chi_\mathrm{SG}$",
 }
+COLUMN, PAGE = 3.4, 7.0  # Widths in inches, as in the Physical Review.
+SMALL = 7  # The smallest type, in points.
 SEQUENTIAL, DIVERGING = "viridis", "RdBu_r"
 _CORNERS = np.array([(1, 1), (-1, 1), (1, -1), (-1, -1)])
 _rendering = threading.Lock()  # All figures share matplotlib's one parser of mathematics.
@@ -50,21 +52,26 @@ def panels(
     rows: int = 1,
     columns: int = 1,
     *,
-    size: tuple[float, float] = (4.0, 3.0),
+    height: float = 2.3,
+    narrow: bool = False,
     title: str = "",
     **options: Any,
 ) -> tuple[Figure, list[Any]]:
-    """A figure and its axes, row by row. `size` is one panel's, in inches; `title` may be a user's text."""
-    from matplotlib.figure import Figure  # Here, so that a run outlives a matplotlib that can't be imported.
+    """A figure as wide as a journal's page, or its column if `narrow`, and its axes, row by row.
+
+    `height` is one row's, in inches. `title` may be a user's text.
+    """
+    # Here, so that a run outlives a matplotlib that can't be imported.
+    from pgmech.results.journal import JournalFigure
 
     with own_context():  # Again, since that import may have read the user's matplotlibrc.
-        figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+        figure = JournalFigure((COLUMN if narrow else PAGE, height * rows), layout="constrained")
         axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
         for axis in axes:
             axis.spines[["top", "right"]].set_visible(False)
             axis.set_prop_cycle(color=CYCLE)
         if title:
-            figure.suptitle(plain(title))
+            figure.suptitle(plain(title), wrap=True)
     return figure, axes
 
 
@@ -74,11 +81,11 @@ def plain(text: str) -> str:
 
 
 def legend(axis: Any, **options: Any) -> None:
-    axis.legend(**{"frameon": False, "fontsize": "small", **options})
+    axis.legend(**{"frameon": False, **options})
 
 
 def legend_below(figure: Figure, *entries: Any, **options: Any) -> None:
-    figure.legend(*entries, loc="outside lower center", frameon=False, fontsize="small", **options)
+    figure.legend(*entries, loc="outside lower center", frameon=False, **options)
 
 
 def label_points(axis: Any, places: Mapping[str, tuple[float, float]]) -> None:
@@ -92,15 +99,13 @@ def label_points(axis: Any, places: Mapping[str, tuple[float, float]]) -> None:
         room = np.linalg.norm((points[index] + offsets)[:, None] - others, axis=2).min(1, initial=10)
         offset = offsets[room.argmax()]
         labels = np.vstack([labels, points[index] + offset])
-        look = {"textcoords": "offset points", "size": "x-small", "ha": "center", "va": "center"}
+        look = {"textcoords": "offset points", "size": SMALL, "ha": "center", "va": "center"}
         axis.annotate(text, place, xytext=offset, **look)
 
 
 @own_context()
-def render(figure: Figure, format: str = "png", dpi: int = 150) -> bytes:
-    import matplotlib
-
+def render(figure: Figure, format: str = "png", dpi: int = 200) -> bytes:
     buffer = io.BytesIO()
-    with _rendering, matplotlib.rc_context({"pdf.fonttype": 42}):  # Journals refuse the default, Type 3.
+    with _rendering:
         figure.savefig(buffer, format=format, dpi=dpi)
     return buffer.getvalue()

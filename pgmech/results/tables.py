@@ -1,15 +1,26 @@
-"""Reports as plain text. Nothing is ever wrapped or cut short to fit, since people copy these numbers."""
+"""Reports as plain text that fits a terminal. No number or name is cut or folded, since people copy them."""
+
+from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+import re
+import textwrap
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from pgmech.results.report import Report
+if TYPE_CHECKING:
+    from pgmech.results.report import Report
 
-_BLANK = "–"
+_BLANK, _GAP = "–", "  "
+_PROSE = 34  # Text with spaces that is longer than this may run on over several lines of a table.
+_MOST_KEYS = 4
+# An interval with its value, an equation, or a flag with its value: none is broken across lines.
+_UNBROKEN = re.compile(r"\S+ = \S+(?: \[\S+, \S+\])?|\S*\d%? \[\S+, \S+\]|\[\S+, \S+\]|--[a-z-]+ \d\S*")
 
 
 def format_cell(value: Any) -> str:
@@ -29,25 +40,94 @@ def format_cell(value: Any) -> str:
     return "".join(character if character.isprintable() else " " for character in str(value))
 
 
-def format_table(table: pd.DataFrame) -> str:
-    columns = []
-    for name, column in table.items():
-        values = column.tolist()
-        cells = [str(name), *map(format_cell, values)]
-        width = max(map(len, cells))
-        numeric = any(isinstance(value, numbers.Number) for value in values) and not any(
-            isinstance(value, str) for value in values
+def wrapped(text: str, width: int, first: str = "", rest: str = "") -> str:
+    """Prose broken at spaces. `first` goes before its first line, and `rest` before the others."""
+    glued = _UNBROKEN.sub(lambda match: match[0].replace(" ", "\0"), text)
+    wrapper = textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, glued.split("\n"))).replace("\0", " ")
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    cells: list[str]
+    numeric: bool
+
+    @property
+    def width(self) -> int:
+        return max(len(line) for cell in (self.name, *self.cells) for line in cell.split("\n"))
+
+
+def _column(name: Any, values: list[Any]) -> _Column:
+    numeric = any(isinstance(value, numbers.Number) for value in values)
+    numeric &= not any(isinstance(value, str) for value in values)
+    return _Column(str(name), list(map(format_cell, values)), numeric)
+
+
+def _width(columns: list[_Column]) -> int:
+    return sum(column.width + len(_GAP) for column in columns) - len(_GAP)
+
+
+def _block(columns: list[_Column]) -> str:
+    widths = [column.width for column in columns]
+    rows = [[column.name for column in columns], ["-" * width for width in widths]]
+    for cells in zip(*(column.cells for column in columns), strict=True):
+        rows += map(list, zip_longest(*(cell.split("\n") for cell in cells), fillvalue=""))
+    looks = [
+        f"{'>' if column.numeric else '<'}{width}" for column, width in zip(columns, widths, strict=True)
+    ]
+    return "\n".join(_GAP.join(map(format, row, looks)).rstrip() for row in rows)
+
+
+def _keys(columns: list[_Column]) -> list[_Column]:
+    """The leading columns that tell the rows apart, or else the first alone."""
+    for count in range(1, min(_MOST_KEYS, len(columns) - 1) + 1):
+        rows = list(zip(*(column.cells for column in columns[:count]), strict=True))
+        if len(set(rows)) == len(rows):
+            return columns[:count]
+    return columns[:1]
+
+
+def format_table(table: pd.DataFrame, width: int) -> str:
+    """A table that is too wide is turned if it has one row, and otherwise goes on in blocks of columns.
+
+    Each block repeats the columns that name the rows, and a value stays beside its error and interval.
+    """
+    columns = [_column(name, values.tolist()) for name, values in table.items()]
+    if _width(columns) <= width:
+        return _block(columns)
+    if len(table) == 1:
+        margin = max(len(column.name) for column in columns) + len(_GAP)
+        return "\n".join(
+            wrapped(one.cells[0] or _BLANK, width, one.name.ljust(margin), " " * margin) for one in columns
         )
-        aligned = [cell.rjust(width) if numeric else cell.ljust(width) for cell in cells]
-        columns.append([aligned[0], "-" * width, *aligned[1:]])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+    columns = [
+        one
+        if one.width <= _PROSE
+        else _Column(one.name, [wrapped(cell, _PROSE) for cell in one.cells], one.numeric)
+        for one in columns
+    ]
+    keys = _keys(columns)
+    blocks: list[list[_Column]] = [[]]
+    for _, grouped in groupby(columns[len(keys) :], lambda column: re.sub(r"_(se|ci)$", "", column.name)):
+        family = list(grouped)
+        for part in [family] if _width(keys + family) <= width else [[column] for column in family]:
+            if blocks[-1] and _width(keys + blocks[-1] + part) > width:
+                blocks.append([])
+            blocks[-1] += part
+    return "\n\n".join(_block(keys + block) for block in blocks)
 
 
-def format_report(report: Report) -> str:
-    tables = {name: table for name, table in report.tables.items() if len(table)}
-    parts = [report.title]
-    for name, table in tables.items():
-        heading = f"{name.replace('_', ' ').replace('-', ' ')}:\n" if len(tables) > 1 else ""
-        parts.append(heading + format_table(table))
-    notes = [*report.notes, *([f"Logged as the MLflow run {report.run_id}."] if report.run_id else [])]
-    return "\n\n".join([*parts, "\n".join(notes)]).rstrip()
+def report_parts(report: Report, width: int, *, full: bool = False) -> tuple[list[str], list[str], str]:
+    """A report's text in the order of printing: the title and each finding, each table, and the notes."""
+    shown = report if full or report.brief is None else report.brief
+    opening = [wrapped(report.title, width), *(wrapped(one, width, "- ", "  ") for one in report.findings)]
+    tables = [
+        (f"{name.replace('_', ' ').replace('-', ' ')}:\n" if len(report.tables) > 1 else "")
+        + format_table(table, width)
+        for name, table in shown.tables.items()
+        if len(table)
+    ]
+    notes = [*shown.notes, *([f"Logged as the MLflow run {report.run_id}."] if report.run_id else [])]
+    return opening, tables, "\n".join(wrapped(note, width) for note in notes)

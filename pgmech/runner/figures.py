@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def trajectory_figure(spec: Spec, history: History, title: str) -> Figure:
     """Accuracies (top) and overlaps (bottom) against the epoch, with each retreat shaded until recovery."""
-    figure, (top, bottom) = style.panels(2, size=(7.5, 2.3), title=title, sharex=True)
+    figure, (top, bottom) = style.panels(2, height=2.1, title=title, sharex=True)
     figure.set_layout_engine(None)
     figure.subplots_adjust(left=0.085, right=0.8, top=0.91, bottom=0.11, hspace=0.12)
     epochs = history["update"] / spec.updates_per_epoch
@@ -54,7 +54,7 @@ def trajectory_figure(spec: Spec, history: History, title: str) -> Figure:
 
 def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> Figure:
     """A heatmap of the truth alignment m by position and time around one retreat, with its frontier."""
-    figure, [axis] = style.panels(size=(6.4, 3.4), title=title)
+    figure, [axis] = style.panels(height=2.4, narrow=True, title=title)
     figure.set_layout_engine(None)
     figure.subplots_adjust(left=0.09, right=0.86, top=0.88, bottom=0.15)
     tau = (history["update"][event.window] - history["update"][event.retreat]) / spec.updates_per_epoch

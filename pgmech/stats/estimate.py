@@ -69,6 +69,13 @@ class Measured:
 
     estimates: dict[str, Estimate]
 
+    def __init_subclass__(cls) -> None:
+        setattr(cls, "__repr__", Measured.__repr__)  # noqa: B010  # Or `dataclass` would list every field.
+
+    def __repr__(self) -> str:
+        values = (f"{name}={one.value:.4g}" for name, one in self.estimates.items() if one.value is not None)
+        return f"{type(self).__name__}({', '.join(values)})"
+
     def __getattr__(self, name: str) -> Any:
         estimates = vars(self).get("estimates", {})
         stem, _, part = name.rpartition("_")

@@ -6,13 +6,10 @@ which the history file keeps, so a repeated metric is an exact duplicate and MLf
 
 import json
 import logging
-import platform
 from collections.abc import Iterator
-from functools import cache
-from importlib import metadata
 
-import pgmech
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
+from pgmech.origin import versions
 from pgmech.spec import Spec
 from pgmech.store import formats, template
 from pgmech.store.client import Point, Store
@@ -34,13 +31,6 @@ from pgmech.training.stretch import Endpoint, RunFigures, Stretch
 log = logging.getLogger("pgmech")
 
 
-@cache
-def _library_versions() -> str:
-    names = ("torch", "numba", "llvmlite", "numpy", "scipy", "mlflow")
-    versions = {"pgmech": pgmech.__version__, "python": platform.python_version()}
-    return json.dumps(versions | {name: metadata.version(name) for name in names})
-
-
 def create_replica(
     store: Store, spec: Spec, *, seed: int, name: str, generation: int, parent: Replica | None
 ) -> Replica:
@@ -48,7 +38,7 @@ def create_replica(
         **identity_tags(spec, seed, generation),
         template.FORMAT_TAG: str(template.FORMAT),
         "engine_version": engine_version(spec),
-        "versions": _library_versions(),
+        "versions": json.dumps(versions()),
     }
     if parent:
         link = store.link("replicas", parent.run_id)

@@ -11,8 +11,9 @@ from pgmech.analyses.publish import publish
 from pgmech.errors import ClusterError, PgmechError, StoreError, UsageError
 from pgmech.files import check_folder
 from pgmech.options import WORDS, several
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import allowed_cores
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
@@ -32,7 +33,7 @@ log = logging.getLogger("pgmech")
 
 
 @dataclass(frozen=True)
-class ReproduceResult:
+class ReproduceResult(Displayed):
     studies: pd.DataFrame  # Each study's count of each verdict or, with `list_only`, what it needs.
     scorecard: pd.DataFrame  # Empty with `list_only`.
     failures: dict[str, str]  # The reason, by study.
@@ -55,7 +56,7 @@ def reproduce(
     options: ReproduceOptions,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> ReproduceResult:
     """Run the paper's studies, and write a report and a scorecard of every study that `out` holds.
 

@@ -45,7 +45,7 @@ def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
     """Put the ensembles' `titles` in place of their names in the figure's title, and any caveat above it."""
     title = re.sub(r"[\w-]+", lambda word: titles.get(word[0], word[0]), figure.get_suptitle())
     if lines := [line for line in (caveat, title) if line]:
-        figure.suptitle("\n".join(lines), size="medium")
+        figure.suptitle("\n".join(lines))
     figure.set_figheight(figure.get_figheight() + 0.25 * bool(caveat))
     return figure
 

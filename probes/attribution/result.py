@@ -42,7 +42,7 @@ class Attribution(Result):
     mean_stage_credit: list[float]
 
     def figure(self, title: str) -> Figure:
-        figure, (flips, credit, stages) = panels(1, 3, size=(4.4, 3.6), title=title)
+        figure, (flips, credit, stages) = panels(1, 3, height=2.5, title=title)
         heatmap(flips, self.flip_influence, "chance of flipping the output", first_column=1, vmin=0, vmax=1)
         heatmap(credit, self.ig, "mean |credit|, in logits", first_column=1, vmin=0)
         error = (
@@ -57,10 +57,10 @@ class Attribution(Result):
             limits = {"xlim": axis.get_xlim(), "ylim": axis.get_ylim()}
             axis.contour(needed, [0.5], colors=VERMILION, extent=extent, origin="lower")
             axis.set(xlabel="input bit", ylabel="position $j$", **limits)
-            axis.set_title(name, fontsize="medium")
+            axis.set_title(name)
         most = np.abs(self.stage_credit).max() or 1
         heatmap(stages, self.stage_credit, "logits towards the truth", cmap=DIVERGING, vmin=-most, vmax=most)
         label_rows(stages, self.stage)
         stages.set_xlabel("position $j$")
-        stages.set_title("Direct credit of each block", fontsize="medium")
+        stages.set_title("Direct credit of each block")
         return figure

@@ -22,7 +22,7 @@ class Gradient(Result):
     layer_grad_norm: list[float]
 
     def figure(self, title: str) -> Figure:
-        figure, (left, right) = panels(1, 2, size=TALL, title=title)
+        figure, (left, right) = panels(1, 2, height=TALL, title=title)
         layer_bars(
             left, self.layer, f"gradient norm ({self.grad_norm:.3g} in all)", {"": self.layer_grad_norm}
         )

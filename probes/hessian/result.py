@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from pgmech.probes.result import Result
 from pgmech.results.panels import TALL, layer_bars
-from pgmech.results.style import BLUE, GREY, ORANGE, panels
+from pgmech.results.style import BLUE, GREY, ORANGE, SMALL, panels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Hessian(Result):
     layer_trace_se: list[float] | None
 
     def figure(self, title: str) -> Figure:
-        figure, axes = panels(1, 2 if self.trace is None else 3, size=TALL, title=title)
+        figure, axes = panels(1, 2 if self.trace is None else 3, height=TALL, title=title)
         ends = {str(rank): value for rank, value in zip(self.rank, self.top_eigenvalues, strict=True)}
         if self.lambda_min is not None:
             ends["min"] = self.lambda_min
@@ -48,7 +48,7 @@ class Hessian(Result):
             list(ends), list(ends.values()), color=[ORANGE if k == "min" else BLUE for k in ends]
         )
         if len(ends) <= 8:
-            axes[0].bar_label(bars, fmt="%.3g", fontsize="small")
+            axes[0].bar_label(bars, fmt="%.3g", fontsize=SMALL)
         else:
             axes[0].set_xticks(range(len(ends) - 1, -1, -(len(ends) // 8)))
         axes[0].axhline(0, color=GREY, linewidth=0.8)

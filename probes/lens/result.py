@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from pgmech.probes.result import Result
 from pgmech.results.panels import heatmap, label_rows
-from pgmech.results.style import SEQUENTIAL, VERMILION, legend, panels
+from pgmech.results.style import SEQUENTIAL, SMALL, VERMILION, legend, panels
 
 _MOST_BLOCKS, _MOST_HEADS = 12, 8  # In the figure.
 
@@ -35,7 +35,7 @@ class Lens(Result):
     attention: list[list[list[list[float]]]] | None  # `[block, head, query, key]`, the mean over inputs.
 
     def figure(self, title: str) -> Figure:
-        figure, (blank,) = panels(size=(9, 8.5 if self.attention else 3.5), title=title)
+        figure, (blank,) = panels(height=6.6 if self.attention else 2.8, title=title)
         blank.remove()
         parts = figure.subfigures(
             2 if self.attention else 1, squeeze=False, height_ratios=[2, 3] if self.attention else None
@@ -58,8 +58,8 @@ class Lens(Result):
                 image = axis.imshow(
                     maps[block, head_index], cmap=SEQUENTIAL, vmin=0, vmax=maps.max(), origin="lower"
                 )
-                axis.set_title("" if head_index else f"block {block}", fontsize="small")
-                axis.set_ylabel("" if block else f"head {head_index}", fontsize="small")
+                axis.set_title("" if head_index else f"block {block}", fontsize=SMALL)
+                axis.set_ylabel("" if block else f"head {head_index}", fontsize=SMALL)
             parts[1].colorbar(image, ax=grid, label="mean attention", aspect=40)
-            parts[1].supxlabel("In each map, keys run rightwards and queries upwards.", fontsize="small")
+            parts[1].supxlabel("In each map, keys run rightwards and queries upwards.", fontsize=SMALL)
         return figure

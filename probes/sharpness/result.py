@@ -26,7 +26,7 @@ class Sharpness(Result):
     layer_share: list[float] | None  # Of the squared norm of the eigenvector of P^(−1/2) H P^(−1/2).
 
     def figure(self, title: str) -> Figure:
-        figure, (left, right) = panels(1, 2, size=TALL, title=title)
+        figure, (left, right) = panels(1, 2, height=TALL, title=title)
         values = floats([self.sharpness, self.threshold])
         bars = left.bar(["sharpness", "threshold\n(full batch: a guide only)"], values, color=[BLUE, GREY])
         left.bar_label(bars, fmt="%.5g")

@@ -46,7 +46,7 @@ class Walsh(Result):
         ]
 
     def figure(self, title: str) -> Figure:
-        figure, axes = panels(1, 2 if self.exact else 1, size=(4.2 if self.exact else 7, 3.2), title=title)
+        figure, axes = panels(1, 2 if self.exact else 1, height=2.6, title=title)
         profile(axes[0], self.target_fraction, self.target_fraction_se, label=r"target, $\rho_j$")
         axes[0].set(ylabel="share of the power", ylim=(-0.03, 1.03))
         if self.degree_share and self.subset_shares:

@@ -11,7 +11,7 @@ from pgmech.probes.gradient.measure import gradient
 from pgmech.probes.kinds import probe_options
 from pgmech.probes.result import Result
 from pgmech.probes.subject import Subject
-from pgmech.results.tables import format_report
+from pgmech.results.tables import report_parts
 from pgmech.spec import Spec
 from pgmech.training.state import State
 
@@ -34,7 +34,7 @@ def test_undefined_values_are_shown_with_their_reason(kind):
     assert all(value is not None or name in result.undefined for name, value in result.scalars().items())
     reading = Reading("a $run$", "all", "digest", result, reused=False, epoch=0)
     for report in (single_report(settings, reading, []), sweep_report(settings, "runs", [reading] * 2, [])):
-        assert all(reason in format_report(report) for reason in result.undefined.values())
+        assert all(reason in report_parts(report, 1000, full=True)[2] for reason in result.undefined.values())
         report.figures[kind].draw_without_rendering()
 
 

@@ -9,7 +9,7 @@ from pgmech.results import style
 @pytest.mark.parametrize("scale", ["linear", "log"])
 def test_labels_of_close_points_cover_neither_each_other_nor_a_point(scale):
     places = {"1": (0.0100, 0.889), "2": (0.0114, 0.897), "3": (0.0114, 0.897), "4": (0.7, 0.6)}
-    figure, (axis,) = style.panels(size=(3.6, 3))
+    figure, (axis,) = style.panels(height=3, narrow=True)
     axis.set_xscale(scale)
     axis.plot(*zip(*places.values(), strict=True), "o")
     style.label_points(axis, places)

@@ -17,8 +17,9 @@ from pgmech.analyses.bench.races import NEVER, Workload
 from pgmech.analyses.bench.report import bench_report, engine_row, thread_row
 from pgmech.models import torch_device
 from pgmech.options import checked_integer
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import allowed_cores
 from pgmech.spec import Spec
@@ -36,7 +37,7 @@ _STACKS = {"cpu": (4, 64), "cuda": (256, 1024)}
 
 
 @dataclass(frozen=True)
-class BenchResult:
+class BenchResult(Displayed):
     """A table is empty if its part was not run."""
 
     engines: pd.DataFrame
@@ -46,7 +47,7 @@ class BenchResult:
 
 
 @public(BenchOptions)
-def bench(options: BenchOptions, *, progress: Progress = silent) -> BenchResult:
+def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
     """Time our two engines beside stock PyTorch, taking turns within one run.
 
     Example:

@@ -16,8 +16,9 @@ from pgmech.analyses.selection import Member, observed_at, run_member
 from pgmech.errors import ReplayError
 from pgmech.models import torch_device
 from pgmech.observables.retreats import trained_accuracy
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.branches import branch_requests
 from pgmech.runner.claim import branch_point, renewed, stored_run
@@ -33,7 +34,7 @@ log = logging.getLogger("pgmech")
 
 
 @dataclass(frozen=True)
-class BranchResult:
+class BranchResult(Displayed):
     rates: pd.DataFrame  # A row for the arm `chosen` and, if there is one, for the arm `control`.
     branches: pd.DataFrame  # A row for each branch; one that failed has an `error`.
     report: Report
@@ -50,7 +51,7 @@ def branch(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
     **settings: Any,
 ) -> BranchResult:
     """Continue a run from a checkpoint under other settings, and count how often it then retreats.

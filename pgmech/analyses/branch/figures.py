@@ -30,9 +30,7 @@ def branches_figure(
     spec: Spec, parent: History, fans: Sequence[Fan], thresholds: Thresholds, title: str
 ) -> Figure:
     """The block accuracy of the parent and of its branches, in a panel for each arm."""
-    figure, axes = style.panels(
-        1, len(fans), size=(4.2 if len(fans) > 1 else 6.5, 3.4), title=title, sharey=True
-    )
+    figure, axes = style.panels(1, len(fans), height=2.8, narrow=len(fans) == 1, title=title, sharey=True)
     for axis, fan in zip(axes, fans, strict=True):
         start, per_epoch = int(fan.origin["update"]), spec.updates_per_epoch
         for history, fell in fan.branches:
@@ -51,7 +49,7 @@ def branches_figure(
             axis.axhline(level, color=style.LIGHT_GREY, lw=0.8, zorder=0)
         count = f"{sum(fell for _, fell in fan.branches)} of {len(fan.branches)} retreat"
         interval = f" [{fan.rate_ci[0]:.0%}, {fan.rate_ci[1]:.0%}]" if fan.rate_ci else ""
-        axis.set_title(f"{fan.label}: {count}{interval}", fontsize="medium")
+        axis.set_title(f"{fan.label}: {count}{interval}")
         axis.set(xlabel="epoch", ylim=(-0.02, 1.02))
         axis.xaxis.get_major_locator().set_params(integer=True)
     axes[0].set_ylabel("block accuracy")

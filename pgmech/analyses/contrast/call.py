@@ -12,14 +12,15 @@ from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.probes.kinds import probe_options
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
 
 
 @dataclass(frozen=True)
-class ContrastResult:
+class ContrastResult(Displayed):
     """A table is empty if its comparison was not asked for."""
 
     events: pd.DataFrame
@@ -38,7 +39,7 @@ def contrast(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> ContrastResult:
     """Compare a probe's numbers across retreats, between classes, and from peak to retreat (App. A).
 

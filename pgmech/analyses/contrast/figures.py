@@ -22,10 +22,9 @@ def contrast_figure(events: Rows, classes: Rows, peak: Rows, title: str) -> Figu
         effects.append((row, "difference", label))
     effects += [(row, "change", f"retreat − peak ({row['n_seeds']})") for row in peak]
     names = list(dict.fromkeys(row["quantity"] for row, _, _ in effects))
-    columns, height = min(len(names), 2), 1.3 + 0.35 * len(effects) / len(names)
-    size = (max(5, 7 / columns), height)
+    columns, height = min(len(names), 2), 0.9 + 0.28 * len(effects) / len(names)
     figure, axes = panels(
-        -(-len(names) // columns), columns, size=size, title=f"{title}: 95% intervals (seeds)"
+        -(-len(names) // columns), columns, height=height, title=f"{title}: 95% intervals (seeds)"
     )
     for axis, name in zip(axes, names, strict=False):
         own = [effect for effect in effects if effect[0]["quantity"] == name]
@@ -46,7 +45,7 @@ def profile_figure(rows: Rows, title: str) -> Figure:
     """Fig. A1b and c: means by position at the peak and at the retreat."""
     names = list(dict.fromkeys(row["quantity"] for row in rows))
     title = f"{title}: mean ± SE over {max(row['n_seeds'] for row in rows)} seeds"
-    figure, axes = panels(1, len(names), size=(max(4, 6 / len(names)), 3.2), title=title, sharey=True)
+    figure, axes = panels(1, len(names), height=2.6, title=title, sharey=True)
     for axis, name in zip(axes, names, strict=True):
         own = [row for row in rows if row["quantity"] == name]
         for moment, look in MOMENT_LOOKS.items():

@@ -10,8 +10,9 @@ from pgmech.analyses.copy.merge import merged, require_one_spec
 from pgmech.analyses.copy.options import CopyOptions
 from pgmech.analyses.selection import UNREADABLE, entry_runs, is_ensemble
 from pgmech.errors import DamagedError, PgmechError, UsageError
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import Run, Store, StoreLike, open_store
 from pgmech.store.copying import ConflictError, copy_replica
@@ -31,7 +32,7 @@ from pgmech.text import counted, spans
 
 
 @dataclass(frozen=True)
-class CopyResult:
+class CopyResult(Displayed):
     """Each table has a run's `run_id` and `name` in the other store, and its `source_run_id`."""
 
     copied: pd.DataFrame  # The runs of which anything was missing there.
@@ -46,7 +47,7 @@ def copy(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> CopyResult:
     """Copy an ensemble or a run into another store, with its events and probe results.
 

@@ -17,8 +17,9 @@ from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Cell, Member, select_cells
 from pgmech.errors import PgmechError, UsageError
 from pgmech.options import flag
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.text import counted
@@ -26,7 +27,7 @@ from pgmech.thresholds import PAPER_THRESHOLDS
 
 
 @dataclass(frozen=True)
-class CrossoverResult:
+class CrossoverResult(Displayed):
     curves: list[Curve]  # Each scan on the test draws, then on their unseen part. Empty with `tail`.
     report: Report
     tail: list[TailPoint]  # One for each scan and size. Empty without `tail`.
@@ -42,7 +43,7 @@ def crossover(
     options: CrossoverOptions,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
     **settings: Any,
 ) -> CrossoverResult:
     """Fit the chance of learning against the training-set size (Eq. 16) or, with `tail`, measure Fig. 5.

@@ -29,7 +29,7 @@ def _size_axis(axis: Any, sizes: Sequence[int]) -> None:
 
 def probability_figure(curves: Sequence[Curve]) -> Figure:
     """Fig. 1b and c, on the test draws and on their unseen part. Dotted lines mark N_c."""
-    figure, axes = style.panels(1, 2, size=(5.2, 4.0), sharey=True)
+    figure, axes = style.panels(1, 2, height=3.1, sharey=True)
     sizes = [point.train_size for curve in curves for point in curve.points]
     for axis, (inputs, title) in zip(axes, _INPUTS.items(), strict=True):
         for place, curve in enumerate(curve for curve in curves if curve.inputs == inputs):
@@ -58,7 +58,7 @@ def probability_figure(curves: Sequence[Curve]) -> Figure:
 
 def bit_block_figure(curves: Sequence[Curve]) -> Figure:
     """Fig. B1b, a row for each scan."""
-    figure, axes = style.panels(len(curves) // len(_INPUTS), len(_INPUTS), size=(4.6, 3.8))
+    figure, axes = style.panels(len(curves) // len(_INPUTS), len(_INPUTS), height=2.9)
     for axis, curve in zip(axes, curves, strict=True):
         found = curve.bit_block
         r = found.estimates["correlation"].value
@@ -66,7 +66,7 @@ def bit_block_figure(curves: Sequence[Curve]) -> Figure:
         axis.plot(*found.binned(), color=style.BLACK, label="binned mean")
         axis.plot([0, 1], [0, 1], "--", color=style.GREEN, label="independent positions")
         about = f"{len(found.x):,} checkpoints" + ("" if r is None else f", r = {r:.3f}")
-        axis.set_title(f"{style.plain(curve.label)}\n{_INPUTS[curve.inputs]}: {about}", size="medium")
+        axis.set_title(f"{style.plain(curve.label)}\n{_INPUTS[curve.inputs]}: {about}")
         axis.set(xlabel=rf"$(A_\mathrm{{bit}})^{{{curve.length}}}$", ylabel="block accuracy")
         style.legend(axis, loc="lower right")
     return figure
@@ -74,7 +74,7 @@ def bit_block_figure(curves: Sequence[Curve]) -> Figure:
 
 def examples_figure(runs: Mapping[str, ScanRun]) -> Figure:
     """Figs. 1a and B1a: single runs, and a close-up of the first one around its first crossing."""
-    figure, (curves, detail) = style.panels(1, 2, size=(5.2, 3.6))
+    figure, (curves, detail) = style.panels(1, 2, height=2.7)
     reach = PAPER_THRESHOLDS.reach
     for colour, (label, run) in zip(style.CYCLE, runs.items(), strict=False):
         curves.plot(run.epochs, run.history["block_acc"], color=colour, lw=1, label=label)
@@ -99,7 +99,7 @@ def examples_figure(runs: Mapping[str, ScanRun]) -> Figure:
 
 def tail_figure(points: Sequence[TailPoint], title: str) -> Figure:
     """Fig. 5. Bars are one jackknife standard error."""
-    figure, (overlaps, accuracies) = style.panels(1, 2, size=(5.0, 3.8), title=title)
+    figure, (overlaps, accuracies) = style.panels(1, 2, height=2.9, title=title)
     sizes = [point.train_size for point in points]
     unseen, train = [point.unseen for point in points], [point.train for point in points]
     colours, symbols = style.OBSERVABLE_COLOURS, style.SYMBOLS

@@ -8,8 +8,9 @@ import pandas as pd
 from pgmech.analyses.delete.options import DeleteOptions
 from pgmech.analyses.delete.plan import DeletePlan, plan_deletion
 from pgmech.errors import PgmechError, UsageError
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import rosters_lock, training_lock, unlabel_member, write_roster
@@ -21,7 +22,7 @@ _NAMED = 20  # More runs than this are only counted in print.
 
 
 @dataclass(frozen=True)
-class DeleteResult:
+class DeleteResult(Displayed):
     deleted: pd.DataFrame  # A row for each run.
     kept: pd.DataFrame  # The runs that were asked for and stay, each with the `reason`.
     bytes: int  # Of the files that went.
@@ -35,7 +36,7 @@ def delete(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> DeleteResult:
     """Remove an ensemble, a part of one or a run for good, with its events, and free the disk.
 

@@ -11,15 +11,16 @@ from pgmech.analyses.dynamics.outputs import check_outputs
 from pgmech.analyses.dynamics.report import dynamics_report
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import open_pool
 from pgmech.store.client import StoreLike, open_store
 
 
 @dataclass(frozen=True)
-class DynamicsResult:
+class DynamicsResult(Displayed):
     cells: tuple[CellDynamics, ...]  # One, unless the ensemble is a sweep.
     report: Report
 
@@ -36,7 +37,7 @@ def dynamics(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> DynamicsResult:
     """Follow an ensemble in time: hidden progress, the Nishimori gap, frontiers at retreat, and overlaps.
 

@@ -96,7 +96,7 @@ def progress_figure(
 
     If no replica crosses, the means are drawn against the epoch instead of τ.
     """
-    figure, (every, accuracies, one, overlaps) = style.panels(2, 2, size=(5.4, 3.6), title=title)
+    figure, (every, accuracies, one, overlaps) = style.panels(2, 2, height=2.6, title=title)
     for place, (seed, history) in enumerate(islice(runs.items(), _MOST_DRAWN)):
         look = {"color": style.CYCLE[place], "label": f"seed {seed}", "zorder": 3} if place < 3 else {}
         look = {"color": style.LIGHT_GREY, "lw": 0.9, **look}
@@ -141,7 +141,9 @@ def gap_figure(
     thresholds: Thresholds = PAPER_THRESHOLDS,
 ) -> Figure:
     """Fig. 3: Δ_N above block accuracy. Each column is (title, runs, scale), and shows two of its runs."""
-    figure, axes = style.panels(2, len(columns), size=(6.4, 2.8), sharex="col", sharey="row")
+    figure, axes = style.panels(
+        2, len(columns), height=1.9, narrow=len(columns) == 1, sharex="col", sharey="row"
+    )
     for gap, accuracy, (title, runs, scale) in zip(axes, axes[len(columns) :], columns, strict=False):
         for colour, (seed, history) in zip(style.CYCLE[:2], runs.items(), strict=False):
             epochs, peaks = scale.epochs(history["update"]), gap_peaks(history, band)
@@ -162,7 +164,7 @@ def retreat_figure(
     aligned: Aligned, scale: TimeScale, thresholds: Thresholds = PAPER_THRESHOLDS, title: str = ""
 ) -> Figure:
     """Fig. 4: block accuracy, frontiers and position profiles around the first retreat."""
-    figure, (accuracy, frontiers, *maps) = style.panels(2, 2, size=(5.4, 3.5), title=title)
+    figure, (accuracy, frontiers, *maps) = style.panels(2, 2, height=2.5, title=title)
     tau, faint = scale.epochs(aligned.tau), {"lw": 0.7, "alpha": 0.3}
     for axis, curves, colour, label in (
         (accuracy, aligned.values("block_acc"), style.GREY, "one replica"),
@@ -207,7 +209,7 @@ def overlaps_figure(
     times: Any, by_window: Mapping[str, Mapping[str, Mean]], scale: TimeScale, title: str = ""
 ) -> Figure:
     """m, q_self, q_cross and χ_SG over time, in a panel for each window of positions."""
-    figure, axes = style.panels(1, len(by_window), size=(5.4, 3.8), title=title, sharey=True)
+    figure, axes = style.panels(1, len(by_window), height=2.8, title=title, sharey=True)
     for axis, (window, means) in zip(axes, by_window.items(), strict=True):
         for name in ("m", "q_self", "q_cross", "chi_sg"):
             colour, label = style.OBSERVABLE_COLOURS[name], style.SYMBOLS[name]
@@ -220,7 +222,7 @@ def overlaps_figure(
 
 def two_time_figure(by_window: Mapping[str, TwoTime], scale: TimeScale, title: str = "") -> Figure:
     """C(t_w, t_w + t) by waiting time and by regime. Dashed lines are the cosine between two replicas."""
-    figure, axes = style.panels(len(by_window), 2, size=(5.6, 3.9), title=title, sharey="row")
+    figure, axes = style.panels(len(by_window), 2, height=2.9, title=title, sharey="row")
     dashed = {"lw": 1, "ls": "--"}
     for left, right, (window, result) in zip(axes[::2], axes[1::2], by_window.items(), strict=True):
         colours = colormaps[style.SEQUENTIAL](np.linspace(0.85, 0, len(result.waiting)))

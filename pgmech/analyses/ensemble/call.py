@@ -13,8 +13,9 @@ from pgmech.analyses.ensemble.roster import enrolled, pin
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.models import torch_device
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import open_pool
@@ -25,7 +26,7 @@ log = logging.getLogger("pgmech")
 
 
 @dataclass(frozen=True)
-class EnsembleResult:
+class EnsembleResult(Displayed):
     name: str
     classes: pd.DataFrame  # Table C1, cell by cell.
     replicas: pd.DataFrame  # The complete ones.
@@ -39,7 +40,7 @@ def ensemble(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
     **settings: Any,
 ) -> EnsembleResult:
     """Train a replica for each seed and, with `vary`, for each combination of the varied options.

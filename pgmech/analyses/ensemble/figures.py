@@ -9,12 +9,10 @@ from matplotlib.figure import Figure
 from pgmech.observables.classes import CLASSES
 from pgmech.results import style
 
-_MAX_WIDTH = 40  # Inches.
-
 
 def classes_figure(cells: Sequence[str], shares: pd.DataFrame, title: str) -> Figure:
     """`shares` has a row for each cell and class, with `class`, `share` and `share_ci`."""
-    figure, [axis] = style.panels(size=(min(_MAX_WIDTH, max(6.0, 2 + 1.1 * len(cells))), 3.6), title=title)
+    figure, [axis] = style.panels(height=2.6, title=title)
     for place, name in enumerate(CLASSES):
         rows = shares[shares["class"] == name]
         share = rows["share"].to_numpy(float, na_value=np.nan)
@@ -27,7 +25,7 @@ def classes_figure(cells: Sequence[str], shares: pd.DataFrame, title: str) -> Fi
             x, share, 0.15, yerr=errors, color=style.REGIME_COLOURS[name], label=name, error_kw={"lw": 0.8}
         )
     axis.set_xticks(
-        range(len(cells)), [style.plain(cell).replace(" ", "\n") for cell in cells], fontsize="small"
+        range(len(cells)), [style.plain(cell).replace(" ", "\n") for cell in cells], fontsize=style.SMALL
     )
     axis.set(ylabel="share of replicas (95% interval)", ylim=(0, 1.02))
     style.legend(axis, loc="center left", bbox_to_anchor=(1, 0.5), title="class (Table C1)")

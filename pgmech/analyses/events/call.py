@@ -18,6 +18,7 @@ from pgmech.files import write_output
 from pgmech.observables.retreats import Retreat
 from pgmech.options import option_name
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
 from pgmech.runner.request import name_suffix
 from pgmech.store.client import Store, StoreLike, open_store
@@ -40,7 +41,7 @@ _TESTS = {
 
 
 @dataclass(frozen=True)
-class EventsResult:
+class EventsResult(Displayed):
     events: pd.DataFrame  # After filtering and sorting.
     summary: pd.DataFrame  # A row for each set of replicas, over all its retreats.
     survival: pd.DataFrame  # The Kaplan–Meier curve of each set's durations.

@@ -16,7 +16,7 @@ from pgmech.analyses.selection import Member, is_ensemble, observed_at, outputs,
 from pgmech.data import named_inputs, training_set
 from pgmech.errors import UsageError
 from pgmech.files import write_output
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.report import Report, to_csv
 from pgmech.store.client import StoreLike, open_store
@@ -33,7 +33,7 @@ def export(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> Report:
     """Write a run's weights (`.pt`, `.safetensors`) or curves (`.csv`), or predictions (`.npz`).
 

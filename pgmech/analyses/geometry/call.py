@@ -17,8 +17,9 @@ from pgmech.analyses.geometry.sources import Subject, gather
 from pgmech.analyses.publish import publish
 from pgmech.errors import UsageError
 from pgmech.observables.windows import window_of
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.stats.estimate import Undefined
 
@@ -29,7 +30,7 @@ log = logging.getLogger("pgmech")
 
 
 @dataclass(frozen=True)
-class GeometryResult:
+class GeometryResult(Displayed):
     """With a single set, its fields and numbers read directly: `result.gap_residual`, `result.matched`."""
 
     sets: list[Geometry]
@@ -50,7 +51,7 @@ def geometry(
     options: GeometryOptions,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
     **arrays: Any,
 ) -> GeometryResult:
     """Measure how a set of replicas fragments: overlaps, gaps and their tree (Sec. 4 and App. C).

@@ -70,7 +70,7 @@ def _ordered_similarity(axis: Any, summary: SetSummary, tree: Tree, *, boundarie
 
 def tree_figure(*sets: Geometry) -> Figure:
     """Fig. 7: the tree, R^W in tree order and its cluster means, in a row for each norm-filtered set."""
-    figure, axes = style.panels(len(sets), 3, size=(4.2, 3.6), title="\n".join(one.label for one in sets))
+    figure, axes = style.panels(len(sets), 3, height=2.3, title="\n".join(one.label for one in sets))
     for row, geometry in enumerate(sets):
         left, middle, right = axes[3 * row : 3 * row + 3]
         summary = geometry.filtered or geometry
@@ -115,7 +115,7 @@ def _cloud(axis: Any, x: Array, y: Array) -> None:
 
 def frontier_figure(geometry: Geometry) -> Figure:
     """Fig. C1: raw and connected overlaps of pairs, and how far each replica's frontier explains them."""
-    figure, (raw, connected, scalar, profiles) = style.panels(2, 2, size=(4.8, 3.3), title=geometry.label)
+    figure, (raw, connected, scalar, profiles) = style.panels(2, 2, height=2.4, title=geometry.label)
     parts = geometry.decomposition
     _histogram(raw, parts.raw, r"$Q^\mathrm{raw}$")
     raw.set_title(_title("raw gap", geometry.gap_raw))
@@ -146,7 +146,7 @@ def frontier_figure(geometry: Geometry) -> Figure:
 
 def residual_figure(geometry: Geometry) -> Figure:
     """Fig. C2: R^W against a pair's difference in m, and the residual gap at each position."""
-    figure, (similarity, gaps) = style.panels(1, 2, size=(4.8, 3.5), title=geometry.label)
+    figure, (similarity, gaps) = style.panels(1, 2, height=2.7, title=geometry.label)
     if geometry.tree is None:
         _blank(similarity, geometry.undefined["cut"])
     else:
@@ -183,7 +183,7 @@ def residual_figure(geometry: Geometry) -> Figure:
 
 def tail_figure(geometry: Geometry) -> Figure:
     """Fig. C3: the overlaps at each position, and Q_raw and R^W on the tail."""
-    figure, (profiles, pairs, matrix) = style.panels(1, 3, size=(4.2, 3.6), title=geometry.label)
+    figure, (profiles, pairs, matrix) = style.panels(1, 3, height=2.3, title=geometry.label)
     tail = geometry.tail or geometry
     for name in ("m", "q_self", "q_cross"):
         values, errors = (getattr(geometry.by_position, field) for field in (name, f"{name}_se"))

@@ -115,8 +115,7 @@ def overlaps_figure(sets: Sequence[Outline]) -> Figure:
     rows = {_window(sets): ""}
     if all("tail m" in one.estimates for one in sets):
         rows["positions: tail"] = "tail "
-    width = 2.1 + 0.016 * max(map(len, _names(sets)))
-    figure, axes = style.panels(len(rows), 5, size=(width, 1.2 + 0.22 * len(sets)), sharey=True)
+    figure, axes = style.panels(len(rows), 5, height=0.9 + 0.15 * len(sets), sharey=True)
     for row, (title, prefix) in enumerate(rows.items()):
         for axis, name in zip(axes[5 * row :], OBSERVABLES, strict=False):
             _rows(axis, [one[prefix + name] for one in sets], sets, name)
@@ -127,8 +126,7 @@ def overlaps_figure(sets: Sequence[Outline]) -> Figure:
 
 def separation_figure(sets: Sequence[Outline]) -> Figure:
     """Fig. 8. Bars are one standard error, except in the spread of R^W."""
-    size = (3.6, max(3.0, 0.8 + 0.17 * len(sets)))
-    figure, axes = style.panels(2, 4, size=size, title=_title(sets))
+    figure, axes = style.panels(2, 4, height=max(2.0, 0.6 + 0.12 * len(sets)), title=_title(sets))
     lengths = sorted({one.n_positions for one in sets})
     across = [one.n_positions if len(lengths) > 1 else number for number, one in enumerate(sets, 1)]
     axes[0].set(ylabel=LABELS["gap_connected"], yscale=_scale(sets, "gap_connected"))
@@ -158,7 +156,7 @@ def separation_figure(sets: Sequence[Outline]) -> Figure:
 
 def planes_figure(sets: Sequence[Outline]) -> Figure:
     """Fig. 9, which the paper draws for sets measured on the tail. Bars are one standard error."""
-    figure, (gaps, angles) = style.panels(1, 2, size=(4.8, 3.8), title=_title(sets))
+    figure, (gaps, angles) = style.panels(1, 2, height=2.9, title=_title(sets))
     _plane(gaps, sets, "chi_sg", "delta_n")
     _plane(angles, sets, "obtuse_fraction", "matched near_ultrametric")
     _key(figure, sets)

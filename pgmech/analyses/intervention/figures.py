@@ -16,7 +16,7 @@ _LOOK = {"constant": (style.GREY, "o", 3.0), "intervention": (style.BLACK, "s", 
 
 def intervention_figure(example: Pair, rates: Sequence[Rate]) -> Figure:
     """Fig. 10: the two arms of one pair, and how often each outcome occurs. Bars are 95% Wilson intervals."""
-    figure, (curves, *axes) = style.panels(1, 3, size=(4.0, 3.7))
+    figure, (curves, *axes) = style.panels(1, 3, height=2.8)
     for arm, history in example.histories.items():
         colour, _, width = _LOOK[arm]
         updates, accuracy = history["update"], history["block_acc"]
@@ -40,7 +40,7 @@ def intervention_figure(example: Pair, rates: Sequence[Rate]) -> Figure:
             for place, rate in zip(places, own, strict=True):
                 low, high = floats(rate.share.ci)
                 axis.vlines(place, low, high, color=colour)
-                axis.text(place, high + 0.035, f"{rate.count}/{rate.of}", ha="center", size="x-small")
+                axis.text(place, high + 0.035, f"{rate.count}/{rate.of}", ha="center", size=style.SMALL)
         axis.set_xticks(range(len(sizes)), map(str, sizes))
         axis.set(title=title, xlabel="training-set size N", ylabel="share of the pairs that reach 0.8")
         axis.set_xlim(-0.5, max(len(sizes), 1) - 0.5)

@@ -18,7 +18,7 @@ from pgmech.files import user_path
 from pgmech.options import flag
 from pgmech.probes.kinds import FILE_SETTINGS, probe_options
 from pgmech.probes.worker import measure_state
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.report import PathLike
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
@@ -35,7 +35,7 @@ def probe(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
     **settings: Any,
 ) -> ProbeResult:
     """Look inside a network: one checkpoint, several epochs of a run, or every replica of an ensemble.

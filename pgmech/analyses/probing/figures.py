@@ -25,9 +25,7 @@ def sweep_figure(curves: Sequence[RunSeries], title: str) -> Figure:
     across = _ACCURACY if sparse and all(point[_ACCURACY] is not None for point in points) else "epoch"
     names = [n for n in points[0] if n not in (across, "epoch") and any(p[n] is not None for p in points)]
     columns = 2 if len(names) == 4 else max(1, min(len(names), 3))
-    figure, axes = panels(
-        max(1, -(-len(names) // columns)), columns, size=(max(4, 8 / columns), 2.8), title=title
-    )
+    figure, axes = panels(max(1, -(-len(names) // columns)), columns, height=2.1, title=title)
     groups = list(dict.fromkeys(curve.group for curve in curves))
     for axis, name in zip(axes, names, strict=False):
         lines = {}

@@ -10,6 +10,7 @@ from pgmech.analyses.probing.figures import RunSeries, sweep_figure
 from pgmech.errors import UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.text import counted
 
@@ -38,7 +39,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class ProbeResult:
+class ProbeResult(Displayed):
     settings: ProbeOptions
     readings: tuple[Reading, ...]
     report: Report

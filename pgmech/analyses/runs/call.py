@@ -18,6 +18,7 @@ from pgmech.errors import DamagedError
 from pgmech.observables.retreats import endpoint_class, trained_accuracy
 from pgmech.options import flag
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.spec import DERIVED, Spec
 from pgmech.store.client import Store, StoreLike, open_store
@@ -34,7 +35,7 @@ _EVENT_COLUMNS = "event peak_epoch last_high_epoch retreat_epoch recovery_epoch 
 
 
 @dataclass(frozen=True)
-class RunResult:
+class RunResult(Displayed):
     """A run, read at one budget."""
 
     run_id: str

@@ -8,7 +8,7 @@ from pgmech.analyses.runs.call import RunResult, run_result
 from pgmech.analyses.train.options import TrainOptions
 from pgmech.errors import UsageError
 from pgmech.models import torch_device
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
@@ -29,7 +29,7 @@ def train(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
     **settings: Any,
 ) -> RunResult:
     """Train one replica. If the store has a run with its spec, that is reused, resumed or extended.

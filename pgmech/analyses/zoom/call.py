@@ -14,8 +14,9 @@ from pgmech.analyses.zoom.trace import swap_layers, trace_updates
 from pgmech.errors import ReplayError, UsageError
 from pgmech.observables.retreats import Retreat
 from pgmech.probes.sharpness.options import SharpnessOptions
-from pgmech.progress import Progress, silent
+from pgmech.progress import Progress
 from pgmech.public import public
+from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
 from pgmech.store.replicas import Replica
@@ -25,7 +26,7 @@ from pgmech.training.replay import Replay
 
 
 @dataclass(frozen=True)
-class ZoomResult:
+class ZoomResult(Displayed):
     """Update u's row has the scores after it, and its own minibatch loss, gradient and step."""
 
     last_high_update: int
@@ -45,7 +46,7 @@ def zoom(
     *,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress = silent,
+    progress: Progress,
 ) -> ZoomResult:
     """Replay one retreat update by update, and find the update and the layer that do the damage.
 

@@ -30,7 +30,7 @@ def zoom_figure(
 
     The indices in `fall` are rows of `updates`.
     """
-    figure, axes = style.panels(3, 2, size=(6.0, 3.1), title=title)
+    figure, axes = style.panels(3, 2, height=2.5, title=title)
     accuracy, gradient, positions, step, loss, swap = axes
     time, (high, low) = updates["update"], (updates.iloc[row] for row in (fall.last_high, fall.retreat))
 
@@ -84,7 +84,7 @@ def _heatmap(axis: Any, table: pd.DataFrame, label: str, **scale: Any) -> None:
 
 def _label_layers(axis: Any, layers: list[str]) -> None:
     stride = -(-len(layers) // _MOST_LAYER_LABELS)
-    axis.set_yticks(range(0, len(layers), stride), layers[::stride], fontsize="x-small")
+    axis.set_yticks(range(0, len(layers), stride), layers[::stride], fontsize=style.SMALL)
 
 
 def _losses(axis: Any, updates: pd.DataFrame) -> None:

@@ -9,7 +9,7 @@ from pgmech.training.history import retreats
 
 def peaks_figure(cell: Cell) -> Figure:
     """Fig. A1a: the first five runs that retreat, up to then. Circles mark the peak, squares the retreat."""
-    figure, (axis,) = style.panels(size=(6.4, 3.4))
+    figure, (axis,) = style.panels(narrow=True)
     fallen = [member for member in cell.members if retreats(member.history)]
     for place, member in enumerate(fallen[:5]):
         history, event = member.history, retreats(member.history)[0]

@@ -1,0 +1,85 @@
+"""Numbers as findings state them: rounded to what their 95% interval supports, with that interval."""
+
+import math
+from dataclasses import replace
+
+from pgmech.stats.estimate import Estimate
+from pgmech.stats.intervals import proportion, student
+
+MOST_FINDINGS = 6
+
+
+def with_interval(estimate: Estimate, count: int) -> Estimate:
+    """An estimate that has only an error, from `count` independent units, with Student's interval."""
+    if estimate.ci or estimate.value is None or not estimate.se or count < 2:
+        return estimate
+    return replace(estimate, ci=student(estimate.value, estimate.se, count - 1))
+
+
+def side(estimate: Estimate, level: float = 0.0) -> int:
+    """1 if the whole interval lies above `level`, −1 if below, and 0 if the data can't tell."""
+    low, high = estimate.ci or (None, None)
+    return 1 if low is not None and low > level else -1 if high is not None and high < level else 0
+
+
+def stated(estimate: Estimate, *, scale: float = 1.0) -> str:
+    """A value and its interval, times `scale`, to the second digit of the interval's width.
+
+    >>> stated(Estimate(0.12771, ci=(0.11807, 0.13702))), stated(Estimate(1130.2, ci=(1031.4, None)))
+    ('0.128 [0.118, 0.137]', '1130 [1031, open]')
+    >>> stated(Estimate(-0.25))
+    '-0.25 (no interval)'
+    """
+    assert estimate.value is not None
+    value = estimate.value * scale
+    low, high = (None if end is None else end * scale for end in estimate.ci or (None, None))
+    width = 0.0 if low is None or high is None else high - low
+    # Digits enough to keep an end that is near zero from reading as zero, since its sign decides a claim.
+    least = min([10 * abs(end) for end in (low, high) if end and abs(end) > 1e-6 * width] + [width])
+
+    def number(x: float | None) -> str:
+        if x is None:
+            return "open"
+        if not 1e-9 < least < 1e9:
+            return f"{x:.0f}" if 1000 <= abs(x) < 1e9 else f"{x:.3g}"
+        return f"{x:z.{max(0, 1 - math.floor(math.log10(least)))}f}"
+
+    if low is None and high is None:
+        return f"{number(value)} (no interval)"
+    return f"{number(value)} [{number(low)}, {number(high)}]"
+
+
+def percent(estimate: Estimate) -> str:
+    """A share and its interval.
+
+    >>> percent(Estimate(0.5, ci=(0.215, 0.785)))
+    '50% [22%, 78%]'
+    """
+    value, _, interval = stated(estimate, scale=100).partition(" ")
+    if interval.startswith("["):
+        interval = interval.replace(",", "%,").replace("]", "%]")
+    return f"{value}% {interval}"
+
+
+def share(count: int, total: int) -> str:
+    """`count` out of `total` as a percentage, with Wilson's interval. Only all is 100%, and only none 0%.
+
+    >>> share(5, 8), share(1, 1200)
+    ('62% [31%, 86%]', '0.1% [0.01%, 0.5%]')
+    """
+    found = proportion(count, total)
+    assert found.value is not None and found.ci
+
+    def text(x: float | None) -> str:
+        assert x is not None
+        margin = round(100 * min(x, 1 - x), 9)
+        return f"{100 * x:z.{-math.floor(math.log10(margin)) if 0 < margin < 1 else 0}f}%"
+
+    return f"{text(found.value)} [{text(found.ci[0])}, {text(found.ci[1])}]"
+
+
+def at_most(sentences: list[str], rest: str) -> list[str]:
+    """The sentences or, if there are too many, the first ones and `rest`, with {} for how many remain."""
+    if len(sentences) <= MOST_FINDINGS:
+        return sentences
+    return [*sentences[: MOST_FINDINGS - 1], rest.format(len(sentences) - MOST_FINDINGS + 1)]
