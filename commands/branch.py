@@ -3,17 +3,16 @@ from typing import Any
 import click
 
 import pgmech
-from pgmech.analyses.branch.options import BranchOptions
-from pgmech.commands.options import change_flags, flags
+from pgmech.analyses.branch.options import CHANGES, BranchOptions
+from pgmech.commands.options import flags
 from pgmech.commands.session import Session, with_session
 from pgmech.errors import PgmechError
-from pgmech.spec import BRANCH_SETTINGS
 
 
 @click.command("branch")
 @click.argument("run")
 @flags(BranchOptions)
-@change_flags(BRANCH_SETTINGS)
+@flags(CHANGES.values())
 @with_session
 def command(session: Session, **options: Any) -> None:
     """Continue a run from a checkpoint under other settings, and count retreats.

@@ -3,24 +3,15 @@ from typing import Any
 import click
 
 import pgmech
-from pgmech.analyses.crossover.options import CrossoverOptions
-from pgmech.commands.options import flags, setting_flags
+from pgmech.analyses.crossover.options import SCAN_SETTINGS, CrossoverOptions
+from pgmech.commands.options import flags
 from pgmech.commands.session import Session, with_session
-from pgmech.spec import TRAINING_OPTIONS
-
-# The scan sets these itself.
-_FIXED = ("keep", "seeding", "train_size", "init_seed", "order_seed", "track_train")
 
 
 @click.command("crossover")
 @click.argument("ensembles", metavar="[ENSEMBLE]...", nargs=-1)
 @flags(CrossoverOptions)
-@setting_flags(
-    (name for name in TRAINING_OPTIONS if name not in _FIXED),
-    epochs="120",
-    updates="4000 with --tail",
-    eval_inputs="draws:1000:777; heldout with --tail",
-)
+@flags(SCAN_SETTINGS.values())
 @with_session
 def command(session: Session, ensembles: tuple[str, ...], **options: Any) -> None:
     """Fit the learning probability against the training-set size (Sec. 3.1, App. B).

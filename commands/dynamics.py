@@ -17,4 +17,4 @@ def command(session: Session, **options: Any) -> None:
 
     Gives the tables and figures of Secs. 3.2 to 3.4, q_cross and χ_SG over time, and two-time overlaps.
     """
-    session.run("dynamics", pgmech.dynamics, **options)
+    session.run("dynamics", pgmech.dynamics, preview=session.preview, **options)

@@ -3,8 +3,8 @@ from typing import Any
 import click
 
 import pgmech
-from pgmech.analyses.ensemble.options import EnsembleOptions
-from pgmech.commands.options import flags, setting_flags
+from pgmech.analyses.ensemble.options import REPLICA_SETTINGS, EnsembleOptions
+from pgmech.commands.options import check_together, flags
 from pgmech.commands.session import Session, with_session
 from pgmech.errors import PgmechError
 from pgmech.text import counted
@@ -12,13 +12,15 @@ from pgmech.text import counted
 
 @click.command("ensemble")
 @flags(EnsembleOptions)
-@setting_flags(keep="events")
+@flags(REPLICA_SETTINGS.values())
 @with_session
 def command(session: Session, **options: Any) -> None:
     """Train many replicas, and count their endpoint classes.
 
     Asking again under the same name resumes the ensemble, or extends it by seeds, values or epochs.
     """
+    if not options["vary"]:
+        check_together(options)
     session.resumable(options["new"])
     result = session.run("training", pgmech.ensemble, **options)
     if len(result.failures):

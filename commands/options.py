@@ -1,13 +1,13 @@
 """From declared options to Click's. One that is not given is left out, so its declared default applies."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import click
 
 from pgmech.options import REQUIRED, Option, Options
-from pgmech.spec import TRAINING_OPTIONS
+from pgmech.spec import TRAINING_OPTIONS, split_settings
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -32,24 +32,37 @@ def _click_option(one: Option) -> Decorator:
 
 
 def flags(options: type[Options] | Iterable[Option]) -> Decorator:
-    """A flag for each of a class's options, or for each of those listed."""
+    """A flag for each of a class's options, or for each of those listed.
+
+    They are checked before the command's body runs, since that begins with seconds of imports.
+    """
     listed = list(options.declared().values() if isinstance(options, type) else options)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def checked(**values: Any) -> Any:
+            own = given({one.name: values[one.name] for one in listed})
+            if isinstance(options, type):
+                options.from_keywords(**own)
+            else:
+                for one in listed:
+                    if one.name in own:
+                        one.check(own[one.name])
+            return function(**values)
+
+        command: Callable[..., Any] = checked
         for one in reversed(listed):
-            function = _click_option(one)(function)
-        return function
+            command = _click_option(one)(command)
+        return command
 
     return decorate
 
 
-def setting_flags(names: Iterable[str] = TRAINING_OPTIONS, **shown: str) -> Decorator:
-    """A flag for each of these options of `train`. `shown` gives the defaults that differ here, in words."""
-    return flags(
-        replace(TRAINING_OPTIONS[name], shown=shown.get(name, TRAINING_OPTIONS[name].shown)) for name in names
-    )
+def setting_flags(names: Iterable[str]) -> Decorator:
+    """A flag for each of these options of `train`."""
+    return flags(TRAINING_OPTIONS[name] for name in names)
 
 
-def change_flags(names: Iterable[str]) -> Decorator:
-    """As `setting_flags`, for settings that have no default, since they stay as they are unless given."""
-    return flags(replace(TRAINING_OPTIONS[name], default=None, shown=None) for name in names)
+def check_together(options: dict[str, Any]) -> None:
+    """Refuse options of `train` that don't fit together, such as --heads and --width."""
+    split_settings(given({name: options[name] for name in TRAINING_OPTIONS}))

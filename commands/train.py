@@ -4,19 +4,21 @@ import click
 
 import pgmech
 from pgmech.analyses.train.options import TrainOptions
-from pgmech.commands.options import flags, setting_flags
+from pgmech.commands.options import check_together, flags
 from pgmech.commands.session import Session, with_session
+from pgmech.spec import TRAINING_OPTIONS
 
 
 @click.command("train")
 @flags(TrainOptions)
-@setting_flags()
+@flags(TRAINING_OPTIONS.values())
 @with_session
 def command(session: Session, **options: Any) -> None:
     """Train one replica; the defaults are the paper's.
 
     Asking again reuses the run, resumes it if it was stopped, and extends it if the budget is larger.
     """
+    check_together(options)
     session.resumable(options["new"])
     result = session.run("training", pgmech.train, **options)
     run = result.run_id[:8]

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from pgmech.errors import UsageError
@@ -150,6 +153,12 @@ class Spec(Options):
         """Every setting that has an effect."""
         return {name: getattr(self, name) for name in SETTINGS if self.uses(name)}
 
+    def reseeded(self, **seeds: int) -> Spec:
+        """The spec with other seeds. They bear on no other setting, so those are not checked again."""
+        other = copy(self)
+        vars(other).update({name: SEED.check(name, seed) for name, seed in seeds.items()})
+        return other
+
     def at(self, update: int) -> Spec:
         """The spec that made the state at `update`: an ancestor's, up to and including a branch point."""
         return self.parent.at(update) if self.parent and update <= self.branch_at else self
@@ -189,7 +198,7 @@ class Spec(Options):
         return {name: value for name in DEFAULTS if (value := getattr(self, name)) != DEFAULTS[name]}
 
     def differences(self, other: Spec) -> list[str]:
-        return [f.name for f in fields(self) if getattr(self, f.name) != getattr(other, f.name)]
+        return [name for name, value in vars(self).items() if value != getattr(other, name)]
 
     @property
     def key(self) -> str:
@@ -222,6 +231,7 @@ SETTINGS = Spec.declared()
 DEFAULTS: dict[str, Any] = {name: _IMPLIED.get(name, one.default) for name, one in SETTINGS.items()}
 for _name, _default in _IMPLIED.items():  # So that `Spec.depth` reads as its other defaults do.
     setattr(Spec, _name, _default)
+_OF_THE_RUN = tuple(Training.declared())
 DERIVED = ("horizon", "branch_at")
 # Everything that `train` takes to say what to train.
 TRAINING_OPTIONS: dict[str, Option] = Training.declared() | {
@@ -233,6 +243,17 @@ BRANCH_SETTINGS = (
     *("weight_decay", "beta1", "beta2", "eps", "amsgrad", "momentum"),
     *("sampling", "order_seed"),
 )
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
+    """Options of `train`, checked together. The spec still lacks its engine, horizon and seeds."""
+    for name in settings.keys() - TRAINING_OPTIONS.keys():
+        hints = [f" Did you mean {flag(one)}?" for one in get_close_matches(name, TRAINING_OPTIONS, 1)]
+        raise UsageError(f"There is no option {flag(name)}.{''.join(hints)}")
+    rest = dict(settings)
+    asked = Training(**{name: rest.pop(name) for name in _OF_THE_RUN if name in rest})
+    scheduled = SETTINGS["schedule"].check(rest.get("schedule", "constant")) != "constant"
+    return asked, Spec(**rest, horizon=int(scheduled))
 
 
 def parse_option(name: str, value: Any) -> tuple[str, Any]:

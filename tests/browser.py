@@ -12,5 +12,5 @@ def chromium_page(width=1900, height=1000):
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
         browser = playwright.chromium.launch(executable_path=path, args=quiet)
-        yield browser.new_page(viewport={"width": width, "height": height})
+        yield browser.new_context(viewport={"width": width, "height": height}).new_page()
         browser.close()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from pgmech.analyses.options import Epochs
+from pgmech.analyses.options import Epochs, unreadable_epoch
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.text import counted
@@ -85,7 +85,4 @@ def _resolve(text: str, spec: Spec, history: History, thresholds: Thresholds) ->
         span := range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
     ):
         return range(span[0] * per_epoch, within(span[-1] * per_epoch) + 1, span.step * per_epoch)
-    raise UsageError(
-        f"Can't read the epoch {text!r}. Give a number, a range such as 100-150:5, or last, peak, last-high, "
-        "retreat or recovery (retreat:2 for the second retreat)."
-    )
+    raise unreadable_epoch(text)

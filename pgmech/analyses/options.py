@@ -1,10 +1,12 @@
 """Options that several commands share. Each function gives a field for an `Options` class."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pgmech.errors import UsageError
 from pgmech.files import check_folder, user_path
 from pgmech.options import (
     ASSIGNMENTS,
@@ -20,18 +22,32 @@ from pgmech.options import (
     whole_numbers,
     word,
 )
+from pgmech.public import as_name
 from pgmech.spec import MAX_SEED
 
 Epochs = str | float | Iterable[str | float]
 Where = Mapping[str, Any] | None
 
 MAX_REPLICAS = 100_000
+MAX_NAME = 120
+_EPOCH_FORMS = r"last|(peak|last-high|retreat|recovery)(:\d+)?|u?\d[\d.:-]*"
+
+
+def unreadable_epoch(text: str) -> UsageError:
+    return UsageError(
+        f"Can't read the epoch {text!r}. Give a number, a range such as 100-150:5, or last, peak, last-high, "
+        "retreat or recovery (retreat:2 for the second retreat)."
+    )
 
 
 def _epochs(name: str, value: Any) -> str:
     """As text. What it names depends on the run, so `resolve_epochs` does the rest of the check."""
     parts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-    return ",".join(str(plain(part)).strip().lower() for part in parts)
+    texts = [text.strip().lower() for text in ",".join(str(plain(part)) for part in parts).split(",")]
+    for text in texts:
+        if not re.fullmatch(_EPOCH_FORMS, text):
+            raise unreadable_epoch(text)
+    return ",".join(texts)
 
 
 def _folder(name: str, value: Any) -> Path:
@@ -40,6 +56,14 @@ def _folder(name: str, value: Any) -> Path:
     return folder
 
 
+def _new_name(option: str, value: Any) -> str:
+    name = as_name(option, value)
+    if not name.strip() or len(name) > MAX_NAME or not name.isprintable():
+        raise UsageError(f"--name must be 1 to {MAX_NAME} printable characters, not {name[:MAX_NAME]!r}.")
+    return name
+
+
+NEW_NAME = Rule(_new_name)
 EPOCHS = Rule(_epochs)
 PATH = Rule(lambda name, value: user_path(value, flag(name)))
 SEEDS = replace(whole_numbers(0, MAX_SEED - 1, most=MAX_REPLICAS), metavar="0-99,200")

@@ -14,7 +14,8 @@ from pgmech.results.report import PathLike, Report, jsonable
 
 if TYPE_CHECKING:
     from pgmech.analyses.selection import Member
-    from pgmech.store.client import Store
+    from pgmech.store.client import Run, Store
+    from pgmech.store.replicas import Replica
 
 
 def traced(
@@ -29,6 +30,19 @@ def traced(
     return replace(report, store=str(store.location) if store else None, runs=runs, subject=subject)
 
 
+def _about(
+    store: Store, ensembles: Sequence[str], replica: Replica | None, onset: int | None
+) -> dict[str, Run]:
+    """The runs of what an analysis is about, as `record_analysis` takes them."""
+    from pgmech.store.ensembles import find_ensemble
+    from pgmech.store.events import event_at
+
+    if replica is None:
+        return {run.info.run_id: run for name in ensembles if (run := find_ensemble(store, name))}
+    event = None if onset is None else event_at(replica, onset)
+    return {f"{replica.run_id}:{onset}": event} if event else {replica.run_id: replica.run}
+
+
 def publish(
     report: Report,
     store: Store | None,
@@ -37,23 +51,33 @@ def publish(
     settings: Mapping[str, Any],
     out: PathLike | None,
     *,
-    members: Iterable[Member] = (),
+    members: Sequence[Member] = (),
     ensembles: Sequence[str] = (),
+    onset: int | None = None,
 ) -> Report:
     """Log an analysis as a run of `store` and write it into `out`, where each is given.
 
-    It was made from `members`, which belong to `ensembles` if any are named. A store that takes no writes,
-    such as a colleague's, costs only a warning.
+    It was made from `members`, which belong to `ensembles` if any are named. An analysis of one
+    retreat gives the update of its `onset`. A store that takes no writes, such as a colleague's, costs only a
+    warning.
     """
     report = traced(report, store, members, ensembles)
     formats = ("png",) if out is None else ("png", "pdf")
     files = cache(lambda: report.files(formats))  # An analysis that is logged already needs no drawing.
     if store is not None:
-        from pgmech.store.analyses import record_analysis  # Plain arrays are analysed without MLflow.
+        # Imported here, since plain arrays are analysed without MLflow.
+        from pgmech.store.analyses import record_analysis
+        from pgmech.store.following import link_ensembles, link_results
 
         with store.optional("The results are not logged"):
-            run_id = record_analysis(store, kind, subject, jsonable(settings), report, files)
+            replica = members[0].replica if report.subject and not ensembles else None
+            about = _about(store, ensembles, replica, onset)
+            run_id = record_analysis(store, kind, subject, jsonable(settings), report, files, about)
             report = replace(report, run_id=run_id)
+            if replica:
+                link_results(store, [replica], analysed=True)
+            elif about:
+                link_ensembles(store, about.values())
     try:
         if out is not None:
             write_folder(Path(out), files())

@@ -4,7 +4,7 @@ The observation is the update at which the replicas are read: the ensemble's own
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,16 +20,14 @@ from pgmech.options import flag, option_name
 from pgmech.progress import Progress, silent
 from pgmech.runner.local import open_pool
 from pgmech.spec import Spec, parse_option
-from pgmech.store.client import Run, Store
-from pgmech.store.ensembles import Entry, find_ensemble, require_roster
-from pgmech.store.replicas import Replica, current_replicas, find_replica, find_runs, readable
+from pgmech.store.client import Store
+from pgmech.store.ensembles import Entry, entry_runs, find_ensemble, require_roster
+from pgmech.store.replicas import Replica, find_replica, find_runs
 from pgmech.text import counted, spans
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History, ending_with
 from pgmech.training.loop import evaluator_for
 from pgmech.training.replay import Replay
-
-UNREADABLE = "its tags can't be read"
 
 
 @dataclass(frozen=True)
@@ -88,6 +86,10 @@ class Cell:
             )
 
 
+def members_of(cells: Iterable[Cell]) -> list[Member]:
+    return [member for cell in cells for member in cell.members]
+
+
 def cadence_notes(label: str, spec: Spec) -> list[str]:
     """A note for a run that was not evaluated at every epoch, since that changes which retreats are seen."""
     if spec.eval_every == "epoch":
@@ -113,25 +115,6 @@ def run_member(store: Store, run: str) -> Member:
     """A single run as a `Member`, with all the history that it has saved."""
     replica = find_replica(store, run)
     return Member(replica.seed, replica, replica.history())
-
-
-def entry_runs(
-    store: Store, entries: Sequence[Entry], listed: list[Run] | None = None
-) -> list[Replica | str]:
-    """Each entry's replica, or a string that says why it has none. Pass all runs as `listed` if known."""
-    runs = {run.info.run_id: run for run in (store.search("replicas") if listed is None else listed)}
-    pinned = all(entry.run_id for entry in entries)
-    wanted = {entry.run_id for entry in entries}
-    replicas = readable(store, (run for run_id, run in runs.items() if run_id in wanted or not pinned))
-    by_id, by_key = {replica.run_id: replica for replica in replicas}, current_replicas(replicas)
-
-    def run_of(entry: Entry) -> Replica | str:
-        if entry.run_id:
-            return by_id.get(entry.run_id, UNREADABLE if entry.run_id in runs else "deleted")
-        found = by_key.get(entry.spec.key)
-        return found if found and found.generation >= entry.generation else "not started"
-
-    return list(map(run_of, entries))
 
 
 def select_cells(

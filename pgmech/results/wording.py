@@ -9,11 +9,17 @@ from pgmech.stats.intervals import proportion, student
 MOST_FINDINGS = 6
 
 
-def with_interval(estimate: Estimate, count: int) -> Estimate:
-    """An estimate that has only an error, from `count` independent units, with Student's interval."""
+def with_interval(
+    estimate: Estimate, count: int, least: float = -math.inf, most: float = math.inf
+) -> Estimate:
+    """An estimate that has only an error, from `count` independent units, with Student's interval.
+
+    The interval is cut to the values from `least` to `most` that the quantity can take.
+    """
     if estimate.ci or estimate.value is None or not estimate.se or count < 2:
         return estimate
-    return replace(estimate, ci=student(estimate.value, estimate.se, count - 1))
+    low, high = student(estimate.value, estimate.se, count - 1)
+    return replace(estimate, ci=(max(low, least), min(high, most)))
 
 
 def side(estimate: Estimate, level: float = 0.0) -> int:

@@ -19,7 +19,7 @@ from pgmech.runner.worker import Job, train_and_draw
 from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.ensembles import label_member
-from pgmech.store.replicas import Replica, all_replicas
+from pgmech.store.replicas import LIST_ALL_FROM, Replica, all_replicas
 from pgmech.text import first_line
 from pgmech.training import simd
 from pgmech.training.history import History
@@ -32,7 +32,6 @@ log = logging.getLogger("pgmech")
 SAVE_ALONE, SAVE_TOGETHER = 3.0, 20.0
 STACK_SIZE = {"cpu": 1, "cuda": 200}
 _STACK_BYTES = 6 * 10**9  # Fits a small card.
-_LIST_ALL_FROM = 20  # From this many requests on, listing the whole store beats a query for each.
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class _Coordinator:
 
     def _reuse(self) -> None:
         """Settle the requests that the store already satisfies, and queue the rest."""
-        many, listed = len(self.requests) >= _LIST_ALL_FROM, defaultdict(list)
+        many, listed = len(self.requests) >= LIST_ALL_FROM, defaultdict(list)
         for run in all_replicas(self.store) if many else ():
             listed[run.key].append(run)
         for index, request in enumerate(self.requests):

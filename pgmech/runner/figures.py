@@ -56,7 +56,7 @@ def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> 
     """A heatmap of the truth alignment m by position and time around one retreat, with its frontier."""
     figure, [axis] = style.panels(height=2.4, narrow=True, title=title)
     figure.set_layout_engine(None)
-    figure.subplots_adjust(left=0.09, right=0.86, top=0.88, bottom=0.15)
+    figure.subplots_adjust(left=0.13, right=0.8, top=0.88, bottom=0.18)
     tau = (history["update"][event.window] - history["update"][event.retreat]) / spec.updates_per_epoch
     profiles = history["m_by_position"][event.window]
     positions = np.arange(spec.length)
@@ -66,15 +66,20 @@ def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> 
     axis.axvline(0, color="white", lw=1, ls="--")
     axis.set(xlabel="epochs from the retreat, τ", ylabel="position j")
     axis.yaxis.get_major_locator().set_params(integer=True)
-    figure.colorbar(mesh, cax=figure.add_axes((0.88, 0.15, 0.025, 0.73)), label="m(j, τ); line: frontier")
+    figure.colorbar(mesh, cax=figure.add_axes((0.82, 0.18, 0.03, 0.7)), label="m(j, τ); line: frontier")
     return figure
 
 
 def draw_run(spec: Spec, stretch: Stretch, title: str) -> RunFigures | None:
-    """The figures of a run that has just completed a budget. One that can't be drawn is left out."""
+    """The figures of a run that has just completed a budget."""
     if stretch.endpoint is None:
         return None
-    history, failures = ending_with(stretch.history, stretch.endpoint.record), []
+    return draw_history(spec, ending_with(stretch.history, stretch.endpoint.record), title)
+
+
+def draw_history(spec: Spec, history: History, title: str) -> RunFigures:
+    """A run's trajectory and its retreats' heatmaps. One that can't be drawn is left out."""
+    failures = []
 
     def drawn(make_figure: Callable[..., Figure], *arguments: Any, dpi: int) -> bytes | None:
         try:
@@ -84,8 +89,8 @@ def draw_run(spec: Spec, stretch: Stretch, title: str) -> RunFigures | None:
             failures.append(f"{type(error).__name__}: {first_line(error)}")
             return None
 
-    trajectory, heatmaps = drawn(trajectory_figure, title, dpi=110), {}
+    trajectory, heatmaps = drawn(trajectory_figure, title, dpi=120), {}
     for number, event in own_retreats(spec, history):
-        if heatmap := drawn(retreat_figure, event, f"{title}, retreat {number}", dpi=100):
+        if heatmap := drawn(retreat_figure, event, f"{title}, retreat {number}", dpi=150):
             heatmaps[number] = heatmap
     return RunFigures(trajectory, heatmaps, failures[0] if failures else None)

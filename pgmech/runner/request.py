@@ -2,13 +2,14 @@
 
 import hashlib
 import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pgmech.data import named_inputs
 from pgmech.errors import UsageError
-from pgmech.options import checked_integer, flag
-from pgmech.spec import MAX_SEED, MAX_UPDATES, SETTINGS, TRAINING_OPTIONS, Spec, Training
+from pgmech.options import checked_integer
+from pgmech.spec import MAX_SEED, MAX_UPDATES, Spec, split_settings
 from pgmech.training import simd
 from pgmech.training.memory import check_memory
 
@@ -16,7 +17,6 @@ log = logging.getLogger("pgmech")
 
 DEFAULT_EPOCHS = 150
 LOG_SPACED_ABOVE = 1000
-_OF_THE_RUN = tuple(Training.declared())
 
 
 @dataclass(frozen=True)
@@ -34,26 +34,32 @@ class Request:
 
 def make_request(seed: int = 0, **settings: Any) -> Request:
     """Build a request from `TRAINING_OPTIONS`, working out the seeds, budget, engine and run name."""
-    for name in settings.keys() - TRAINING_OPTIONS.keys():
-        raise UsageError(f"There is no option {flag(name)}.")
-    asked = Training(**{name: settings.pop(name) for name in _OF_THE_RUN if name in settings})
-    seed = checked_integer("seed", seed, 0, MAX_SEED - 1)
-    implied = _seeds(
-        seed, asked.seeding, SETTINGS["data_seed"].check(settings.get("data_seed", Spec.data_seed))
-    )
-    scheduled = settings.get("schedule", "constant") != "constant"
-    spec = Spec(**{**implied, **settings, "horizon": int(scheduled)})
+    return make_requests([seed], settings)[0]
 
+
+def make_requests(seeds: Iterable[int], settings: Mapping[str, Any], own_data: bool = False) -> list[Request]:
+    """As `make_request`, for many seeds. With `own_data`, each is added to the data seed."""
+    asked, spec = split_settings(settings)
     budget = asked.updates
     if budget is None:
         most = MAX_UPDATES // spec.updates_per_epoch
         budget = checked_integer("epochs", asked.epochs or DEFAULT_EPOCHS, 1, most) * spec.updates_per_epoch
     if "eval_every" not in settings and spec.epoch(budget) > LOG_SPACED_ABOVE:
         spec = replace(spec, eval_every="log")
-    spec = replace(spec, horizon=budget if scheduled else 0, engine=_choose_engine(spec, asked.engine))
+    spec = replace(spec, horizon=budget if spec.horizon else 0, engine=_choose_engine(spec, asked.engine))
+    plain = Spec(engine=spec.engine) if asked.engine == "auto" else Spec()
 
-    plain = {**_seeds(seed, "standard", 0), **({"engine": spec.engine} if asked.engine == "auto" else {})}
-    return Request(spec, budget, seed, f"seed-{seed}{name_suffix(spec, plain)}", asked.keep)
+    def request(seed: int) -> Request:
+        seed = checked_integer("seed", seed, 0, MAX_SEED - 1)
+        data_seed = spec.data_seed + seed * own_data
+        implied = {
+            name: n for name, n in _seeds(seed, asked.seeding, data_seed).items() if name not in settings
+        }
+        own = spec.reseeded(data_seed=data_seed, **implied)
+        name = f"seed-{seed}{name_suffix(own, plain.reseeded(**_seeds(seed, 'standard', 0)))}"
+        return Request(own, budget, seed, name, asked.keep)
+
+    return list(map(request, seeds))
 
 
 def _seeds(seed: int, seeding: str, data_seed: int) -> dict[str, Any]:
@@ -76,14 +82,11 @@ def _choose_engine(spec: Spec, asked: str) -> str:
     return "simd"
 
 
-def name_suffix(spec: Spec, plain: dict[str, Any]) -> str:
-    """The end of a run's name, which lists its non-default settings: `-L16-N2048-lr=0.001`.
-
-    Values in `plain` count as defaults.
-    """
+def name_suffix(spec: Spec, plain: Spec) -> str:
+    """The end of a run's name, which lists its settings that are not `plain`'s: `-L16-N2048-lr=0.001`."""
     if spec.parent:
         return name_suffix(spec.parent, plain) + branch_suffix(spec)
-    return _suffix({name: getattr(spec, name) for name in spec.differences(Spec(**plain))})
+    return _suffix({name: getattr(spec, name) for name in spec.differences(plain)})
 
 
 def branch_suffix(spec: Spec) -> str:
@@ -102,6 +105,14 @@ def _suffix(changes: dict[str, Any]) -> str:
     if len(changes) > 2:
         return f"{suffix}-{hashlib.sha256(repr(changes).encode()).hexdigest()[:6]}"
     return suffix + "".join(f"-{name}={value}".replace(":", "_") for name, value in changes.items())
+
+
+def check_device(name: str) -> None:
+    """Raise if there is no such device. The CPU needs no asking, which spares the import of torch."""
+    if name != "cpu":
+        from pgmech.models import torch_device
+
+        torch_device(name)
 
 
 def check_feasible(spec: Spec) -> None:

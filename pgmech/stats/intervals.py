@@ -39,6 +39,11 @@ def newcombe(first: tuple[int, int], second: tuple[int, int]) -> tuple[float, fl
     return p - q - math.hypot(p - p_low, q_high - q), p - q + math.hypot(p_high - p, q - q_low)
 
 
+def fisher_p(first: tuple[int, int], second: tuple[int, int]) -> float:
+    """The two-sided exact p-value for two proportions being equal. Each is given as (successes, trials)."""
+    return float(scipy.stats.fisher_exact([(k, n - k) for k, n in (first, second)]).pvalue)
+
+
 def poisson_rate(count: int, exposure: float) -> Estimate:
     """The rate of `count` events in a time `exposure`, with the exact (Garwood) interval."""
     if not exposure:

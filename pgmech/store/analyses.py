@@ -2,13 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from mlflow.entities import Run
 
 import pgmech
 from pgmech.results.report import Report, jsonable
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint, now_ms
+from pgmech.store.descriptions import description_tags, link, listing, page_of, plain
+
+# The ids of the ensembles or replicas that it is about. A retreat is `REPLICA:UPDATE`.
+ABOUT_TAG = "pgmech.about"
 
 
 def record_analysis(
@@ -18,23 +24,38 @@ def record_analysis(
     settings: Mapping[str, Any],
     report: Report,
     files: Callable[[], Mapping[str, bytes]],
+    about: Mapping[str, Run],
 ) -> str:
-    """Log an analysis and return its run's id. A repeat with the same settings and values reuses the run."""
+    """Log an analysis and return its run's id. A repeat with the same settings and values reuses the run.
+
+    `about` holds the runs that its page links to, each by its entry in `ABOUT_TAG`.
+    """
     values = jsonable(report.values)
-    key = fingerprint(json.dumps([kind, subject, settings, values], sort_keys=True, default=str))
+    key = fingerprint(json.dumps([kind, subject, settings, values, *about], sort_keys=True, default=str))
     with store.failures(), store.lock(f"analysis-{key}"):
         found = store.search("analyses", f"tags.`pgmech.key` = '{key}'")
         tags = {"pgmech.key": key, "analysis": kind, "subject": subject, "pgmech_version": pgmech.__version__}
+        tags[ABOUT_TAG] = " ".join(about) or "none"
         run = found[0] if found else store.create_run("analyses", f"{kind} {subject}"[:200], tags)
         if run.info.status != "FINISHED":
-            Artifacts(store, run).write(
-                {name: file for name, file in files().items() if not name.endswith(".pdf")}
-            )
+            logged = {name: file for name, file in files().items() if not name.endswith(".pdf")}
+            Artifacts(store, run).write(logged)
             metrics = [
                 (name, value, 0, run.info.start_time or now_ms())
                 for name, value in values.items()
                 if isinstance(value, int | float) and re.fullmatch(r"[\w.-]+", name)
             ]
-            store.log(run.info.run_id, metrics=metrics, params=settings)
+            figures = [name for name in logged if name.endswith(".png")]
+            page = _description(run, report, list(about.values()), figures)
+            store.log(run.info.run_id, metrics=metrics, params=settings, tags=page)
             store.set_status(run.info.run_id, "FINISHED")
     return str(run.info.run_id)
+
+
+def _description(run: Run, report: Report, about: Sequence[Run], figures: Sequence[str]) -> dict[str, str]:
+    paragraphs = [
+        "\n".join(f"- {plain(finding)}" for finding in report.findings) or plain(report.title),
+        listing("Of", (link(one.info.run_name, page_of(one)) for one in about)),
+        listing("Figures", (link(name.removesuffix(".png"), page_of(run, name)) for name in figures)),
+    ]
+    return description_tags("", paragraphs)

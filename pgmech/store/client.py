@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
@@ -54,6 +54,7 @@ class Store:
         self, where: str | os.PathLike[str] | None = None, project: str | None = None, *, create: bool = False
     ) -> None:
         self.location: Location = locate(where, project)
+        self._listings: dict[tuple[str, bool], list[Run]] | None = None
         with self.failures():
             if self.location.is_server:
                 self._ping()
@@ -207,6 +208,22 @@ class Store:
 
     def search(self, kind: str, query: str = "", *, deleted_too: bool = False) -> list[Run]:
         """Every matching run of a kind, oldest first. `query` must hold no user's text."""
+        if self._listings is None or query:
+            return self._search(kind, query, deleted_too)
+        if (kind, deleted_too) not in self._listings:
+            self._listings[kind, deleted_too] = self._search(kind, "", deleted_too)
+        return list(self._listings[kind, deleted_too])
+
+    @contextmanager
+    def one_listing(self) -> Iterator[None]:
+        """Within this block all runs of a kind are listed once, which on a large store takes seconds."""
+        outer, self._listings = self._listings, {} if self._listings is None else self._listings
+        try:
+            yield
+        finally:
+            self._listings = outer
+
+    def _search(self, kind: str, query: str, deleted_too: bool) -> list[Run]:
         if kind not in self._experiments and (found := self._find(kind)):  # Another command may have made it.
             self._experiments[kind] = found
         if kind not in self.experiments:
@@ -227,6 +244,8 @@ class Store:
 
     def create_run(self, kind: str, name: str, tags: Mapping[str, str], start_time: int | None = None) -> Run:
         """Create a run with its tags in one call, so that it never exists without them."""
+        if self._listings:
+            self._listings.clear()
         return self.call(self.client.create_run, self.experiment_id(kind), start_time, dict(tags), name)
 
     def log(
@@ -262,6 +281,16 @@ class Store:
         """Delete a run as the UI does: it leaves every listing, and can be restored."""
         self.call(self.client.delete_run, run_id)
 
+    def restore(self, run_id: str) -> None:
+        self.call(self.client.restore_run, run_id)
+
+    def rename(self, run_id: str, name: str) -> None:
+        self.call(self.client.update_run, run_id, name=name)
+
+    def remove_tag(self, run: Run, key: str) -> None:
+        self.call(self.client.delete_tag, run.info.run_id, key)
+        del run.data.tags[key]
+
     def purge(self, run_id: str) -> None:
         """Remove a deleted run's rows for good. A server offers no such call: there, `mlflow gc` does it."""
         if self.location.is_database:
@@ -273,9 +302,23 @@ class Store:
             with suppress(*failures.FAILURES):
                 database.shrink(self.location.database)
 
-    def link(self, kind: str, run_id: str) -> str:
-        """A run's address within the UI, for descriptions."""
-        return f"#/experiments/{self.experiment_id(kind)}/runs/{run_id}"
+    def add_views(self, only: template.Only | None = None) -> None:
+        """Add the saved views that the store lacks: those of all runs, or of `only` one ensemble's."""
+        for kind, experiment_id in self.experiments.items():
+            tags = self._experiments[kind].tags
+            for key, value in template.view_tags(kind, only).items():
+                if key not in tags:
+                    self.call(self.client.set_experiment_tag, experiment_id, key, value)
+                    tags[key] = value
+
+    def drop_views(self, kept: Container[str]) -> None:
+        """Remove the saved views of every ensemble whose run id is not among `kept`."""
+        for kind, experiment_id in self.experiments.items():
+            tags = self._experiments[kind].tags
+            for key in list(tags):
+                if (run_id := template.ensemble_of_view(key)) and run_id not in kept:
+                    self.call(self.client.delete_experiment_tag, experiment_id, key)
+                    del tags[key]
 
 
 StoreLike = Store | str | os.PathLike[str] | None

@@ -5,17 +5,16 @@ complete. So a copy that is cut short is an ordinary unfinished run, and repeati
 missing.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from mlflow.entities import Run
 
 from pgmech.errors import DamagedError, PgmechError
-from pgmech.store import template
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.store.ensembles import LABEL_TAG
-from pgmech.store.events import REPLICA_TAG, SEEN_TAG, UPDATE_TAG
-from pgmech.store.removal import events_by_replica, remove
+from pgmech.store.ensembles import EXACT_PREFIX, LABEL_TAG
+from pgmech.store.events import REPLICA_TAG, SEEN_TAG, UPDATE_TAG, events_by_replica
+from pgmech.store.removal import remove
 from pgmech.store.replica_tags import PARENT_TAG, PROGRESS_TAG, progress_tags
 from pgmech.store.replicas import HISTORY, RESUME, TRAJECTORY, Replica, find_runs, replicas_of
 
@@ -68,20 +67,14 @@ def _counterpart(source: Replica, target: Store, parent: Replica | None) -> Repl
 
 
 def _create(source: Replica, target: Store, parent: Replica | None) -> Replica:
-    late = (PROGRESS_TAG, "endpoint_class", LABEL_TAG, "mlflow.runName")
+    late = (PROGRESS_TAG, "endpoint_class", LABEL_TAG, EXACT_PREFIX, "mlflow.runName")
     tags = {name: value for name, value in source.tags.items() if not name.startswith(late)}
-    if parent and source.parent_run_id:
-        tags |= {PARENT_TAG: parent.run_id} | _relinked(tags, source.store, source.parent_run_id, parent)
+    if parent:
+        tags[PARENT_TAG] = parent.run_id
     name = source.name
     if any(run.info.run_name == name for run in find_runs(target, "replicas", name)):
         name = f"{name}-{source.key[:6]}"
     return Replica(target, target.create_run("replicas", name, tags, source.run.info.start_time))
-
-
-def _relinked(tags: Mapping[str, str], source: Store, run_id: str, twin: Replica) -> dict[str, str]:
-    """The description tag, with its link to the run `run_id` of `source` pointed at the copy `twin`."""
-    old, new = source.link("replicas", run_id), twin.store.link("replicas", twin.run_id)
-    return {template.NOTE_TAG: tags[template.NOTE_TAG].replace(old, new)} if template.NOTE_TAG in tags else {}
 
 
 def _complete(source: Replica, twin: Replica) -> bool:
@@ -158,8 +151,7 @@ def _copy_events(source: Replica, twin: Replica) -> None:
     by_onset = {run.data.tags.get(UPDATE_TAG): run for run in there}
     for event in source.store.search("events", f"tags.{REPLICA_TAG} = '{source.run_id}'"):
         tags = {name: value for name, value in event.data.tags.items() if name != "mlflow.runName"}
-        tags |= _relinked(tags, source.store, source.run_id, twin)
-        tags |= {REPLICA_TAG: twin.run_id, LABEL_TAG: twin.tags.get(LABEL_TAG, "")}
+        tags[REPLICA_TAG] = twin.run_id
         name = event.info.run_name.replace(source.name, twin.name, 1)
         state = {key: tags.pop(key) for key in (SEEN_TAG, "open", "stable_epochs") if key in tags}
         copy = by_onset.get(tags.get(UPDATE_TAG)) or target.create_run(

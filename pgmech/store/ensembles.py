@@ -1,6 +1,8 @@
 """An ensemble: a named list of replicas, each with the update at which it is observed."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ from pgmech.locks import Lock
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
-from pgmech.store.events import event_run_ids
-from pgmech.store.replicas import Replica
+from pgmech.store.replicas import Replica, current_replicas, readable
 from pgmech.text import counted
 
 _FILE, _NAME_TAG, LABEL_TAG = "ensemble.json", "pgmech.name", "ensembles"
+EXACT_PREFIX = "ensemble."  # Of the tags by which the UI picks one ensemble's runs.
+EXACT_TAG = "pgmech.filter"  # Of an ensemble's own run: the key of that tag.
+UNREADABLE = "its tags can't be read"
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,14 @@ def write_roster(store: Store, roster: Roster, run: Run | None) -> Run:
     document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
     try:
         Artifacts(store, run).write({_FILE: json.dumps(document).encode()})
-        store.log(run.info.run_id, tags={"replicas": str(len(rows)), _NAME_TAG: fingerprint(roster.name)})
+        store.log(
+            run.info.run_id,
+            tags={
+                "replicas": str(len(rows)),
+                _NAME_TAG: fingerprint(roster.name),
+                EXACT_TAG: exact_tag(roster.name),
+            },
+        )
     finally:
         store.set_status(run.info.run_id, "FINISHED")
     return run
@@ -125,23 +136,49 @@ def labelled_runs(store: Store, ensemble: Run | str, *, deleted_too: bool = Fals
     return [run for run in runs if names_it(run.data.tags[LABEL_TAG])]
 
 
+def exact_tag(ensemble: str) -> str:
+    """The key of the tag that only this ensemble's runs have. MLflow allows few characters in a key.
+
+    >>> exact_tag("main-long"), exact_tag("lr=0.1")
+    ('ensemble.main-long', 'ensemble.lr_0.1-f27540')
+    """
+    allowed = re.sub(r"[^\w.-]", "_", ensemble, flags=re.ASCII)
+    return EXACT_PREFIX + (allowed if allowed == ensemble else f"{allowed}-{fingerprint(ensemble)[:6]}")
+
+
 def label_member(replica: Replica, ensemble: str) -> None:
-    """Name the ensemble in a tag of the replica and its events, by which the UI can filter."""
+    """Name the ensemble in the replica's tags. They find the run again if the ensemble's list is lost."""
     labels = replica.tags.get(LABEL_TAG, "")
     if not has_label(labels, ensemble):
-        labels = f"{labels}, {ensemble}" if labels else ensemble
-        events = event_run_ids(replica.store, replica.run_id) if replica.endpoints else []
-        _set_labels(replica.store, [*events, replica.run_id], labels)
-        replica.tags[LABEL_TAG] = labels
+        tags = {LABEL_TAG: f"{labels}, {ensemble}" if labels else ensemble, exact_tag(ensemble): "yes"}
+        replica.store.log(replica.run_id, tags=tags)
+        replica.tags |= tags
 
 
 def unlabel_member(store: Store, run: Run, ensemble: str) -> None:
     labels = run.data.tags.get(LABEL_TAG, "")
     if has_label(labels, ensemble):
-        labels = f", {labels}, ".replace(f", {ensemble}, ", ", ", 1)[2:-2]
-        _set_labels(store, [*event_run_ids(store, run.info.run_id), run.info.run_id], labels)
+        store.log(
+            run.info.run_id, tags={LABEL_TAG: f", {labels}, ".replace(f", {ensemble}, ", ", ", 1)[2:-2]}
+        )
 
 
-def _set_labels(store: Store, run_ids: list[str], labels: str) -> None:
-    for run_id in run_ids:
-        store.log(run_id, tags={LABEL_TAG: labels})
+def entry_runs(
+    store: Store, entries: Sequence[Entry], listed: Sequence[Replica] | None = None
+) -> list[Replica | str]:
+    """Each entry's replica, or a string that says why it has none. `listed` are those to look among."""
+    runs = {run.info.run_id: run for run in store.search("replicas")} if listed is None else {}
+    pinned = all(entry.run_id for entry in entries)
+    wanted = {entry.run_id for entry in entries}
+    replicas = listed or readable(
+        store, (run for run_id, run in runs.items() if run_id in wanted or not pinned)
+    )
+    by_id, by_key = {replica.run_id: replica for replica in replicas}, current_replicas(replicas)
+
+    def run_of(entry: Entry) -> Replica | str:
+        if entry.run_id:
+            return by_id.get(entry.run_id, UNREADABLE if entry.run_id in runs else "deleted")
+        found = by_key.get(entry.spec.key)
+        return found if found and found.generation >= entry.generation else "not started"
+
+    return list(map(run_of, entries))

@@ -1,17 +1,26 @@
 """Each retreat as an MLflow run of its own, at the paper's thresholds."""
 
+import io
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from mlflow.entities import Run
 
 from pgmech.observables.frontier import frontier
 from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.spec import Spec
-from pgmech.store import template
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Point, Store
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
 
 REPLICA_TAG, UPDATE_TAG, SEEN_TAG = "replica_run_id", "pgmech.retreat_update", "pgmech.seen_to"
+HEATMAP = "heatmap.png"
+_HIDDEN_TAG = "pgmech.hidden"  # Tells a run that went with its replica from one that the user deleted.
+# As `MlflowClient.log_image` names an image for the UI's charts, but always the same, so that it is replaced.
+_CHARTED = "images/heatmap+step+0+timestamp+0+00000000-0000-0000-0000-000000000000"
+_PREVIEW_PIXELS = 340, 340  # The UI shows a preview at its own size, and this lets three share a row.
 _CURVES = ("block_acc", "heldout_block_acc", "m", "q_self", "delta_n", "grad_norm")
 
 
@@ -45,21 +54,20 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
     """Create or update an MLflow run for each retreat in `history`. Deleted ones stay deleted."""
     spec, store, end = replica.spec, replica.store, int(history["update"][-1])
     found = store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=True)
+    found = [unhide(store, run) for run in found]
     existing = {run.data.tags.get(UPDATE_TAG): run for run in reversed(found)}
     current = set()
     for number, event in own_retreats(spec, history):
         onset = int(history["update"][event.retreat])
-        note = f"Retreat {number} of [this replica]({store.link('replicas', replica.run_id)})."
         run = existing.get(str(onset)) or store.create_run(
             "events",
             f"{replica.name}:{number}",
-            {REPLICA_TAG: replica.run_id, UPDATE_TAG: str(onset), template.NOTE_TAG: note},
+            {REPLICA_TAG: replica.run_id, UPDATE_TAG: str(onset)},
         )
         current.add(run.info.run_id)
         if run.info.lifecycle_stage != "active":
             continue
-        if number in heatmaps:
-            Artifacts(store, run).write({"heatmap.png": heatmaps[number]})
+        write_heatmap(store, run, heatmaps.get(number))
         seen_to = run.data.tags.get(SEEN_TAG, "")
         metrics = _metrics(spec, history, event, int(seen_to) if seen_to.isdecimal() else -1)
         store.log(
@@ -70,7 +78,6 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
             SEEN_TAG: str(end),
             "open": "yes" if event.recovery is None else "no",
             "stable_epochs": "-".join(stable) or "none",
-            "ensembles": replica.tags.get("ensembles", ""),
         }
         store.log(run.info.run_id, tags=tags)
         store.set_status(run.info.run_id, "FINISHED")
@@ -78,6 +85,57 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
     for run in found:
         if run.info.run_id not in current and run.info.lifecycle_stage == "active":
             store.delete(run.info.run_id)
+
+
+def write_heatmap(store: Store, event: Run, png: bytes | None) -> None:
+    """Store a retreat's heatmap as a file, and as an image that the UI can set beside other runs'."""
+    from PIL import Image, UnidentifiedImageError
+
+    if png:
+        with suppress(UnidentifiedImageError):
+            small, preview = Image.open(io.BytesIO(png)), io.BytesIO()
+            small.thumbnail(_PREVIEW_PIXELS)
+            small.save(preview, "webp", quality=90)
+            files = {HEATMAP: png, f"{_CHARTED}.png": png, f"{_CHARTED}+compressed.webp": preview.getvalue()}
+            Artifacts(store, event).write(files)
+            store.log(event.info.run_id, tags={"mlflow.loggedImages": "True"})
+
+
+def hide(store: Store, event: Run) -> Run:
+    """Take a retreat out of the UI for as long as its replica is deleted or replaced."""
+    if event.info.lifecycle_stage != "active":
+        return event
+    store.log(event.info.run_id, tags={_HIDDEN_TAG: "yes"})
+    store.delete(event.info.run_id)
+    return store.get(event.info.run_id)
+
+
+def unhide(store: Store, event: Run) -> Run:
+    if _HIDDEN_TAG not in event.data.tags:
+        return event
+    if event.info.lifecycle_stage != "active":
+        store.restore(event.info.run_id)
+    store.remove_tag(event, _HIDDEN_TAG)
+    return store.get(event.info.run_id)
+
+
+def event_number(event: Run) -> int:
+    """The K of `RUN:K`, or 0 for a run whose writing was cut short."""
+    return int(event.data.params.get("number", 0))
+
+
+def events_by_replica(store: Store) -> defaultdict[str, list[Run]]:
+    """Every event's run, deleted or not, grouped by the run id of its replica."""
+    events = defaultdict(list)
+    for run in store.search("events", deleted_too=True):
+        events[run.data.tags.get(REPLICA_TAG, "")].append(run)
+    return events
+
+
+def event_at(replica: Replica, onset: int) -> Run | None:
+    """The run of the retreat that begins at this update. There is none for a retreat at other thresholds."""
+    query = f"tags.{REPLICA_TAG} = '{replica.run_id}' AND tags.`{UPDATE_TAG}` = '{onset}'"
+    return next(iter(replica.store.search("events", query)), None)
 
 
 def event_run_ids(store: Store, replica_run_id: str) -> list[str]:

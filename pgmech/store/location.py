@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes, urlsplit
@@ -77,6 +78,8 @@ def locate(store: str | os.PathLike[str] | None = None, project: str | None = No
     project = os.environ.get("PGMECH_PROJECT", "") if project is None else project
     if not isinstance(project, str) or not re.fullmatch(r"(\w[\w.-]{0,63})?", project):
         raise UsageError(f"--project must be up to 64 letters, digits, _, . or -; not {project!r}.")
+    if not isinstance(store, str | os.PathLike | None):
+        raise UsageError(f"`store` must be a folder or a URI, not {reprlib.repr(store)}.")
     text = os.fspath(
         store or os.environ.get("PGMECH_STORE") or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_FOLDER
     )

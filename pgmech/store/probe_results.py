@@ -3,11 +3,13 @@
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict, fields
 
 from mlflow.entities import Run
 
 import pgmech
+from pgmech.probes.kinds import KINDS
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.spec import Spec
@@ -31,6 +33,11 @@ def probe_label(settings: ProbeOptions, inputs: str, spec: Spec) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"{settings.kind}.{fingerprint(label)}"
 
 
+def _seal(question: object, witness: str, digest: str, result: object) -> str:
+    """A hash over the settings, weights and result. It no longer matches if any of them changes."""
+    return fingerprint(json.dumps([question, witness, digest, result]))
+
+
 class Shelf:
     """Reads and writes one run's stored results for one probe, with fixed settings and inputs.
 
@@ -48,10 +55,6 @@ class Shelf:
     def path(self, update: int, suffix: str) -> str:
         return f"probes/{self.label}/{moment_name(self._spec, update)}.{suffix}"
 
-    def _seal(self, witness: str, digest: str, result: object) -> str:
-        """A hash over the settings, weights and result. It no longer matches if any of them changes."""
-        return fingerprint(json.dumps([self._question, witness, digest, result]))
-
     def read(self, update: int, witness: str) -> tuple[str, Result] | None:
         """The weights' digest and the result, if one was written with these settings and this `witness`."""
         content = self._artifacts.read(self.path(update, "json"))
@@ -60,7 +63,7 @@ class Shelf:
         try:
             saved = json.loads(content)
             digest, result = saved["weights_digest"], saved["result"]
-            if saved["seal"] == self._seal(witness, digest, result):
+            if saved["seal"] == _seal(self._question, witness, digest, result):
                 return digest, self._settings.result_type()(**result)
         except (ValueError, KeyError, TypeError):
             pass
@@ -83,7 +86,7 @@ class Shelf:
             "device": device,
             "pgmech_version": pgmech.__version__,
             "weights_digest": digest,
-            "seal": self._seal(witness, digest, asdict(result)),
+            "seal": _seal(self._question, witness, digest, asdict(result)),
             "result": asdict(result),
         }
         self._artifacts.write({self.path(update, "json"): json.dumps(document, allow_nan=False).encode()})
@@ -94,6 +97,16 @@ class Shelf:
 
     def write_figure(self, update: int, png: bytes) -> None:
         self._artifacts.write({self.path(update, "png"): png})
+
+
+def sealed_numbers(content: bytes | None, label: str) -> dict[str, float]:
+    """The single numbers of a stored result at an evaluation, or none if it is damaged or out of date."""
+    with suppress(ValueError, KeyError, TypeError):
+        saved, kind = json.loads(content or b""), KINDS[label.partition(".")[0]]
+        question, digest, result = saved["settings"], saved["weights_digest"], saved["result"]
+        if question["version"] == kind.version and saved["seal"] == _seal(question, digest, digest, result):
+            return {name: result[name] for name in kind().result_type().SCALARS if result[name] is not None}
+    return {}
 
 
 def file_run(store: Store, name: str, spec: Spec, state: State) -> Run:

@@ -41,11 +41,7 @@ def create_replica(
         "versions": json.dumps(versions()),
     }
     if parent:
-        link = store.link("replicas", parent.run_id)
         tags[PARENT_TAG] = parent.run_id
-        tags[template.NOTE_TAG] = (
-            f"Branches from [its parent]({link}) at epoch {spec.epoch(spec.branch_at):g}."
-        )
     return Replica(store, store.create_run("replicas", name, tags))
 
 

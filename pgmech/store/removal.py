@@ -1,21 +1,11 @@
 """Measures a run's disk use, and removes a run so that an interrupted removal can be repeated."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from mlflow.entities import Run
 
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.store.events import REPLICA_TAG
-
-
-def events_by_replica(store: Store) -> defaultdict[str, list[Run]]:
-    """Every event's run, deleted or not, grouped by the run id of its replica."""
-    events = defaultdict(list)
-    for run in store.search("events", deleted_too=True):
-        events[run.data.tags.get(REPLICA_TAG, "")].append(run)
-    return events
 
 
 def bytes_of(store: Store, runs: Sequence[Run]) -> int:

@@ -26,6 +26,7 @@ log = logging.getLogger("pgmech")
 T = TypeVar("T")
 
 HISTORY, RESUME, TRAJECTORY = "history.npz", "resume.safetensors", "trajectory.png"
+LIST_ALL_FROM = 20  # From this many runs on, listing the whole store beats a query for each.
 
 
 def moment_name(spec: Spec, update: int) -> str:

@@ -1,15 +1,24 @@
 """Reads `mlruns_template/experiments.toml`, and makes each experiment's tags, saved views and links."""
 
 import json
+import re
 import tomllib
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMAT = 1
 FORMAT_TAG = "pgmech.format"
 PROJECT_TAG = "pgmech.project"
-NOTE_TAG = "mlflow.note.content"
+_VIEW_TAG = "mlflow.sharedViewState."
+
+
+class Only(NamedTuple):
+    """An ensemble, which has views of its own: the UI ignores a view if the address has a filter too."""
+
+    run_id: str
+    name: str
+    tag: str  # The key of the tag that its replicas and retreats have.
 
 
 @cache
@@ -19,26 +28,45 @@ def experiments() -> dict[str, Any]:
 
 
 def experiment_tags(kind: str, project: str) -> dict[str, str]:
-    tags = {
+    return {
         FORMAT_TAG: str(FORMAT),
-        NOTE_TAG: experiments()[kind]["description"],
+        "mlflow.note.content": experiments()[kind]["description"],
         "mlflow.experimentKind": "custom_model_development",
         **({PROJECT_TAG: project} if project else {}),
+        **view_tags(kind),
     }
-    for key, view in experiments()[kind].get("views", {}).items():
-        saved = {"name": view["title"], "createdAt": 1, "state": json.dumps(_view_state(view))}
-        tags[f"mlflow.sharedViewState.{key}"] = json.dumps(saved)
+
+
+def view_tags(kind: str, only: Only | None = None) -> dict[str, str]:
+    """The experiment's tag for each saved view, of all its runs or of `only` one ensemble's."""
+    tags = {}
+    for key, view in _views(kind, only).items():
+        state = _view_state(view) | ({"searchFilter": f"tags.`{only.tag}` = 'yes'"} if only else {})
+        name = f"{view['title']}: {only.name}" if only else view["title"]
+        tags[_VIEW_TAG + key] = json.dumps({"name": name, "createdAt": 1, "state": json.dumps(state)})
     return tags
 
 
-def view_links(kind: str, experiment_id: str) -> dict[str, str]:
+def view_links(kind: str, experiment_id: str, only: Only | None = None) -> dict[str, str]:
     """Each view's address below the UI's root. A bare experiment link would open on the GenAI page."""
     base = f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
     return {
-        view["link"]: f"{base}&viewStateShareKey={key}"
-        + ("&compareRunsMode=CHART" if "charts" in view else "")
-        for key, view in experiments()[kind].get("views", {}).items()
+        view["link"]: f"{base}&viewStateShareKey={key}" + "&compareRunsMode=CHART" * ("columns" not in view)
+        for key, view in _views(kind, only).items()
     }
+
+
+def ensemble_of_view(tag: str) -> str | None:
+    """The run id of the ensemble whose saved view an experiment's tag is, if it is one."""
+    match = re.fullmatch(rf"{re.escape(_VIEW_TAG)}\w+-of-([0-9a-f]{{32}})", tag)
+    return match and match[1]
+
+
+def _views(kind: str, only: Only | None) -> dict[str, Any]:
+    views: dict[str, Any] = experiments()[kind].get("views", {})
+    if only is None:
+        return views
+    return {f"{key}-of-{only.run_id}": view for key, view in views.items() if view.get("each_ensemble")}
 
 
 def _column(name: str) -> str:
@@ -54,24 +82,37 @@ def _view_state(view: dict[str, Any]) -> dict[str, Any]:
     }
     if "sort" in view:
         state |= {"orderByKey": _column(view["sort"]), "orderByAsc": False}
-    if "charts" in view:
+    if "columns" in view:
+        widths = {_column(name): max(110, 8 * len(name)) for name in view["columns"]}
+        state |= {"columnWidths": widths, "columnOrder": list(widths)}
+    else:
         kept = {"deleted": False, "isGenerated": False}
         section = {
             "uuid": "curves",
             "name": view["title"],
             "display": True,
             "isReordered": False,
-            "columns": 2,
+            "columns": 2 if "charts" in view else 1,
+            **({"cardHeight": 1200} if "images" in view else {}),
         }
         line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0}
+        charts = [line | {"uuid": key, "metricKey": key} for key in view.get("charts", ())]
+        if "images" in view:
+            charts.append(
+                {
+                    "type": "IMAGE",
+                    "uuid": "images",
+                    "imageKeys": view["images"],
+                    "step": 0,
+                    "showRunParams": False,
+                }
+            )
+        shared = {"metricSectionId": "curves", "runsCountToCompare": 100} | kept
         state |= {
             "isAccordionReordered": True,
+            "runListHidden": "images" in view,
+            "viewMaximized": "images" in view,
             "compareRunSections": [section | kept],
-            "compareRunCharts": [
-                {"uuid": key, "metricSectionId": "curves", "metricKey": key, "runsCountToCompare": 100}
-                | line
-                | kept
-                for key in view["charts"]
-            ],
+            "compareRunCharts": [chart | shared for chart in charts],
         }
     return state

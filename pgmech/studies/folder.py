@@ -45,8 +45,8 @@ def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
     """Put the ensembles' `titles` in place of their names in the figure's title, and any caveat above it."""
     title = re.sub(r"[\w-]+", lambda word: titles.get(word[0], word[0]), figure.get_suptitle())
     if lines := [line for line in (caveat, title) if line]:
-        figure.suptitle("\n".join(lines))
-    figure.set_figheight(figure.get_figheight() + 0.25 * bool(caveat))
+        figure.suptitle("\n".join(lines), wrap=True)
+    figure.set_figheight(figure.get_figheight() + 0.15 * bool(caveat))
     return figure
 
 
@@ -91,5 +91,5 @@ def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
     # The summary marks a folder as complete, so the old one is removed first and the new one written last.
     with writing(folder):
         (folder / FILE).unlink(missing_ok=True)
-    publish(report, lab.store, "reproduce", study.name, asdict(scale), folder)
+    publish(report, lab.store, "reproduce", study.name, asdict(scale), folder, members=lab.members())
     write_output(folder / FILE, summary.to_json())

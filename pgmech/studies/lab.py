@@ -9,7 +9,7 @@ from pgmech.analyses.ensemble.call import ensemble as train_ensemble
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
-from pgmech.analyses.selection import Cell, select_cells
+from pgmech.analyses.selection import Cell, Member, members_of, select_cells
 from pgmech.errors import PgmechError
 from pgmech.progress import Progress, silent
 from pgmech.store.client import Store
@@ -108,6 +108,10 @@ class Lab:
             [source], _ = cell_sources(self.store, name, options, self.progress(ensemble))
             self._replicas[name] = replace(source.replicas, name=self.titles()[name])
         return self._replicas[name]
+
+    def members(self) -> list[Member]:
+        """The replicas of every ensemble trained so far."""
+        return members_of(cell for cells in self._cells.values() for cell in cells)
 
     def titles(self) -> dict[str, str]:
         """What figures call each trained ensemble, such as `L = 12, N = 1280`, by its name in the store."""

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pgmech.studies.scorecard import RULE, VERDICTS
 from pgmech.studies.study import Study
-from pgmech.studies.summary import Summary, file_name
+from pgmech.studies.summary import NOT_MEASURABLE, Summary, file_name
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #111; background: #fff }
@@ -73,7 +73,11 @@ def _findings(study: Study, summary: Summary, folder: Path) -> Iterator[str]:
             source = base64.b64encode(path.read_bytes()).decode()
             image = f'<img alt="{escape(f"{label}: {study.title}")}" src="data:image/png;base64,{source}">'
             yield f"<figure><figcaption>{escape(label)}</figcaption>{image}</figure>"
-    yield from (_table(rows, name.replace("_", " ")) for name, rows in summary.tables.items())
+    for name, rows in summary.tables.items():
+        if (
+            name != NOT_MEASURABLE
+        ):  # It goes by the claims' keys. The scorecard has each reason, by their words.
+            yield _table(rows, name.replace("_", " "))
     ensembles = f" Ensembles: {', '.join(summary.ensembles)}." if summary.ensembles else ""
     yield f"<p>{escape(f'pgmech {summary.version} on {summary.hardware}.{ensembles}')}</p>"
 

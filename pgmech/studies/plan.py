@@ -45,19 +45,14 @@ class Planner:
     def __init__(self, store: Store | None, scale: Scale) -> None:
         self._scale = scale
         self._stored = current_replicas(all_replicas(store)) if store else {}
-        self._sizes = {(run.spec.length, run.spec.train_size, run.seed) for run in self._stored.values()}
         self._known: dict[str, dict[Hashable, _Run]] = {}
 
     def _cell(self, grid: Grid, cell: dict[str, Any]) -> Iterator[tuple[Hashable, _Run]]:
-        """Each seed's run, with a key that is the same in every ensemble that shares the run.
-
-        Building thousands of specs is slow, so a seed's own is built only if the store may have the run.
-        """
-        first = grid.request(0, cell)
+        """Each seed's run, with a key that is the same in every ensemble that shares the run."""
+        first = grid.cell_requests(cell, [0])[0]
         spec, key, cost = first.spec, first.spec.key, (replica_seconds(first), replica_bytes(first))
-        for seed in grid.seeds:
-            possible = (spec.length, spec.train_size, seed) in self._sizes
-            found = self._stored.get(grid.request(seed, cell).spec.key) if possible else None
+        for seed, request in zip(grid.seeds, grid.cell_requests(cell, grid.seeds), strict=True):
+            found = self._stored.get(request.spec.key) if self._stored else None
             missing = 1 - min(max(found.done, 0) / first.budget, 1) if found else 1
             yield (key, seed, grid.own_data and seed > 0), _Run(spec, first.budget, *cost, missing)
 

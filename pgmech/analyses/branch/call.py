@@ -8,13 +8,12 @@ import pandas as pd
 
 from pgmech.analyses.branch.arms import Arm, Branch, can_retreat
 from pgmech.analyses.branch.maths import matched_stable_time
-from pgmech.analyses.branch.options import BranchOptions
+from pgmech.analyses.branch.options import CHANGES, BranchOptions
 from pgmech.analyses.branch.report import branch_report
 from pgmech.analyses.epochs import resolve_epoch
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Member, observed_at, run_member
 from pgmech.errors import ReplayError
-from pgmech.models import torch_device
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.progress import Progress
 from pgmech.public import public
@@ -24,8 +23,9 @@ from pgmech.runner.branches import branch_requests
 from pgmech.runner.claim import branch_point, renewed, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
 from pgmech.runner.local import open_pool
-from pgmech.runner.request import Request
+from pgmech.runner.request import Request, check_device
 from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica
 from pgmech.text import first_line
 from pgmech.thresholds import Thresholds
@@ -44,7 +44,7 @@ class _NoControlError(Exception):
     pass
 
 
-@public(BranchOptions)
+@public(BranchOptions, CHANGES)
 def branch(
     run: str,
     options: BranchOptions,
@@ -57,11 +57,11 @@ def branch(
     """Continue a run from a checkpoint under other settings, and count how often it then retreats.
 
     There is one branch in the run's own minibatch order, or `reshuffles` branches in fresh orders. As a
-    control, the same is done from a matched stable epoch.
+    control, the same is done from a matched stable epoch. A setting such as `lr` stays as the run has it,
+    unless it is given.
 
     Arguments:
         run: A run's name, its id, a unique prefix of its id, or the result of `train` or `show`.
-        **settings: What to change from there on, such as `lr`, `schedule` or `beta2`.
 
     Example:
         With nothing changed, a branch equals its parent bit for bit:
@@ -78,7 +78,7 @@ def branch(
     replica, spec = parent.replica, parent.replica.spec
     span = options.horizon * spec.updates_per_epoch
     if not options.scheduler:
-        torch_device(spec.device)
+        check_device(spec.device)
 
     def plan(update: int) -> list[Request]:
         requests = [
@@ -102,6 +102,8 @@ def branch(
     if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes.values()):
         log.info("Reused %d of %d branches from the store.", reused, len(outcomes))
 
+    trained = [Replica(opened, opened.get(one.run_id)) for one in outcomes.values() if one.run_id]
+    follow_replicas(opened, trained)
     arms = [
         Arm(
             name,
@@ -113,7 +115,7 @@ def branch(
     ]
     report = branch_report(parent, arms, thresholds, reshuffles is not None, no_control)
     question = options.question() | {"epoch": spec.epoch(start)} | settings
-    report = publish(report, opened, "branch", replica.name, question, options.out)
+    report = publish(report, opened, "branch", replica.name, question, options.out, members=[parent])
     return BranchResult(report.tables["rates"], report.data["branches"], report)
 
 

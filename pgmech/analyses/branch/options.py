@@ -1,12 +1,15 @@
 """The options of `branch`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pgmech.analyses.options import EPOCHS, Epochs, jobs_option, new_option, out_option, scheduler_option
 from pgmech.options import REQUIRED, SWITCH, Options, group, option, whole
-from pgmech.spec import KEEP, MAX_UPDATES
+from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES, TRAINING_OPTIONS
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+
+# These have no default, since they stay as they are unless given.
+CHANGES = {name: replace(TRAINING_OPTIONS[name], default=None, shown=None) for name in BRANCH_SETTINGS}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The branches' retreat rates as a report, with what a reader must know about them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -9,9 +10,12 @@ from pgmech.analyses.branch.arms import Arm, branch_row, can_retreat, rate_row
 from pgmech.analyses.branch.figures import Fan, branches_figure
 from pgmech.analyses.selection import Member
 from pgmech.options import flag
-from pgmech.results.report import Report
+from pgmech.results.figures import Figures
+from pgmech.results.report import Brief, Report
+from pgmech.results.wording import share, side, stated
 from pgmech.spec import BRANCH_SETTINGS
-from pgmech.stats.intervals import newcombe
+from pgmech.stats.estimate import Estimate
+from pgmech.stats.intervals import fisher_p, newcombe
 from pgmech.thresholds import Thresholds
 from pgmech.training.engines import engine_version
 
@@ -48,6 +52,42 @@ def _fan(arm: Arm, rows: Sequence[dict[str, Any]], rate: dict[str, Any]) -> Fan:
     return Fan(arm.name, arm.origin, arm.end, curves, rate["rate_ci"])
 
 
+def _findings(
+    rates: Sequence[dict[str, Any]], difference: Estimate, reshuffled: bool, no_control: str | None
+) -> Iterator[str]:
+    for row, role in zip(rates, ("", "the matched stable "), strict=False):
+        start, count, total = f"From {role}epoch {row['epoch']:g}", row["retreats"], row["branches"]
+        if row["failed"]:
+            yield (
+                f"{start}, {row['failed']} of {total} branches failed, so the data can't tell how many "
+                "retreat."
+            )
+        elif reshuffled:
+            yield f"{start}, {count} of {total} minibatch orders lead to a retreat: {share(count, total)}."
+        else:
+            yield f"{start}, the one branch {'retreats' if count else 'does not retreat'}."
+    if no_control:
+        yield f"There is no control: {no_control}."
+    if not reshuffled:
+        yield (
+            "One minibatch order has one outcome, so the data can't tell how likely it is. --reshuffles N "
+            "can."
+        )
+    elif difference.ci:
+        # Newcombe's interval leaves out zero too readily for a handful of branches, so the exact test
+        # decides.
+        p = fisher_p(*((row["retreats"], row["branches"]) for row in rates))
+        claim = {
+            1: "In this run, a retreat is more likely",
+            -1: "In this run, a retreat is less likely",
+            0: "The data can't tell whether a retreat is more likely",
+        }[side(difference) if p < 0.05 else 0]
+        yield (
+            f"{claim} from the chosen epoch than from the control: the rates differ by {stated(difference)} "
+            f"over {rates[0]['branches']} branches each, with Fisher's p = {p:.2g}."
+        )
+
+
 def branch_report(
     parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool, no_control: str | None
 ) -> Report:
@@ -80,10 +120,7 @@ def branch_report(
         notes.append(f"There is no interval: {undefined['rate_ci']}.")
     elif difference is not None:
         difference_ci = newcombe(*((row["retreats"], row["branches"]) for row in rates))
-        notes.append(
-            f"Chosen less control: {difference:.3g}, with Newcombe's 95% interval "
-            f"[{difference_ci[0]:.3g}, {difference_ci[1]:.3g}]."
-        )
+        notes.append("The interval of the difference between the two rates is Newcombe's.")
     if reshuffled:
         notes.append(
             "Rates have 95% Wilson intervals, which are over minibatch orders and hold for this run only."
@@ -95,12 +132,13 @@ def branch_report(
     for key in ("rate", "control_rate", "difference"):
         if reason := undefined.get(key) or (None if reshuffled else undefined["rate_ci"]):
             undefined.setdefault(f"{key}_ci", reason)
-    notes += _cautions(parent, arms, thresholds, reshuffled)
+    cautions = list(_cautions(parent, arms, thresholds, reshuffled))
     if not changes and not reshuffled and any(arm[0]["equals_parent"] is False for arm in rows):
-        notes.append(
+        cautions.append(
             "Nothing was changed, yet a branch differs from the run: that was trained with another engine "
             "version, on a GPU or, under torch, on another processor."
         )
+    notes += cautions
 
     branches = pd.DataFrame([row for arm in rows for row in arm])
     values = {
@@ -127,5 +165,16 @@ def branch_report(
     if len(branches) <= _MOST_PRINTED:
         tables["outcomes"] = branches.drop(columns=["run_id", "weights_digest", "order_seed", "error"])
     fans = list(map(_fan, arms, rows, rates))
-    figure = branches_figure(spec, parent.history, fans, thresholds, title)
-    return Report(title, values, tables, {"branches": branches}, {"branches": figure}, notes)
+    main = {"rates": tables["rates"].drop(columns=["failed", "rate_ci"])}
+    if "outcomes" in tables:
+        main["outcomes"] = tables["outcomes"].drop(columns=["name", "retreats"])
+    return Report(
+        title,
+        values,
+        tables,
+        {"branches": branches},
+        Figures({"branches": partial(branches_figure, spec, parent.history, fans, thresholds, title)}),
+        notes,
+        findings=list(_findings(rates, Estimate(difference, ci=difference_ci), reshuffled, no_control)),
+        brief=Brief(main, [notes[0], *cautions]),
+    )

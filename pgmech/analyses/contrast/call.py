@@ -10,13 +10,14 @@ from pgmech.analyses.contrast.report import TABLES, contrast_report
 from pgmech.analyses.probing.report import described
 from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import select_cells
+from pgmech.analyses.selection import members_of, select_cells
 from pgmech.probes.kinds import probe_options
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
+from pgmech.store.following import link_results
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def contrast(
         Plan(cell, options.compare, steps, options.first_only, thresholds) for cell in cells if cell.members
     ]
     found = prober.measure(wanted for plan in plans for wanted in plan.wanted())
+    link_results(opened, [member.replica for member in members_of(cells)])
     compared = tuple(plan.compare(prober.settings.result_type(), found) for plan in plans)
 
     notes = [
@@ -84,7 +86,16 @@ def contrast(
         **asdict(thresholds),
     }
     report = contrast_report(compared, question, notes)
-    report = publish(report, opened, "contrast", ensemble, options.question() | question, options.out)
+    report = publish(
+        report,
+        opened,
+        "contrast",
+        ensemble,
+        options.question() | question,
+        options.out,
+        members=members_of(cells),
+        ensembles=[ensemble],
+    )
     filled = {**report.tables, **report.data}
     tables = {name: filled.get(name, pd.DataFrame()) for name in TABLES}
     return ContrastResult(**tables, report=report, cells=compared)

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pgmech.results.panels import floats, profile, quantity_label
+from pgmech.results.panels import empty, floats, profile, quantity_label
 from pgmech.results.style import BLUE, GREY, MOMENT_LOOKS, legend_below, panels
 
 Rows = Sequence[Mapping[str, Any]]
@@ -18,7 +18,7 @@ def contrast_figure(events: Rows, classes: Rows, peak: Rows, title: str) -> Figu
         interval = f"offset {row['offset']}" if row["offset"] else "the fall"
         effects.append((row, "delta_delta", f"ΔΔ, {interval} ({row['n_seeds']})"))
     for row in classes:
-        label = f"class retreat − class stable,\nApp. A.2 ({row['n_retreat']}, {row['n_stable']})"
+        label = f"retreat − stable,\nApp. A.2 ({row['n_retreat']}, {row['n_stable']})"
         effects.append((row, "difference", label))
     effects += [(row, "change", f"retreat − peak ({row['n_seeds']})") for row in peak]
     names = list(dict.fromkeys(row["quantity"] for row, _, _ in effects))
@@ -32,6 +32,9 @@ def contrast_figure(events: Rows, classes: Rows, peak: Rows, title: str) -> Figu
             axis.plot(floats([row[key]]), [place], "o", color=BLUE)
             if row[f"{key}_ci"]:
                 axis.hlines(place, *row[f"{key}_ci"], color=BLUE)
+        if all(row[key] is None for row, key, _ in own):
+            empty(axis, f"{quantity_label(name)}: nothing to compare")
+            continue
         axis.axvline(0, color=GREY, linewidth=0.8)
         axis.set_yticks(range(len(own)), [label for _, _, label in own])
         axis.set(xlabel=quantity_label(name), ylim=(len(own) - 0.5, -0.5))

@@ -29,7 +29,7 @@ from pgmech.options import (
     whole_numbers,
     word,
 )
-from pgmech.probes.kinds import KINDS
+from pgmech.probes.kinds import KINDS, probe_options
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 COMPARISONS = ("events", "classes", "peak")
@@ -67,6 +67,7 @@ class ContrastOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        probe_options(self.probe, self.settings)
         if not self.compare:
             raise UsageError(f"--compare takes some of {','.join(COMPARISONS)}.")
         if "events" not in self.compare and (any(self.offsets) or self.first_only):

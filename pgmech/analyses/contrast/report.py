@@ -1,15 +1,18 @@
 """What `contrast` prints, draws and logs."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from pgmech.analyses.contrast.figures import contrast_figure, profile_figure
+from pgmech.analyses.contrast.findings import contrast_findings, effects, effects_table
 from pgmech.analyses.contrast.maths import INTERVALS_NOTE, ClassContrast, EventContrast, PeakContrast
 from pgmech.analyses.contrast.options import COMPARISONS
 from pgmech.analyses.contrast.plan import CellContrast
-from pgmech.results.report import Report
+from pgmech.results.figures import Drawing, Figures
+from pgmech.results.report import Brief, Report
 
 Row = dict[str, Any]
 
@@ -23,6 +26,11 @@ _LEGENDS = {
     "even after a fall; difference is class retreat − class stable.",
     "peak": "peak: means at the peak before each seed's first retreat, and at that retreat.",
 }
+_BRIEFLY = (
+    "events: the change across a fall, less that across a matched stable interval. classes: the median in "
+    "the class retreat, less that in App. A.2's class stable. peak: at the first retreat, less at its peak. "
+    "Intervals are 95%, and too short for strongly skewed values."
+)
 
 
 def _event_row(found: EventContrast) -> Row:
@@ -78,24 +86,30 @@ def contrast_report(
     """`question` holds the probe, its inputs and the settings, which the JSON repeats."""
     probe, ensemble = question["probe"], cells[0].cell.ensemble
     rows: dict[str, list[Row]] = {name: [] for name in TABLES}
-    figures = {}
+    figures: dict[str, Drawing] = {}
     for number, found in enumerate(cells, 1):
         own = _rows(found)
         for name in TABLES:
             rows[name] += [found.cell.values | row for row in own[name]]
         suffix, title = f"-{number}" if len(cells) > 1 else "", f"{probe} in {found.cell.label}"
         if any(own[name] for name in COMPARISONS):
-            figures[f"contrast{suffix}"] = contrast_figure(own["events"], own["classes"], own["peak"], title)
+            figures[f"contrast{suffix}"] = partial(
+                contrast_figure, own["events"], own["classes"], own["peak"], title
+            )
         if own["profiles"]:
-            figures[f"profiles{suffix}"] = profile_figure(own["profiles"], title)
+            figures[f"profiles{suffix}"] = partial(profile_figure, own["profiles"], title)
 
     tables = {name: pd.DataFrame(rows[name]) for name in COMPARISONS if rows[name]}
+    listed = [effect for found in cells for effect in effects(found)]
+    brief = Brief({"differences": effects_table(listed)}, [_BRIEFLY, *notes])
     notes = [*(_LEGENDS[name] for name in tables), INTERVALS_NOTE, *notes]
     return Report(
         f"{probe} across the retreats of {ensemble}, on the inputs {question['inputs']}",
         {"name": ensemble, **question, **rows, "notes": notes},
         tables,
         {name: pd.DataFrame(rows[name]) for name in _DATA if rows[name]},
-        figures,
+        Figures(figures),
         notes,
+        findings=contrast_findings(listed),
+        brief=brief,
     )

@@ -8,7 +8,8 @@ import pandas as pd
 
 from pgmech.analyses.copy.merge import merged, require_one_spec
 from pgmech.analyses.copy.options import CopyOptions
-from pgmech.analyses.selection import UNREADABLE, entry_runs, is_ensemble
+from pgmech.analyses.selection import is_ensemble
+from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import DamagedError, PgmechError, UsageError
 from pgmech.progress import Progress
 from pgmech.public import public
@@ -17,8 +18,10 @@ from pgmech.results.report import Report
 from pgmech.store.client import Run, Store, StoreLike, open_store
 from pgmech.store.copying import ConflictError, copy_replica
 from pgmech.store.ensembles import (
+    UNREADABLE,
     Entry,
     Roster,
+    entry_runs,
     find_ensemble,
     label_member,
     require_roster,
@@ -27,6 +30,7 @@ from pgmech.store.ensembles import (
     was_written,
     write_roster,
 )
+from pgmech.store.following import link_results
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
 
@@ -68,11 +72,15 @@ def copy(
     )
     if str(target.location) == str(source.location):
         raise UsageError(f"{name} is in {source.location} already. Give --to another store.")
-    copier, notes = _Copier(target), []
+    copier, notes = _Copier(target), list[str]()
+    failures: list[tuple[int, PgmechError]] = []
     if run:
         copier.copy(run)
     else:
-        notes = _copy_ensemble(source, name, copier, progress)
+        notes, failures = _copy_ensemble(source, name, copier, progress)
+    link_results(target, [copier.twins[run_id] for run_id in copier.changed])
+    tidy(target)
+    _require_all(name, failures)
 
     columns = ["run_id", "name", "source_run_id"]
     rows = [(twin.run_id, twin.name, run_id) for run_id, twin in copier.twins.items()]
@@ -104,8 +112,10 @@ class _Copier:
         return self.twins[replica.run_id]
 
 
-def _copy_ensemble(source: Store, name: str, copier: _Copier, progress: Progress) -> list[str]:
-    """The runs go first and the list last, so that the list never names a run that isn't there."""
+def _copy_ensemble(
+    source: Store, name: str, copier: _Copier, progress: Progress
+) -> tuple[list[str], list[tuple[int, PgmechError]]]:
+    """Gives notes, and the seeds that failed. The list goes last, so that it never names an absent run."""
     roster, target = require_roster(source, name), copier.target
     _, existing = _counterpart(target, name)
     if existing:
@@ -140,11 +150,10 @@ def _copy_ensemble(source: Store, name: str, copier: _Copier, progress: Progress
             joined = merged(existing, joined, runs, target.location)
         if joined != existing:
             write_roster(target, joined, there)
-    _require_all(name, failures)
     return [
         f"Not complete in the source either ({reason}): seeds {spans(seeds, 40)}."
         for reason, seeds in absent.items()
-    ]
+    ], failures
 
 
 def _counterpart(target: Store, name: str) -> tuple[Run | None, Roster | None]:

@@ -8,13 +8,13 @@ from typing import Any
 import pandas as pd
 
 from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, ScanRun, TailPoint, learning_curve
-from pgmech.analyses.crossover.options import SCAN, SMALL_DATA, CrossoverOptions
+from pgmech.analyses.crossover.options import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
 from pgmech.analyses.crossover.report import crossover_report, tail_report
 from pgmech.analyses.crossover.tail import tail_point
 from pgmech.analyses.ensemble.call import EnsembleResult, ensemble
 from pgmech.analyses.options import Epochs, Where
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Cell, Member, select_cells
+from pgmech.analyses.selection import Cell, Member, members_of, select_cells
 from pgmech.errors import PgmechError, UsageError
 from pgmech.options import flag
 from pgmech.progress import Progress
@@ -37,7 +37,7 @@ class CrossoverResult(Displayed):
         return {**self.report.tables, **self.report.data}
 
 
-@public(CrossoverOptions)
+@public(CrossoverOptions, SCAN_SETTINGS)
 def crossover(
     *ensembles: str,
     options: CrossoverOptions,
@@ -48,11 +48,10 @@ def crossover(
 ) -> CrossoverResult:
     """Fit the chance of learning against the training-set size (Eq. 16) or, with `tail`, measure Fig. 5.
 
-    With `sizes`, the scan is trained first, by the paper's protocol.
+    With `sizes`, the scan is trained first, by the paper's protocol but for the settings that are given.
 
     Arguments:
         *ensembles: Ensembles that vary `train_size`. With `sizes`, at most one name, for the new scan.
-        **settings: With `sizes`, options of `train` to use instead of the paper's.
 
     Example:
         >>> scan = pgmech.crossover(sizes=[4, 24], seeds=0, length=5, depth=2, epochs=2, jobs=1)
@@ -99,7 +98,17 @@ def crossover(
         curves = [curve for label, cells in scans.items() for curve in _curves(label, cells, reach)]
         report = crossover_report(curves, scans, reach)
     asked = options.question() | {"reach": reach}
-    report = publish(report, opened, "crossover", ", ".join(ensembles), asked, options.out)
+    members = members_of(cell for cells in scans.values() for cell in cells)
+    report = publish(
+        report,
+        opened,
+        "crossover",
+        ", ".join(ensembles),
+        asked,
+        options.out,
+        members=members,
+        ensembles=ensembles,
+    )
     return CrossoverResult(curves, report, points)
 
 

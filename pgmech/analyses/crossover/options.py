@@ -1,7 +1,7 @@
 """The options of `crossover`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pgmech.analyses.options import (
@@ -16,11 +16,23 @@ from pgmech.analyses.options import (
 )
 from pgmech.errors import UsageError
 from pgmech.options import SWITCH, WORDS, Options, option, several
+from pgmech.spec import TRAINING_OPTIONS
 from pgmech.thresholds import LEVEL
 
 # The paper's settings of `train`, for Sec. 3.1's scans and for the small training sets of Sec. 3.5.
 SCAN = {"epochs": 120, "eval_inputs": "draws:1000:777", "track_train": True, "keep": "last"}
 SMALL_DATA = {"updates": 4000, "eval_inputs": "heldout", "keep": "last"}
+_SET_BY_THE_SCAN = ("keep", "seeding", "train_size", "init_seed", "order_seed", "track_train")
+_SHOWN = {
+    "epochs": "120",
+    "updates": "4000 with --tail",
+    "eval_inputs": "draws:1000:777; heldout with --tail",
+}
+SCAN_SETTINGS = {
+    name: replace(one, shown=_SHOWN.get(name, one.shown))
+    for name, one in TRAINING_OPTIONS.items()
+    if name not in _SET_BY_THE_SCAN
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pgmech.analyses.crossover.figures import bit_block_figure, probability_figure, tail_figure
+from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
 from pgmech.analyses.crossover.maths.curves import Curve, TailPoint
 from pgmech.analyses.selection import Cell
 from pgmech.data import named_inputs, unseen
 from pgmech.observables.windows import window_of
-from pgmech.results.report import Report
+from pgmech.results.figures import Drawing, Figures
+from pgmech.results.report import Brief, Report
 from pgmech.text import counted
 
 Row = dict[str, Any]
 
 _DATA = ("bit_block_points", "bit_block_bins")
+_MAIN_TAIL = ("train_size", "replicas", "m", "m_se", "q_self", "q_cross", "chi_sg", "chi_sg_se")
 
 
 def _seen_share(cell: Cell) -> float:
@@ -81,7 +85,7 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
         "crossing less that of the training set, in epochs. Errors are by jackknife over seeds.",
     ]
     rows: dict[str, list[Row]] = {}
-    documents = []
+    documents, cautions = [], notes[:1]
     for curve in curves:
         own, undefined = _rows(curve, scans[curve.label]), _undefined(curve)
         about = {"scan": curve.label, "inputs": curve.inputs}
@@ -97,10 +101,12 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
         if curve.fit and not curve.points[0].train_size <= curve.fit.n_c <= curve.points[-1].train_size:
             notes.append(f"{curve.label}, {curve.inputs}: N_c lies outside the scanned sizes.")
         if curve.inputs == "unseen":
-            notes += _context(curve.label, scans[curve.label], curve.n_runs)
+            context = list(_context(curve.label, scans[curve.label], curve.n_runs))
+            notes, cautions = notes + context, cautions + context
 
     tables = {name: pd.DataFrame(some) for name, some in rows.items()}
     data = {name: tables.pop(name) for name in _DATA}
+    points = tables["points"].drop(columns=["seen", *["scan"] * (len(scans) == 1)], errors="ignore")
     # MLflow shows the numbers at the top as the run's metrics.
     headline = {name: documents[0][name] for name in ("n_c", "n_c_ci", "w", "w_ci") if len(scans) == 1}
     return Report(
@@ -108,8 +114,15 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
         {**headline, "reach": reach, "curves": documents, "notes": notes},
         tables,
         data,
-        {"learning_probability": probability_figure(curves), "bit_block": bit_block_figure(curves)},
+        Figures(
+            {
+                "learning_probability": partial(probability_figure, curves),
+                "bit_block": partial(bit_block_figure, curves),
+            }
+        ),
         notes,
+        findings=crossover_findings(curves),
+        brief=Brief({"points": points}, cautions),
     )
 
 
@@ -129,7 +142,7 @@ def _tail_row(point: TailPoint) -> Row:
 
 
 def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]) -> Report:
-    figures = {}
+    figures: dict[str, Drawing] = {}
     notes = [
         "All is averaged over the tail, j ≥ 2L/3: on inputs outside the training set or, for `train_`, "
         "on the training draws. Errors are by jackknife, and need 2 replicas, or 3 for q_cross and χ_SG."
@@ -137,7 +150,7 @@ def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]
     for number, (label, cells) in enumerate(scans.items(), 1):
         title = "{}: positions {} to {}".format(label, *window_of("tail", cells[0].spec.length))
         own = [point for point in points if point.scan == label]
-        figures["tail" + f"-{number}" * (len(scans) > 1)] = tail_figure(own, title)
+        figures["tail" + f"-{number}" * (len(scans) > 1)] = partial(tail_figure, own, title)
         notes += [note for cell in cells for note in cell.notes()]
     rows = list(map(_tail_row, points))
     table = pd.DataFrame(rows)
@@ -146,6 +159,13 @@ def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]
         "overlaps": table.drop(columns=accuracies),
         "accuracies": table[["scan", "train_size", *accuracies]],
     }
+    main = table[[*["scan"] * (len(scans) > 1), *_MAIN_TAIL]]
     return Report(
-        f"Tail crossover in {', '.join(scans)}", {"tail": rows, "notes": notes}, tables, {}, figures, notes
+        f"Tail crossover in {', '.join(scans)}",
+        {"tail": rows, "notes": notes},
+        tables,
+        figures=Figures(figures),
+        notes=notes,
+        findings=tail_findings(points),
+        brief=Brief({"overlaps": main}, notes),
     )

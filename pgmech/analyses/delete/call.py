@@ -7,6 +7,7 @@ import pandas as pd
 
 from pgmech.analyses.delete.options import DeleteOptions
 from pgmech.analyses.delete.plan import DeletePlan, plan_deletion
+from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import PgmechError, UsageError
 from pgmech.progress import Progress
 from pgmech.public import public
@@ -14,7 +15,8 @@ from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import rosters_lock, training_lock, unlabel_member, write_roster
-from pgmech.store.removal import bytes_of, events_by_replica, remove
+from pgmech.store.events import events_by_replica
+from pgmech.store.removal import bytes_of, remove
 from pgmech.store.replica_tags import KEY_TAG, described
 from pgmech.text import counted, disk_size
 
@@ -63,6 +65,7 @@ def delete(
             raise PgmechError(f"{name} has gained runs meanwhile, so nothing was deleted. Ask again.")
         result = _result(opened, name, latest, dry_run=False)
         _carry_out(opened, name, latest, progress)
+    tidy(opened)
     opened.shrink()
     return result
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pgmech.analyses.options import Where
-from pgmech.analyses.selection import entry_runs, matching_entries
+from pgmech.analyses.selection import matching_entries
 from pgmech.errors import DamagedError, UsageError
 from pgmech.store.client import Run, Store
-from pgmech.store.ensembles import Entry, Roster, find_ensemble, labelled_runs, roster_of
+from pgmech.store.ensembles import Entry, Roster, entry_runs, find_ensemble, labelled_runs, roster_of
 from pgmech.store.removal import has_remains
 from pgmech.store.replica_tags import KEY_TAG, PARENT_TAG, is_replica
 from pgmech.store.replicas import find_runs, only_run, readable

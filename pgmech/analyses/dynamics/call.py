@@ -1,7 +1,8 @@
 """The dynamics of an ensemble: Secs. 3.2 to 3.4, and the two-time overlap of Sec. 4.2."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import pandas as pd
 
@@ -10,7 +11,8 @@ from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import check_outputs
 from pgmech.analyses.dynamics.report import dynamics_report
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import select_cells
+from pgmech.analyses.selection import members_of, select_cells
+from pgmech.errors import UsageError
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
@@ -38,19 +40,24 @@ def dynamics(
     store: StoreLike = None,
     project: str | None = None,
     progress: Progress,
+    preview: Callable[[Report], None] | None = None,
 ) -> DynamicsResult:
     """Follow an ensemble in time: hidden progress, the Nishimori gap, frontiers at retreat, and overlaps.
 
     Overlaps between replicas and between times need the outputs at every evaluation, so the first `replicas`
-    of each cell are replayed. A range of epochs may be given as a pair, such as `span=(201, 350)`.
+    of each cell are replayed, once for each question. A range of epochs may be given as a pair, such as
+    `span=(201, 350)`.
 
     Arguments:
         ensemble: An ensemble's name, or the result of `ensemble`.
+        preview: Called before a replay begins, with the report of all that needs none.
 
     Example:
         >>> pgmech.dynamics("small", replicas=0).tables["gap"]["pool"].tolist()
         ['after_crossing', 'after_crossing_low', 'span']
     """
+    if preview is not None and not callable(preview):
+        raise UsageError(f"`preview` must be a function, not {preview!r}.")
     opened = open_store(store, project)
     cells = select_cells(
         opened,
@@ -66,7 +73,16 @@ def dynamics(
     for cell in filled:
         check_outputs(cell, options)
 
+    left_out = [note for cell in cells for note in cell.notes()]
+
+    @cache
+    def announce() -> None:
+        if preview:
+            unreplayed = replace(options, replicas=0)
+            preview(dynamics_report([cell_dynamics(cell, unreplayed) for cell in filled], left_out))
+
     def overall(number: int, done: float, total: float, detail: str) -> None:
+        announce()
         progress(number + done / total, len(filled), detail)
 
     with open_pool(
@@ -75,8 +91,16 @@ def dynamics(
         tasks=max(1, min(options.replicas, max(len(c.members) for c in filled))),
     ) as pool:
         results = [cell_dynamics(cell, options, pool, partial(overall, i)) for i, cell in enumerate(filled)]
-    report = dynamics_report(results, [note for cell in cells for note in cell.notes()])
     question = options.question() | {"thresholds": vars(options.thresholds)}
-    return DynamicsResult(
-        tuple(results), publish(report, opened, "dynamics", ensemble, question, options.out)
+    report = dynamics_report(results, left_out)
+    report = publish(
+        report,
+        opened,
+        "dynamics",
+        ensemble,
+        question,
+        options.out,
+        members=members_of(cells),
+        ensembles=[ensemble],
     )
+    return DynamicsResult(tuple(results), report)

@@ -9,6 +9,7 @@ from pgmech.analyses.dynamics.outputs import OutputDynamics, output_dynamics
 from pgmech.analyses.selection import Cell
 from pgmech.progress import Progress, silent
 from pgmech.runner.pool import Pool
+from pgmech.text import counted
 from pgmech.training.schedules import next_evaluation
 
 
@@ -24,6 +25,9 @@ class CellDynamics:
     span: tuple[int, int]  # The first and last update of the pool `gap["span"]`.
     gap: dict[str, GapPool]
     outputs: OutputDynamics | None  # None if `settings.replicas` is 0.
+
+    def __repr__(self) -> str:
+        return f"CellDynamics({self.cell.label}, {counted(len(self.cell.members), 'replica')})"
 
 
 def cell_dynamics(

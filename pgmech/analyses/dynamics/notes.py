@@ -1,6 +1,7 @@
 """The context that `dynamics` gives its numbers, and the reason for each part that is undefined."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from pgmech.analyses.dynamics.cell import CellDynamics
 from pgmech.stats.bootstrap import FEW_REPLICAS
@@ -69,11 +70,6 @@ def context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
     notes = [f"evaluated on the inputs {spec.eval_inputs}."]
     if span := evaluated_span(result):
         notes[0] += f" The gap's span is epochs {span[0]:.10g} to {span[1]:.10g}."
-    if spec.eval_every == "log":
-        notes.append(
-            "evaluations are log-spaced. Each counts once in a share, and which replicas stand behind a τ "
-            "or a lag changes from row to row."
-        )
     if outputs:
         windows = result.settings.positions(spec.length).items()
         notes.append(
@@ -82,18 +78,31 @@ def context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
             + ", ".join(f"{name} is positions {w.start} to {w.stop - 1}" for name, w in windows)
             + "."
         )
-        persistence = [one for window in outputs.two_time.values() for one in window.by_regime.values()]
-        if any(one.decay_lag_ci and one.cross.n < FEW_REPLICAS for one in persistence):
-            notes.append(f"where cross_n is below {FEW_REPLICAS}, decay_lag's 95% interval is too narrow.")
-        if outputs.not_replayed:
-            notes.append(
-                f"{outputs.not_replayed}, so outputs exist only at the epochs that all have stored, "
-                f"{spans(map(spec.epoch, outputs.times))}. Train with --keep all to have every one."
-            )
+    notes += caveats(result)
     names = defaultdict(list)
     for name, reason in undefined.items():
         names[reason].append(name)
     return notes + [f"undefined, since {reason}: {', '.join(some)}." for reason, some in names.items()]
+
+
+def caveats(result: CellDynamics) -> Iterator[str]:
+    """The notes on one cell without which its numbers could mislead."""
+    spec, outputs = result.cell.spec, result.outputs
+    if spec.eval_every == "log":
+        yield (
+            "evaluations are log-spaced. Each counts once in a share, and which replicas stand behind a τ "
+            "or a lag changes from row to row."
+        )
+    if not outputs:
+        return
+    persistence = [one for window in outputs.two_time.values() for one in window.by_regime.values()]
+    if any(one.decay_lag_ci and one.cross.n < FEW_REPLICAS for one in persistence):
+        yield f"over fewer than {FEW_REPLICAS} replicas, the 95% interval of a lag (decay_lag) is too narrow."
+    if outputs.not_replayed:
+        yield (
+            f"{outputs.not_replayed}, so outputs exist only at the epochs that all have stored, "
+            f"{spans(map(spec.epoch, outputs.times))}. Train with --keep all to have every one."
+        )
 
 
 def evaluated_span(result: CellDynamics) -> list[float] | None:

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,14 +24,18 @@ from pgmech.progress import Progress
 from pgmech.runner.pool import Pool
 from pgmech.spec import Spec
 from pgmech.stats.replica_means import Mean, masked
+from pgmech.store.replays import KeptReplay
 from pgmech.text import spans
 from pgmech.training.memory import memory_limit
 from pgmech.training.replay import Replay
+
+log = logging.getLogger("pgmech")
 
 Times = NDArray[np.int64]
 
 MAX_INPUTS = 4096
 STRETCH = 24  # The evaluations that are replayed at a time.
+_VERSION = 1  # Raise it when the numbers change, so that stored replays are not reused.
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def output_dynamics(cell: Cell, settings: DynamicsOptions, pool: Pool, progress:
         stored = reduce(np.intersect1d, (member.replica.stored_updates() for member in cell.members), times)
         if not len(stored):
             raise
-        logging.getLogger("pgmech").warning("%s Using the stored checkpoints alone.", error)
+        log.warning("%s Using the stored checkpoints alone.", error)
         why = "were trained on a GPU" if cell.spec.device == "cuda" else "don't give the same weights here"
         return replace(_measure(cell, stored, settings, pool, progress), not_replayed=f"the runs {why}")
 
@@ -122,21 +125,33 @@ def _measure(
     )
     first = members[0].replica.spec
     truth = first.problem.truth(named_inputs(first, "eval")[_inputs(first)])
-    # `[time, observable, value or error]`, with NaN for None.
-    found: dict[str, list[Any]] = {name: [] for name in windows if shared}
-    for spins, states in _stretches(members, times, settings, pool, progress):
-        two_time.add(spins, states)
-        for name, rows in found.items():
-            for now in zip(*spins, strict=True):
-                result = overlaps([own[:, windows[name]] for own in now], truth[:, windows[name]])
-                estimates = map(result.estimate, OBSERVABLES)
-                rows.append(np.array([(one.value, one.se) for one in estimates], np.float64))
+    # `[window, time, observable, value or error]`, with NaN for None.
+    found = np.full((len(windows) if shared else 0, len(times), len(OBSERVABLES), 2), np.nan)
+    sums = {"overlaps": found, **two_time.sums()}
 
-    def means(rows: list[Any]) -> dict[str, Mean]:
+    runs = [member.origin() | {"name": None} for member in members]
+    question = repr([_VERSION, runs, times.tolist(), waiting, windows, settings.lags, settings.thresholds])
+    kept = KeptReplay(members[0].replica.store, cell.ensemble, question)
+    if stored := kept.read():
+        log.info("Reusing the stored replay of %s.", cell.label)
+        for name, array in sums.items():
+            array[...] = stored[name]
+    else:
+        for start, spins, states in _stretches(members, times, settings, pool, progress):
+            two_time.add(spins, states)
+            for rows, window in zip(found, windows.values(), strict=False):
+                for time, now in enumerate(zip(*spins, strict=True), start):
+                    result = overlaps([own[:, window] for own in now], truth[:, window])
+                    rows[time] = np.array(
+                        [(one.value, one.se) for one in map(result.estimate, OBSERVABLES)], np.float64
+                    )
+        kept.write(sums)
+
+    def means(rows: NDArray[np.float64]) -> dict[str, Mean]:
         table, n = masked(rows), np.full(len(times), len(members))
         return {key: Mean(table[:, i, 0], table[:, i, 1], n) for i, key in enumerate(OBSERVABLES)}
 
-    by_window = {name: means(rows) for name, rows in found.items()}
+    by_window = {name: means(rows) for name, rows in zip(windows, found, strict=False)}
     seeds = tuple(member.seed for member in members)
     return OutputDynamics(seeds, times, len(truth), shared, by_window, two_time.result(), None)
 
@@ -149,8 +164,9 @@ def _best_unseen(member: Member) -> NDArray[np.float64]:
 
 def _stretches(
     members: Sequence[Member], times: Times, settings: DynamicsOptions, pool: Pool, progress: Progress
-) -> Iterator[tuple[list[NDArray[np.float32]], NDArray[np.intp]]]:
-    """For each stretch: each replica's spins `[time, input, position]`, and regimes `[replica, time]`."""
+) -> Iterator[tuple[int, list[NDArray[np.float32]], NDArray[np.intp]]]:
+    """Each stretch's first index, each replica's spins `[time, input, position]`, and their regimes."""
+    progress(0, max(int(times[-1]), 1), "replaying")
     inputs = [_inputs(member.replica.spec) for member in members]
     # A regime is judged on the whole history, even if `times` holds only some of its evaluations.
     rows = [np.searchsorted(member.history["update"], times) for member in members]
@@ -174,4 +190,4 @@ def _stretches(
             latest[replica] = stretch
             states[replica, now][stretch.memorizing] = REGIMES.index("memorization")
             progress(before + (after - before) * done / len(members), max(int(times[-1]), 1), "replaying")
-        yield [latest[replica].spins for replica in range(len(members))], states[:, now]
+        yield start, [latest[replica].spins for replica in range(len(members))], states[:, now]

@@ -3,18 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from pgmech.analyses.dynamics import figures as plots
 from pgmech.analyses.dynamics.cell import CellDynamics
+from pgmech.analyses.dynamics.findings import dynamics_findings
 from pgmech.analyses.dynamics.maths.alignment import OBSERVED
-from pgmech.analyses.dynamics.notes import context, definitions, evaluated_span, undefined_parts
+from pgmech.analyses.dynamics.notes import caveats, context, definitions, evaluated_span, undefined_parts
 from pgmech.analyses.dynamics.tables import Tables, cell_tables
-from pgmech.results.report import Report
+from pgmech.results.figures import Drawing, Figures
+from pgmech.results.report import Brief, Report
 from pgmech.text import counted
 
 # The tables that a cell may lack. The JSON then has them as null.
@@ -28,9 +30,9 @@ def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = (
     """One report for all cells. Excerpts are printed, and the full tables go to JSON and CSV."""
     printed: dict[str, list[pd.DataFrame]] = defaultdict(list)
     data: dict[str, list[pd.DataFrame]] = defaultdict(list)
-    figures: dict[str, Figure] = {}
+    figures: dict[str, Drawing] = {}
     documents: list[dict[str, Any]] = []
-    notes = definitions(results[0])
+    notes, cautions = definitions(results[0]), list(left_out)
     for result in results:
         cell, tables, undefined = result.cell, cell_tables(result), undefined_parts(result)
         summary = _summary(result, tables["replicas"])
@@ -44,6 +46,7 @@ def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = (
         suffix = values and "-" + re.sub(r"[^\w.=-]", "-", values)
         figures |= {name + suffix: figure for name, figure in cell_figures(result).items()}
         notes += [f"{cell.label}: {note}" for note in context(result, undefined)]
+        cautions += [f"{cell.label}: {note}" for note in caveats(result)]
         about = {
             "cell": cell.values,
             "eval_inputs": cell.spec.eval_inputs,
@@ -60,28 +63,57 @@ def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = (
     # MLflow shows the numbers at the top as the run's metrics.
     headline = documents[0]["summary"] if len(documents) == 1 else {}
     document = {"ensemble": name, **headline, "cells": documents, "notes": notes}
-    return Report(f"Dynamics of {name}", document, joined(printed), joined(data), figures, notes)
+    tables = joined(printed)
+    return Report(
+        f"Dynamics of {name}",
+        document,
+        tables,
+        joined(data),
+        Figures(figures),
+        notes,
+        findings=dynamics_findings(results),
+        brief=Brief(_main_tables(tables), cautions),
+    )
 
 
-def cell_figures(result: CellDynamics) -> dict[str, Figure]:
+def _main_tables(tables: Tables) -> Tables:
+    """One table that needs no replay, and one that does."""
+    main = {"summary": tables["summary"].drop(columns=["epochs", "crossing_min", "crossing_max"])}
+    if "replica_overlaps" in tables:
+        errors = ["m_se", "q_self_se", "q_cross_se"]
+        main["replica_overlaps"] = tables["replica_overlaps"].drop(columns=errors)
+    return main
+
+
+def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
     cell, settings, outputs = result.cell, result.settings, result.outputs
     runs = {member.seed: member.history for member in cell.members}
     scale = plots.TimeScale(cell.spec.updates_per_epoch, log=cell.spec.eval_every == "log")
-    figures = {
-        "hidden_progress": plots.progress_figure(
-            runs, result.over_time, result.crossing, scale, settings.thresholds, cell.label
+    figures: dict[str, Drawing] = {
+        "hidden_progress": partial(
+            plots.progress_figure,
+            runs,
+            result.over_time,
+            result.crossing,
+            scale,
+            settings.thresholds,
+            cell.label,
         ),
-        "nishimori_gap": plots.gap_figure([(cell.label, runs, scale)], settings.band, settings.thresholds),
+        "nishimori_gap": partial(
+            plots.gap_figure, [(cell.label, runs, scale)], settings.band, settings.thresholds
+        ),
     }
     if result.retreat:
-        figures["retreat_profiles"] = plots.retreat_figure(
-            result.retreat, scale, settings.thresholds, cell.label
+        figures["retreat_profiles"] = partial(
+            plots.retreat_figure, result.retreat, scale, settings.thresholds, cell.label
         )
     if outputs:
         title = f"{cell.label}, {counted(len(outputs.seeds), 'replica')}"
         if outputs.shared:
-            figures["overlaps"] = plots.overlaps_figure(outputs.times, outputs.overlaps, scale, title)
-        figures["two_time"] = plots.two_time_figure(outputs.two_time, scale, title)
+            figures["overlaps"] = partial(
+                plots.overlaps_figure, outputs.times, outputs.overlaps, scale, title
+            )
+        figures["two_time"] = partial(plots.two_time_figure, outputs.two_time, scale, title)
     return figures
 
 

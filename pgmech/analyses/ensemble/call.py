@@ -6,20 +6,22 @@ from typing import Any
 
 import pandas as pd
 
-from pgmech.analyses.ensemble.grid import Grid, parse_vary
-from pgmech.analyses.ensemble.options import EnsembleOptions
+from pgmech.analyses.ensemble.grid import Grid
+from pgmech.analyses.ensemble.options import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.ensemble.report import class_table, ensemble_report, replica_table
 from pgmech.analyses.ensemble.roster import enrolled, pin
+from pgmech.analyses.ensemble.shares import post_shares
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import select_cells
-from pgmech.models import torch_device
+from pgmech.analyses.selection import members_of, select_cells
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import open_pool
+from pgmech.runner.request import check_device
 from pgmech.store.client import StoreLike, fingerprint, open_store
+from pgmech.store.following import follow_replicas
 from pgmech.text import counted, first_line
 
 log = logging.getLogger("pgmech")
@@ -34,7 +36,7 @@ class EnsembleResult(Displayed):
     report: Report
 
 
-@public(EnsembleOptions)
+@public(EnsembleOptions, REPLICA_SETTINGS)
 def ensemble(
     options: EnsembleOptions,
     *,
@@ -48,22 +50,17 @@ def ensemble(
     Asking again under the same name resumes the ensemble, or extends it by seeds, values or epochs. A replica
     that fails does not stop the others, and is listed in the result's `failures`.
 
-    Arguments:
-        **settings: What to train, as for `train`.
-
     Example:
         >>> quick = {"length": 5, "depth": 2, "train_size": 24, "epochs": 1, "jobs": 1}
         >>> sweep = pgmech.ensemble("0-1", name="sweep", vary={"lr": [1e-3, 2e-3]}, **quick)
         >>> sweep.replicas["lr"].tolist(), sweep.replicas["seed"].tolist()
         ([0.001, 0.001, 0.002, 0.002], [0, 1, 0, 1])
     """
-    grid = Grid(
-        options.seeds, parse_vary(options.vary or {}), {"keep": "events", **settings}, options.own_data
-    )
-    planned, name = grid.requests(), options.name or _default_name(grid)
+    grid = Grid(options.seeds, dict(options.vary or {}), {"keep": "events", **settings}, options.own_data)
+    planned, name = grid.requests, options.name or _default_name(grid)
     on_gpu = any(request.spec.device == "cuda" for _, request in planned)
     if on_gpu and not options.scheduler:
-        torch_device("cuda")
+        check_device("cuda")
 
     with open_pool(
         1 if on_gpu and options.jobs is None else options.jobs, options.scheduler, tasks=len(planned)
@@ -82,10 +79,14 @@ def ensemble(
             if outcome.error
         ]
     )
-    cells = select_cells(opened, name, columns=("block_acc", "heldout_block_acc"))
+    with opened.one_listing():
+        cells = select_cells(opened, name, columns=("block_acc", "heldout_block_acc"))
+        follow_replicas(opened, [member.replica for member in members_of(cells)])
+        post_shares(opened, [opened.get(enrolment.run.info.run_id)])
     classes, replicas = class_table(cells), replica_table(cells)
+    report = ensemble_report(name, cells, classes, replicas, failures)
     report = publish(
-        ensemble_report(name, cells, classes, replicas, failures), opened, "classes", name, {}, options.out
+        report, opened, "classes", name, {}, options.out, members=members_of(cells), ensembles=[name]
     )
     return EnsembleResult(name, classes, replicas, failures, report)
 
@@ -93,7 +94,7 @@ def ensemble(
 def _default_name(grid: Grid) -> str:
     """`L12-N1280`, and a digest if anything else departs from the defaults. Seeds and budget don't count."""
     fixed = {key: value for key, value in grid.options.items() if key not in ("keep", *grid.budget)}
-    spec = grid.request(0, {name: values[0] for name, values in grid.axes.items()}).spec
+    spec = grid.cell_requests({name: values[0] for name, values in grid.axes.items()}, [0])[0].spec
     others = {
         key: value
         for key, value in spec.changes().items()

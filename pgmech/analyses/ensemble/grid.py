@@ -4,30 +4,16 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from pgmech.analyses.options import MAX_REPLICAS
 from pgmech.errors import UsageError
 from pgmech.options import flag
-from pgmech.runner.request import Request, check_feasible, make_request
-from pgmech.spec import Spec, parse_option
+from pgmech.runner.request import Request, check_feasible, make_requests
 from pgmech.store.ensembles import Entry, Roster
 
 _BUDGETS = ("epochs", "updates")
-
-
-def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The distinct values of each varied option. They may be given as a list, text with commas, or one."""
-    axes: dict[str, list[Any]] = {}
-    for option, values in vary.items():
-        if isinstance(values, str):
-            values = values.split(",")
-        listed = values if isinstance(values, Iterable) else [values]
-        for name, value in (parse_option(option, item) for item in listed):
-            axes[name] = list(dict.fromkeys([*axes.get(name, []), value]))
-    if len(axes) < len(vary):
-        raise UsageError("Each --vary needs an option of its own, and at least one value.")
-    return axes
 
 
 @dataclass(frozen=True)
@@ -54,18 +40,16 @@ class Grid:
     def holds(self, seed: int, cell: Mapping[str, Any]) -> bool:
         return seed in self.seeds and all(value in self.axes[name] for name, value in cell.items())
 
-    def request(self, seed: int, cell: Mapping[str, Any]) -> Request:
-        options = {**self.options, **cell}
-        if self.own_data:
-            options["data_seed"] = options.get("data_seed", Spec.data_seed) + seed
-        return make_request(seed, **options)
+    def cell_requests(self, cell: Mapping[str, Any], seeds: Iterable[int]) -> list[Request]:
+        return make_requests(seeds, {**self.options, **cell}, self.own_data)
 
+    @cached_property
     def requests(self) -> list[tuple[dict[str, Any], Request]]:
         """Each replica's cell and request. Impossible ones are refused here."""
         listed = []
         for values in itertools.product(*self.axes.values()):
             cell = dict(zip(self.axes, values, strict=True))
-            requests = [self.request(seed, cell) for seed in self.seeds]
+            requests = self.cell_requests(cell, self.seeds)
             if len({request.spec for request in requests}) < len(requests):
                 raise UsageError(
                     "With both --init-seed and --order-seed fixed, all replicas are the same one."
@@ -94,8 +78,11 @@ class Grid:
             },
             options=options,
         )
-        for entry in stored.entries:
-            _require_same(entry, joined.request(entry.seed, entry.cell), refusal, stored.finished)
+        for cell, group in itertools.groupby(stored.entries, lambda entry: entry.cell):
+            entries = list(group)
+            requests = joined.cell_requests(cell, [entry.seed for entry in entries])
+            for entry, request in zip(entries, requests, strict=True):
+                _require_same(entry, request, refusal, stored.finished)
         return joined
 
 

@@ -1,6 +1,7 @@
 """What `ensemble` prints, draws and logs."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 
@@ -9,7 +10,9 @@ from pgmech.analyses.ensemble.figures import classes_figure
 from pgmech.analyses.selection import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import endpoint_class, trained_accuracy
+from pgmech.results.figures import Figures
 from pgmech.results.report import Report
+from pgmech.results.wording import at_most, share
 from pgmech.stats.intervals import proportion
 from pgmech.text import counted
 
@@ -19,8 +22,8 @@ def class_table(cells: Sequence[Cell]) -> pd.DataFrame:
     rows = []
     for cell in cells:
         for name, (count, total) in class_counts(cell).items():
-            share = proportion(count, total).columns("share", se=False)
-            rows.append({**cell.values, "class": name, "count": count, "of": total, **share})
+            columns = proportion(count, total).columns("share", se=False)
+            rows.append({**cell.values, "class": name, "count": count, "of": total, **columns})
     return pd.DataFrame(rows)
 
 
@@ -48,7 +51,6 @@ def ensemble_report(
     epochs = sorted({cell.spec.epoch(member.update) for cell in cells for member in cell.members})
     when = f" at epoch {', '.join(f'{epoch:g}' for epoch in epochs)}" if epochs else ""
     title = f"{name}: {counted(len(replicas), 'replica')}{when}"
-    labels = [cell.label.removeprefix(name).strip() for cell in cells]
     notes = [
         "Classes of Table C1, with 95% Wilson intervals. The class `stable` reached the rule and never fell. "
         "`returning` is of the replicas that ever fell.",
@@ -57,5 +59,24 @@ def ensemble_report(
     values = {"name": name, "classes": counts, "shares": classes, "replicas": replicas, "failures": failures}
     values["notes"] = notes
     tables = {"classes": classes} | ({"failures": failures} if len(failures) else {})
-    figure = classes_figure(labels, classes[classes["class"] != "returning"], title)
-    return Report(title, values, tables, {"replicas": replicas}, {"classes": figure}, notes)
+    return Report(
+        title,
+        values,
+        tables,
+        {"replicas": replicas},
+        Figures({"classes": partial(classes_figure, cells, classes, title)}),
+        notes,
+        findings=class_findings(cells),
+    )
+
+
+def class_findings(cells: Sequence[Cell]) -> list[str]:
+    def sentence(cell: Cell) -> str:
+        counts, total = {name: count for name, (count, _) in class_counts(cell).items()}, len(cell.members)
+        learned, fell = total - counts["never"], total - counts["never"] - counts["stable"]
+        text = f"{learned:,} of {counted(total, 'replica')} learned the rule: {share(learned, total)}."
+        text += f" Of these, {fell:,} lost it at least once: {share(fell, learned)}." if learned else ""
+        return f"In {cell.label}, {text}" if cell.values else text
+
+    sentences = [sentence(cell) for cell in cells if cell.members]
+    return at_most(sentences, "The table has {} more cells, and no difference between cells is tested.")

@@ -47,7 +47,7 @@ def enrolled(store: Store, name: str, grid: Grid, new: bool) -> Iterator[Enrolme
             name = stored.name if stored else name
             known = {entry.spec: entry for entry in stored.entries} if stored else {}
             entries, requests = [], []
-            for cell, asked in joined.requests():
+            for cell, asked in joined.requests:
                 if new and grid.holds(asked.seed, cell):
                     asked = renewed(store, asked)
                 elif entry := known.get(asked.spec):
@@ -86,7 +86,7 @@ def _stored(store: Store, name: str, run: Run | None, grid: Grid) -> Roster | No
 def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     """The seeds of the ensemble's runs that `grid` does not ask for, as text."""
     members = readable(store, labelled_runs(store, ensemble))
-    asked = {request.spec for _, request in grid.requests()} if members else set()
+    asked = {request.spec for _, request in grid.requests} if members else set()
     seeds = [member.seed for member in members if member.spec not in asked]
     return spans(seeds, 40) if seeds else None
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from pgmech.analyses.selection import entry_runs
 from pgmech.errors import DamagedError
 from pgmech.public import public
-from pgmech.store.client import Run, Store, StoreLike, open_store
-from pgmech.store.ensembles import Roster, labelled_runs, roster_of
-from pgmech.store.removal import bytes_of, events_by_replica
+from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.store.ensembles import Roster, entry_runs, labelled_runs, roster_of
+from pgmech.store.events import events_by_replica
+from pgmech.store.removal import bytes_of
+from pgmech.store.replicas import Replica, readable
 from pgmech.text import spans
 
 log = logging.getLogger("pgmech")
@@ -38,10 +39,10 @@ def ensembles(*, store: StoreLike = None, project: str | None = None) -> pd.Data
     def size(run_id: str) -> int:
         return bytes_of(opened, [stored[run_id], *events[run_id]])
 
-    rows = []
+    rows, replicas = [], readable(opened, stored.values())
     for run in opened.search("ensembles"):
         try:
-            row, run_ids = _described(opened, roster_of(opened, run), list(stored.values()))
+            row, run_ids = _described(opened, roster_of(opened, run), replicas)
         except DamagedError as error:
             log.warning("%s", error)
             run_ids = [one.info.run_id for one in labelled_runs(opened, run)]
@@ -51,9 +52,9 @@ def ensembles(*, store: StoreLike = None, project: str | None = None) -> pd.Data
     return pd.DataFrame(rows, columns=_COLUMNS).astype({"n_complete": "Int64"})
 
 
-def _described(store: Store, roster: Roster, runs: list[Run]) -> tuple[dict[str, Any], list[str]]:
+def _described(store: Store, roster: Roster, replicas: list[Replica]) -> tuple[dict[str, Any], list[str]]:
     """An ensemble's row, and the ids of its runs."""
-    pairs = zip(roster.entries, entry_runs(store, roster.entries, runs), strict=True)
+    pairs = zip(roster.entries, entry_runs(store, roster.entries, replicas), strict=True)
     present = [(entry, replica) for entry, replica in pairs if not isinstance(replica, str)]
     row = {
         "n_replicas": len(present),

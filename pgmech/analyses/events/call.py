@@ -1,26 +1,34 @@
 """Listing, filtering and summarizing retreats, at any thresholds."""
 
 import logging
-import operator
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pandas as pd
 
 from pgmech.analyses.epochs import MissingEpochError
-from pgmech.analyses.events.options import EventsOptions
-from pgmech.analyses.events.report import COLUMNS, SHOWN, TEXT_COLUMNS, event_rows, summarize
-from pgmech.analyses.selection import Cell, Member, is_ensemble, observed_at, run_member, select_cells
+from pgmech.analyses.events.options import COLUMNS, EventsOptions, column_named, parse_filter
+from pgmech.analyses.events.report import event_rows, events_report, summarize
+from pgmech.analyses.publish import traced
+from pgmech.analyses.selection import (
+    Cell,
+    Member,
+    is_ensemble,
+    members_of,
+    observed_at,
+    run_member,
+    select_cells,
+)
+from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import DamagedError, UsageError
 from pgmech.files import write_output
 from pgmech.observables.retreats import Retreat
-from pgmech.options import option_name
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
 from pgmech.runner.request import name_suffix
+from pgmech.spec import Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
 from pgmech.store.replicas import all_replicas, current_replicas, find_runs
@@ -29,15 +37,6 @@ from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import retreats
 
 log = logging.getLogger("pgmech")
-
-_TESTS = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "!=": operator.ne,
-    "=": operator.eq,
-    "<": operator.lt,
-    ">": operator.gt,
-}
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,11 @@ def events(
         (True, [8])
     """
     thresholds, out = options.thresholds, options.out
-    tests, order = list(map(_parse_filter, options.filters)), options.sort and _column(options.sort)
-    cells = _cells(open_store(store, project), subject, options)
+    opened = open_store(store, project)
+    with opened.one_listing():
+        whole = subject is not None and is_ensemble(opened, subject)
+        cells = _cells(opened, subject, whole, options)
+        tidy(opened)
 
     tables = [
         # A varied `depth` is the model's, not the retreat's.
@@ -101,42 +103,31 @@ def events(
         for cell in cells
     ]
     table = pd.concat([part for part in tables if len(part)] or [event_rows([])], ignore_index=True)
-    total = len(table)
-    for column, test, value in tests:
+    for column, test, value in map(parse_filter, options.filters):
         table = table[test(table[column], value).fillna(False).astype(bool)]
-    if order:
-        table = table.sort_values(order, ascending=not options.descending, kind="stable")
+    if options.sort:
+        table = table.sort_values(column_named(options.sort), ascending=not options.descending, kind="stable")
     table = table.iloc[: options.limit].reset_index(drop=True)
 
     summaries = [summarize(cell, part, thresholds) for cell, part in zip(cells, tables, strict=True)]
-    summary = pd.DataFrame(row for row, _ in summaries)
+    rows = [row for row, _ in summaries]
     survival = pd.DataFrame(row for _, curve in summaries for row in curve)
-    notes = [
-        f"A retreat falls from at least {thresholds.reach:g} to below {thresholds.fall:g}. "
-        "Durations are in epochs; an open one is a lower bound.",
-        "The summary covers every retreat, whatever the filters: the Kaplan–Meier median (blank where half "
-        "outlast their runs), and the rate per update spent neither before the first reach nor in retreat, "
-        "with 95% intervals.",
-        "In the JSON and CSV, `stable_start` and `stable_end` bound the matched stable interval.",
-        *(note for cell in cells for note in cell.notes()),
-    ]
-    values = {"thresholds": vars(thresholds), "events": table, "summary": summary, "notes": notes}
-    shown = table[[name for name in (*SHOWN, *table.columns[len(COLUMNS) :]) if name != "duration_updates"]]
-    title = counted(total, "retreat") + (f", {len(table):,} shown" if len(table) < total else "")
-    printed = {"retreats": shown.rename(columns=lambda name: name.removesuffix("_epoch"))}
-    printed["summary"] = summary.drop(columns="classes", errors="ignore")
+    ensembles = [subject] if whole and subject else []
+    report = traced(
+        events_report(table, rows, survival, cells, thresholds), opened, members_of(cells), ensembles
+    )
     if out and options.out_is_file:
         write_output(out, to_csv(table))
     elif out is not None:
-        Report(
-            title, values, data={"events": table, "summary": printed["summary"], "survival": survival}
-        ).write(out)
-    return EventsResult(table, summary, survival, Report(title, values, printed, notes=notes))
+        data = {"events": table, "summary": report.tables["summary"], "survival": survival}
+        replace(report, tables={}, data=data).write(out)
+    return EventsResult(table, pd.DataFrame(rows), survival, report)
 
 
-def _cells(store: Store, subject: str | None, options: EventsOptions) -> list[Cell]:
+def _cells(store: Store, subject: str | None, whole: bool, options: EventsOptions) -> list[Cell]:
+    """`whole` says that the subject is an ensemble."""
     where, by, epoch, thresholds = options.where, options.by, options.epoch, options.thresholds
-    if subject is not None and is_ensemble(store, subject):
+    if subject and whole:
         return select_cells(store, subject, where=where, by=by, epoch=epoch, thresholds=thresholds)
     if where or by:
         raise UsageError("--where and --by choose among the cells of an ensemble. Name one, or use --filter.")
@@ -149,9 +140,9 @@ def _cells(store: Store, subject: str | None, options: EventsOptions) -> list[Ce
     sets = defaultdict(list)
     for replica in all_replicas(store):
         if parent := replica.spec.parent:  # Branches from one point differ in their order alone.
-            sets[replace(replica.spec, order_seed=parent.order_seed)].append(replica)
+            sets[replica.spec.reseeded(order_seed=parent.order_seed)].append(replica)
         else:
-            sets[replace(replica.spec, init_seed=0, order_seed=1)].append(replica)
+            sets[replica.spec.reseeded(init_seed=0, order_seed=1)].append(replica)
     cells = []
     for spec, replicas in sets.items():
         members, left_out = [], {}
@@ -169,25 +160,7 @@ def _cells(store: Store, subject: str | None, options: EventsOptions) -> list[Ce
                 left_out[replica.seed] = f"no epoch {epoch}"
             except DamagedError as error:
                 left_out[replica.seed] = str(error).rstrip(".")
-        cells.append(Cell(name_suffix(spec, {}).lstrip("-") or "default", {}, spec, tuple(members), left_out))
+        cells.append(
+            Cell(name_suffix(spec, Spec()).lstrip("-") or "default", {}, spec, tuple(members), left_out)
+        )
     return cells
-
-
-def _column(name: str) -> str:
-    name = option_name(name)
-    for candidate in (name, f"{name}_epoch"):
-        if candidate in COLUMNS:
-            return candidate
-    raise UsageError(f"Events have no column {name!r}. They have: {', '.join(COLUMNS)}.")
-
-
-def _parse_filter(text: str) -> tuple[str, Any, Any]:
-    match = re.fullmatch(r"([\w\s-]+)(<=|>=|!=|==?|<|>)(.+)", text)
-    if not match:
-        raise UsageError(f"Can't read --filter {text!r}. Write a test such as 'depth>0.5' or 'open=yes'.")
-    column, test, value = _column(match[1]), _TESTS[match[2].replace("==", "=")], match[3].strip()
-    try:
-        words = {"yes": 1, "true": 1, "no": 0, "false": 0}
-        return column, test, value if column in TEXT_COLUMNS else float(words.get(value.lower(), value))
-    except ValueError:
-        raise UsageError(f"In --filter {text!r}, {value!r} is not a number.") from None

@@ -1,14 +1,52 @@
 """The options of `events`."""
 
+import operator
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pgmech.analyses.options import PATH, Epochs, Where, by_option, epoch_option, where_option
+from pgmech.errors import UsageError
 from pgmech.files import check_folder
-from pgmech.options import SWITCH, TEXT, WORDS, Options, group, option, several, whole
+from pgmech.options import SWITCH, TEXT, WORDS, Options, group, option, option_name, several, whole
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+
+_TEXT_COLUMNS = ("event", "run_id")
+_EPOCHS = ("reach", "peak", "last_high", "retreat", "recovery", "stable_start", "stable_end")
+SIZES = ("depth", "duration", "duration_updates", "open", "delta_n_peak", "frontier_loss")
+COLUMNS = (*_TEXT_COLUMNS, "seed", "number", *(f"{name}_epoch" for name in _EPOCHS), *SIZES)
+_TESTS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "!=": operator.ne,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+
+
+def column_named(name: str) -> str:
+    name = option_name(name)
+    for candidate in (name, f"{name}_epoch"):
+        if candidate in COLUMNS:
+            return candidate
+    raise UsageError(f"Events have no column {name!r}. They have: {', '.join(COLUMNS)}.")
+
+
+def parse_filter(text: str) -> tuple[str, Any, Any]:
+    """The column, the comparison and the value."""
+    match = re.fullmatch(r"([\w\s-]+)(<=|>=|!=|==?|<|>)(.+)", text)
+    if not match:
+        raise UsageError(f"Can't read --filter {text!r}. Write a test such as 'depth>0.5' or 'open=yes'.")
+    column, test, value = column_named(match[1]), _TESTS[match[2].replace("==", "=")], match[3].strip()
+    try:
+        words = {"yes": 1, "true": 1, "no": 0, "false": 0}
+        return column, test, value if column in _TEXT_COLUMNS else float(words.get(value.lower(), value))
+    except ValueError:
+        raise UsageError(f"In --filter {text!r}, {value!r} is not a number.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +67,10 @@ class EventsOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for text in self.filters:
+            parse_filter(text)
+        if self.sort:
+            column_named(self.sort)
         if self.out:
             check_folder(self.out.parent if self.out_is_file else self.out)
 

@@ -1,25 +1,29 @@
-"""The tables of `events`: a row for each retreat, and a summary of each set of replicas."""
+"""What `events` prints: a row for each retreat, and a summary of each set of replicas."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from pgmech.analyses.events.figures import survival_figure
+from pgmech.analyses.events.findings import event_findings
 from pgmech.analyses.events.maths import kaplan_meier, updates_at_risk
+from pgmech.analyses.events.options import COLUMNS, SIZES
 from pgmech.analyses.selection import Cell, Member
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import endpoint_class, first_reach, retreat_size, trained_accuracy
+from pgmech.results.figures import Figures
+from pgmech.results.report import Brief, Report
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import poisson_rate
+from pgmech.text import counted
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History, own_retreats, retreats
 
-TEXT_COLUMNS = ("event", "run_id")
-_EPOCHS = ("reach", "peak", "last_high", "retreat", "recovery", "stable_start", "stable_end")
-_SIZES = ("depth", "duration", "duration_updates", "open", "delta_n_peak", "frontier_loss")
-COLUMNS = (*TEXT_COLUMNS, "seed", "number", *(f"{name}_epoch" for name in _EPOCHS), *_SIZES)
-SHOWN = ("event", "peak_epoch", "last_high_epoch", "retreat_epoch", "recovery_epoch", *_SIZES)
+_SHOWN = ("event", *(f"{name}_epoch" for name in ("peak", "last_high", "retreat", "recovery")), *SIZES)
+_MAIN_SUMMARY = ("set", "replicas", "retreats", "median_duration", "rate_per_update")
 
 
 def event_rows(members: Iterable[Member], thresholds: Thresholds = PAPER_THRESHOLDS) -> pd.DataFrame:
@@ -69,9 +73,48 @@ def summarize(
         **median.columns("median_duration", se=False),
         "updates_at_risk": exposure,
         **poisson_rate(len(found), exposure).columns("rate_per_update", se=False),
+        "replicas_retreated": int(found["run_id"].nunique()),
         "classes": {name: classes[name] for name in CLASSES},
     }
     steps = zip(curve.durations, curve.share, curve.low, curve.high, strict=True) if curve else ()
     return row, [
         {"set": cell.label, "duration": t, "longer": s, "longer_ci": (low, high)} for t, s, low, high in steps
     ]
+
+
+def events_report(
+    table: pd.DataFrame,
+    rows: Sequence[dict[str, Any]],
+    survival: pd.DataFrame,
+    cells: Sequence[Cell],
+    thresholds: Thresholds,
+) -> Report:
+    """`table` has the retreats that pass the filters, and `rows` each cell's summary."""
+    summary, total = pd.DataFrame(rows), sum(row["retreats"] for row in rows)
+    cautions = [
+        f"A retreat falls from at least {thresholds.reach:g} to below {thresholds.fall:g}. "
+        "Durations are in epochs; an open one is a lower bound. Intervals of the rate and the median take "
+        "retreats as independent, also those of one replica.",
+        *(note for cell in cells for note in cell.notes()),
+    ]
+    notes = [
+        *cautions,
+        "The summary covers every retreat, whatever the filters: the Kaplan–Meier median (blank where half "
+        "outlast their runs), and the rate per update spent neither before the first reach nor in retreat, "
+        "with 95% intervals.",
+        "In the JSON and CSV, `stable_start` and `stable_end` bound the matched stable interval.",
+    ]
+    shown = table[[name for name in (*_SHOWN, *table.columns[len(COLUMNS) :]) if name != "duration_updates"]]
+    shown = shown.rename(columns=lambda name: name.removesuffix("_epoch"))
+    main = {"retreats": shown.drop(columns=["peak", "delta_n_peak", "frontier_loss"])}
+    if len(rows) > 1:  # One row is all in the findings.
+        main["summary"] = summary[list(_MAIN_SUMMARY)]
+    return Report(
+        counted(total, "retreat") + (f", {len(table):,} shown" if len(table) < total else ""),
+        {"thresholds": vars(thresholds), "events": table, "summary": summary, "notes": notes},
+        {"retreats": shown, "summary": summary.drop(columns="classes", errors="ignore")},
+        figures=Figures({"durations": partial(survival_figure, survival)} if len(survival) else {}),
+        notes=notes,
+        findings=event_findings(rows, thresholds),
+        brief=Brief(main, cautions),
+    )

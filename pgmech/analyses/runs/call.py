@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,21 @@ import pandas as pd
 
 from pgmech.analyses.events.report import event_rows
 from pgmech.analyses.runs.options import RunsOptions
-from pgmech.analyses.selection import Member, cadence_notes, entry_runs
+from pgmech.analyses.selection import Member, cadence_notes
 from pgmech.errors import DamagedError
-from pgmech.observables.retreats import endpoint_class, trained_accuracy
+from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
 from pgmech.options import flag
 from pgmech.public import public
 from pgmech.results.display import Displayed
-from pgmech.results.report import Report
+from pgmech.results.figures import Figures
+from pgmech.results.report import Brief, Report
+from pgmech.runner.figures import trajectory_figure
 from pgmech.spec import DERIVED, Spec
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.ensembles import require_roster
+from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.replicas import Replica, all_replicas, find_replica
-from pgmech.text import spans
+from pgmech.text import counted, spans
+from pgmech.thresholds import PAPER_THRESHOLDS
 from pgmech.training.history import PROFILES, SCALARS, History, ending_with, own_retreats
 
 log = logging.getLogger("pgmech")
@@ -83,7 +87,9 @@ class RunResult(Displayed):
             "overlaps": pd.DataFrame([{k: last.get(k) for k in ("m", "q_self", "delta_n")}]),
         }
         if len(self.events):
-            tables["retreats"] = self.events[_EVENT_COLUMNS.split()]
+            tables["retreats"] = self.events[_EVENT_COLUMNS.split()].rename(
+                columns=lambda name: name.removesuffix("_epoch")
+            )
         plain = Spec(init_seed=self.seed, order_seed=self.seed + 1)
         changed = [name for name in self.spec.differences(plain) if name not in ("parent", *DERIVED)]
         settings = " ".join(f"{flag(name)} {getattr(self.spec, name)}" for name in changed)
@@ -105,7 +111,32 @@ class RunResult(Displayed):
         if self.status == "FAILED":
             notes.append(f"It failed: {self.provenance['failure']}.")
         state = f"class {self.endpoint_class} (Table C1)" if self.endpoint_class else self.status.lower()
-        return Report(f"{self.name} at epoch {self.epochs:g}: {state}", values, tables, notes=notes)
+        main = {"scores": scores} | (
+            {"retreats": tables["retreats"].drop(columns="peak")} if len(self.events) else {}
+        )
+        figure = partial(trajectory_figure, self.spec, self.history.to_records(), self.name)
+        return Report(
+            f"{self.name} at epoch {self.epochs:g}: {state}",
+            values,
+            tables,
+            figures=Figures({"trajectory": figure} if len(history) else {}),
+            notes=notes,
+            findings=self._findings(),
+            brief=Brief(main, notes),
+            subject=self.run_id,
+        )
+
+    def _findings(self) -> list[str]:
+        if not len(self.history):
+            return []
+        reach, last = first_reach(trained_accuracy(self.history.to_records())), self.history.iloc[-1]
+        level = f"a block accuracy of {PAPER_THRESHOLDS.reach:g}"
+        if reach is None:
+            return [f"It has not reached {level}, and stands at {last['block_acc']:.3f}."]
+        return [
+            f"It first reached {level} at epoch {self.history['epoch'].iloc[reach]:g}, has "
+            f"{counted(len(self.events), 'retreat')}, and stands at {last['block_acc']:.3f}."
+        ]
 
 
 def _status(replica: Replica) -> str:

@@ -7,15 +7,16 @@ from typing import Any
 from pgmech.analyses.runs.call import RunResult, run_result
 from pgmech.analyses.train.options import TrainOptions
 from pgmech.errors import UsageError
-from pgmech.models import torch_device
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
-from pgmech.runner.request import Request, check_feasible, make_request
-from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.runner.request import Request, check_device, check_feasible, make_request
+from pgmech.spec import TRAINING_OPTIONS
+from pgmech.store.client import Store, StoreLike, existing_store, open_store
+from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, find_runs
 
 log = logging.getLogger("pgmech")
@@ -23,7 +24,7 @@ log = logging.getLogger("pgmech")
 _DEFAULT_THREADS = 4
 
 
-@public(TrainOptions)
+@public(TrainOptions, TRAINING_OPTIONS)
 def train(
     options: TrainOptions,
     *,
@@ -34,10 +35,6 @@ def train(
 ) -> RunResult:
     """Train one replica. If the store has a run with its spec, that is reused, resumed or extended.
 
-    Arguments:
-        **settings: What to train, as in `pgmech train --help`: `epochs`, `train_size`, `lr`, `keep` and so
-            on.
-
     Example:
         >>> run = pgmech.train(9, length=5, depth=2, train_size=24, epochs=10)
         >>> run.status, run.history["epoch"].tolist()[-3:]
@@ -47,9 +44,14 @@ def train(
     if name is not None:
         request = replace(request, name=name)
     threads = options.threads or min(allowed_cores(), _DEFAULT_THREADS)
-    check_feasible(request.spec)
-    torch_device(request.spec.device)
-    opened = open_store(store, project, create=True)
+    opened = None if options.new else existing_store(store, project)
+    own = opened and stored_run(opened, request)
+    if (
+        not own or request.budget not in own.endpoints
+    ):  # These checks load torch, which a finished run needs not.
+        check_feasible(request.spec)
+        check_device(request.spec.device)
+    opened = opened or open_store(store, project, create=True)
     if options.new:
         request = renewed(opened, request)
     elif "eval_every" not in settings:
@@ -65,8 +67,10 @@ def train(
         raise outcome.error
     assert outcome.run_id
     if name not in (None, opened.get(outcome.run_id).info.run_name):
-        opened.call(opened.client.update_run, outcome.run_id, name=name)
+        opened.rename(outcome.run_id, name)
     replica = Replica(opened, opened.get(outcome.run_id))
+    if outcome.started_at is not None or name is not None:
+        follow_replicas(opened, [replica])
     if outcome.started_at is None or outcome.started_at >= request.budget:
         log.info("Reused %s, which has this spec. Use --new for a fresh run.", replica.name)
     elif outcome.started_at:

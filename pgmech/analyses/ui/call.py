@@ -1,13 +1,27 @@
 """The MLflow UI on a store."""
 
+import getpass
 import logging
+import os
+import shlex
+import socket
+import subprocess
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from pgmech.analyses.ui.options import UiOptions
+from pgmech.analyses.ui.upkeep import tidy
+from pgmech.context import own_context
+from pgmech.errors import StoreError
 from pgmech.store import server, template
 from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.store.following import upkeep
 
 log = logging.getLogger("pgmech")
+
+_PAUSE_SECONDS = 5  # Between two looks at the store, at the least.
+_IDLE_FACTOR = 20  # A pause lasts this many times as long as the look before it took.
 
 
 def _links(store: Store, root: str) -> dict[str, str]:
@@ -15,27 +29,58 @@ def _links(store: Store, root: str) -> dict[str, str]:
     return {title: root + path for links in views for title, path in links.items()}
 
 
+def tunnel_command(port: int) -> str | None:
+    """What to run on one's own machine to reach this port, if this is a remote one."""
+    connection, user = os.environ.get("SSH_CONNECTION", "").split(), getpass.getuser()
+    forward = ["ssh", "-N", "-L", f"{port}:{server.HOST}:{port}"]
+    if login := os.environ.get("SLURM_SUBMIT_HOST"):  # A job's node is reached through the login node.
+        jump = ["-J", f"{user}@{login}"] if login != socket.gethostname() else []
+        return shlex.join([*forward, *jump, f"{user}@{socket.gethostname()}"])
+    if len(connection) == 4:
+        _, _, address, ssh_port = connection
+        return shlex.join([*forward, *["-p", ssh_port] * (ssh_port != "22"), f"{user}@{address}"])
+    return None
+
+
+@own_context()
 def ui(
-    ready: Callable[[str, dict[str, str]], None],
+    ready: Callable[[str, dict[str, str], str | None], None],
     *,
     port: int = UiOptions.port,
     store: StoreLike = None,
     project: str | None = None,
 ) -> None:
-    """Serve the UI until interrupted. `ready` gets its address and links once it answers.
+    """Serve the UI until interrupted. `ready` gets its address, links and `tunnel_command` once it answers.
 
     A store that is a tracking server has a UI already, so only `ready` is called.
     """
-    UiOptions(port=port)
     opened = open_store(store, project)
+    with upkeep(opened):
+        opened.add_views()
     if opened.location.is_server:
-        ready(opened.location.address, _links(opened, opened.location.address))
+        tidy(opened)
+        ready(opened.location.address, _links(opened, opened.location.address), None)
         return
     chosen = server.free_port(port)
     if port and chosen != port:
         log.info("Port %d is busy; using %d.", port, chosen)
     log.info("Starting the MLflow UI on %s. Ctrl-C stops it.", opened.location)
+    tidy(opened)
     with server.serve(opened.location, chosen) as process:
         root = f"http://{server.HOST}:{chosen}"
-        ready(root, _links(opened, root))
-        process.wait()
+        ready(root, _links(opened, root), tunnel_command(chosen))
+        _follow_edits(opened, process)
+
+
+def _follow_edits(store: Store, process: subprocess.Popen[bytes]) -> None:
+    """Until the server ends, let retreats follow the replicas that are deleted or renamed in it."""
+    pause, seen, file = float(_PAUSE_SECONDS), None, store.location.database
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(pause)
+            return
+        start = time.monotonic()
+        with suppress(StoreError, OSError):  # The UI itself will say what is wrong with the store.
+            if file is None or seen != (seen := file.stat().st_mtime_ns):
+                tidy(Store(store.location.uri, store.location.project))
+        pause = max(_PAUSE_SECONDS, _IDLE_FACTOR * (time.monotonic() - start))

@@ -37,6 +37,7 @@ class ZoomResult(Displayed):
     layer_step_norm: pd.DataFrame
     swaps: pd.DataFrame  # A row for each layer.
     report: Report
+    event: str = ""  # As `RUN:K`.
 
 
 @public(ZoomOptions)
@@ -91,8 +92,8 @@ def zoom(
     others = [first + other.retreat for other in falls if other != chosen]
     report = zoom_report(name, replica, table, chosen, others, swaps, wide, thresholds)
     question = options.question() | {"sharpness_every": every if options.sharpness else None}
-    report = publish(report, opened, "zoom", name, question, options.out)
-    return ZoomResult(high, low, table, **wide, swaps=swaps, report=report)
+    report = publish(report, opened, "zoom", name, question, options.out, members=[member], onset=onset)
+    return ZoomResult(high, low, table, **wide, swaps=swaps, report=report, event=name)
 
 
 def _window(member: Member, event: Retreat, before: int, after: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """What `zoom` prints, draws and logs."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,18 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.zoom.figures import zoom_figure
 from pgmech.analyses.zoom.trace import Trace
+from pgmech.data import named_inputs
 from pgmech.observables.retreats import Retreat
 from pgmech.probes.sharpness.measure import GUIDE_ONLY
-from pgmech.results.report import Report
+from pgmech.results.figures import Figures
+from pgmech.results.report import Brief, Report
 from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
-from pgmech.text import spans
+from pgmech.text import counted, spans
 from pgmech.thresholds import Thresholds
 
 _PRINTED = 6  # Updates on either side of the one that broke the rule.
-
-
+_WORST = 4  # Layers that are printed without --full.
 _SCORES = ("block_acc", "heldout_block_acc", "bit_acc", "loss")
 
 
@@ -76,21 +78,29 @@ def zoom_report(
     title = f"{name}: update {update} (epoch {spec.epoch(update):.10g}) broke the rule"
     notes = [
         f"Scores are on the evaluation set ({spec.eval_inputs}), after each update.",
-        f"Block accuracy was last at least {thresholds.reach} after update {high['update']:.0f}, and "
-        f"next below {thresholds.fall} after update {update}. On the way, update {steepest} cost the "
-        f"most ({drops.max():.3f}).",
         f"Swaps are between the two ends of that fall (block accuracy {high['block_acc']:.3f} and "
         f"{low['block_acc']:.3f}). `inserted` is the earlier weights with one later layer, and `restored` is "
         "the reverse. Their effects do not add up.",
+    ]
+    inputs = counted(len(named_inputs(spec, "eval")), "input")
+    findings = [
+        f"Block accuracy fell from {high['block_acc']:.3f} after update {high['update']:.0f} to "
+        f"{low['block_acc']:.3f} after update {update}, on {inputs}: from at least {thresholds.reach} to "
+        "below "
+        f"{thresholds.fall} in {counted(len(drops), 'update')}.",
+        f"On the way, update {steepest} cost the most: {drops.max():.3f}.",
         verdict,
+        "This is an exact replay of one retreat, so there is no interval, and the data can't tell about "
+        "others.",
     ]
     if others:
-        notes.append(f"Within the window it also falls from high to low at update {spans(others)}.")
+        findings.insert(2, f"Within the window it also falls from high to low at update {spans(others)}.")
     if "sharpness" in table:
         notes.append(f"Sharpness is that of `probe sharpness`, on the training set. {GUIDE_ONLY}")
         if unsure := table["update"][table["converged"].eq(False)].tolist():
             notes.append(f"It is undefined, or did not converge, at update {spans(unsure)}.")
     shown = table.iloc[max(0, fall.retreat - _PRINTED) : fall.retreat + _PRINTED + 1]
+    cautions = list(notes)
     if len(shown) < len(table):
         notes.append(
             f"--json and --out have updates {spans(table['update'])}, with every position and layer."
@@ -114,9 +124,16 @@ def zoom_report(
         },
         "swaps": swaps,
         "undefined": {} if layer else {"damaging_layer": verdict},
-        "notes": notes,
+        "notes": [*notes, verdict],
     }
     printed = shown.drop(columns=["epoch", "converged"], errors="ignore")
     data = {"updates": table, **{key: frame.reset_index() for key, frame in wide.items()}}
-    figure = zoom_figure(table, **wide, swaps=swaps, fall=fall, thresholds=thresholds, title=title)
-    return Report(title, values, {"around_the_break": printed, "swaps": swaps}, data, {"zoom": figure}, notes)
+    figure = partial(zoom_figure, table, **wide, swaps=swaps, fall=fall, thresholds=thresholds, title=title)
+    worst = swaps.nsmallest(_WORST, "inserted_block_acc").drop(columns=["inserted_loss", "restored_loss"])
+    main = {
+        "around_the_break": printed.drop(columns=["heldout_block_acc", "bit_acc", "loss"]),
+        "most_damaging_swaps": worst,
+    }
+    tables = {"around_the_break": printed, "swaps": swaps}
+    figures = Figures({"zoom": figure})
+    return Report(title, values, tables, data, figures, notes, findings=findings, brief=Brief(main, cautions))

@@ -155,6 +155,11 @@ class TwoTimeOverlaps:
             for regime in np.unique(states):
                 self._pairs[w, regime] += terms * np.outer(states == regime, states == regime)[..., None]
 
+    def sums(self) -> dict[str, NDArray[Any]]:
+        """All that `result` reads. Filling these arrays in place stands for having called `add`."""
+        names = ("regimes", "curves", "own", "pairs", "with_others")
+        return {name: getattr(self, f"_{name}") for name in names}
+
     def result(self) -> dict[str, TwoTime]:
         return {
             name: TwoTime(

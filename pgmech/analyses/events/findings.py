@@ -1,0 +1,50 @@
+"""What `events` says first. Each function reads rows of its summary."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pgmech.results.wording import at_most, share, stated
+from pgmech.stats.estimate import Estimate
+from pgmech.text import counted
+from pgmech.thresholds import Thresholds
+
+Row = Mapping[str, Any]
+
+
+def event_findings(rows: Sequence[Row], thresholds: Thresholds) -> list[str]:
+    filled = [row for row in rows if row["replicas"]]
+    if len(filled) == 1:
+        return list(_of_one(filled[0], thresholds))
+    if not filled:
+        return ["No replica has completed its training, so there is no retreat to count."]
+    sentences = [f"In {row['set']}, {_retreated(row)}." for row in filled]
+    return at_most(sentences, "The summary has {} more sets, and no difference between sets is tested.")
+
+
+def _retreated(row: Row) -> str:
+    count, total = row["replicas_retreated"], row["replicas"]
+    if total == 1:
+        return f"the one run has {counted(row['retreats'], 'retreat')}"
+    return f"{count:,} of {total:,} replicas retreated: {share(count, total)}"
+
+
+def _of_one(row: Row, thresholds: Thresholds) -> Iterator[str]:
+    count, exposure = row["retreats"], row["updates_at_risk"]
+    opening = _retreated(row)
+    yield f"{opening[0].upper()}{opening[1:]}."
+    if not exposure:
+        yield (
+            f"No update followed a block accuracy of {thresholds.reach:g}, so the rate of retreat is unknown."
+        )
+        return
+    rate = stated(Estimate(row["rate_per_update"], ci=row["rate_per_update_ci"]), scale=1000)
+    yield (
+        f"A replica that has the rule retreats {rate} times in 1,000 updates, from "
+        f"{counted(count, 'retreat')} in {counted(exposure, 'update')}."
+    )
+    over = f"over {counted(count, 'retreat')}, {row['open']:,} of them still open"
+    if row["median_duration"] is not None:
+        median = stated(Estimate(row["median_duration"], ci=row["median_duration_ci"]))
+        yield f"The median retreat lasts {median} epochs, {over}."
+    elif count:
+        yield f"The data can't tell how long the median retreat lasts, {over}: the runs end too soon."

@@ -1,0 +1,62 @@
+"""Reports as text, and numbers as findings state them."""
+
+import re
+
+import pandas as pd
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pgmech.results.tables import format_cell, format_table, wrapped
+from pgmech.results.wording import share, side, stated
+from pgmech.stats.estimate import Estimate
+
+NUMBERS = st.floats(-1e6, 1e6).filter(lambda x: x == 0 or abs(x) > 1e-6)
+QUICK = settings(max_examples=60, deadline=None, derandomize=True)
+
+
+@QUICK
+@given(st.lists(st.lists(NUMBERS, min_size=24, max_size=24), min_size=1, max_size=4), st.integers(1, 8))
+def test_a_table_of_any_width_fits_and_keeps_every_cell_whole(rows, families):
+    table = pd.DataFrame(
+        {"event": f"seed-{i}-L16-N2048:1"}
+        | {
+            f"quantity_{k}{part}": value
+            for k in range(families)
+            for part, value in [
+                ("", row[3 * k]),
+                ("_se", row[3 * k + 1]),
+                ("_ci", (row[3 * k], row[3 * k + 2])),
+            ]
+        }
+        for i, row in enumerate(rows)
+    )
+    text = format_table(table, 80)
+    assert max(map(len, text.splitlines())) <= 80
+    for _, row in table.iterrows():
+        lines = [line for line in text.splitlines() if len(table) == 1 or line.startswith(row["event"])]
+        cells = [cell for line in lines for cell in re.split(r"  +", line)[1:]]
+        assert cells == list(map(format_cell, row))[len(table) > 1 :]
+    assert set(table.columns) <= set(text.split())
+
+
+def test_prose_breaks_neither_a_name_nor_an_interval():
+    name, value = "a-long-name-" * 8, "χ_SG = 0.128 [0.118, 0.137]"
+    for width in range(40, 81):
+        lines = wrapped(
+            f"Replicas of {name} agree less with each other: {value} over 272.", width
+        ).splitlines()
+        assert name in lines and any(value in line for line in lines)
+
+
+@QUICK
+@given(st.lists(NUMBERS, min_size=3, max_size=3, unique=True))
+def test_a_stated_interval_reads_as_the_one_that_decides_the_claim(numbers):
+    low, value, high = sorted(numbers)
+    estimate = Estimate(value, ci=(low, high))
+    read = [float(word) for word in re.split(r"[ \[\],]+", stated(estimate)) if word]
+    assert all(abs(a - b) <= (high - low) / 15 for a, b in zip(read, (value, low, high), strict=True))
+    assert side(Estimate(read[0], ci=(read[1], read[2]))) == side(estimate)
+
+
+def test_only_all_is_a_hundred_percent():
+    assert [share(k, 2000).split()[0] for k in (0, 1, 1999, 2000)] == ["0%", "0.05%", "99.95%", "100%"]
