@@ -1,4 +1,4 @@
-"""What every analysis offers: the answer first, 80 columns, a display, figures to publish, and their origin."""
+"""What every analysis offers: the answer first, 80 columns, a display, and figures fit to publish."""
 
 import inspect
 import json
