@@ -61,6 +61,9 @@ def test_an_ensemble_is_logged_and_written_out(cli, trained_store, tmp_path, mon
     text = cli("geometry", "small", "--store", trained_store, *FLAGS).out
     assert "small: 8 replicas at epoch 60" in text
     assert f"{found['gap_residual']:.4g}" in text
+    assert "near_ultrametric" not in text
+    origin = json.loads((tmp_path / "small/provenance.json").read_text())
+    assert {run["run_id"] for run in origin["runs"]} == set(run_ids(trained_store))
 
 
 def run_ids(store):
@@ -96,7 +99,16 @@ def test_a_sweep_is_compared_and_averaged_over_training_sets(no_figures, cli, st
     assert (average["m"], average["m_se"]) == approx(((first + second) / 2, abs(first - second) / 2))
 
     one = cli(
-        "geometry", "sweep", "--where", "data-seed=2", "--class", "memorization", "--store", store, *FLAGS
+        "geometry",
+        "sweep",
+        "--where",
+        "data-seed=2",
+        "--class",
+        "memorization",
+        "--store",
+        store,
+        "--full",
+        *FLAGS,
     )
     assert f"{second:.4g}" in one.out
     assert "GF(2) rank" in one.out

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from pgmech.analyses.geometry.maths.analysis import Geometry, analyse
 from pgmech.analyses.geometry.maths.comparison import Average, average, common_count
-from pgmech.analyses.geometry.maths.replicas import KEYS, Source
+from pgmech.analyses.geometry.maths.replicas import KEYS
 from pgmech.analyses.geometry.options import PAPER_MATCHED, GeometryOptions
 from pgmech.analyses.geometry.report import comparison_report, set_report
+from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.geometry.sources import Subject, gather
 from pgmech.analyses.publish import publish
 from pgmech.errors import UsageError
@@ -114,9 +115,13 @@ def geometry(
     }
     question |= {"thresholds": vars(common.thresholds), "other_thresholds": vars(common.other_thresholds)}
     subject = ", ".join(dict.fromkeys(one.name for one in sets))
-    return GeometryResult(
-        sets, averages, skipped, publish(report, opened, "geometry", subject, question, options.out)
+    cells = [source.cell for source in sources if source.cell]
+    members = [member for cell in cells for member in cell.members]
+    ensembles = [cell.ensemble for cell in cells]
+    report = publish(
+        report, opened, "geometry", subject, question, options.out, members=members, ensembles=ensembles
     )
+    return GeometryResult(sets, averages, skipped, report)
 
 
 def _averages(found: Sequence[tuple[Source, Geometry]]) -> list[Average]:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas, Source
+from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.selection import Cell, Member, outputs, select_cells
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
@@ -111,5 +112,5 @@ def cell_sources(
             continue
         others = [f"{name}={value}" for name, value in cell.values.items() if name != "data_seed"]
         family = " ".join([ensemble, *others]) if "data_seed" in cell.values else None
-        sources.append(Source(_replicas(cell, options, progress), options.inputs == "unseen", family))
+        sources.append(Source(_replicas(cell, options, progress), options.inputs == "unseen", family, cell))
     return sources, skipped

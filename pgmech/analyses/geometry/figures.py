@@ -1,5 +1,7 @@
 """One replica set's figures: Figs. 7 and C1 to C3."""
 
+import math
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +20,12 @@ from pgmech.stats.estimate import Array
 
 MAX_POINTS = 2000
 MISMATCH_BINS = 8
+MAX_WRITTEN_CLUSTERS = 5  # Past this, the means do not fit into their squares in legible type.
 
 
 def _blank(axis: Any, reason: str | None) -> None:
-    axis.text(0.5, 0.5, f"Undefined:\n{reason}".replace(" with", "\nwith"), ha="center", color=style.GREY)
+    text = f"Undefined:\n{textwrap.fill(str(reason), 28)}"
+    axis.text(0.5, 0.5, text, ha="center", va="center", color=style.GREY)
     axis.set_axis_off()
 
 
@@ -61,7 +65,8 @@ def _ordered_similarity(axis: Any, summary: SetSummary, tree: Tree, *, boundarie
     order = leaves_list(tree.linkage)
     similarity = summary.decomposition.similarity(tree.members[order])
     image = axis.imshow(similarity, cmap=style.DIVERGING, vmin=-1, vmax=1)
-    axis.figure.colorbar(image, ax=axis)
+    if not boundaries:  # Fig. 7 has its colour bar beside the cluster means.
+        axis.figure.colorbar(image, cax=axis.inset_axes((1.05, 0, 0.05, 1)))
     axis.set(title="$R^W$ in tree order", xlabel="replicas", xticks=[], yticks=[])
     for edge in np.flatnonzero(np.diff(tree.labels[order])) + 0.5 if boundaries else ():
         axis.axhline(edge, color=style.BLACK, linewidth=0.6)
@@ -83,12 +88,14 @@ def tree_figure(*sets: Geometry) -> Figure:
         left.set_title(f"{summary.n_with_residual} of {geometry.n_replicas} replicas, {len(sizes)} clusters")
         _ordered_similarity(middle, summary, summary.tree, boundaries=True)
         means = np.array(summary.cut.means, np.float64)
-        figure.colorbar(right.imshow(means, cmap=style.DIVERGING, vmin=-1, vmax=1), ax=right)
-        for (a, b), mean in np.ndenumerate(means) if len(sizes) <= 8 else ():
+        image = right.imshow(means, cmap=style.DIVERGING, vmin=-1, vmax=1)
+        figure.colorbar(image, cax=right.inset_axes((1.05, 0, 0.05, 1)))
+        for (a, b), mean in np.ndenumerate(means) if len(sizes) <= MAX_WRITTEN_CLUSTERS else ():
             text, colour = "n=1" if np.isnan(mean) else f"{mean:.2f}", "white" if abs(mean) > 0.6 else "black"
-            right.text(b, a, text, ha="center", va="center", color=colour, size=min(10, 48 / len(sizes)))
-        right.set_xticks(range(len(sizes)), sizes, size=min(10, 80 / len(sizes)))
-        right.set_yticks(range(len(sizes)), sizes, size=min(10, 80 / len(sizes)))
+            right.text(b, a, text, ha="center", va="center", color=colour, size=style.SMALL)
+        labelled = slice(None, None, math.ceil(len(sizes) / 7))
+        right.set_xticks(range(len(sizes))[labelled], sizes[labelled])
+        right.set_yticks(range(len(sizes))[labelled], sizes[labelled])
         right.set(title="mean $R^W$", xlabel="clusters, by size")
     return figure
 
@@ -99,10 +106,10 @@ def _histogram(axis: Any, matrix: Array, symbol: str) -> None:
         return
     pairs = pair_values(matrix).round(12)
     axis.hist(pairs, bins=25, color=style.SKY)
-    axis.axvline(pairs.mean(), ymax=0.85, color=style.GREEN, label="mean of pairs")
-    axis.axvline(matrix.diagonal().mean(), ymax=0.85, color=style.ORANGE, label="mean of diagonal")
-    axis.set(xlabel=symbol, ylabel="pairs", ylim=(0, 1.3 * axis.get_ylim()[1]))
-    style.legend(axis, loc="upper center", ncols=2)
+    axis.axvline(pairs.mean(), ymax=0.78, color=style.GREEN, label="mean of pairs")
+    axis.axvline(matrix.diagonal().mean(), ymax=0.78, color=style.ORANGE, label="mean of diagonal")
+    axis.set(xlabel=symbol, ylabel="pairs", ylim=(0, 1.35 * axis.get_ylim()[1]))
+    style.legend(axis, loc="upper left", borderaxespad=0)
 
 
 def _cloud(axis: Any, x: Array, y: Array) -> None:

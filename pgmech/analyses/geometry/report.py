@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from pgmech.analyses.geometry import figures as set_plots
 from pgmech.analyses.geometry import set_figures as comparison_plots
 from pgmech.analyses.geometry import tables
+from pgmech.analyses.geometry.findings import comparison_findings, set_findings
 from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.analyses.geometry.maths.matched import Matched
@@ -18,10 +20,13 @@ from pgmech.analyses.geometry.maths.outline import outline
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.geometry.maths.resampling import MIN_BOOTSTRAP_REPLICAS
 from pgmech.observables.overlaps import OBSERVABLES
-from pgmech.results.report import Report
+from pgmech.results.figures import Figures
+from pgmech.results.report import Brief, Report
 from pgmech.stats.estimate import Estimate
+from pgmech.text import counted, spans
 
 _RESIDUALS = ("gap_connected", "residual_share", "obtuse_fraction")
+_BRIEFLY = ("m", "m_se", "q_self", "q_self_se", "chi_sg", "chi_sg_se")
 _NO_INTERVAL = (
     "intervals are for a set's overlaps, gaps and pair means, not a control's, and need "
     f"{MIN_BOOTSTRAP_REPLICAS} replicas and --bootstrap above 0"
@@ -69,7 +74,7 @@ def _inputs(geometry: Geometry) -> str:
     return f"{geometry.n_inputs:,} inputs ({geometry.inputs}){seen}"
 
 
-def _findings(geometry: Geometry) -> Iterator[str]:
+def _context(geometry: Geometry) -> Iterator[str]:
     controls = geometry.controls
     if geometry.classes:
         counts = ", ".join(f"{n} {name}" for name, n in geometry.classes.items())
@@ -119,7 +124,7 @@ def set_report(geometry: Geometry) -> Report:
         "controls": tables.variations(geometry),
     }
     data = {"by_position": tables.by_position(geometry), "replicas": tables.replicas(geometry)}
-    notes = [*_findings(geometry), *geometry.notes, *_undefined(geometry)]
+    notes = [*_context(geometry), *geometry.notes, *_undefined(geometry)]
 
     memorizing = (
         geometry.settings.endpoint_class == "memorization" or geometry.regime == "fragmented non-retrieval"
@@ -140,9 +145,20 @@ def set_report(geometry: Geometry) -> Report:
         document(geometry),
         {name: table for name, table in printed.items() if len(table)},
         {name: table for name, table in data.items() if len(table)},
-        {name: draw(geometry) for name, draw in set_plots.FIGURES.items()},
+        Figures({name: partial(draw, geometry) for name, draw in set_plots.FIGURES.items()}),
         notes,
+        findings=set_findings(geometry),
+        brief=Brief({"observables": tables.headline(geometry)}, geometry.notes),
     )
+
+
+def _set_notes(sets: Sequence[Geometry]) -> Iterator[str]:
+    """The sets' notes, each once."""
+    numbers = defaultdict(list)
+    for number, one in enumerate(sets, 1):
+        for note in one.notes:
+            numbers[note].append(number)
+    return (f"Set{'s' * (len(some) > 1)} {spans(some, len(some))}: {note}" for note, some in numbers.items())
 
 
 def comparison_report(
@@ -198,10 +214,10 @@ def comparison_report(
         "tail": numbered(map(tables.tail, sets)),
     }
     count = sets[0].settings.matched
+    urgent = [*_set_notes(sets), *(f"Skipped {reason}" for reason in skipped)]
     notes = [
         f"The matched count is {count} replicas. The permuted columns are means over shuffles of R^W.",
-        *(f"Set {number}: {note}" for number, one in enumerate(sets, 1) for note in one.notes),
-        *(f"Skipped {reason}" for reason in skipped),
+        *urgent,
     ]
     if any(one.settings.endpoint_class.endswith("stable") for one in sets):
         notes.append(
@@ -214,6 +230,20 @@ def comparison_report(
     values = document(
         {"matched_count": count, "sets": list(sets), "averages": list(averages), "skipped": list(skipped)}
     )
-    figures = {name: draw(list(map(outline, sets))) for name, draw in comparison_plots.FIGURES.items()}
+    outlines = list(map(outline, sets))
+    figures = Figures({name: partial(draw, outlines) for name, draw in comparison_plots.FIGURES.items()})
     data = {name: part for name, part in data.items() if len(part)}
-    return Report(f"Geometry of {len(sets)} sets", values, printed, data, figures, notes)
+    brief = {
+        "sets": printed["sets"][["set", "name", "class", "replicas", "regime"]],
+        "overlaps": printed["overlaps"][["set", *_BRIEFLY]],
+    }
+    return Report(
+        f"Geometry of {counted(len(sets), 'set')}",
+        values,
+        printed,
+        data,
+        figures,
+        notes,
+        findings=comparison_findings(sets, averages),
+        brief=Brief(brief, urgent),
+    )

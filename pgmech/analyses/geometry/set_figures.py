@@ -20,8 +20,8 @@ LABELS = {
     "gap_connected": "connected gap",
     "residual_share": "residual share",
     "obtuse_fraction": "$P(R^W < 0)$",
-    "matched r2_tree": r"$R^2_\mathrm{tree}$, matched count",
-    "matched near_ultrametric": r"$P(\delta_\mathrm{um} < 0.1)$, matched count",
+    "matched r2_tree": r"matched $R^2_\mathrm{tree}$",
+    "matched near_ultrametric": r"matched $P(\delta_\mathrm{um} < 0.1)$",
 }
 LOGARITHMIC = ("gap_connected", "chi_sg")
 
@@ -65,7 +65,7 @@ def _rows(axis: Any, estimates: Sequence[Estimate], sets: Sequence[Outline], nam
 
 def _row_axis(axis: Any, count: int, label: str) -> None:
     axis.set(xlabel=label, yticks=range(1, count + 1), ylim=(count + 0.5, 0.5))
-    axis.xaxis.set_major_locator(MaxNLocator(4))
+    axis.xaxis.set_major_locator(MaxNLocator(2, steps=(1, 2, 4, 5, 10)))
     axis.grid(axis="y", color=style.LIGHT_GREY, linewidth=0.4)
 
 
@@ -77,27 +77,32 @@ def _points(axis: Any, sets: Sequence[Outline], pairs: Sequence[tuple[Estimate, 
             axis.errorbar(x.value, y.value, xerr=x.se, yerr=y.se, elinewidth=0.8, **_look(one))
             places[str(number)] = x.value, y.value
     style.label_points(axis, places)
+    axis.margins(0.16)  # Keeps the outermost numbers off the axes.
 
 
-def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str) -> None:
+def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str, *, narrow: bool = False) -> None:
     axis.set(xlabel=LABELS[x], ylabel=LABELS[y], xscale=_scale(sets, x), yscale=_scale(sets, y))
     _points(axis, sets, [(one[x], one[y]) for one in sets])
     if axis.get_xscale() == "log":
         low, high = axis.get_xlim()
-        if high < 300 * low:  # Matplotlib would label minor ticks, which run into each other.
+        if (
+            high < (30 if narrow else 300) * low
+        ):  # Matplotlib would label minor ticks, which run into each other.
             axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
             axis.xaxis.set_major_formatter("{x:g}")
         axis.xaxis.set_minor_formatter(NullFormatter())
+    elif narrow:
+        axis.xaxis.set_major_locator(MaxNLocator(3, steps=(1, 2, 5, 10)))
     _say_if_empty(axis)
 
 
 def _key(figure: Figure, sets: Sequence[Outline]) -> None:
     """The legend goes below the panels, and the figure grows to hold it."""
     names = _names(sets)
-    columns = max(1, int(figure.get_figwidth() / (0.075 * max(map(len, names)) + 0.7)))
+    columns = max(1, int(figure.get_figwidth() / (0.058 * max(map(len, names)) + 0.45)))
     handles = [Line2D([], [], linestyle="", **_look(one)) for one in sets]
     style.legend_below(figure, handles, names, ncols=columns)
-    figure.set_figheight(figure.get_figheight() + 0.2 * np.ceil(len(sets) / columns))
+    figure.set_figheight(figure.get_figheight() + 0.15 * np.ceil(len(sets) / columns))
 
 
 def _window(sets: Sequence[Outline]) -> str:
@@ -115,27 +120,28 @@ def overlaps_figure(sets: Sequence[Outline]) -> Figure:
     rows = {_window(sets): ""}
     if all("tail m" in one.estimates for one in sets):
         rows["positions: tail"] = "tail "
-    figure, axes = style.panels(len(rows), 5, height=0.9 + 0.15 * len(sets), sharey=True)
+    figure, axes = style.panels(len(rows), 5, height=0.9 + 0.12 * len(sets), sharey=True)
     for row, (title, prefix) in enumerate(rows.items()):
         for axis, name in zip(axes[5 * row :], OBSERVABLES, strict=False):
             _rows(axis, [one[prefix + name] for one in sets], sets, name)
+        axes[5 * row].set_ylabel("set")
         axes[5 * row + 2].set_title(title)
-    axes[0].set_yticklabels(_names(sets))
+    _key(figure, sets)
     return figure
 
 
 def separation_figure(sets: Sequence[Outline]) -> Figure:
     """Fig. 8. Bars are one standard error, except in the spread of R^W."""
-    figure, axes = style.panels(2, 4, height=max(2.0, 0.6 + 0.12 * len(sets)), title=_title(sets))
+    figure, axes = style.panels(2, 4, height=max(2.0, 0.8 + 0.12 * len(sets)), title=_title(sets))
     lengths = sorted({one.n_positions for one in sets})
     across = [one.n_positions if len(lengths) > 1 else number for number, one in enumerate(sets, 1)]
     axes[0].set(ylabel=LABELS["gap_connected"], yscale=_scale(sets, "gap_connected"))
     _points(axes[0], sets, [(Estimate(x), one["gap_connected"]) for x, one in zip(across, sets, strict=True)])
     axes[0].set_xlabel("positions L" if len(lengths) > 1 else "set")
-    axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
-    _plane(axes[1], sets, "gap_connected", "residual_share")
-    _plane(axes[2], sets, "matched r2_tree", "matched near_ultrametric")
-    _plane(axes[3], sets, "obtuse_fraction", "matched near_ultrametric")
+    axes[0].xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    _plane(axes[1], sets, "gap_connected", "residual_share", narrow=True)
+    _plane(axes[2], sets, "matched r2_tree", "matched near_ultrametric", narrow=True)
+    _plane(axes[3], sets, "obtuse_fraction", "matched near_ultrametric", narrow=True)
 
     for number, one in enumerate(sets, 1):
         low, high, mean, sd = (one[f"pairs {name}"].value for name in ("p1", "p99", "mean", "sd"))
@@ -144,7 +150,7 @@ def separation_figure(sets: Sequence[Outline]) -> Figure:
             axes[4].hlines(number, low, high, color=colour, linewidth=1)
             axes[4].hlines(number, mean - sd, mean + sd, color=colour, linewidth=5)
     axes[4].axvline(0, color=style.GREY, linewidth=0.6)
-    _row_axis(axes[4], len(sets), "$R^W$: mean ± s.d., 1% to 99%")
+    _row_axis(axes[4], len(sets), "$R^W$: mean ± s.d.,\n1% to 99%")
     axes[4].set_ylabel("set")
     for axis, name in zip(
         axes[5:], ("matched r2_tree", "matched near_ultrametric", "obtuse_fraction"), strict=True

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgmech.analyses.geometry.files import read_predictions
-from pgmech.analyses.geometry.maths.replicas import Replicas, Source, from_arrays
+from pgmech.analyses.geometry.maths.replicas import Replicas, from_arrays
 from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.geometry.source import Source
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import user_path
 from pgmech.progress import Progress

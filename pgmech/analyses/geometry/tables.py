@@ -15,6 +15,7 @@ from pgmech.observables.overlaps import OBSERVABLES
 from pgmech.stats.estimate import Estimate
 
 HEADLINE = ("gap_connected", "gap_residual", "residual_share", *TREE_STATISTICS, "obtuse_fraction")
+_FIRST = (*OBSERVABLES, "bit_acc", "gap_scalar", "gap_profile", "gap_residual", "obtuse_fraction")
 
 
 def with_errors(estimates: Mapping[str, Estimate], names: Sequence[str]) -> dict[str, Any]:
@@ -31,6 +32,12 @@ def observables(geometry: Geometry) -> pd.DataFrame:
         for name, one in geometry.estimates.items()
         if name not in TREE_STATISTICS
     )
+
+
+def headline(geometry: Geometry) -> pd.DataFrame:
+    """The rows of `observables` that a reader wants first."""
+    table = observables(geometry)
+    return table[table["quantity"].isin(_FIRST) & table["value"].notna()]
 
 
 def tree_row(geometry: Geometry, name: str) -> dict[str, Any]:

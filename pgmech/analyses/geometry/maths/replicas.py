@@ -223,12 +223,3 @@ def from_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Replicas:
         )
     history = _history(arrays, count)
     return Replicas(name, seeds, truth, spins, history=history, warnings=tuple(warnings), **training)
-
-
-@dataclass(frozen=True)
-class Source:
-    """A set of replicas, as it came from a file, arrays or one cell of an ensemble."""
-
-    replicas: Replicas
-    unseen_only: bool
-    family: str | None = None  # Shared by the cells of a sweep that differ only in their training set.

@@ -1,0 +1,55 @@
+"""The sentences that a geometry result begins with."""
+
+import numpy as np
+import pytest
+from synthetic import CURVES, QUICK, ensemble, measure
+
+import pgmech
+from pgmech.analyses.geometry.findings import set_findings
+from pgmech.results.tables import report_parts
+from pgmech.results.wording import stated
+
+SPINS, TRUTH = ensemble(24)
+
+
+def text_of(spins, **settings):
+    return " ".join(set_findings(measure(spins, TRUTH, **settings)))
+
+
+def test_the_numbers_are_the_results_own():
+    found = measure(SPINS, TRUTH, permutations=39)
+    first, *_ = sentences = set_findings(found)
+    assert f"less with each other than with themselves: χ_SG = {stated(found.estimates['chi_sg'])}" in first
+    assert all("24 replicas" in sentence for sentence in sentences)
+    assert "fit a tree better than shuffled" in " ".join(sentences)
+
+
+@pytest.mark.parametrize(
+    ("spins", "settings", "said", "unsaid"),
+    [
+        (SPINS[:1], {}, "can't tell how replicas differ", "χ_SG"),
+        (SPINS[:2], {}, "(no interval) over 2 replicas", "tree"),
+        (SPINS[[0] * 9], {}, "give the same outputs: χ_SG = 0", "tree"),
+        (SPINS, {"permutations": 0}, "not tested against shuffles", "better"),
+        (SPINS, {"permutations": 5}, "can't tell their tree", "better"),  # p can't be below 1/6.
+        (0.9 * SPINS[0] + 0.1 * SPINS, {}, "nearly as well as", "agree less"),
+        (np.tanh(9 * SPINS), {"bootstrap": 0}, "more confident than right", "no interval"),
+        (0.2 * SPINS, {}, "less confident than right", "more confident"),
+    ],
+)
+def test_no_more_is_claimed_than_was_found(spins, settings, said, unsaid):
+    text = text_of(spins, **settings)
+    assert said in text
+    assert unsaid not in text
+
+
+def test_a_comparison_describes_and_tests_nothing():
+    curves = [CURVES["retreat"]] * 14 + [CURVES["recovery"]] * 9 + [CURVES["never"]]
+    classes = ["retreat", "recovery", "never"]
+    result = pgmech.geometry(truth=TRUTH, spins=SPINS, block_acc=curves, endpoint_class=classes, **QUICK)
+    low, high = sorted((1, 2), key=lambda number: result.sets[number - 1].chi_sg)
+    findings = result.report.values["findings"]
+    assert findings[0].index(f"set {low}") < findings[0].index(f"set {high}")
+    assert "no difference between sets was tested" in findings[-1]
+    opening, tables, notes = report_parts(result.report, 80)
+    assert max(map(len, "\n".join([*opening, *tables, notes]).splitlines())) <= 80
