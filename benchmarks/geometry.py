@@ -1,21 +1,24 @@
 """The measured figures of docs/geometry.md, on synthetic ensembles and one thread.
 
 python benchmarks/geometry.py cost 269        CPU time and peak memory of the command
+python benchmarks/geometry.py classes 100     the same for 10,000 inputs of 100 classes, and a tenth of them
 python benchmarks/geometry.py coverage 47     how often the intervals hold the truth
 """
 
 import argparse
 import os
-import resource
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pgmech.analyses.geometry.files import write_predictions
+from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.maths.summary import summarize
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.data import named_inputs, training_set
@@ -39,6 +42,18 @@ def population(truth, seed=0):
     return draw
 
 
+def run(folder, *arguments):
+    """The command's wall time, CPU time and peak memory."""
+    command = [Path(sys.executable).with_name("pgmech"), "geometry", *arguments]
+    one_thread, start = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}, time.monotonic()
+    process = subprocess.Popen(command, cwd=folder, env=one_thread, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The command failed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.monotonic() - start, usage.ru_utime + usage.ru_stime, peak
+
+
 def cost(count):
     """Every replica is in retreat under both pairs of thresholds, so that each control runs at full size."""
     spec = Spec()
@@ -49,22 +64,34 @@ def cost(count):
         logits = population(truth)(count)
         write_predictions(path, truth=truth, logits=logits, block_acc=curves, train_inputs=training_set(spec))
         del logits
-        command = [
-            Path(sys.executable).with_name("pgmech"),
-            "geometry",
-            path,
-            "--class",
-            "retreat",
-            "--out",
-            "out",
-        ]
-        one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        subprocess.run(command, check=True, cwd=folder, env=one_thread, stdout=subprocess.DEVNULL)
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(
-        f"{count} replicas: {usage.ru_utime + usage.ru_stime:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak"
-    )
+        _, cpu, peak = run(folder, path, "--class", "retreat", "--out", "out")
+    print(f"{count} replicas: {cpu:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak")
+
+
+def write_classifiers(path, count, n_inputs, n_classes):
+    """Logits with shared and opposed errors, so that the split-half controls run too. Gives their bytes."""
+    rng = np.random.default_rng(0)
+    labels, errors = np.arange(n_inputs) % n_classes, rng.standard_normal((n_inputs, n_classes), np.float32)
+    logits = rng.standard_normal((count, n_inputs, n_classes), np.float32)
+    for row in logits:
+        row += rng.normal(0, 2) * errors
+        row[np.arange(n_inputs), labels] += 6
+    np.savez(path, labels=labels, logits=logits, groups=labels % 10)
+    return logits.nbytes
+
+
+def classes(count):
+    """The first row is the start-up, whose memory the others are measured above."""
+    start = None
+    for shape in ((3, 10, 3), (count, 1000, 100), (count, 10_000, 100)):
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:
+            path = Path(folder, "replicas.npz")
+            # In another process, since a child's peak memory starts from its parent's.
+            size = pool.submit(write_classifiers, path, *shape).result()
+            wall, cpu, peak = run(folder, path)
+        above = f", {(peak - start) / size:.2f} times the array above start-up" if start else ""
+        print(f"{shape}: {wall:.1f} s, {cpu:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak{above}")
+        start = start or peak
 
 
 def coverage(count, repeats):
@@ -73,8 +100,8 @@ def coverage(count, repeats):
     draw, found = population(truth), {}
     for repeat in range(repeats):
         settings = SetOptions(matched=min(47, count // 2), subsets=300, seed=repeat)
-        spins = -np.tanh(draw(count).astype(np.float64) / 2)
-        summary = summarize(spins, truth, np.arange(count), (0, 5), settings, match=True)
+        outputs = convert(draw(count), "logits", (truth < 0).astype(np.intp), 2)
+        summary = summarize(outputs, np.arange(count), (0, 5), settings, match=True)
         matched = {f"matched {name}": one for name, one in summary.matched.estimates.items()}
         for name, estimate in (summary.estimates | matched).items():
             found.setdefault(name, []).append(estimate)
@@ -92,12 +119,14 @@ def coverage(count, repeats):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("cost", "coverage"))
+    parser.add_argument("what", choices=("cost", "classes", "coverage"))
     parser.add_argument("replicas", type=int)
     parser.add_argument("--repeats", type=int, default=600)
     arguments = parser.parse_args()
     with threadpool_limits(1):
         if arguments.what == "cost":
             cost(arguments.replicas)
+        elif arguments.what == "classes":
+            classes(arguments.replicas)
         else:
             coverage(arguments.replicas, arguments.repeats)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from pgmech.analyses.geometry.maths.analysis import analyse
-from pgmech.analyses.geometry.maths.replicas import from_arrays
 from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.geometry.reading.arrays import from_arrays
 
 QUICK = {"subsets": 100, "bootstrap": 200, "permutations": 5}
 
@@ -25,6 +25,23 @@ def ensemble(count, seed=0, truth=None):
     learned = 1 / (1 + np.exp(np.arange(truth.shape[1]) - rng.uniform(1, truth.shape[1], (count, 1, 1))))
     shared = np.tensordot(rng.normal(0.3, 0.7, (count, 3)), rng.normal(size=(3, *truth.shape)), 1)
     return np.tanh(2 * learned * truth + (1.1 - learned) * (shared + rng.normal(size=shared.shape))), truth
+
+
+def outputs_of(spins, truth):
+    return from_arrays({"spins": spins, "truth": truth}).outputs(np.arange(len(spins)))
+
+
+def classifiers(n_classes, count=5, shape=(30,), seed=0):
+    """Logits `[replica, *shape, class]` with skill, shared errors and noise, and labels of every class."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(np.prod(shape)) % n_classes).reshape(shape)
+    shared = np.tensordot(rng.normal(0.4, 0.6, (count, 3)), rng.normal(size=(3, *shape, n_classes)), 1)
+    skill = np.multiply.outer(rng.uniform(1, 2.5, count), np.eye(n_classes)[labels])
+    return skill + shared + rng.normal(size=shared.shape), labels
+
+
+def measure_arrays(n_classes=None, settings=None, **arrays):
+    return analyse(from_arrays(arrays, n_classes=n_classes), SetOptions(**QUICK | (settings or {})))
 
 
 def measure(spins, truth, *, extras=None, **settings):

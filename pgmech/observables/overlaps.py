@@ -71,12 +71,19 @@ def overlaps(spins: ArrayLike, truth: ArrayLike) -> Overlaps:
             "Overlaps need spins [replica, input, position] and truth [input, position], with no empty axis; "
             f"got {spins.shape} and {truth.shape}."
         )
-    count, n_inputs, _ = spins.shape
-
-    # Each is [replica, position]. Overlaps with the sum of all replicas give q_cross without forming pairs.
+    n_inputs = len(truth)
     m = np.einsum("rbj,bj->rj", spins, truth) / n_inputs
     q_self = np.einsum("rbj,rbj->rj", spins, spins) / n_inputs
     with_all = np.einsum("rbj,bj->rj", spins, spins.sum(0)) / n_inputs
+    return overlaps_from_means(m, q_self, with_all, n_inputs)
+
+
+def overlaps_from_means(m: Array, q_self: Array, with_all: Array, n_inputs: int) -> Overlaps:
+    """From each replica's overlap with the truth, itself and the sum of all replicas: `[replica, position]`.
+
+    The last gives q_cross without forming pairs.
+    """
+    count = len(m)
     q_others = (with_all - q_self) / max(count - 1, 1)
 
     # For each field: the replicas' terms whose mean (or error of the mean) it is, and the replicas needed.

@@ -47,6 +47,10 @@ class PrefixParity:
         """Target spins `[input, position]`: bit 1 is spin −1 (Eq. 4)."""
         return (1 - 2 * self.targets(inputs).astype(np.int8)).astype(np.int8)
 
+    def groups(self, inputs: Bits, labels: Bits) -> dict[str, NDArray[np.int64]]:
+        """Ways to sort the inputs into groups, by name. Each is `[input]`."""
+        return {"ones": inputs.sum(1, dtype=np.int64)}
+
     def inputs_of(self, truth: NDArray[np.int8]) -> Bits:
         """Invert `truth`: an input bit is 1 where two neighbouring target spins differ."""
         return np.asarray(truth[:, 1:] != truth[:, :-1], np.uint8)

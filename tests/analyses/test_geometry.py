@@ -75,6 +75,7 @@ def test_an_exported_file_gives_the_ensembles_numbers(no_figures, trained_store,
     pgmech.export("small", tmp_path / "small.npz", **options)
     classes = pgmech.geometry("small", **options, **QUICK).classes
     options |= QUICK | {"endpoint_class": max(classes, key=classes.get), "window": "2:4", "inputs": "unseen"}
+    options["group_by"] = "ones"
     stored, exported = (pgmech.geometry(subject, **options) for subject in ("small", tmp_path / "small.npz"))
     assert stored.n_replicas == max(classes.values())
     assert (stored.estimates, stored.epoch, stored.controls.persistence) == (
@@ -82,6 +83,8 @@ def test_an_exported_file_gives_the_ensembles_numbers(no_figures, trained_store,
         50,
         exported.controls.persistence,
     )
+    assert stored.by_group == exported.by_group
+    assert sum(row.n_inputs for row in stored.by_group) == stored.n_inputs
     # The evaluation set is the whole cube, so its unseen part is the held-out set, which is evaluated anew.
     assert pgmech.geometry("small", **options | {"inputs": "heldout"}).q_self == approx(stored.q_self)
 
@@ -141,6 +144,9 @@ def test_files_need_no_store_and_make_none(no_figures, cli, tmp_path):
         (["a.npz", "--epoch", "3"], "last epoch only"),
         (["a.npz", "--where", "lr=1"], "cells of an ensemble"),
         (["a.npz", "--reach", "0.4"], "Thresholds need"),
+        (["a.npz", "--group-by", "ones"], "its task is not known"),
+        (["a.npz", "--outputs", "logits"], "has no `logits`"),
+        (["a.npz", "--classes", "3"], "is for 2 classes"),
         (["b.npz"], "No such file"),
         (["L12_N1280"], "no file or folder L12_N1280"),
     ],
@@ -173,8 +179,10 @@ def test_figures_show_the_numbers_and_survive_degenerate_sets():
     assert [bar.get_height() for bar in bars] == approx(usual.position_gaps)
     point = comparison_plots.planes_figure([outline(usual)]).axes[0].lines[0]
     assert point.get_xydata().tolist() == [[usual.chi_sg, usual.delta_n]]
-    for draw in set_plots.FIGURES.values():
-        assert all(draw(one).axes for one in (usual, single, perfect))
+    flat = measure(spins[..., 0], truth[:, 0], extras={"groups": np.arange(24) % 3})
+    assert list(set_plots.figures_for(flat)) == ["tree", "frontier", "residual", "groups"]
+    for one in (usual, single, perfect, flat):
+        assert all(draw(one).axes for draw in set_plots.figures_for(one).values())
     for draw in comparison_plots.FIGURES.values():
         assert draw(list(map(outline, (usual, single, perfect)))).axes
     assert render(set_plots.tree_figure(usual), dpi=30).startswith(b"\x89PNG")

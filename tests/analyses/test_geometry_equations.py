@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 from pytest import approx
-from synthetic import CURVES, ensemble, measure
+from scipy.special import softmax
+from synthetic import CURVES, classifiers, ensemble, measure, measure_arrays
 
 from pgmech.analyses.geometry.maths.interpretation import regime
 from pgmech.analyses.geometry.maths.memorization import memorization
@@ -67,29 +68,84 @@ def shape(similarity):
     }
 
 
-def oracle(spins, truth):
-    raw, scalar, profile, w, similarity = matrices(spins, truth)
-    u = spins * truth
-    m, epsilon = u.mean((1, 2)), u - u.mean(1, keepdims=True)
-    return shape(similarity) | {
+def of_answers(answers, labels):
+    """Churn, Cohen's κ and Jordan's split, for answers `[replica, input, position]`."""
+    right, count, n = answers == labels, len(answers), len(labels)
+
+    def kappa(r, s):
+        expected = right[r].mean() * right[s].mean() + (1 - right[r].mean()) * (1 - right[s].mean())
+        return (np.mean(right[r] == right[s]) - expected) / (1 - expected) if expected < 1 else np.nan
+
+    spread = right.mean((1, 2)).std(ddof=1)
+    independent = right.mean(2).var(0, ddof=1).sum() ** 0.5 / n
+    return {
+        "disagreement": pairs_of(table(lambda r, s: np.mean(answers[r] != answers[s]), count)).mean(),
+        "error_consistency": np.nanmean(pairs_of(table(kappa, count))),
+        "accuracy_sd": spread,
+        "accuracy_sd_independent": independent,
+        "accuracy_sd_real": max(0, n / (n - 1) * (spread**2 - independent**2)) ** 0.5,
+    }
+
+
+def class_oracle(p, labels):
+    """For probabilities `[replica, input, position, class]`, with no use of the split along the label."""
+    count, k = len(p), p.shape[-1]
+    mu = np.array([(k * (one * np.eye(k)[labels]).sum(-1).mean(0) - 1) / (k - 1) for one in p])
+    raw = table(lambda r, s: (k * (p[r] * p[s]).sum(-1).mean() - 1) / (k - 1), count)
+    m, w = mu.mean(1), raw - table(lambda r, s: np.mean(mu[r] * mu[s]), count)
+    scalar, similarity = np.outer(m, m), w / np.sqrt(np.outer(np.diag(w), np.diag(w)))
+    right = p.argmax(-1) == labels
+    found = {
         "m": m.mean(),
         "q_self": np.diag(raw).mean(),
         "q_cross": pairs_of(raw).mean(),
         "delta_n": np.diag(raw).mean() - m.mean(),
-        "chi_sg": spins.var(0, ddof=1).mean(),
-        "bit_acc": np.mean(np.sign(spins) == truth),
-        "block_acc": np.mean(np.prod(np.sign(spins) == truth, axis=2)),
+        "chi_sg": gap(raw),
+        "bit_acc": right.mean(),
+        "block_acc": right.all(2).mean(),
         "gap_raw": gap(raw),
         "gap_scalar": gap(scalar),
         "gap_connected": gap(raw - scalar),
-        "gap_profile": gap(profile),
+        "gap_profile": gap(table(lambda r, s: covariance(mu[r], mu[s]), count)),
         "gap_residual": gap(w),
         "residual_share": gap(w) / gap(raw - scalar),
-        "shared_residual": np.mean(epsilon.mean(0) ** 2),
-        "individual_residual": np.mean((epsilon - epsilon.mean(0)) ** 2),
+        "shared_residual": w.mean(),
+        "individual_residual": np.diag(w).mean() - w.mean(),
         "corr_raw_scalar": np.corrcoef(pairs_of(raw), pairs_of(scalar))[0, 1],
         "corr_similarity_mismatch": np.corrcoef(pairs_of(similarity), pairs_of(abs(m[:, None] - m)))[0, 1],
     }
+    return shape(similarity) | of_answers(p.argmax(-1), labels) | found
+
+
+def oracle(spins, truth):
+    raw, scalar, profile, w, similarity = matrices(spins, truth)
+    u = spins * truth
+    m, epsilon = u.mean((1, 2)), u - u.mean(1, keepdims=True)
+    return (
+        shape(similarity)
+        | of_answers(spins < 0, truth < 0)
+        | {
+            "m": m.mean(),
+            "q_self": np.diag(raw).mean(),
+            "q_cross": pairs_of(raw).mean(),
+            "delta_n": np.diag(raw).mean() - m.mean(),
+            "chi_sg": spins.var(0, ddof=1).mean(),
+            "bit_acc": np.mean(np.sign(spins) == truth),
+            "block_acc": np.mean(np.prod(np.sign(spins) == truth, axis=2)),
+            "gap_raw": gap(raw),
+            "gap_scalar": gap(scalar),
+            "gap_connected": gap(raw - scalar),
+            "gap_profile": gap(profile),
+            "gap_residual": gap(w),
+            "residual_share": gap(w) / gap(raw - scalar),
+            "shared_residual": np.mean(epsilon.mean(0) ** 2),
+            "individual_residual": np.mean((epsilon - epsilon.mean(0)) ** 2),
+            "corr_raw_scalar": np.corrcoef(pairs_of(raw), pairs_of(scalar))[0, 1],
+            "corr_similarity_mismatch": np.corrcoef(pairs_of(similarity), pairs_of(abs(m[:, None] - m)))[
+                0, 1
+            ],
+        }
+    )
 
 
 def assert_summary(summary, spins, truth):
@@ -113,6 +169,45 @@ def test_every_estimate_and_matrix(window, positions):
         values = pairs_of(matrix)
         expected = (21, values.std(ddof=1), values.min(), np.percentile(values, 1), np.median(values))
         assert (summary.n_pairs, summary.sd, summary.min, summary.p1, summary.median) == approx(expected)
+
+
+@pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.parametrize(("n_classes", "n_positions"), [(2, 1), (2, 3), (3, 1), (5, 3), (17, 1)])
+def test_every_estimate_for_any_number_of_classes(n_classes, n_positions, hard, monkeypatch):
+    monkeypatch.setattr("pgmech.analyses.geometry.maths.outputs._BLOCK", 250)  # Several uneven blocks.
+    logits, labels = classifiers(n_classes, 7, (67, n_positions), seed=n_classes)
+    p = np.eye(n_classes)[logits.argmax(-1)] if hard else softmax(logits, -1)
+    given = {"predictions": logits.argmax(-1)} if hard else {"logits": logits}
+    groups, unseen = np.arange(67) % 2, np.arange(67) > 10
+    result = measure_arrays(labels=labels, groups=groups, unseen=unseen, **given)
+
+    def assert_values(found, p, labels):
+        expected = class_oracle(p, labels)
+        values = {name: one.value for name, one in found.estimates.items()}
+        assert values == approx({name: expected[name] for name in values}, abs=1e-11)
+
+    assert result.estimates.keys() == class_oracle(p, labels).keys()
+    assert_values(result, p, labels)
+    assert_values(result.controls.unseen_inputs, p[:, unseen], labels[unseen])
+    kept = np.sort(np.argsort(result.decomposition.residual.diagonal())[1:])
+    assert_values(result.filtered, p[kept], labels)
+    for row in result.by_group:
+        assert_values(row, p[:, groups == row.group], labels[groups == row.group])
+    assert [(row.group, row.n_inputs) for row in result.by_group] == [(0, 34), (1, 33)]
+    at = [class_oracle(p[:, :, [j]], labels[:, [j]]) for j in range(n_positions)]
+    assert result.position_gaps == approx([one["gap_residual"] for one in at])
+    assert result.by_position.q_cross == approx([one["q_cross"] for one in at])
+    if n_positions > 1:
+        assert_values(result.tail, p[:, :, 2:], labels[:, 2:])
+
+
+def test_jackknife_errors_for_many_classes():
+    logits, labels = classifiers(4, 7, (40, 2))
+    result, p = measure_arrays(labels=labels, logits=logits), softmax(logits, -1)
+    deleted = [class_oracle(np.delete(p, r, 0), labels) for r in range(7)]
+    for name in ("m", "q_self", "q_cross", "chi_sg", "gap_residual", "disagreement", "error_consistency"):
+        field = f"{name}_jackknife_se" if name in ("q_cross", "chi_sg") else f"{name}_se"
+        assert getattr(result, field) == approx(6**0.5 * np.std([one[name] for one in deleted])), name
 
 
 def test_profiles_span_every_position():
@@ -213,7 +308,7 @@ def test_elimination_and_coverage(n_train):
     task = PrefixParity(6)
     train, cube = task.draws(n_train, seed=n_train), task.cube()
     spins, truth = ensemble(3, truth=task.truth(cube).astype(float))
-    result = memorization(task, train, spins, truth)
+    result = memorization(task, train, cube, np.sign(spins) == truth)
 
     span = {tuple(np.array(mix) @ train % 2) for mix in itertools.product((0, 1), repeat=n_train)}
     assert 2**result.gf2_rank == len(span)
@@ -240,8 +335,8 @@ def test_elimination_and_coverage(n_train):
 
 def test_the_papers_table_c2():
     spec = Spec(train_size=64)
-    truth = spec.problem.truth(named_inputs(spec, "heldout")).astype(float)
-    result = memorization(spec.problem, training_set(spec), truth[None], truth)
+    inputs = named_inputs(spec, "heldout")
+    result = memorization(spec.problem, training_set(spec), inputs, np.ones((1, len(inputs), 12), bool))
     assert (result.gf2_rank, result.rule_block_acc) == (11, 1)
     assert [row.covered for row in result.coverage] == [2, 4, 8, 16, 27, 42, 49, 59, 62, 63, 64]
     for row in result.coverage:

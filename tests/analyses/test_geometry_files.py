@@ -22,8 +22,12 @@ def saved(path, save=np.savez, **arrays):
     return path
 
 
+def truth_of(replicas):
+    return 1 - 2 * replicas.labels
+
+
 def all_spins(replicas):
-    return replicas.spins(np.arange(len(replicas.seeds)))
+    return replicas.outputs(np.arange(len(replicas.seeds))).alignment * truth_of(replicas)
 
 
 @pytest.mark.parametrize(
@@ -36,19 +40,20 @@ def all_spins(replicas):
         {"truth": BITS.astype(np.float32), "logits": LOGITS.astype(">f4")},
         {"truth": np.asfortranarray(BITS.astype(int)), "logits": np.asfortranarray(LOGITS)},
         {"truth": TRUTH, "spins": SPINS, "config": {"a": "pickled extra"}, "names": ["x"]},
+        {"truth": TRUTH, "spins": SPINS, "labels": {"a": "pickled extra"}, "predictions": [1, 2]},
     ],
 )
 @pytest.mark.parametrize(("name", "save"), [("a.npz", np.savez), ("B C.NPZ", np.savez_compressed)])
 def test_every_form_reads_the_same(tmp_path, arrays, name, save):
     replicas = read_predictions(saved(tmp_path / name, save, **arrays))
-    np.testing.assert_array_equal(replicas.truth, TRUTH)
+    np.testing.assert_array_equal(truth_of(replicas), TRUTH)
     np.testing.assert_allclose(all_spins(replicas), SPINS, atol=1e-3)
     assert (replicas.name, replicas.warnings) == (name, ())
 
 
 def test_no_position_axis_and_infinite_logits(tmp_path):
     replicas = read_predictions(saved(tmp_path / "a.npz", truth=[0, 1, 1], logits=[[-np.inf, np.inf, 0]]))
-    assert replicas.truth.tolist() == [[1], [-1], [-1]]
+    assert truth_of(replicas).tolist() == [[1], [-1], [-1]]
     assert all_spins(replicas).tolist() == [[[1], [-1], [0]]]
 
 
@@ -168,7 +173,7 @@ def test_the_release(tmp_path):
     replicas = read_predictions(folder)
     assert replicas.seeds.tolist() == [0, 1, 2, 3]
     np.testing.assert_allclose(all_spins(replicas), spins[:4], atol=1e-7)
-    np.testing.assert_array_equal(replicas.truth, truth)
+    np.testing.assert_array_equal(truth_of(replicas), truth)
     np.testing.assert_array_equal(replicas.unseen, unseen(spec, inputs))
     assert "1 repeats of a seed" in replicas.notes[1]
     np.testing.assert_allclose(all_spins(read_predictions(part)), spins[:3], atol=1e-7)

@@ -43,6 +43,22 @@ def test_no_more_is_claimed_than_was_found(spins, settings, said, unsaid):
     assert unsaid not in text
 
 
+def test_replicas_that_are_confident_in_agreement_and_wrong():
+    """All take one shortcut, which fails on half of the inputs."""
+    labels, groups = np.arange(200) % 2, np.repeat(["easy", "hard"], 100)
+    shortcut = np.where(groups == "easy", 4, -4) * (2 * labels - 1)
+    logits = shortcut + 1.5 * np.random.default_rng(0).normal(size=(8, 200))
+    result = pgmech.geometry(labels=labels, logits=logits, groups=groups, **QUICK)
+    assert "Read as 8 replicas, 200 inputs, 2 classes, logits" in result.report.title
+    said = ("nearly as well as", "more confident than right", "same places more often", "in group hard")
+    assert all(words in finding for words, finding in zip(said, result.report.findings, strict=False))
+    assert len(result.report.findings) == 6
+
+
+def test_hard_answers_have_no_confidence():
+    assert "confiden" not in text_of(np.sign(SPINS)).lower()
+
+
 def test_a_comparison_describes_and_tests_nothing():
     curves = [CURVES["retreat"]] * 14 + [CURVES["recovery"]] * 9 + [CURVES["never"]]
     classes = ["retreat", "recovery", "never"]

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
-from synthetic import CURVES, ensemble, leaves, measure
+from synthetic import CURVES, ensemble, leaves, measure, outputs_of
 
 from pgmech.analyses.geometry.maths.comparison import average
 from pgmech.analyses.geometry.maths.decomposition import decompose
@@ -125,7 +125,9 @@ def test_a_replica_drawn_twice_is_no_pair_with_itself():
 def test_a_gaps_interval_does_not_depend_on_what_the_replicas_share():
     spins, truth = ensemble(8)
     common = 0.4 * truth + 0.4 * ensemble(1, 9, truth)[0]
-    alone, shifted = (gaps(decompose(spins / 10 + x, truth), draws=200, seed=0) for x in (0, common))
+    alone, shifted = (
+        gaps(decompose(outputs_of(spins / 10 + x, truth)), draws=200, seed=0) for x in (0, common)
+    )
     for name in ("gap_scalar", "gap_profile", "gap_residual"):
         assert shifted[name].ci == approx(alone[name].ci)
         assert shifted[name].ci[0] > 0
@@ -133,7 +135,7 @@ def test_a_gaps_interval_does_not_depend_on_what_the_replicas_share():
 
 def test_intervals_cover_at_about_their_rate():
     """Ensembles drawn from a pool, whose own statistics are the truth. 0.88 is four errors below 0.94."""
-    pool, rng = decompose(*ensemble(800)), np.random.default_rng(1)
+    pool, rng = decompose(outputs_of(*ensemble(800))), np.random.default_rng(1)
     truth = gaps(pool, draws=0, seed=0)
     found = [gaps(pool.take(rng.choice(800, 47, replace=False)), draws=300, seed=k) for k in range(250)]
     for name in ("q_cross", "gap_raw", "gap_connected", "gap_residual", "residual_share"):

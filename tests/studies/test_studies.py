@@ -13,7 +13,7 @@ import pgmech
 from pgmech.analyses.geometry import figures as geometry_figures
 from pgmech.analyses.geometry.maths.decomposition import position_gaps
 from pgmech.analyses.geometry.maths.matched import matched
-from pgmech.analyses.geometry.maths.replicas import from_arrays
+from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.progress import silent
 from pgmech.results.report import Report
 from pgmech.spec import Spec
@@ -130,7 +130,7 @@ def check_the_trained_runs(values, lab):
 
 def check_the_retreat_set(values, lab):
     replicas = lab.replicas(MAIN)
-    gaps = position_gaps(replicas.spins(np.arange(16)), replicas.truth)
+    gaps = position_gaps(replicas.outputs(np.arange(16)))
     assert values["late_share"] == pytest.approx(gaps[6:].sum() / gaps.sum())
     assert values["peak_position"] == gaps.argmax()
     assert values["gap_raw"] == pytest.approx(values["gap_scalar"] + values["gap_connected"])

@@ -5,13 +5,12 @@ import numpy as np
 from pgmech.analyses.crossover.maths.curves import TailPoint
 from pgmech.analyses.crossover.options import CrossoverOptions
 from pgmech.analyses.geometry.ensembles import cell_sources
-from pgmech.analyses.geometry.maths.memorization import correct
+from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.selection import Cell
-from pgmech.observables.overlaps import overlaps
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress
-from pgmech.stats.estimate import Array, Estimate, mean_of
+from pgmech.stats.estimate import Estimate, mean_of
 from pgmech.store.client import Store
 
 # Each overlap, and the field of `Overlaps` that holds its jackknife error.
@@ -23,10 +22,10 @@ _ERRORS = {
 }
 
 
-def _estimates(spins: Array, truth: Array) -> dict[str, Estimate]:
+def _estimates(outputs: Outputs) -> dict[str, Estimate]:
     """The bit accuracy and the overlaps, with the delete-one jackknife errors of Fig. 5."""
-    found = overlaps(spins, truth)
-    estimates = {"bit_acc": mean_of(correct(spins, truth).mean((1, 2)))}
+    found = outputs.overlaps()
+    estimates = {"bit_acc": mean_of(outputs.right.mean((1, 2)))}
     for name, error in _ERRORS.items():
         reason = found.undefined.get(name) or found.undefined.get(error)
         estimates[name] = Estimate(getattr(found, name), getattr(found, error), reason=reason)
@@ -38,20 +37,19 @@ def tail_point(
 ) -> TailPoint:
     """Measure the replicas of one size, on the inputs outside their training set and on that set."""
 
-    def on_the_tail(inputs: str) -> tuple[Array, Array]:
+    def on_the_tail(inputs: str) -> Outputs:
         asked = GeometryOptions(inputs=inputs, epoch=options.epoch, where=cell.values, jobs=options.jobs)
         [source], _ = cell_sources(store, cell.ensemble, asked, progress)
-        first, _ = window_of("tail", cell.spec.length)
-        spins = source.replicas.spins(np.arange(len(cell.members)))
-        return spins[:, :, first:], source.replicas.truth[:, first:]
+        outputs = source.replicas.outputs(np.arange(len(cell.members)))
+        return outputs.within(window_of("tail", cell.spec.length))
 
-    spins, truth = on_the_tail("heldout")
+    unseen = on_the_tail("heldout")
     return TailPoint(
         scan=scan,
         train_size=cell.spec.train_size,
         n_replicas=len(cell.members),
         updates=cell.members[0].update,
-        n_unseen_inputs=len(truth),
-        unseen=_estimates(spins, truth),
-        train=_estimates(*on_the_tail("train")),
+        n_unseen_inputs=len(unseen.labels),
+        unseen=_estimates(unseen),
+        train=_estimates(on_the_tail("train")),
     )

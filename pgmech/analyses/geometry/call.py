@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from pgmech.analyses.geometry.maths.analysis import Geometry, analyse
 from pgmech.analyses.geometry.maths.comparison import Average, average, common_count
-from pgmech.analyses.geometry.maths.replicas import KEYS
 from pgmech.analyses.geometry.options import PAPER_MATCHED, GeometryOptions
+from pgmech.analyses.geometry.reading.arrays import KEYS
+from pgmech.analyses.geometry.reading.classes import FORMS
 from pgmech.analyses.geometry.report import comparison_report, set_report
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.geometry.sources import Subject, gather
@@ -50,6 +51,8 @@ class GeometryResult(Displayed):
 def geometry(
     *subjects: Subject,
     options: GeometryOptions,
+    labels: Any = None,
+    groups: Any = None,
     store: StoreLike = None,
     project: str | None = None,
     progress: Progress,
@@ -61,8 +64,12 @@ def geometry(
 
     Arguments:
         *subjects: Each an ensemble, the path of a file of predictions, or a dict of arrays.
-        **arrays: One set of arrays instead: `truth` [input, position], and one of `logits`, `probabilities`
-            and `spins` [replica, input, position]. docs/geometry.md lists the optional ones.
+        labels: Each input's class, [input] or [input, position]. Without `arrays`, it may be a path, and it
+            makes the subjects the files of one set, a file for each seed.
+        groups: A name or number for each input, or the path of a file of them, for `by_group`.
+        **arrays: One set of arrays instead of subjects. With `labels`: one of `logits`, `probabilities` and
+            `log_probabilities` [replica, input, class], or `predictions` [replica, input]. For binary targets
+            also `truth`, with `spins` or one score [replica, input, position]. docs/geometry.md has the rest.
 
     Example:
         Two replicas that are sure of opposite answers have q_self = 1 and q_cross = −1:
@@ -70,19 +77,28 @@ def geometry(
         >>> result = pgmech.geometry(truth=[1, -1, 1], spins=[[1, -1, 1], [-1, 1, -1]])
         >>> round(result.q_self, 6), round(result.q_cross, 6), round(result.chi_sg, 6)
         (1.0, -1.0, 2.0)
+
+        Of three classes, these two answer differently on one input in four:
+
+        >>> result = pgmech.geometry(labels=[0, 1, 2, 2], predictions=[[0, 1, 2, 2], [0, 1, 2, 1]])
+        >>> result.reading, result.disagreement
+        ('2 replicas, 4 inputs, 3 classes, predictions', 0.25)
     """
     if unknown := sorted(arrays.keys() - KEYS):
         raise UsageError(f"Unknown arguments {unknown}. The arrays are {', '.join(KEYS)}.")
-    subjects = (*subjects, arrays) if arrays else subjects
+    if arrays:
+        subjects, labels = (*subjects, _keyword_arrays(arrays, labels)), None
     common = replace(options.each_set, matched=options.matched or PAPER_MATCHED)
     selections = [replace(common, endpoint_class=name) for name in options.endpoint_class]
-    opened, sources, skipped = gather(subjects, store, project, options, progress)
+    opened, sources, skipped = gather(
+        subjects, store, project, options, progress, labels=labels, groups=groups
+    )
 
     wanted = [
         (source, replace(one, unseen_only=source.unseen_only)) for source in sources for one in selections
     ]
     for source in sources:
-        window_of(common.window, source.replicas.truth.shape[1])
+        window_of(common.window, source.replicas.labels.shape[1])
     single = len(wanted) + len(skipped) == 1
     if options.matched is None and not single:
         common = replace(common, matched=common_count((source.replicas, one) for source, one in wanted))
@@ -122,6 +138,15 @@ def geometry(
         report, opened, "geometry", subject, question, options.out, members=members, ensembles=ensembles
     )
     return GeometryResult(sets, averages, skipped, report)
+
+
+def _keyword_arrays(arrays: dict[str, Any], labels: Any) -> dict[str, Any]:
+    """A file may hold arrays that are not used, but a caller means each one that they pass."""
+    arrays = arrays if labels is None else arrays | {"labels": labels}
+    for rivals in (("truth", "labels"), FORMS):
+        if len(given := [f"`{key}`" for key in rivals if key in arrays]) > 1:
+            raise UsageError(f"Give exactly one of {' and '.join(given)}.")
+    return arrays
 
 
 def _averages(found: Sequence[tuple[Source, Geometry]]) -> list[Average]:

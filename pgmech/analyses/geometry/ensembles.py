@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.geometry.reading.groups import task_groups
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.selection import Cell, Member, outputs, select_cells
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
 from pgmech.observables.retreats import trained_accuracy
-from pgmech.observables.spins import soft_spins
 from pgmech.progress import Progress
 from pgmech.runner.local import open_pool
-from pgmech.stats.estimate import Array, Indices
+from pgmech.stats.estimate import Array
 from pgmech.store.client import Store
 from pgmech.training.evaluation import InputSet
 from pgmech.training.loop import evaluator_for
@@ -72,18 +72,21 @@ def _replicas(cell: Cell, options: GeometryOptions, progress: Progress) -> Repli
     else:
         history = _history(cell, None)
 
-    def spins(chosen: Indices) -> Array:
-        if missing := [index for index in chosen.tolist() if index not in known]:
+    def prefetch(chosen: list[int]) -> None:
+        if missing := [index for index in chosen if index not in known]:
             known.update(
                 zip(missing, _logits([members[i] for i in missing], name, options, progress), strict=True)
             )
-        return soft_spins([known[index] for index in chosen.tolist()])
 
+    labels = spec.problem.targets(bits)
     return Replicas(
         name=cell.label,
         seeds=np.array([member.seed for member in members]),
-        truth=spec.problem.truth(bits).astype(np.float64),
-        spins=spins,
+        labels=labels,
+        n_classes=2,
+        output_of=known.pop,
+        prefetch=prefetch,
+        groups=task_groups(spec.problem, bits, labels, options.group_by) if options.group_by else None,
         inputs=name,
         history=history,
         unseen=unseen(spec, bits),

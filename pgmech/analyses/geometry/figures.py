@@ -20,6 +20,7 @@ from pgmech.stats.estimate import Array
 
 MAX_POINTS = 2000
 MISMATCH_BINS = 8
+MAX_DRAWN_GROUPS = 50
 MAX_WRITTEN_CLUSTERS = 5  # Past this, the means do not fit into their squares in legible type.
 
 
@@ -122,7 +123,8 @@ def _cloud(axis: Any, x: Array, y: Array) -> None:
 
 def frontier_figure(geometry: Geometry) -> Figure:
     """Fig. C1: raw and connected overlaps of pairs, and how far each replica's frontier explains them."""
-    figure, (raw, connected, scalar, profiles) = style.panels(2, 2, height=2.4, title=geometry.label)
+    grid = (2, 2) if geometry.n_positions > 1 else (1, 3)
+    figure, (raw, connected, scalar, *rest) = style.panels(*grid, height=2.4, title=geometry.label)
     parts = geometry.decomposition
     _histogram(raw, parts.raw, r"$Q^\mathrm{raw}$")
     raw.set_title(_title("raw gap", geometry.gap_raw))
@@ -132,7 +134,12 @@ def frontier_figure(geometry: Geometry) -> Figure:
     scalar.set(
         xlabel="$m_r m_s$", ylabel=r"$Q^\mathrm{raw}$", title=_title("correlation", geometry.corr_raw_scalar)
     )
+    if rest:
+        _profiles(rest[0], geometry)
+    return figure
 
+
+def _profiles(profiles: Any, geometry: Geometry) -> None:
     frontiers = frontier(geometry.mean_profiles)
     order, least = np.argsort(frontiers), -1 if geometry.mean_profiles.min() < -0.2 else 0
     image = profiles.imshow(
@@ -143,17 +150,18 @@ def frontier_figure(geometry: Geometry) -> Figure:
         vmax=1,
         interpolation="nearest",
     )
-    figure.colorbar(image, ax=profiles, label=r"$\mu_{r,j}$")
+    profiles.figure.colorbar(image, ax=profiles, label=r"$\mu_{r,j}$")
     depths = np.minimum(frontiers[order], geometry.n_positions - 0.5)
     profiles.plot(depths, range(len(order)), color="white")
     profiles.set(ylabel="replicas, by frontier depth", yticks=[], title="truth alignment and its frontier")
     _positions(profiles, geometry)
-    return figure
 
 
 def residual_figure(geometry: Geometry) -> Figure:
     """Fig. C2: R^W against a pair's difference in m, and the residual gap at each position."""
-    figure, (similarity, gaps) = style.panels(1, 2, height=2.7, title=geometry.label)
+    alone = geometry.n_positions == 1
+    figure, axes = style.panels(1, 1 if alone else 2, height=2.7, narrow=alone, title=geometry.label)
+    similarity, gaps = axes[0], axes[-1]
     if geometry.tree is None:
         _blank(similarity, geometry.undefined["cut"])
     else:
@@ -179,6 +187,8 @@ def residual_figure(geometry: Geometry) -> Figure:
         title = _title("correlation", geometry.corr_similarity_mismatch)
         similarity.set(xlabel="$|m_r - m_s|$", ylabel="$R^W$", title=title)
         style.legend(similarity, loc="upper right")
+    if alone:
+        return figure
     if geometry.position_gaps is None:
         _blank(gaps, geometry.undefined["position_gaps"])
     else:
@@ -209,9 +219,34 @@ def tail_figure(geometry: Geometry) -> Figure:
     return figure
 
 
+def groups_figure(geometry: Geometry) -> Figure:
+    """Accuracy, confidence and disagreement in each group of inputs. Bars are one standard error."""
+    rows, title = geometry.by_group or [], geometry.label
+    if len(rows) > MAX_DRAWN_GROUPS:
+        title += f"\nthe {MAX_DRAWN_GROUPS} of {len(rows):,} groups that disagree most"
+        rows = sorted(rows, key=lambda row: -(row.chi_sg or 0))[:MAX_DRAWN_GROUPS]
+    figure, axes = style.panels(1, 3, height=1.0 + 0.13 * len(rows), title=title, sharey=True)
+    for axis, name in zip(axes, ("bit_acc", "q_self", "chi_sg"), strict=True):
+        values, errors = np.array([(getattr(row, name), row.estimates[name].se) for row in rows], float).T
+        colour = style.OBSERVABLE_COLOURS.get(name, style.BLACK)
+        axis.errorbar(values, range(len(rows)), xerr=np.nan_to_num(errors), fmt="o", color=colour)
+        axis.set(xlabel=style.SYMBOLS.get(name, "accuracy"), ylim=(len(rows) - 0.5, -0.5))
+        axis.xaxis.set_major_locator(MaxNLocator(3))
+        axis.grid(axis="y", color=style.LIGHT_GREY, linewidth=0.4)
+    axes[0].set_yticks(range(len(rows)), [style.plain(textwrap.fill(str(row.group), 40)) for row in rows])
+    return figure
+
+
 FIGURES: dict[str, Callable[[Geometry], Figure]] = {
     "tree": tree_figure,
     "frontier": frontier_figure,
     "residual": residual_figure,
     "tail": tail_figure,
+    "groups": groups_figure,
 }
+
+
+def figures_for(geometry: Geometry) -> dict[str, Callable[[Geometry], Figure]]:
+    """The figures that have a meaning for this set."""
+    meaningless = {"tail": geometry.n_positions == 1, "groups": not geometry.by_group}
+    return {name: draw for name, draw in FIGURES.items() if not meaningless.get(name)}

@@ -1,11 +1,7 @@
-"""Prediction files: the `.npz` format that `export` writes, and the paper's large-data release."""
+"""Prediction files: writing the `.npz` of `export`, and choosing the reader for a file or folder."""
 
 import os
-import re
-import tokenize
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pgmech.analyses.geometry.maths.replicas import KEYS, Replicas, from_arrays, numbers
-from pgmech.data import named_inputs, training_set
+from pgmech.analyses.geometry.maths.replicas import Replicas
+from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.geometry.reading import release
+from pgmech.analyses.geometry.reading.arrays import EXTRAS, chosen_form, from_arrays
+from pgmech.analyses.geometry.reading.containers import named_arrays, naming
+from pgmech.analyses.geometry.reading.groups import checked_groups
+from pgmech.analyses.geometry.reading.long_table import read_long_table
+from pgmech.analyses.geometry.reading.small_data import is_small_data, read_small_data
+from pgmech.analyses.geometry.reading.text import is_table
 from pgmech.errors import UsageError
 from pgmech.files import write_output
-from pgmech.spec import Spec
-from pgmech.store.formats import DAMAGE, encode_arrays
-
-RELEASE_KEYS = ("final_xhat", "yspin", "seeds", "block_acc")
-MAX_BYTES = 16 * 2**30
-# The extra errors come from an encrypted member, a garbled header, or a header that claims a huge array.
-_DAMAGE = (*DAMAGE, RuntimeError, tokenize.TokenError, SyntaxError, MemoryError)
+from pgmech.store.formats import encode_arrays
 
 
 def write_predictions(
@@ -60,115 +57,48 @@ def write_predictions(
     write_output(Path(path).expanduser(), encode_arrays(**arrays))
 
 
-def _load(path: Path) -> dict[str, Any]:
-    """The arrays whose names we know. Others in the file are never opened, so they may hold anything."""
+def _own_format(path: Path, arrays: Mapping[str, Any], options: GeometryOptions) -> Replicas:
+    """Only the arrays that are used are opened, so the others may hold anything."""
+    target, forms = "truth" if "truth" in arrays else "labels", chosen_form(arrays, options.outputs)
+    if options.outputs and not forms:
+        raise UsageError(f"{path} has no `{options.outputs}`, only {sorted(arrays)[:8]}.")
+    used = {key: arrays[key] for key in (target, *forms, *EXTRAS) if key in arrays}
+    with naming(path):
+        replicas = from_arrays(used, path.name, options.classes)
+    key = options.group_by or "groups"
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            wanted = {key: member for key, member in members.items() if key in (*KEYS, *RELEASE_KEYS)}
-            if "truth" not in wanted and "final_xhat" not in wanted:
-                raise UsageError(
-                    f"{path} has no `truth`, only {sorted(members)[:8]}. Name the arrays, as in "
-                    "np.savez(path, truth=..., logits=...)."
-                )
-            if sum(member.file_size for member in wanted.values()) > MAX_BYTES:
-                raise UsageError(
-                    f"{path} unpacks to over {MAX_BYTES >> 30} GiB. Save fewer replicas or inputs."
-                )
-            arrays = {}
-            for key, member in wanted.items():
-                with archive.open(member) as file:
-                    arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
-            return arrays
-    except UsageError:
-        raise
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except _DAMAGE as error:
-        if "allow_pickle" in str(error):
-            raise UsageError(
-                f"`{key}` in {path} is a pickled array, which is never loaded because it could run code. "
-                "Save it as a rectangular array of numbers."
-            ) from error
-        raise UsageError(
-            f"{path} is truncated, damaged or not an .npz file ({error}). "
-            "Copy it again, or write it with np.savez."
-        ) from error
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Put the file's name in front of any usage error."""
-    try:
-        yield
+        groups = checked_groups(arrays[key], len(replicas.labels)) if key in arrays else None
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
+        if options.group_by:
+            raise
+        return replace(replicas, warnings=(*replicas.warnings, f"`groups` is ignored. {error}"))
+    return replace(replicas, groups=groups)
 
 
-def _release_part(path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
-    """One file of the release in our format. It stores +tanh(z/2) and 2·bit − 1, so both are negated."""
-    if missing := [key for key in RELEASE_KEYS if key not in arrays]:
-        raise UsageError(
-            f"{path} is not a part of the paper's release: it lacks {', '.join(missing)}. A folder may hold "
-            "only such parts; name other files one by one."
-        )
-    with _naming(path):
-        part = {
-            "spins": -1.0 * numbers("final_xhat", arrays["final_xhat"], -1, 1),
-            "truth": -1.0 * numbers("yspin", arrays["yspin"], -1, 1),
-            "seeds": arrays["seeds"],
-            "block_acc": arrays["block_acc"],
-        }
-        from_arrays(part)  # Check it now, while an error can still name the file.
-    return part
-
-
-def _release_training_set(folder: Path, truth: Any) -> dict[str, Any]:
-    """The paper's training set, if the folder is named for one and the inputs are the paper's draws."""
-    sizes = re.fullmatch(r"L([1-5]?\d)_N([1-9]\d{0,5})", folder.resolve().name)
-    if not sizes or int(sizes[1]) < 2:
-        return {}
-    spec = Spec(length=int(sizes[1]), train_size=int(sizes[2]))
-    if not np.array_equal(spec.problem.truth(named_inputs(spec, "eval")), truth):
-        return {}
-    return {"train_inputs": training_set(spec), "task": spec.task}
-
-
-def _release(path: Path, loaded: dict[Path, dict[str, Any]]) -> Replicas:
-    """Join files of the paper's release, each of which holds some of the seeds."""
-    paths, parts = list(loaded), [_release_part(*item) for item in loaded.items()]
-    for other, part in zip(paths, parts, strict=True):
-        same_epochs = part["block_acc"].shape[1] == parts[0]["block_acc"].shape[1]
-        if not np.array_equal(part["truth"], parts[0]["truth"]) or not same_epochs:
+def read_predictions(path: str | os.PathLike[str], options: GeometryOptions | None = None) -> Replicas:
+    """A file or folder that holds a whole set of replicas, with their labels."""
+    path, options = Path(path), options or GeometryOptions()
+    if is_small_data(path):
+        return read_small_data(path, options.inputs)
+    if path.is_dir():
+        # Names that begin with a dot are the metadata that macOS leaves in archives.
+        parts = sorted(part for part in path.glob("[!.]*") if part.suffix.lower() == ".npz")
+        if not parts:
             raise UsageError(
-                f"{other} and {paths[0]} differ in their inputs or epochs. "
-                "Keep each ensemble in its own folder."
+                f"{path} holds no .npz files. Name one ensemble's folder, such as L12_N1280; or, if it has a "
+                "file for each seed, add --labels FILE."
             )
-    joined = {key: np.concatenate([part[key] for part in parts]) for key in ("spins", "seeds", "block_acc")}
-    first = np.unique(joined["seeds"], return_index=True)[1]
-    training = _release_training_set(paths[0].parent, parts[0]["truth"])
-    arrays = {key: values[first] for key, values in joined.items()} | {"truth": parts[0]["truth"]} | training
-    replicas = from_arrays(arrays, path.resolve().name)
-
-    notes = ["Read as the paper's release, with both signs reversed."]
-    if repeats := len(joined["seeds"]) - len(first):
-        notes.append(f"{repeats} repeats of a seed are left out; the first by file name is kept.")
-    if training:
-        notes.append(f"The training set is taken to be the paper's for {paths[0].parent.resolve().name}.")
-    return replace(replicas, notes=tuple(notes))
-
-
-def read_predictions(path: str | os.PathLike[str]) -> Replicas:
-    """A prediction file, one part of the paper's release, or a folder of such parts."""
-    path = Path(path)
-    if not path.is_dir():
-        arrays = _load(path)
-        if "truth" not in arrays:
-            return _release(path, {path: arrays})
-        with _naming(path):
-            return from_arrays(arrays, path.name)
-    # Names that begin with a dot are the metadata that macOS leaves in archives.
-    parts = sorted(part for part in path.glob("[!.]*") if part.suffix.lower() == ".npz")
-    if not parts:
-        raise UsageError(f"{path} holds no .npz files. Name one ensemble's folder, such as L12_N1280.")
-    return _release(path, {part: _load(part) for part in parts})
+        return release.large_data(path, {part: named_arrays(part) for part in parts})
+    if is_table(path):
+        return read_long_table(path, options)
+    arrays = named_arrays(path)
+    if "truth" not in arrays and "final_xhat" in arrays:
+        return release.large_data(path, {path: arrays})
+    if "truth" in arrays or "labels" in arrays:
+        return _own_format(path, arrays, options)
+    if "xhat" in arrays and "yspin" in arrays:
+        return release.output_history(path, arrays, options.epoch)
+    raise UsageError(
+        f"{path} has no `truth` or `labels`, only {sorted(arrays)[:8]}. Name the arrays, as in "
+        "np.savez(path, labels=..., logits=...); or, with a file for each seed, add --labels FILE."
+    )

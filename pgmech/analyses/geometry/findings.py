@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from pgmech.analyses.geometry.maths.analysis import Geometry
+from pgmech.analyses.geometry.maths.answers import SPREADS, InputGroup
 from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.results.wording import MOST_FINDINGS, percent, side, stated, with_interval
-from pgmech.stats.estimate import Estimate
+from pgmech.stats.estimate import TOLERANCE, Estimate
 from pgmech.text import counted
 
 # χ_SG is a variance, so its sign is no finding. Its size is: below this share of q_self we call it small.
@@ -15,9 +16,9 @@ SMALL_GAP = 0.1
 LEVEL = 0.05
 # A Student interval knows nothing of a quantity's range, so it is cut to these.
 _RANGES = {
-    **dict.fromkeys(("chi_sg", "gap_residual"), (0.0, math.inf)),
-    **dict.fromkeys(("bit_acc", "residual_share", "r2_tree", "q_self"), (0.0, 1.0)),
-    **dict.fromkeys(("m", "q_cross"), (-1.0, 1.0)),
+    **dict.fromkeys(("chi_sg", "gap_residual", *SPREADS), (0.0, math.inf)),
+    **dict.fromkeys(("bit_acc", "residual_share", "r2_tree", "q_self", "disagreement"), (0.0, 1.0)),
+    **dict.fromkeys(("m", "q_cross", "error_consistency"), (-1.0, 1.0)),
 }
 
 
@@ -57,21 +58,64 @@ def _agreement(one: Geometry) -> Iterator[str]:
 def _confidence(one: Geometry) -> Iterator[str]:
     gap = interval_of(one, "delta_n")
     right = f"{percent(interval_of(one, 'bit_acc'))} of outputs are right, {_over(one)}"
+    if abs(one.q_self - 1) < TOLERANCE:  # Hard answers have no confidence to judge.
+        yield f"{right}."
+        return
     verdicts = {
-        1: "They are more confident than right",
-        -1: "They are less confident than right",
+        1: "On these inputs they are more confident than right",
+        -1: "On these inputs they are less confident than right",
         0: "The data can't tell their confidence from their accuracy",
     }
     verdict = verdicts[side(gap)] if gap.ci else "Confidence exceeds accuracy by"
     yield f"{verdict}{':' if gap.ci else ''} Δ_N = {stated(gap)}; {right}."
 
 
+def _errors(one: Geometry) -> Iterator[str]:
+    if not one.chi_sg:
+        return
+    differ = f"differently on {percent(interval_of(one, 'disagreement'))} of outputs"
+    if one.error_consistency is None:
+        yield f"Two replicas answer {differ}, {_over(one)}."
+        return
+    kappa = interval_of(one, "error_consistency")
+    verdicts = {
+        1: "They are wrong in the same places more often than chance",
+        -1: "They are wrong in the same places less often than chance",
+        0: "The data can't tell whether they share their errors",
+    }
+    yield f"{verdicts[side(kappa)]}: κ = {stated(kappa)} {_over(one)}. Two of them answer {differ}."
+
+
+def _groups(one: Geometry) -> Iterator[str]:
+    """The extremes are picked after the fact, so this describes and tests nothing."""
+
+    def told(row: InputGroup, name: str, write: Callable[[Estimate], str]) -> str:
+        estimate = _bounded(name, row.estimates[name], one.n_replicas)
+        return f"{write(estimate)} in group {row.group} ({counted(row.n_inputs, 'input')})"
+
+    rows = one.by_group or []
+    worst = min(rows, key=lambda row: row.bit_acc)
+    text = f"Of {len(rows):,} groups, the lowest accuracy is {told(worst, 'bit_acc', percent)}"
+    if one.chi_sg:
+        text += f", and the largest χ_SG is {told(max(rows, key=lambda row: row.chi_sg), 'chi_sg', stated)}"
+    yield f"{text}, {_over(one)}."
+
+
+def _spread(one: Geometry) -> Iterator[str]:
+    if one.accuracy_sd and one.accuracy_sd_real is not None:
+        whole, _, real = (percent(interval_of(one, name)) for name in SPREADS)
+        yield (
+            f"Accuracy has a standard deviation of {whole} {_over(one)}. Without the luck of these inputs, "
+            f"{real} would remain."
+        )
+
+
 def _residual(one: Geometry) -> Iterator[str]:
     if one.chi_sg:
         apart = "overall or at a position" if one.window[0] < one.window[1] else "overall"
         yield (
-            f"Of χ_SG, {stated(interval_of(one, 'gap_residual'))} {_over(one)} is about which inputs each "
-            f"gets right, and not about how good each is {apart} (the residual gap)."
+            f"Of χ_SG, {stated(interval_of(one, 'gap_residual'))} {_over(one)} depends on the input, and "
+            f"not on how good each replica is {apart} (the residual gap)."
         )
 
 
@@ -94,7 +138,8 @@ def _tree(one: Geometry) -> Iterator[str]:
 
 
 def set_findings(one: Geometry) -> list[str]:
-    parts = (_agreement, _confidence, _residual, _tree)
+    by_input = _groups if len(one.by_group or ()) > 1 else _spread
+    parts = (_agreement, _confidence, _errors, by_input, _residual, _tree)
     return [sentence for part in parts for sentence in part(one)]
 
 

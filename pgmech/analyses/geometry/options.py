@@ -1,7 +1,7 @@
 """The options of `geometry`: what to select, and how to measure it. The defaults are the paper's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pgmech.analyses.options import (
@@ -11,12 +11,23 @@ from pgmech.analyses.options import (
     epoch_option,
     jobs_option,
     out_option,
-    where_option,
 )
 from pgmech.errors import UsageError
 from pgmech.observables.classes import CLASSES, ENDPOINT_ONLY_CLASSES
 from pgmech.observables.windows import WINDOW
-from pgmech.options import WORDS, Options, group, option, real, several, whole, word
+from pgmech.options import (
+    ASSIGNMENTS,
+    TEXT,
+    WORDS,
+    Option,
+    Options,
+    group,
+    option,
+    real,
+    several,
+    whole,
+    word,
+)
 from pgmech.spec import SEED
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
@@ -24,7 +35,21 @@ SELECTIONS = ("all", "memorization", *CLASSES, *(f"endpoint-{name}" for name in 
 PAPER_MATCHED = 47
 
 MAX_REPLICAS = 5000
-MAX_OUTPUTS = 500_000_000  # Replicas × inputs × positions: 4 GB in float64.
+MAX_OUTPUTS = 500_000_000  # Replicas × inputs × positions, × classes if there are scores for over two.
+MAX_CLASSES = 100_000
+MAX_GROUPS = 1000
+
+_FORMS = word("logits", "probabilities", "log-probabilities", "predictions")
+_OUTPUTS = replace(
+    _FORMS, check=lambda name, value: _FORMS.check(name, str(value).replace("_", "-")).replace("-", "_")
+)
+# In Python these two take an array as well, so they are arguments of the function and not its options.
+FILE_FLAGS = (
+    Option(
+        "labels", None, TEXT, "The labels. With it, the files named are the seeds of one set.", metavar="FILE"
+    ),
+    Option("groups", None, TEXT, "A name or number for each input, to measure each group.", metavar="FILE"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +99,22 @@ class GeometryOptions(Options):
         metavar="NAME",
     )
     epoch: Epochs | None = epoch_option("Observe an ensemble at this earlier epoch.")
-    where: Where = where_option()
+    outputs: str | None = option(
+        None,
+        _OUTPUTS,
+        "logits, probabilities, log-probabilities or predictions, if no name in a file says which.",
+        metavar="KIND",
+    )
+    classes: int | None = option(
+        None, whole(2, MAX_CLASSES), "The number of classes of hard predictions.", shown="as many as occur"
+    )
+    group_by: str | None = option(
+        None,
+        TEXT,
+        "Measure each of the task's groups, such as ones; or a file's array or column.",
+        metavar="NAME",
+    )
+    where: Where = option(None, ASSIGNMENTS, "Only these cells of a sweep, or rows of a long table.")
     by: Sequence[str] = by_option()
     matched: int | None = option(
         None, whole(3, 200), "The matched replica count.", shown="47, or the smallest set's"

@@ -27,6 +27,7 @@ from pgmech.text import counted, spans
 
 _RESIDUALS = ("gap_connected", "residual_share", "obtuse_fraction")
 _BRIEFLY = ("m", "m_se", "q_self", "q_self_se", "chi_sg", "chi_sg_se")
+_MOST_GROUPS = 12
 _NO_INTERVAL = (
     "intervals are for a set's overlaps, gaps and pair means, not a control's, and need "
     f"{MIN_BOOTSTRAP_REPLICAS} replicas and --bootstrap above 0"
@@ -69,13 +70,16 @@ def document(value: Any) -> Any:
 
 
 def _inputs(geometry: Geometry) -> str:
-    unseen = geometry.n_unseen_inputs
-    seen = "" if unseen is None else f", {1 - unseen / geometry.n_inputs:.0%} of them in the training set"
-    return f"{geometry.n_inputs:,} inputs ({geometry.inputs}){seen}"
+    seen = 1 - (geometry.n_unseen_inputs or 0) / geometry.n_inputs
+    return f"{geometry.n_inputs:,} inputs ({geometry.inputs}), {seen:.0%} of them in the training set"
 
 
 def _context(geometry: Geometry) -> Iterator[str]:
     controls = geometry.controls
+    if geometry.n_positions == 1:
+        yield "Each input has one output, so profiles over positions, frontiers and the tail are left out."
+    if geometry.memorization is None:
+        yield "The GF(2) rank and Table C2 are left out: they need prefix parity and its training set."
     if geometry.classes:
         counts = ", ".join(f"{n} {name}" for name, n in geometry.classes.items())
         yield f"Table C1's classes, of all replicas: {counts}."
@@ -113,10 +117,22 @@ def _undefined(geometry: Geometry) -> Iterator[str]:
     return (f"Undefined ({reason}): {', '.join(some)}." for reason, some in names.items())
 
 
+def _brief(geometry: Geometry) -> Brief:
+    shown, notes = {"observables": tables.headline(geometry)}, list(geometry.notes)
+    if geometry.by_group:
+        rows = tables.by_group(geometry)[["group", "n_inputs", "bit_acc", "q_self", "chi_sg", "chi_sg_se"]]
+        if len(rows) > _MOST_GROUPS:
+            notes.append(f"Of {len(rows):,} groups, the {_MOST_GROUPS} with the largest χ_SG are shown.")
+            rows = rows.sort_values("chi_sg", ascending=False, kind="stable").head(_MOST_GROUPS)
+        shown["by_group"] = rows
+    return Brief(shown, notes)
+
+
 def set_report(geometry: Geometry) -> Report:
     """The report of a single set. Tables C2 and C3 are printed only if it memorizes."""
     printed = {
         "observables": tables.observables(geometry),
+        "by_group": tables.by_group(geometry),
         "tree": tables.tree(geometry),
         "matched_count": tables.matched(geometry),
         "pairs": tables.pairs(geometry),
@@ -137,7 +153,9 @@ def set_report(geometry: Geometry) -> Report:
             f"The {found.n_distinct:,} distinct training inputs have GF(2) rank {found.gf2_rank} of "
             f"{found.n_bits}; the rule that elimination finds has block accuracy {found.rule_block_acc:g}.",
         )
-    title = [geometry.label, _inputs(geometry)]
+    title = [geometry.label, f"Read as {geometry.reading}"]
+    if geometry.n_unseen_inputs is not None:
+        title.append(_inputs(geometry))
     if geometry.regime:
         title.append(f"Regime of Table 1: {geometry.regime} ({geometry.regime_rule})")
     return Report(
@@ -145,10 +163,10 @@ def set_report(geometry: Geometry) -> Report:
         document(geometry),
         {name: table for name, table in printed.items() if len(table)},
         {name: table for name, table in data.items() if len(table)},
-        Figures({name: partial(draw, geometry) for name, draw in set_plots.FIGURES.items()}),
+        Figures({name: partial(draw, geometry) for name, draw in set_plots.figures_for(geometry).items()}),
         notes,
         findings=set_findings(geometry),
-        brief=Brief({"observables": tables.headline(geometry)}, geometry.notes),
+        brief=_brief(geometry),
     )
 
 
@@ -156,7 +174,7 @@ def _set_notes(sets: Sequence[Geometry]) -> Iterator[str]:
     """The sets' notes, each once."""
     numbers = defaultdict(list)
     for number, one in enumerate(sets, 1):
-        for note in one.notes:
+        for note in (f"Read as {one.reading}.", *one.notes):
             numbers[note].append(number)
     return (f"Set{'s' * (len(some) > 1)} {spans(some, len(some))}: {note}" for note, some in numbers.items())
 
@@ -207,6 +225,7 @@ def comparison_report(
         )
     data = {
         "observables": numbered(map(tables.observables, sets)),
+        "by_group": numbered(map(tables.by_group, sets)),
         "tree": numbered(map(tables.tree, sets)),
         "by_position": numbered(map(tables.by_position, sets)),
         "replicas": numbered(map(tables.replicas, sets)),

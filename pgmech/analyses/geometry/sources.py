@@ -12,9 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pgmech.analyses.geometry.files import read_predictions
-from pgmech.analyses.geometry.maths.replicas import Replicas, from_arrays
+from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.geometry.reading.arrays import EXTRAS, chosen_form, from_arrays
+from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS
+from pgmech.analyses.geometry.reading.groups import checked_groups, task_groups
+from pgmech.analyses.geometry.reading.per_input import Rows, aligned
+from pgmech.analyses.geometry.reading.seed_files import given_rows, read_seed_files
+from pgmech.analyses.geometry.reading.text import is_table
 from pgmech.analyses.geometry.source import Source
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import user_path
@@ -71,16 +79,61 @@ def _open(store: StoreLike, project: str | None, needed_for: Sequence[str]) -> S
 
 
 def _given(replicas: Replicas, options: GeometryOptions) -> Source:
-    """A source from a file or arrays, which hold one epoch and one set of inputs. Others are refused."""
-    inputs, epoch = options.inputs, options.epoch
-    if inputs not in ("eval", "unseen", "heldout"):
+    """A source from files or arrays. They hold one epoch and, unless they are weights, fixed inputs."""
+    inputs, epoch, fixed = options.inputs, options.epoch, replicas.inputs == Replicas.inputs
+    if fixed and inputs not in ("eval", "unseen", "heldout"):
         raise UsageError(
             f"{replicas.name} holds outputs on its own inputs only. Use --inputs eval or unseen."
         )
     last = replicas.history and f"{replicas.history.epochs[-1]:.10g}"
     if epoch is not None and str(epoch) not in ("last", last):
-        raise UsageError(f"{replicas.name} holds outputs at its last epoch only. Leave --epoch out.")
-    return Source(replicas, unseen_only=inputs != "eval")
+        raise UsageError(
+            f"{replicas.name} holds outputs at its last epoch only. Leave --epoch out; in a long table, "
+            "choose rows with --where."
+        )
+    if options.group_by and replicas.groups is None:
+        if replicas.task is None:
+            raise UsageError(
+                f"{replicas.name} has no array or column {options.group_by!r}, and its task is not known. "
+                "Give --groups FILE."
+            )
+        bits = replicas.task.inputs_of(np.where(replicas.labels, -1, 1).astype(np.int8))
+        replicas = replace(
+            replicas, groups=task_groups(replicas.task, bits, replicas.labels, options.group_by)
+        )
+    return Source(replicas, unseen_only=inputs == "unseen" or (fixed and inputs == "heldout"))
+
+
+def _from_mapping(arrays: Mapping[str, Any], name: str, options: GeometryOptions) -> Replicas:
+    if options.outputs and options.outputs not in arrays:
+        raise UsageError(f"`outputs` is {options.outputs}, but no array has that name.")
+    # As in a file, arrays that are not needed are passed over.
+    target = "truth" if "truth" in arrays else "labels"
+    keys = (target, *chosen_form(arrays, options.outputs), *EXTRAS)
+    used = {key: arrays[key] for key in keys if key in arrays}
+    if (grouping := options.group_by or "groups") in arrays:
+        used["groups"] = arrays[grouping]
+    return from_arrays(used, name, options.classes)
+
+
+def _grouped(source: Source, groups: Rows) -> Source:
+    count = len(source.replicas.labels)
+    [rows], _ = aligned([groups], count)
+    return replace(source, replicas=replace(source.replicas, groups=checked_groups(rows.values, count)))
+
+
+def _check_options_apply(
+    sources: Sequence[Source], options: GeometryOptions, *, cells: bool, rows: bool
+) -> None:
+    """An option that nothing reads would be ignored in silence."""
+    if not cells and (options.by or (options.where and not rows)):
+        raise UsageError(
+            "--where and --by choose among the cells of an ensemble, and none is named. --where also chooses "
+            "rows of a long table."
+        )
+    for replicas in (source.replicas for source in sources):
+        if options.outputs not in (None, replicas.form) or options.classes not in (None, replicas.n_classes):
+            raise UsageError(f"--outputs or --classes does not fit {replicas.name}: {replicas.reading}.")
 
 
 def gather(
@@ -89,37 +142,50 @@ def gather(
     project: str | None,
     options: GeometryOptions,
     progress: Progress,
+    *,
+    labels: Any = None,
+    groups: Any = None,
 ) -> tuple[Store | None, list[Source], list[str]]:
-    """The store to log to, a source for each file or cell, and a message for each cell that is empty."""
-    if not subjects or not all(isinstance(subject, str | os.PathLike | Mapping) for subject in subjects):
+    """The store to log to, a source for each file or cell, and a message for each cell that is empty.
+
+    With `labels`, the subjects are the files of one set. It and `groups` are each an array or a path.
+    """
+    kinds = str | os.PathLike | Mapping if labels is None else str | os.PathLike
+    if not subjects or not all(isinstance(subject, kinds) for subject in subjects):
         raise UsageError(
-            "Name an ensemble or a file, or give arrays by keyword: geometry(truth=…, logits=…)."
+            "Name an ensemble or a file, or give arrays by keyword: geometry(labels=…, logits=…)."
         )
+    if groups is not None and options.group_by:
+        raise UsageError("Give --groups or --group-by, not both.")
+    grouping = None if groups is None else given_rows("groups", groups, GROUP_COLUMNS)
+    paths = [subject for subject in subjects if not isinstance(subject, Mapping)]
     ensembles = [
-        str(subject) for subject in subjects if _may_be_ensemble(subject) and not _exists(str(subject))
+        str(one) for one in paths if labels is None and _may_be_ensemble(one) and not _exists(str(one))
     ]
     # Arrays are often analysed in a loop, which must not fill a store that happens to be there.
-    only_arrays = all(isinstance(subject, Mapping) for subject in subjects)
-    opened = None if only_arrays and store is None else _open(store, project, ensembles)
+    opened = None if not paths and store is None else _open(store, project, ensembles)
 
     sources, skipped, any_ensemble = list[Source](), list[str](), False
-    for number, subject in enumerate(subjects, 1):
+    if labels is not None:
+        replicas = read_seed_files(list(map(user_path, paths)), labels, groups, options, progress)
+        sources.append(_given(replicas, options))
+    for number, subject in enumerate(subjects if labels is None else (), 1):
         if isinstance(subject, Mapping):
             name = "arrays" if len(subjects) == 1 else f"arrays {number}"
-            sources.append(_given(from_arrays(subject, name), options))
+            sources.append(_given(_from_mapping(subject, name, options), options))
         elif opened and _may_be_ensemble(subject) and _names_ensemble(opened, str(subject)):
             from pgmech.analyses.geometry.ensembles import cell_sources
 
             cells, empty = cell_sources(opened, str(subject), options, progress)
             sources, skipped, any_ensemble = sources + cells, skipped + empty, True
         else:
-            replicas = read_predictions(user_path(subject))
+            replicas = read_predictions(user_path(subject), options)
             # Files of one name in several folders must stay apart.
             name = os.fspath(subject) if len(subjects) > 1 else replicas.name
             sources.append(_given(replace(replicas, name=name), options))
-    if (options.where or options.by) and not any_ensemble:
-        raise UsageError("--where and --by choose among the cells of an ensemble, and none is named.")
-    return opened, sources, skipped
+    any_table = labels is None and any(_exists(str(one), is_table) for one in paths)
+    _check_options_apply(sources, options, cells=any_ensemble, rows=any_table)
+    return opened, [_grouped(source, grouping) for source in sources] if grouping else sources, skipped
 
 
 def _names_ensemble(store: Store, name: str) -> bool:

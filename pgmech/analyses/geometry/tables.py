@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from pgmech.analyses.geometry.maths.analysis import Geometry
+from pgmech.analyses.geometry.maths.answers import ANSWER_STATISTICS
 from pgmech.analyses.geometry.maths.memorization import Memorization
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS, Null
 from pgmech.observables.overlaps import OBSERVABLES
 from pgmech.stats.estimate import Estimate
 
 HEADLINE = ("gap_connected", "gap_residual", "residual_share", *TREE_STATISTICS, "obtuse_fraction")
-_FIRST = (*OBSERVABLES, "bit_acc", "gap_scalar", "gap_profile", "gap_residual", "obtuse_fraction")
+_FIRST = (*OBSERVABLES, "bit_acc", "gap_residual", *ANSWER_STATISTICS)
 
 
 def with_errors(estimates: Mapping[str, Estimate], names: Sequence[str]) -> dict[str, Any]:
@@ -117,6 +118,13 @@ def coverage(memorization: Memorization | None) -> pd.DataFrame:
             **with_errors(row.estimates, list(row.estimates)),
         }
         for row in (memorization.coverage if memorization else ())
+    )
+
+
+def by_group(geometry: Geometry) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"group": row.group, "n_inputs": row.n_inputs, **with_errors(row.estimates, list(row.estimates))}
+        for row in geometry.by_group or ()
     )
 
 

@@ -23,9 +23,9 @@ def _spec(runs: Runs) -> Spec:
 
 
 def _determined(spec: Spec) -> Memorization:
-    """The training set's GF(2) rank and coverage. They need no predictions, so the truth stands in."""
-    truth = spec.problem.truth(training_set(spec)).astype(np.float64)
-    return memorization(spec.problem, training_set(spec), truth[None], truth)
+    """The training set's GF(2) rank and coverage. They need no predictions, so perfect ones stand in."""
+    train = training_set(spec)
+    return memorization(spec.problem, train, train, np.ones((1, len(train), spec.length), np.bool_))
 
 
 def _protocol(runs: Runs) -> dict[str, Any]:

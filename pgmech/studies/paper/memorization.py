@@ -26,7 +26,7 @@ def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
     """Table C3: the replicas that fit their training set, on the tail."""
     replicas = lab.replicas(ensemble)
     try:
-        tail = measure(lab, ensemble, "memorization", window=table_tail(replicas.truth.shape[1]))
+        tail = measure(lab, ensemble, "memorization", window=table_tail(replicas.labels.shape[1]))
     except EmptyClass as reason:
         return Findings({"interpolate": share(0, len(replicas.seeds))}) | not_measurable(str(reason))
     values = {

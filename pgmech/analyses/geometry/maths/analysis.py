@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pgmech.analyses.geometry.maths.answers import InputGroup, by_group
 from pgmech.analyses.geometry.maths.controls import Persistence, SplitHalf, persistence, split_half
 from pgmech.analyses.geometry.maths.decomposition import canonical_order, position_gaps
-from pgmech.analyses.geometry.maths.interpretation import notes, regime, sign_warnings
+from pgmech.analyses.geometry.maths.interpretation import answer_notes, mismatch_warnings, notes, regime
 from pgmech.analyses.geometry.maths.memorization import Memorization, memorization
+from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.references import (
     Reference,
     Shuffle,
@@ -22,7 +24,7 @@ from pgmech.analyses.geometry.maths.summary import SetSummary, summarize
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.observables.classes import class_label
 from pgmech.observables.frontier import frontier
-from pgmech.observables.overlaps import Observables, overlaps
+from pgmech.observables.overlaps import Observables
 from pgmech.observables.windows import window_of
 from pgmech.stats.estimate import Array, Indices, Undefined, attempt
 from pgmech.text import counted
@@ -47,6 +49,8 @@ class Geometry(SetSummary):
     """The selected set's summary, and what else the paper reports about it."""
 
     name: str
+    reading: str  # How the input was read, before any replicas or inputs were selected.
+    n_classes: int
     settings: SetOptions
     epoch: float | None
     inputs: str
@@ -61,6 +65,7 @@ class Geometry(SetSummary):
     position_gaps: Array | None
     frontier_depths: Array | None
     mean_profiles: Array = field(repr=False)  # μ [replica, position]
+    by_group: list[InputGroup] | None
     filtered: SetSummary | None  # After the norm filter, as in Fig. 7.
     tail: SetSummary | None  # As in Table C3: on the tail, or on the window if one was chosen.
     memorization: Memorization | None
@@ -73,7 +78,8 @@ class Geometry(SetSummary):
         name = self.settings.endpoint_class
         chosen = counted(self.n_replicas, "replica") + ("" if name == "all" else f" in {class_label(name)}")
         when = "" if self.epoch is None else f" at epoch {self.epoch:g}"
-        return f"{self.name}: {chosen}{when}, positions {self.window[0]} to {self.window[1]}"
+        where = ", positions {} to {}".format(*self.window) if self.n_positions > 1 else ""
+        return f"{self.name}: {chosen}{when}{where}"
 
 
 class _Set:
@@ -81,12 +87,13 @@ class _Set:
 
     def __init__(self, replicas: Replicas, settings: SetOptions) -> None:
         self.replicas, self.settings = replicas, settings
-        self.window = window_of(settings.window, replicas.truth.shape[1])
+        self.n_positions = replicas.labels.shape[1]
+        self.window = window_of(settings.window, self.n_positions)
         self.chosen = select(replicas, settings.endpoint_class, settings.thresholds)
         self.inputs = unseen_inputs(replicas) if settings.unseen_only else slice(None)
-        self.spins, self.truth = replicas.spins(self.chosen)[:, self.inputs], replicas.truth[self.inputs]
+        self.outputs = replicas.outputs(self.chosen).take(inputs=self.inputs)
         self.seeds = replicas.seeds[self.chosen]
-        self.summary = summarize(self.spins, self.truth, self.seeds, self.window, settings, match=True)
+        self.summary = summarize(self.outputs, self.seeds, self.window, settings, match=True)
 
     def filtered(self) -> SetSummary:
         """The norm filter of Fig. 7: keep the ⌊(1 − norm_filter) R⌋ replicas with the largest W_rr."""
@@ -95,28 +102,33 @@ class _Set:
             return self.summary
         if count < 3:
             raise Undefined("the norm filter leaves fewer than 3 replicas")
-        order = canonical_order(self.spins, self.truth)
+        order = canonical_order(self.outputs)
         norms = self.summary.decomposition.residual.diagonal()[order]
         kept = np.sort(order[np.argsort(-norms.astype(np.float32), kind="stable")[:count]])
-        return summarize(
-            self.spins[kept], self.truth, self.seeds[kept], self.window, self.settings, match=True
-        )
+        return summarize(self.outputs.take(kept), self.seeds[kept], self.window, self.settings, match=True)
 
-    def variation(self, spins: Array, truth: Array, seeds: Indices, window: tuple[int, int]) -> SetSummary:
+    def variation(self, outputs: Outputs, seeds: Indices, window: tuple[int, int]) -> SetSummary:
         """A cheaper summary, for a control: it has no bootstrap and no matched count."""
-        return summarize(spins, truth, seeds, window, replace(self.settings, bootstrap=0), match=False)
+        return summarize(outputs, seeds, window, replace(self.settings, bootstrap=0), match=False)
 
     def tail(self) -> SetSummary:
         if self.settings.window != "all":
             return self.summary
-        if self.truth.shape[1] < 3:
+        if self.n_positions < 3:
             raise Undefined("fewer than 3 positions have no tail")
-        return self.variation(self.spins, self.truth, self.seeds, window_of("tail", self.truth.shape[1]))
+        return self.variation(self.outputs, self.seeds, window_of("tail", self.n_positions))
 
     def memorization(self) -> Memorization:
         if self.replicas.task is None or self.replicas.train_inputs is None:
             raise Undefined("the training inputs are not known")
-        return memorization(self.replicas.task, self.replicas.train_inputs, self.spins, self.truth)
+        task = self.replicas.task
+        inputs = task.inputs_of((1 - 2 * self.outputs.labels).astype(np.int8))
+        return memorization(task, self.replicas.train_inputs, inputs, self.outputs.right)
+
+    def by_group(self) -> list[InputGroup]:
+        if self.replicas.groups is None:
+            raise Undefined("no groups are given")
+        return by_group(self.outputs.within(self.window), self.replicas.groups[self.inputs])
 
     def reference(self, shuffle: Shuffle) -> Reference:
         members = self.summary.tree.members if self.summary.tree else np.arange(0)
@@ -124,8 +136,7 @@ class _Set:
         return reference(similarity, shuffle, draws=self.settings.permutations, seed=self.settings.seed)
 
     def split_half(self, inputs: Indices) -> SplitHalf:
-        window = slice(self.window[0], self.window[1] + 1)
-        return split_half(self.spins[:, :, window], self.truth[:, window], self.summary.decomposition, inputs)
+        return split_half(self.outputs.within(self.window), self.summary.decomposition, inputs)
 
     def class_history(self) -> AccuracyHistory:
         if self.settings.endpoint_class == "all" or self.replicas.history is None:
@@ -136,17 +147,18 @@ class _Set:
         name, thresholds = self.settings.endpoint_class, self.settings.other_thresholds
         self.class_history()  # Raises `Undefined` if no class is selected.
         chosen = select(self.replicas, name, thresholds)
-        spins = self.replicas.spins(chosen)[:, self.inputs]
-        return self.variation(spins, self.truth, self.replicas.seeds[chosen], self.window)
+        outputs = self.replicas.outputs(chosen).take(inputs=self.inputs)
+        return self.variation(outputs, self.replicas.seeds[chosen], self.window)
 
     def unseen_inputs(self) -> SetSummary:
         unseen = unseen_inputs(self.replicas)[self.inputs]
         if unseen.all():
             raise Undefined("every input is unseen already")
-        return self.variation(self.spins[:, unseen], self.truth[unseen], self.seeds, self.window)
+        return self.variation(self.outputs.take(inputs=unseen), self.seeds, self.window)
 
     def controls(self) -> Controls:
-        rng, n_inputs, why = np.random.default_rng(self.settings.seed), len(self.truth), dict[str, str]()
+        rng, why = np.random.default_rng(self.settings.seed), dict[str, str]()
+        n_inputs = self.summary.n_inputs
         return Controls(
             attempt(why, "entry_permutation", lambda: self.reference(permute_entries)),
             attempt(why, "row_centred", lambda: self.reference(permute_centred_rows)),
@@ -165,38 +177,41 @@ def analyse(replicas: Replicas, settings: SetOptions) -> Geometry:
     Raises `Undefined` if the selection leaves no replicas or no inputs.
     """
     chosen = _Set(replicas, settings)
-    summary, spins, truth, history = chosen.summary, chosen.spins, chosen.truth, replicas.history
-    undefined, with_pairs = dict(summary.undefined), len(spins) > 1
+    summary, outputs, history = chosen.summary, chosen.outputs, replicas.history
+    undefined, with_pairs = dict(summary.undefined), summary.n_replicas > 1
     if not with_pairs:
         undefined |= dict.fromkeys(("regime", "regime_rule", "position_gaps"), "needs at least 2 replicas")
     if history is None:
         undefined |= dict.fromkeys(("epoch", "classes"), "there is no block_acc history up to one epoch")
-    if truth.shape[1] == 1:
+    if chosen.n_positions == 1:
         undefined["frontier_depths"] = "there is one position"
     if replicas.unseen is None:
         undefined["n_unseen_inputs"] = "the training inputs are not known"
     label, rule = regime(summary.m, summary.q_self, summary.chi_sg) if with_pairs else (None, None)
-    profiles = np.einsum("rbj,bj->rj", spins, truth) / len(truth)
+    profiles = outputs.alignment.mean(1)
     return Geometry(
         **{**vars(summary), "undefined": undefined},
         name=replicas.name,
+        reading=replicas.reading,
+        n_classes=replicas.n_classes,
         settings=settings,
         epoch=float(history.epochs[-1]) if history else None,
         inputs=replicas.inputs + (", unseen only" if settings.unseen_only else ""),
         n_unseen_inputs=None if replicas.unseen is None else int(replicas.unseen.sum()),
-        n_positions=truth.shape[1],
+        n_positions=chosen.n_positions,
         seeds=chosen.seeds,
         classes=history.counts(settings.thresholds) if history else None,
         regime=label,
         regime_rule=rule,
-        by_position=overlaps(spins, truth).by_position,
-        position_gaps=position_gaps(spins, truth) if with_pairs else None,
-        frontier_depths=frontier(profiles) if truth.shape[1] > 1 else None,
+        by_position=outputs.overlaps().by_position,
+        position_gaps=position_gaps(outputs) if with_pairs else None,
+        frontier_depths=frontier(profiles) if chosen.n_positions > 1 else None,
         mean_profiles=profiles,
+        by_group=attempt(undefined, "by_group", chosen.by_group),
         filtered=attempt(undefined, "filtered", chosen.filtered),
         tail=attempt(undefined, "tail", chosen.tail),
         memorization=attempt(undefined, "memorization", chosen.memorization),
         controls=chosen.controls(),
-        notes=[*replicas.notes, *notes(summary, settings)],
-        warnings=[*replicas.warnings, *sign_warnings(spins, truth)],
+        notes=[*replicas.notes, *notes(summary, settings), *answer_notes(outputs.within(chosen.window))],
+        warnings=[*replicas.warnings, *mismatch_warnings(outputs)],
     )

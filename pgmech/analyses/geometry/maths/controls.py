@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmech.analyses.geometry.maths.decomposition import Decomposition, decompose
+from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.pairs import obtuse
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory
 from pgmech.analyses.geometry.options import SetOptions
-from pgmech.stats.estimate import Array, Indices, Mask, Undefined
+from pgmech.stats.estimate import Indices, Mask, Undefined
 from pgmech.stats.intervals import wilson
 
 
@@ -19,7 +20,7 @@ class SplitHalf:
     ratios: tuple[float, float]  # Each half's count of obtuse pairs, over `n_obtuse`.
 
 
-def split_half(spins: Array, truth: Array, whole: Decomposition, inputs: Indices) -> SplitHalf:
+def split_half(outputs: Outputs, whole: Decomposition, inputs: Indices) -> SplitHalf:
     """Whether obtuse pairs are also obtuse on each half of `inputs`, with each half decomposed by itself."""
 
     def obtuse_pairs(parts: Decomposition) -> Mask:
@@ -33,9 +34,7 @@ def split_half(spins: Array, truth: Array, whole: Decomposition, inputs: Indices
         raise Undefined("no pair is obtuse")
     if len(inputs) < 4:
         raise Undefined("needs at least 4 inputs")
-    first, second = (
-        obtuse_pairs(decompose(spins[:, half], truth[half])) for half in np.array_split(inputs, 2)
-    )
+    first, second = (obtuse_pairs(decompose(outputs.take(inputs=half))) for half in np.array_split(inputs, 2))
     kept = int((pairs & first & second).sum())
     return SplitHalf(total, kept / total, (int(first.sum()) / total, int(second.sum()) / total))
 

@@ -3,12 +3,14 @@
 A replica's alignment with the truth, spin × truth, is split at each position into its mean over inputs, μ,
 and a residual, ε, that depends on the input. The overlap of two replicas then splits into three terms: the
 product of their overall alignments m, the covariance of their profiles μ, and the overlap W of their ε.
+With more than two classes, all that lies across the label belongs to the residual (see `outputs`).
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.stats.estimate import Array, Indices
 
 # A residual with a smaller mean square than this is only rounding error, and counts as zero.
@@ -61,33 +63,36 @@ class Decomposition:
         return Decomposition(self.mean_profiles[replicas], self.residual[np.ix_(replicas, replicas)])
 
 
-def _split(spins: Array, truth: Array, position: int) -> tuple[Array, Array]:
+def _split(outputs: Outputs, position: int) -> tuple[Array, Array]:
     """Eq. 20: μ `[replica]` and ε `[replica, input]`. One position is taken at a time, to save memory."""
-    aligned = spins[:, :, position] * truth[:, position]
+    aligned = np.ascontiguousarray(outputs.alignment[:, :, position])
     mean = aligned.mean(1)
     return mean, aligned - mean[:, None]
 
 
-def decompose(spins: Array, truth: Array) -> Decomposition:
-    """Eq. 22 for spins `[replica, input, position]` and truth `[input, position]`."""
-    count, _, n_positions = spins.shape
+def decompose(outputs: Outputs) -> Decomposition:
+    """Eq. 22."""
+    count, _, n_positions = outputs.alignment.shape
     profiles, residual = np.empty((count, n_positions)), np.zeros((count, count))
     for position in range(n_positions):
-        profiles[:, position], epsilon = _split(spins, truth, position)
+        profiles[:, position], epsilon = _split(outputs, position)
         residual += epsilon @ epsilon.T
-    return Decomposition(profiles, residual / truth.size)
+    return Decomposition(profiles, residual / outputs.labels.size + outputs.across.pairs)
 
 
-def position_gaps(spins: Array, truth: Array) -> Array:
+def position_gaps(outputs: Outputs) -> Array:
     """App. C.2's g_j, the residual gap at each position, computed as a variance over replicas (Eq. 13)."""
-    positions = range(spins.shape[2])
-    return np.array([_split(spins, truth, j)[1].var(0, ddof=1).mean() for j in positions])
+    count, _, n_positions = outputs.alignment.shape
+    along = np.array([_split(outputs, j)[1].var(0, ddof=1).mean() for j in range(n_positions)])
+    across = (count * outputs.across.own - outputs.across.with_all).mean(0) / (count - 1)
+    return np.asarray(along + np.maximum(across, 0))
 
 
-def canonical_order(spins: Array, truth: Array) -> Indices:
+def canonical_order(outputs: Outputs) -> Indices:
     """An order of the replicas that depends only on their outputs, and is the same if all signs are flipped.
 
     Random draws and ties in the tree follow it, so that no result depends on how the user ordered them.
     """
-    direction = np.random.default_rng(0).random(truth.shape) * truth
-    return np.argsort(np.abs(np.einsum("rbj,bj->r", spins, direction)), kind="stable")
+    direction = np.random.default_rng(0).random(outputs.labels.shape)
+    along = np.abs(np.einsum("rbj,bj->r", outputs.alignment, direction))
+    return np.lexsort((outputs.across.with_all.sum(1), along))

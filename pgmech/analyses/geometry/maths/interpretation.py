@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import affordable
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.stats.bootstrap import FEW_REPLICAS
-from pgmech.stats.estimate import Array, mean_of
+from pgmech.stats.estimate import mean_of
 
 # Table 1 describes its regimes in words and gives no cut-offs, so these are ours.
 FRAGMENTED, UNCERTAIN, CONFIDENT, ALIGNED = 0.05, 0.1, 0.5, 0.8
+MAX_REORDERED, REORDERING_GAIN = 1000, 0.25
 
 
 def regime(m: float, q_self: float, chi_sg: float) -> tuple[str, str]:
@@ -35,16 +40,49 @@ def regime(m: float, q_self: float, chi_sg: float) -> tuple[str, str]:
     return next(matches, ("intermediate", "the overlaps lie between the rows of Table 1"))
 
 
-def sign_warnings(spins: Array, truth: Array) -> Iterator[str]:
+def _flipped(outputs: Outputs) -> Iterator[str]:
     """Warn if the outputs do clearly worse than chance, which suggests the opposite sign convention."""
     # The error is taken over inputs, not replicas, since the replicas may all fail on the same inputs.
-    alignment = mean_of((spins.mean(0) * truth).mean(1))
+    alignment = mean_of(outputs.alignment.mean((0, 2)))
     if alignment.value is not None and alignment.se is not None and alignment.value < -3 * alignment.se:
         yield (
             f"The sign may be flipped: the replicas do worse than chance (m = {alignment.value:.3f}). A "
-            "logit or probability is for bit 1, which is spin −1. If yours are for the label +1, give "
-            "`truth` as 0/1. A flip changes m, Δ_N, accuracies, frontiers and the regime, and nothing else."
+            "logit or probability is for bit 1, which is spin −1, or for the later of two `labels`. If yours "
+            "are for spin +1, give `truth` as 0/1. A flip changes m, Δ_N, accuracies, frontiers and the "
+            "regime, and nothing else."
         )
+
+
+def _reordered(outputs: Outputs) -> Iterator[str]:
+    """Warn if the answers fit the labels far better once the classes are put in another order."""
+    n_classes, labels = outputs.n_classes, outputs.labels
+    if n_classes > MAX_REORDERED or labels.size < 10 * n_classes:  # On few inputs, some order always fits.
+        return
+    cells = sum(
+        np.bincount((labels * n_classes + one).ravel(), None, n_classes**2) for one in outputs.answers
+    )
+    confusion = np.reshape(cells, (n_classes, n_classes)) / outputs.answers.size
+    accuracy, best = confusion.trace(), confusion[linear_sum_assignment(confusion, maximize=True)].sum()
+    if best > accuracy + REORDERING_GAIN:
+        yield (
+            f"The labels and the outputs may number the classes differently: accuracy is {accuracy:.0%}, and "
+            f"would be {best:.0%} in another order. Labels that are names count in sorted order."
+        )
+
+
+def mismatch_warnings(outputs: Outputs) -> Iterator[str]:
+    """Signs that the labels and the outputs don't mean the same by a class."""
+    return _flipped(outputs) if outputs.n_classes == 2 else _reordered(outputs)
+
+
+def answer_notes(outputs: Outputs) -> Iterator[str]:
+    """Cautions about outputs that leave a measure without its usual meaning."""
+    if outputs.form == "predictions":
+        yield "Hard predictions count as certain: q_self is 1, and Δ_N says nothing about confidence."
+    perfect, hopeless = int(outputs.right.all((1, 2)).sum()), int((~outputs.right.any((1, 2))).sum())
+    for count, always in ((perfect, "right"), (hopeless, "wrong")):
+        if 2 <= count < len(outputs.right):
+            yield f"{count} replicas are always {always}; error_consistency leaves out the pairs among them."
 
 
 def notes(summary: SetSummary, settings: SetOptions) -> Iterator[str]:

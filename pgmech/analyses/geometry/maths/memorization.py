@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmech.stats.estimate import Array, Estimate, Mask, Measured, mean_of
+from pgmech.stats.estimate import Estimate, Mask, Measured, mean_of
 from pgmech.tasks.prefix_parity import Bits, PrefixParity
 
 
@@ -49,12 +49,8 @@ class Memorization:
     coverage: list[Coverage]
 
 
-def correct(spins: Array, truth: Array) -> Mask:
-    """Which outputs are right, as in Eq. 8. A spin of exactly 0 predicts bit 0, as a logit of 0 does."""
-    return np.equal(spins < 0, truth < 0)
-
-
-def memorization(task: PrefixParity, train_inputs: Bits, spins: Array, truth: Array) -> Memorization:
+def memorization(task: PrefixParity, train_inputs: Bits, inputs: Bits, right: Mask) -> Memorization:
+    """`right` is `[replica, input, position]`, and says which outputs on `inputs` are right."""
     train = train_inputs[np.unique(task.index(train_inputs), return_index=True)[1]]
     reduced, pivots = eliminate(np.hstack([train, task.targets(train)]), task.n_bits)
     rule = np.zeros((task.length, task.n_bits), np.uint8)
@@ -63,17 +59,18 @@ def memorization(task: PrefixParity, train_inputs: Bits, spins: Array, truth: Ar
     # holds a share 2^−rank of all inputs.
     wrong_rank = len(eliminate(rule ^ task.dependence, task.n_bits)[1])
 
-    inputs = task.inputs_of(truth.astype(np.int8))
     unseen = ~np.isin(task.index(inputs), task.index(train))
 
     def coverage(position: int) -> Coverage:
         bits = task.dependence[position].astype(np.uint8)
         known = np.unique(task.index(train & bits))
         covered = np.isin(task.index(inputs & bits), known)
-        right = correct(spins[:, :, position], truth[:, position])
+        right_here = right[:, :, position]
         groups = {"covered_acc": unseen & covered, "uncovered_acc": unseen & ~covered}
         estimates = {
-            name: mean_of(right[:, group].mean(1)) if group.any() else Estimate(None, reason="no such input")
+            name: mean_of(right_here[:, group].mean(1))
+            if group.any()
+            else Estimate(None, reason="no such input")
             for name, group in groups.items()
         }
         counts = (int(group.sum()) for group in groups.values())

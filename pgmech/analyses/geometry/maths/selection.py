@@ -32,7 +32,8 @@ def select(replicas: Replicas, name: str, thresholds: Thresholds) -> Indices:
             )
     if len(chosen) > MAX_REPLICAS:
         raise Undefined(f"{len(chosen):,} replicas are past the limit of {MAX_REPLICAS:,}; give fewer")
-    size = len(chosen) * replicas.truth.size
+    each = replicas.n_classes if replicas.n_classes > 2 and replicas.form != "predictions" else 1
+    size = len(chosen) * replicas.labels.size * each
     if size > MAX_OUTPUTS:
         raise Undefined(
             f"{size:,} outputs are past the limit of {MAX_OUTPUTS:,}; use fewer inputs or replicas"

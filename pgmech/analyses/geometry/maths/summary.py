@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pgmech.analyses.geometry.maths.answers import accuracies, answer_estimates
 from pgmech.analyses.geometry.maths.decomposition import Decomposition, canonical_order, decompose
 from pgmech.analyses.geometry.maths.gaps import gaps
 from pgmech.analyses.geometry.maths.matched import Matched, matched
-from pgmech.analyses.geometry.maths.memorization import correct
+from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.pairs import (
     PAIR_STATISTICS,
     Distribution,
@@ -20,8 +21,8 @@ from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.geometry.maths.tree import Cut, cluster_labels, cut_tree, fit_estimates, fit_tree
 from pgmech.analyses.geometry.maths.triples import MAX_TRIPLES, Triples
 from pgmech.analyses.geometry.options import SetOptions
-from pgmech.observables.overlaps import OBSERVABLES, Overlaps, overlaps
-from pgmech.stats.estimate import Array, Estimate, Indices, Mask, Measured, Undefined, attempt, mean_of
+from pgmech.observables.overlaps import OBSERVABLES, Overlaps
+from pgmech.stats.estimate import Array, Estimate, Indices, Mask, Measured, Undefined, attempt
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,7 @@ def _amplitudes(
         with_errors[name] = replace(resampled.pop(name, papers), se=papers.se, reason=papers.reason)
     return {
         **with_errors,
-        "bit_acc": mean_of(right.mean((1, 2))),
-        "block_acc": mean_of(right.all(2).mean(1)),
+        **accuracies(right),
         **resampled,
         "corr_raw_scalar": pair_correlation(parts.raw, parts.scalar),
     }
@@ -80,17 +80,18 @@ def _too_few(needed: int, count: int) -> str:
 
 
 def summarize(
-    spins: Array, truth: Array, seeds: Indices, window: tuple[int, int], settings: SetOptions, *, match: bool
+    outputs: Outputs, seeds: Indices, window: tuple[int, int], settings: SetOptions, *, match: bool
 ) -> SetSummary:
-    """Measure a set on the positions in `window`. `spins` and `truth` are given for every position.
+    """Measure a set on the positions in `window`. `outputs` are given for every position.
 
     The statistics at the matched count are costly, and are only computed if `match` is true.
     """
-    spins, truth = spins[:, :, window[0] : window[1] + 1], truth[:, window[0] : window[1] + 1]
-    decomposition, order = decompose(spins, truth), canonical_order(spins, truth)
+    outputs = outputs.within(window)
+    decomposition, order = decompose(outputs), canonical_order(outputs)
     parts, seed = decomposition.take(order), settings.seed
-    found = overlaps(spins, truth)
-    estimates = _amplitudes(found, correct(spins, truth), parts, settings)
+    found = outputs.overlaps()
+    estimates = _amplitudes(found, outputs.right, parts, settings)
+    estimates |= answer_estimates(outputs, order, draws=settings.bootstrap, seed=seed)
     undefined = {name: reason for name, reason in found.undefined.items() if "jackknife" in name}
 
     members = order[parts.with_residual]
@@ -119,8 +120,8 @@ def summarize(
 
     return SetSummary(
         estimates=estimates,
-        n_replicas=len(spins),
-        n_inputs=len(truth),
+        n_replicas=len(order),
+        n_inputs=len(outputs.labels),
         window=window,
         n_with_residual=count,
         n_triples=min(math.comb(count, 3), MAX_TRIPLES),

@@ -1,0 +1,128 @@
+"""One table for all seeds, with a row for each seed and input."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pgmech.analyses.geometry.maths.replicas import Replicas
+from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.geometry.reading.arrays import from_arrays
+from pgmech.analyses.geometry.reading.checks import names
+from pgmech.analyses.geometry.reading.classes import listed
+from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS, natural, output_columns
+from pgmech.analyses.geometry.reading.containers import naming
+from pgmech.analyses.geometry.reading.text import cells, column_name, read_sheet
+from pgmech.errors import UsageError
+
+_NEEDED = ("seed", "input", "label")
+_FEW_VALUES = 1000  # A column with more is no setting, such as the epoch, to choose rows by.
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _chosen_rows(table: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
+    for key, value in where.items():
+        name = column_name(key)
+        if name not in table:
+            raise UsageError(f"--where names no column: there is no `{name}` in {listed(table.columns, 12)}.")
+        column = table[name]
+        if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
+            matches = column == float(pd.to_numeric(str(value), errors="coerce"))
+        else:
+            matches = column.astype(str) == str(value)
+        if not matches.any():
+            known = map(_shown, column.dropna().unique())
+            raise UsageError(f"no row has {name}={value}. There are: {listed(known, 12)}.")
+        table = table[matches]
+    return table
+
+
+def _axis(table: pd.DataFrame, name: str) -> tuple[list[Any], NDArray[np.intp]]:
+    """A column's distinct values in natural order, and each row's place among them."""
+    values, places = np.unique(cells(table[[name]])[:, 0], return_inverse=True)
+    if values.dtype.kind != "U":
+        return values.tolist(), places
+    order = np.array(sorted(range(len(values)), key=lambda place: natural(values[place])))
+    return values[order].tolist(), np.argsort(order)[places]
+
+
+def _refuse_repeats(table: pd.DataFrame, keys: list[str]) -> None:
+    repeated = table[table.duplicated(keys, keep=False)]
+    if len(repeated):
+        first = repeated[(repeated[keys] == repeated[keys].iloc[0]).all(axis=1)]
+        which = ", ".join(f"{key} {_shown(first[key].iloc[0])}" for key in keys)
+        varying = [name for name in table if name and first[name].nunique() == len(first)]
+        settings = [name for name in varying if table[name].nunique() <= _FEW_VALUES]
+        name = min(settings, key=lambda name: (name != "epoch", table[name].nunique()), default=None)
+        cure = f" Choose one, as in --where {name}={_shown(first[name].iloc[-1])}." if name else ""
+        raise UsageError(f"lines {listed(first.index)} are all for {which}.{cure}")
+
+
+def _grid(table: pd.DataFrame) -> tuple[list[Any], list[Any], NDArray[np.intp]]:
+    """The seeds, the inputs, and the row of each `[seed, input, position]`."""
+    keys = ["seed", "input", *(["position"] if "position" in table else [])]
+    values, places = zip(*(_axis(table, key) for key in keys), strict=True)
+    _refuse_repeats(table, keys)
+    shape = tuple(map(len, values))
+    flat = np.asarray(np.ravel_multi_index(places, shape))
+    order = np.argsort(flat)
+    if len(flat) < np.prod(shape, dtype=float):
+        gap = np.argmax(np.append(flat[order], -1) != np.arange(len(flat) + 1))
+        missing = zip(keys, values, np.unravel_index(gap, shape), strict=True)
+        which = ", ".join(f"{key} {_shown(known[place])}" for key, known, place in missing)
+        raise UsageError(f"there is no row for {which}. Every seed needs the same inputs.")
+    return values[0], values[1], order.reshape(*shape[:2], -1)
+
+
+def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions) -> Replicas:
+    seeds, inputs, rows = _grid(table)
+
+    def common(column: str, rows: NDArray[np.intp]) -> NDArray[Any]:
+        """A column that must not vary along the first axis of `rows`."""
+        values = cells(table[[column]])[rows, 0]
+        if len(differing := np.argwhere(values != values[0])):
+            other, item, position = differing[0]
+            lines = table.index[[rows[0, item, position], rows[other, item, position]]]
+            raise UsageError(f"lines {listed(lines)} give input {_shown(inputs[item])} different {column}s.")
+        return np.asarray(values[0])
+
+    labels = names("label", common("label", rows))
+    group_by = [column_name(options.group_by)] if options.group_by else GROUP_COLUMNS
+    spoken_for = [*map(column_name, options.where or ()), *group_by]
+    free = [str(column) for column in table if column not in spoken_for]
+    columns = output_columns(free, options.outputs, labels, sort=True)
+    hard = columns.form == "predictions"
+    if hard and len(columns.names) > 1:
+        raise UsageError(f"which of {listed(columns.names)} holds the predictions? Call it `prediction`.")
+    outputs = cells(table[columns.names], numeric=not hard)[rows]
+    arrays = {"labels": columns.classes_of(labels), columns.form: outputs[..., 0] if hard else outputs}
+    notes = [] if hard else columns.notes()
+    if grouping := next((column for column in group_by if column in table), None):
+        arrays["groups"] = common(grouping, rows.transpose(0, 2, 1).reshape(-1, len(inputs), 1))
+    if isinstance(seeds[0], str):
+        notes.append(f"The seeds {listed(seeds)} are numbered from 0, in that order.")
+    else:
+        arrays["seeds"] = np.array(seeds)
+    replicas = from_arrays(arrays, name, options.classes)
+    return replace(replicas, notes=(*notes, *replicas.notes))
+
+
+def read_long_table(path: Path, options: GeometryOptions) -> Replicas:
+    sheet = read_sheet(path)
+    with naming(path):
+        if missing := [name for name in _NEEDED if name not in sheet.table]:
+            found = (
+                f"has the columns {listed(sheet.table.columns, 12)}" if sheet.has_header else "has no header"
+            )
+            raise UsageError(
+                f"a table of all seeds needs the columns {', '.join(missing)}, and this {found}. If it holds "
+                "one seed's outputs, add --labels FILE."
+            )
+        return _replicas(_chosen_rows(sheet.table, options.where or {}), path.name, options)
