@@ -164,4 +164,6 @@ def main() -> NoReturn:
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     # Importing MLflow and listing its runs make millions of objects, which the default would rescan often.
     gc.set_threshold(200_000, 20)
-    sys.exit(run())
+    code = run()
+    gc.freeze()  # Or Python would scan all those objects once more as it exits.
+    sys.exit(code)

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import pgmech
-from pgmech.analyses.probing.options import ProbingOptions
+from pgmech.analyses.probing.options import NAMED_INPUTS, ProbingOptions
 from pgmech.commands.options import flags, setting_flags
 from pgmech.commands.session import Session, shared_options, with_session
 from pgmech.probes.kinds import FILE_SETTINGS, KINDS
@@ -30,14 +30,11 @@ def _add(kind: type[ProbeOptions]) -> None:
         kind.kind,
         help=kind.__doc__,
         short_help=kind.__doc__,
-        epilog="--train-size and the options after it describe a weights file. A run records its own.",
+        epilog="--key and the options after it describe a weights file. A run records its own.",
     )
     @click.argument("source", metavar="RUN|ENSEMBLE|FILE")
     @flags(kind)
-    @flags(
-        replace(one, shown=default) if name == "inputs" else one
-        for name, one in ProbingOptions.declared().items()
-    )
+    @flags([replace(NAMED_INPUTS, shown=default), *ProbingOptions.declared().values()])
     @setting_flags(FILE_SETTINGS)
     @with_session
     def run(session: Session, **options: Any) -> None:

@@ -1,19 +1,32 @@
-"""The flat weight vector, grouped by layer: `embed`, `blocks.0.attn`, `blocks.0.ffn`, ..., `readout`."""
+"""The flat vector of a model's free weights, grouped by layer.
+
+The layers of pgmech's own models are `embed`, `blocks.0.attn`, `blocks.0.ffn`, ..., `readout`. Those of any
+other are its modules that have weights.
+"""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 from pgmech.models import Network
-from pgmech.models.flat import flat_slices, shapes_of
+from pgmech.models.flat import flat_slices
 
 
-def layer_slices(model: Network) -> dict[str, slice]:
-    """Each layer's part of the flat vector, in order. A norm belongs to the sublayer that it feeds."""
+def free_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that are not frozen. A tied one comes once, under its first name."""
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+def layer_slices(model: nn.Module) -> dict[str, slice]:
+    """Each layer's part of the flat vector, in order. Our norms belong to the sublayer that they feed."""
     slices: dict[str, slice] = {}
-    for name, own in flat_slices(shapes_of(model)).items():
-        if name.startswith("blocks."):
+    shapes = {name: tuple(value.shape) for name, value in free_weights(model).items()}
+    for name, own in flat_slices(shapes).items():
+        if not isinstance(model, Network):
+            layer = name.rpartition(".")[0] or name
+        elif name.startswith("blocks."):
             _, index, part, *_ = name.split(".")
             part = part.removeprefix("norm_")
             layer = f"blocks.{index}.{part}" if part in ("attn", "ffn") else f"blocks.{index}"
@@ -23,11 +36,11 @@ def layer_slices(model: Network) -> dict[str, slice]:
     return slices
 
 
-def layer_sums(model: Network, vector: NDArray[Any]) -> list[float]:
+def layer_sums(model: nn.Module, vector: NDArray[Any]) -> list[float]:
     return [float(vector[part].sum(dtype=np.float64)) for part in layer_slices(model).values()]
 
 
-def layer_norms(model: Network, vector: NDArray[Any]) -> list[float]:
+def layer_norms(model: nn.Module, vector: NDArray[Any]) -> list[float]:
     return [total**0.5 for total in layer_sums(model, np.square(vector, dtype=np.float64))]
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from pgmech.options import Options, option, real, whole
+from pgmech.errors import UsageError
+from pgmech.options import Options, Rule, checked_integer, flag, option, real, whole
 from pgmech.spec import SEED, Spec
 
 if TYPE_CHECKING:
@@ -49,7 +51,16 @@ def seed_option(of: str) -> Any:
 
 
 def layer_option() -> Any:
-    return option(-1, whole(-256, 255), "The block whose FFN is examined: 0 is the first, -1 the last.")
+    help = "The block whose FFN is examined (0 is the first, -1 the last), or a linear layer's name."
+    return option(-1, Rule(_block_or_name, metavar="K|NAME"), help)
+
+
+def _block_or_name(name: str, value: Any) -> int | str:
+    if isinstance(value, str) and not re.fullmatch(r"\s*[+-]?\d{1,12}\s*", value):
+        if not re.fullmatch(r"[\w.-]+", value):
+            raise UsageError(f"{flag(name)} must be a number or the name of a layer, not {value!r}.")
+        return value
+    return checked_integer(name, int(value) if isinstance(value, str) else value, -256, 255)
 
 
 def tol_option() -> Any:

@@ -1,15 +1,19 @@
 """What every probe's result offers to the store, the tables and `contrast`."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+from __future__ import annotations
 
-from matplotlib.figure import Figure
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
 
 from pgmech.results.panels import floats
 from pgmech.results.style import panels
+from pgmech.text import counted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Result:
     """The base of every probe's result. Fields hold only numbers, text and lists, which survive JSON."""
 
@@ -19,19 +23,55 @@ class Result:
     PROFILES: ClassVar[tuple[str, ...]] = ()
     # Lists to print side by side. The first of each group labels the rows.
     TABLES: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # The one such group that is printed without --full.
+    BRIEF: ClassVar[tuple[str, ...]] = ()
 
     n_inputs: int
     undefined: dict[str, str] = field(default_factory=dict)  # Why a field is None, or holds a None.
     notes: list[str] = field(default_factory=list)  # What a reader must know before using the numbers.
 
+    def __init_subclass__(cls) -> None:
+        setattr(cls, "__repr__", Result.__repr__)  # noqa: B010  # Or `dataclass` would list every field.
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={value:.4g}" for name, value in self.scalars().items() if value is not None]
+        return f"{type(self).__name__}({', '.join([f'n_inputs={self.n_inputs}', *shown])}, ...)"
+
     def scalars(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in self.SCALARS}
+
+    @property
+    def over_inputs(self) -> str:
+        return f"over {counted(self.n_inputs, 'input')}"
+
+    def findings(self) -> list[str]:
+        """The answer in a few sentences. A probe that words none of its own lists its single numbers."""
+        parts = [
+            f"{name} = {with_error(value, getattr(self, f'{name}_se', None))}"
+            for name, value in self.scalars().items()
+            if value is not None
+        ]
+        return [f"Measured {self.over_inputs}: {', '.join(parts)}."] if parts else []
 
     def figure(self, title: str) -> Figure:
         """A bar for each single number, for a probe that has no figure of its own."""
         figure, (axis,) = panels(height=2.2, title=title)
         axis.bar_label(axis.barh(self.SCALARS, floats(list(self.scalars().values()))), fmt="%.4g")
         return figure
+
+
+def with_error(value: float, se: float | None) -> str:
+    """A value, with its standard error if it has one.
+
+    >>> with_error(0.12771, 0.00512), with_error(185.5523, None)
+    ('0.1277 (SE 0.0051)', '185.6')
+    """
+    return f"{value:.4g}" if se is None else f"{value:.4g} (SE {se:.2g})"
+
+
+def largest_share(layers: list[str], shares: list[float]) -> str:
+    """Such as `blocks.0.attn (41%)`."""
+    return f"{layers[shares.index(max(shares))]} ({max(shares) / sum(shares):.0%})"
 
 
 def late_positions(length: int) -> slice:

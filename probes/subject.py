@@ -1,49 +1,65 @@
-"""A probe's subject: the model and inputs that it measures, taken in chunks to bound the memory."""
+"""A probe's subject: a model with inputs, labels and a loss, taken in chunks to bound the memory."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pgmech.context import own_context
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError, UsageError
-from pgmech.models import Network, build_model, torch_device
+from pgmech.models import build_model, torch_device
+from pgmech.probes.copies import private_copy
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import Bits
+from pgmech.tasks.prefix_parity import Bits, PrefixParity
 
 if TYPE_CHECKING:
+    from pgmech.probes.stepping import Stepping
     from pgmech.training.state import State
 
 # Activations of one chunk of inputs. Larger chunks leave the processor's cache and are no faster.
 CHUNK_BYTES = 2**25
 
+Rows = slice | NDArray[np.intp]
+# From the model's outputs and the labels of some inputs to one number, or to numbers that are averaged.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A model and the inputs `[input, bit]` to try it on. Only `sharpness` needs the training state."""
+    """A private copy of a model, in evaluation mode, and the inputs `[input, ...]` to try it on.
 
-    spec: Spec
-    model: Network
-    inputs: Bits
-    state: State | None = None
+    With a `spec`, its task encodes the inputs and gives their labels. Without one, the model takes the inputs
+    as they are and `labels` are needed; `modules.module_subject` makes such a subject and checks it.
+    """
+
+    spec: Spec | None
+    model: nn.Module
+    inputs: NDArray[Any]
+    state: State | None = None  # Only `sharpness` needs it.
+    labels: NDArray[Any] | None = None  # `[input]` or `[input, position]`.
+    loss: Loss | None = None  # In place of cross-entropy.
+    classes: int | None = 2  # Labels are 0 to `classes` − 1. None if they are no classes, under own `loss`.
+    stepping: Stepping | None = None  # For `sharpness`, in place of `state`.
 
     @own_context()
     def __post_init__(self) -> None:
-        n_bits = self.spec.problem.n_bits
-        if self.inputs.ndim != 2 or self.inputs.shape[1] != n_bits or not len(self.inputs):
-            raise UsageError(f"Inputs must be one or more rows of {n_bits} bits, not {self.inputs.shape}.")
-        if self.inputs.dtype.kind not in "ub" or self.inputs.max() > 1:
-            raise UsageError("Inputs must be zeros and ones, of type uint8.")
-        # Probes work on a copy, so the caller's model keeps its weights, gradients and hooks, come what may.
-        object.__setattr__(self, "model", copy.deepcopy(self.model).requires_grad_())
+        model = private_copy(self.model)
+        if self.parity:
+            _check_bits(self.inputs, self.parity.n_bits)
+        elif self.labels is None:
+            raise UsageError("A subject needs a spec or labels, and has neither.")
+        if self.spec:
+            model.requires_grad_()
+        object.__setattr__(self, "model", model)
 
     @classmethod
     @own_context()
@@ -52,16 +68,122 @@ class Subject:
         model = build_model(spec, state.weights).to(torch_device(device))
         return cls(spec, model, named_inputs(spec, inputs), state)
 
+    @property
+    def parity(self) -> PrefixParity | None:
+        """The task, if its outputs are known parities. Whatever relies on that in a probe asks for this."""
+        return self.spec.problem if self.spec else None
+
+    @property
+    def scored(self) -> slice:
+        """The positions that means are taken over. Prefix parity's first is constant."""
+        return slice(1 if self.parity else 0, None)
+
+    @property
+    def n_positions(self) -> int:
+        return self.labels_at(slice(1)).size
+
+    def labels_at(self, rows: Rows) -> NDArray[Any]:
+        """The labels `[input, position]` of these rows."""
+        if self.labels is not None:
+            chosen = self.labels[rows]
+            return chosen.reshape(len(chosen), -1)
+        assert self.parity
+        return self.parity.targets(self.inputs[rows])
+
+    @cached_property
+    def bits(self) -> Bits | None:
+        """The inputs as `[input, bit]`, if they are strings of 0 and 1, or of spins, where −1 is bit 1."""
+        if self.parity:
+            return self.inputs
+        flat = self.inputs.reshape(len(self.inputs), -1)
+        for zero, one in ((0, 1), (1, -1)):
+            if ((flat == zero) | (flat == one)).all():
+                return np.asarray(flat == one, np.uint8)
+        return None
+
+    @property
+    def weight(self) -> Tensor:
+        """One of the model's weights, which shows its precision and device."""
+        return next(value for value in self.model.parameters() if value.is_floating_point())
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         """A copy with the model's precision, on its device."""
-        weight = next(self.model.parameters())
-        return torch.tensor(array, dtype=weight.dtype, device=weight.device)
+        return torch.tensor(array, dtype=self.weight.dtype, device=self.weight.device)
 
-    def encode(self, inputs: Bits) -> Tensor:
-        return self.tensor(self.spec.problem.encode(inputs))
+    def encode(self, inputs: NDArray[Any]) -> Tensor:
+        """Inputs as the model takes them. Integers, such as tokens, stay integers."""
+        return self._native(self.parity.encode(inputs) if self.parity else inputs)
 
-    def targets(self, inputs: Bits) -> Tensor:
-        return self.tensor(self.spec.problem.targets(inputs))
+    def _native(self, array: NDArray[Any]) -> Tensor:
+        return (
+            self.tensor(array) if array.dtype.kind == "f" else torch.tensor(array, device=self.weight.device)
+        )
+
+    def outputs(self, encoded: Tensor) -> Tensor:
+        return output_tensor(self.model(encoded))
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """The model's outputs as `[input, position, class]`. Two classes may have one logit, for class 1."""
+        return outputs.reshape(len(outputs), self.n_positions, -1)
+
+    def answers(self, outputs: Tensor) -> NDArray[Any]:
+        """The predicted classes `[input, position]`. A tie goes to the lowest."""
+        logits = array(self.logits(outputs))
+        return np.asarray(logits[..., 0] > 0 if logits.shape[-1] == 1 else logits.argmax(-1))
+
+    def require_classes(self, probe: str) -> int:
+        if self.classes is None:
+            raise UsageError(
+                f"The {probe} probe needs labels that are classes, with a logit for each class, and these "
+                "are not. `gradient`, `hessian` and `attribution` need only the loss."
+            )
+        return self.classes
+
+    def losses(self, rows: Rows) -> Tensor:
+        """Each row's loss, averaged over positions. An own `loss` gives its one value to them all."""
+        outputs = self.outputs(self.encode(self.inputs[rows]))
+        if self.loss is not None:
+            return self.own_loss(outputs, rows).expand(len(outputs))
+        logits, labels = self.logits(outputs), self.labels_at(rows)
+        if logits.shape[-1] == 1:
+            return bit_losses(logits[..., 0], self.tensor(labels)).mean(1)
+        return class_losses(logits, self._native(labels).long()).mean(1)
+
+    def own_loss(self, outputs: Tensor, rows: Rows) -> Tensor:
+        assert self.loss is not None
+        labels = self.tensor(self.labels_at(rows)) if self.labels is None else self._native(self.labels[rows])
+        return self.loss(outputs, labels).mean().to(self.weight.dtype)
+
+    def loss_batches(self) -> list[tuple[Rows, NDArray[np.float64]]]:
+        """Chunks of rows, with each row's share in the loss."""
+        count = len(self.inputs)
+        if self.loss is not None and not self._own_loss_is_a_mean():
+            return [(slice(None), np.full(count, 1 / count))]
+        rows, repeats = np.arange(count), np.ones(count, np.intp)
+        if self.parity and self.loss is None and self.labels is None:
+            # A repeated input is computed once and weighted: a quarter of the paper's training set repeats.
+            _, rows, repeats = np.unique(
+                self.parity.index(self.inputs), return_index=True, return_counts=True
+            )
+        return [(rows[part], repeats[part] / count) for part in self.slices(len(rows))]
+
+    def _own_loss_is_a_mean(self) -> bool:
+        """Whether chunks add up to the whole. They don't for a sum, or a mean with class weights."""
+        parts = list(self.slices())
+        if len(parts) == 1:
+            return True
+        with torch.no_grad():
+            outputs = torch.cat([self.outputs(self.encode(self.inputs[part])) for part in parts])
+        with torch.enable_grad():
+            whole = self.own_loss(outputs.requires_grad_(), slice(None))
+            shares = [
+                self.own_loss(outputs[part], part) * len(outputs[part]) / len(outputs) for part in parts
+            ]
+            added = torch.stack(shares).sum()
+            slope, added_slope = (torch.autograd.grad(value, outputs)[0] for value in (whole, added))
+        rounding = 32 * torch.finfo(outputs.dtype).eps
+        same_slope = (slope - added_slope).abs().max() <= rounding * slope.abs().max()
+        return bool(same_slope and (whole - added).abs() <= rounding * whole.abs())
 
     @cached_property
     @own_context()
@@ -84,13 +206,45 @@ class Subject:
     def chunk_size(self) -> int:
         return max(1, CHUNK_BYTES // self.bytes_per_input)
 
-    def slices(self, count: int) -> Iterator[slice]:
-        return (slice(start, start + self.chunk_size) for start in range(0, count, self.chunk_size))
+    def slices(self, count: int | None = None) -> Iterator[slice]:
+        """Chunks of the subject's rows, or of `count` rows."""
+        count, size = len(self.inputs) if count is None else count, self.chunk_size
+        return (slice(start, start + size) for start in range(0, count, size))
 
-    def chunks(self, inputs: Bits | None = None) -> Iterator[Bits]:
-        """The subject's inputs, or the given ones, a few at a time."""
+    def chunks(self, inputs: NDArray[Any] | None = None) -> Iterator[NDArray[Any]]:
+        """The subject's inputs, or the given rows, a few at a time."""
         rows = self.inputs if inputs is None else inputs
         return (rows[part] for part in self.slices(len(rows)))
+
+
+def _check_bits(inputs: NDArray[Any], n_bits: int) -> None:
+    if inputs.ndim != 2 or inputs.shape[1] != n_bits or not len(inputs):
+        raise UsageError(f"Inputs must be one or more rows of {n_bits} bits, not {inputs.shape}.")
+    if inputs.dtype.kind not in "ub" or inputs.max() > 1:
+        raise UsageError("Inputs must be zeros and ones, of type uint8.")
+
+
+def output_tensor(output: Any) -> Tensor:
+    """What a module returned, or its `logits`, as Hugging Face's models name them."""
+    found = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+    if not isinstance(found, Tensor) or not found.is_floating_point():
+        came = f"tensor of {found.dtype}" if isinstance(found, Tensor) else type(output).__name__
+        raise UsageError(
+            f"The module must return a tensor of floats, or an object or dict with `logits`, not a {came}."
+        )
+    return found
+
+
+def bit_losses(logits: Tensor, bits: Tensor) -> Tensor:
+    """Not `binary_cross_entropy_with_logits`: its σ(z) − y rounds to 0 for a confident, right output."""
+    return F.softplus(-logits * (2 * bits - 1), threshold=40)
+
+
+def class_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy from the label's margin over the other classes, for the same reason as `bit_losses`."""
+    own = logits.gather(-1, labels[..., None])[..., 0]
+    others = logits.scatter(-1, labels[..., None], -torch.inf)
+    return F.softplus(others.logsumexp(-1) - own, threshold=40)
 
 
 def finite(tensor: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from pgmech.errors import PgmechError, UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
-from pgmech.probes.subject import Subject
 from pgmech.spec import Spec
 from pgmech.training.replay import Replay
 from pgmech.training.state import State
@@ -17,6 +16,8 @@ def measure_state(
     settings: ProbeOptions, spec: Spec, state: State, inputs: str, device: str, name: str
 ) -> Result:
     """Run a probe on one state. `name` identifies the checkpoint in an error message."""
+    from pgmech.probes.subject import Subject  # A stored result needs no torch.
+
     try:
         return settings.measure(Subject.of(spec, state, inputs, device))
     except UsageError:

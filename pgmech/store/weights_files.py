@@ -17,13 +17,18 @@ from pgmech.models import weight_shapes
 from pgmech.options import flag
 from pgmech.spec import Spec
 from pgmech.store import formats
+from pgmech.store.checkpoints import Tensors, chosen_weights, unpickled
 from pgmech.text import first_line
 from pgmech.training.state import State
 
-SUFFIXES = (".pt", ".pth", ".safetensors")
 MAX_BYTES = 2 * 10**9
-_WRAPPERS = ("state_dict", "model_state_dict", "model")
-_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|model\.)+")  # Left by DataParallel, compile and Lightning.
+# From the keys of the authors' CNN to those of ours.
+_CNN_KEYS = {
+    r"in_proj\.": "stem.",
+    r"out_proj\.": "head.",
+    r"blocks\.(\d+)\.": r"blocks.\1.conv.",
+    r"norms\.(\d+)\.": r"blocks.\1.norm.",
+}
 
 
 def write_weights(path: Path, spec: Spec, state: State) -> None:
@@ -38,35 +43,29 @@ def write_weights(path: Path, spec: Spec, state: State) -> None:
     write_output(path, content)
 
 
-def read_weights(path: Path, **settings: Any) -> tuple[Spec, State]:
-    """The spec and state of a weights file.
+def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[Spec, State]:
+    """The spec and state of a weights file. `key` picks one of several sets of weights.
 
     The architecture comes from the shapes. What they can't tell (the training set, the number of heads, a
     CNN's length) comes from `settings`, else from the header of a file that pgmech wrote, else the defaults.
     """
     content = _content(path)
-    try:
-        is_safetensors = content[8:9] == b"{"
-        facts = formats.recorded_facts(content) if is_safetensors else {}
-        if "checksum" in facts:
-            state = formats.decode_state(content)
-        loaded = (
-            safetensors.torch.load(content)
-            if is_safetensors
-            else torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        )
-    except Exception as error:  # The unpickler fails in many ways.
-        pickled = "Unsupported global" in str(error)
-        cause = (
-            "it holds pickled objects, which are never loaded"
-            if pickled
-            else "it is damaged or of another kind"
-        )
-        raise PgmechError(
-            f"Can't read weights from {path}: {cause}. Save a plain `model.state_dict()`."
-        ) from error
+    facts: dict[str, Any] = {}
+    if content[8:9] != b"{":
+        loaded = unpickled(path, content)
+    else:
+        try:
+            facts = formats.recorded_facts(content)
+            if "checksum" in facts:
+                state = formats.decode_state(content)
+            loaded = safetensors.torch.load(content)
+        except (*formats.DAMAGE, TypeError, AttributeError) as error:
+            raise PgmechError(
+                f"Can't read weights from {path}: it is damaged or of another kind. Save a plain "
+                "`model.state_dict()`."
+            ) from error
 
-    tensors = _state_dict(path, loaded)
+    tensors = _with_our_keys(chosen_weights(path, loaded, key))
     shown = _architecture(path, tensors)
     for name, value in settings.items():
         if shown.get(name, value) != value:
@@ -96,19 +95,23 @@ def _content(path: Path) -> bytes:
         raise UsageError(f"Can't read {path}: {error.strerror or first_line(error)}.") from error
 
 
-def _state_dict(path: Path, loaded: Any) -> dict[str, torch.Tensor]:
-    if isinstance(loaded, dict):
-        loaded = next((loaded[key] for key in _WRAPPERS if isinstance(loaded.get(key), dict)), loaded)
-    if not isinstance(loaded, dict) or not all(isinstance(value, torch.Tensor) for value in loaded.values()):
-        raise PgmechError(f"{path} is not a state dict. Save a plain `model.state_dict()`.")
-    return {
-        _PREFIXES.sub("", str(name)): value
-        for name, value in loaded.items()
-        if not str(name).startswith(formats.OPTIMIZER_PREFIX)
+def _with_our_keys(tensors: Tensors) -> Tensors:
+    tensors = {
+        name: value for name, value in tensors.items() if not name.startswith(formats.OPTIMIZER_PREFIX)
     }
+    if "norms.0.weight" not in tensors:
+        return tensors
+
+    def renamed(name: str) -> str:
+        for theirs, ours in _CNN_KEYS.items():
+            if re.match(theirs, name):
+                return re.sub(theirs, ours, name, count=1)
+        return name
+
+    return {renamed(name): value for name, value in tensors.items()}
 
 
-def _architecture(path: Path, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+def _architecture(path: Path, tensors: Tensors) -> dict[str, Any]:
     depth = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
     double = any(value.dtype == torch.float64 for value in tensors.values())
     common = {"depth": depth, "dtype": "float64" if double else "float32"}
@@ -119,7 +122,7 @@ def _architecture(path: Path, tensors: dict[str, torch.Tensor]) -> dict[str, Any
         ffn = tensors["blocks.0.ffn.0.weight"].shape[0]
     except (KeyError, ValueError, IndexError) as error:
         raise PgmechError(
-            f"{path} is not a model that pgmech knows: it needs keys such as pos_embed [1, L, width] and "
+            f"{path} does not fit the model: it needs keys such as pos_embed [1, L, width] and "
             "blocks.0.ffn.0.weight, as `pgmech export` writes them."
         ) from error
     return {"model": "transformer", "length": length, "width": width, "ffn": ffn, **common}

@@ -12,7 +12,7 @@ class AblationOptions(ProbeOptions, kind="ablation"):
 
     inputs = ("all", "heldout")
 
-    layer: int = layer_option()
+    layer: int | str = layer_option()
     modes: tuple[int, ...] = option(
         (1,), whole_numbers(1, 16384), "Modes to remove together, as in 1 or 1,3-5."
     )

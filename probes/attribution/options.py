@@ -15,6 +15,8 @@ class AttributionOptions(ProbeOptions, kind="attribution"):
     samples: int = option(16, whole(1, 2048), "Inputs drawn for Integrated Gradients; flips use all.")
     steps: int = option(256, whole(2, 2048), "Points on each integration path.")
     baseline: str = option(
-        "centre", word("centre", "random"), "Where paths start: every bit at 1/2, or a random input."
+        "centre",
+        word("centre", "random"),
+        "Where paths start: the centre (every bit at 1/2, else the mean), or a random input.",
     )
     seed: int = seed_option("the draw of inputs and baselines")

@@ -1,18 +1,23 @@
 """What the gradient probe gives, and its figure."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
-
-from pgmech.probes.result import Result
+from pgmech.probes.result import Result, largest_share
 from pgmech.results.panels import TALL, layer_bars
 from pgmech.results.style import panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gradient(Result):
     SCALARS = ("loss", "grad_norm")
     TABLES = (("layer", "layer_size", "layer_weight_norm", "layer_grad_norm"),)
+    BRIEF = TABLES[0]
 
     loss: float
     grad_norm: float
@@ -20,6 +25,15 @@ class Gradient(Result):
     layer_size: list[int]
     layer_weight_norm: list[float]
     layer_grad_norm: list[float]
+
+    def findings(self) -> list[str]:
+        found = [
+            f"The loss is {self.loss:.4g} and its gradient's norm {self.grad_norm:.4g}, {self.over_inputs}."
+        ]
+        if self.grad_norm and len(self.layer) > 1:
+            squares = [norm**2 for norm in self.layer_grad_norm]
+            found.append(f"The layer with most of the squared norm is {largest_share(self.layer, squares)}.")
+        return found
 
     def figure(self, title: str) -> Figure:
         figure, (left, right) = panels(1, 2, height=TALL, title=title)

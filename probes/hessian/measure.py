@@ -1,12 +1,13 @@
 """The Hessian's extreme eigenvalues (Eq. 35), each layer's share of their eigenvectors, and its trace."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
-from pgmech.models import Network
 from pgmech.probes.hessian.options import HessianOptions
 from pgmech.probes.hessian.result import Hessian
 from pgmech.probes.layers import layer_norms, layer_slices, layer_sums
@@ -25,7 +26,8 @@ def hessian(subject: Subject, settings: HessianOptions | None = None) -> Hessian
     if settings.trace == 1:
         raise UsageError("--trace needs at least 2 vectors, to give an error.")
     if settings.precision == "float64":
-        subject = replace(subject)
+        loss = copy.deepcopy(subject.loss).double() if isinstance(subject.loss, nn.Module) else subject.loss
+        subject = replace(subject, loss=loss)
         subject.model.double()
     objective, model = Objective(subject, keep_graphs=True), subject.model
     if settings.top >= objective.size - 1:
@@ -78,7 +80,7 @@ def _ends(solver: Solver, count: int) -> tuple[list[Eigenpair], list[Eigenpair]]
     return solver.solve(count, "LA", BASIS), []
 
 
-def _trace_samples(solver: Solver, model: Network, known: list[Eigenpair], count: int) -> Vector:
+def _trace_samples(solver: Solver, model: nn.Module, known: list[Eigenpair], count: int) -> Vector:
     """Hutchinson's estimates `[sample, layer]` of the trace.
 
     The known pairs cause most of the variance, so their part is taken out of each sample and added back

@@ -1,12 +1,16 @@
 """What the hessian probe gives, and its figure."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
-
-from pgmech.probes.result import Result
+from pgmech.probes.result import Result, largest_share, with_error
 from pgmech.results.panels import TALL, layer_bars
 from pgmech.results.style import BLUE, GREY, ORANGE, SMALL, panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +22,7 @@ class Hessian(Result):
         ("rank", "top_eigenvalues", "top_residuals"),
         ("layer", "layer_grad_norm", "layer_share_min", "layer_share_max", "layer_trace", "layer_trace_se"),
     )
+    BRIEF = ("layer", "layer_grad_norm", "layer_share_min", "layer_share_max")
 
     loss: float
     grad_norm: float
@@ -38,6 +43,34 @@ class Hessian(Result):
     layer_share_max: list[float] | None
     layer_trace: list[float] | None
     layer_trace_se: list[float] | None
+
+    def findings(self) -> list[str]:
+        ends = [
+            ("largest", "λ_max", self.lambda_max, self.lambda_max_residual, self.layer_share_max),
+            ("smallest", "λ_min", self.lambda_min, self.lambda_min_residual, self.layer_share_min),
+        ]
+        found = [
+            f"The loss is {self.loss:.4g} and its gradient's norm {self.grad_norm:.4g}, {self.over_inputs}."
+        ]
+        for word, symbol, value, residual, shares in ends:
+            if value is None or shares is None:
+                found.append(f"The {word} eigenvalue was not found: {self.undefined['lambda' + symbol[1:]]}.")
+                continue
+            where = f" Its eigenvector's largest share is in {largest_share(self.layer, shares)}."
+            found.append(
+                f"The {word} curvature is {symbol} = {value:.6g} (residual {residual:.1e})."
+                + where * (len(self.layer) > 1)
+            )
+        if self.lambda_min is not None and self.lambda_min_residual is not None:
+            # Well clear of the products' rounding too, which no residual shows.
+            doubt = self.lambda_min_residual + 1e-4 * max(abs(self.lambda_min), abs(self.lambda_max or 0))
+            if self.lambda_min < -doubt:
+                found.append("The loss curves down in some direction, so this is not a minimum of it.")
+            elif self.lambda_min <= doubt:
+                found.append("λ_min is too near zero to tell its sign.")
+        if self.trace is not None:
+            found.append(f"The trace is {with_error(self.trace, self.trace_se)}.")
+        return found
 
     def figure(self, title: str) -> Figure:
         figure, axes = panels(1, 2 if self.trace is None else 3, height=TALL, title=title)

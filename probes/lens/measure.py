@@ -1,21 +1,20 @@
 """How far the target has been computed after each block: a linear readout, and the attention maps."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
+from pgmech.models import Network
 from pgmech.models.transformer import Block
 from pgmech.observables.frontier import frontier
-from pgmech.probes.layers import stage_names
 from pgmech.probes.lens.options import LensOptions
 from pgmech.probes.lens.result import Lens
+from pgmech.probes.lens.stages import hidden_states
 from pgmech.probes.subject import Subject, array
-from pgmech.tasks.prefix_parity import Bits
 
 Values = NDArray[np.float64]
 
@@ -27,83 +26,134 @@ MAX_COVARIANCE_BYTES = 2**29
 @own_context()
 @torch.no_grad()
 def lens(subject: Subject, settings: LensOptions | None = None) -> Lens:
-    """Fit a linear readout after each block on half of the inputs, and score it on the other half."""
+    """Fit a linear readout after each stage on half of the inputs, and score it on the other half."""
     settings = settings or LensOptions()
-    spec, model, stages = subject.spec, subject.model, stage_names(subject.model)
-    if 8 * len(stages) * spec.length * spec.width**2 > MAX_COVARIANCE_BYTES:
-        raise UsageError("This model is too wide for the lens: (depth + 1) × length × width² exceeds 2²⁶.")
-    # Drop repeated inputs before the split, or a copy of a fitted input could be scored.
-    _, rows = np.unique(spec.problem.index(subject.inputs), return_index=True)
-    if len(rows) < MIN_INPUTS:
-        raise UsageError(f"The lens needs {MIN_INPUTS} distinct inputs, not {len(rows)}. Widen --inputs.")
-    rows = np.random.default_rng(settings.seed).permutation(rows)
-    fitted, scored = np.array_split(subject.inputs[rows], 2)
-    weights, biases = _fit(subject, fitted)
+    subject.require_classes("lens")
+    fitted, scored = _halves(subject, settings.seed)
+    readouts, notes = _readouts(subject, fitted)
+    model, stages = subject.model, list(readouts)
 
-    accuracy, head = np.zeros((2, len(stages), spec.length))
+    accuracy, head = np.zeros((2, len(stages), subject.n_positions))
     attention: dict[int, Values] = {}
-    for inputs in subject.chunks(scored):
-        targets = spec.problem.targets(inputs)
-        for stage, hidden in enumerate(_states(subject, inputs)):
-            scores = np.einsum("ipw,pw->ip", array(hidden), weights[stage]) + biases[stage]
-            accuracy[stage] += ((scores > 0.5) == targets).sum(0)
-            head[stage] += ((array(model.readout(hidden)) > 0) == targets).sum(0)
-            if stage < len(model.blocks) and isinstance(block := model.blocks[stage], Block):
+    for rows in subject.chunks(scored):
+        labels, states = subject.labels_at(rows), hidden_states(subject, subject.inputs[rows])
+        for index, stage in enumerate(stages):
+            hidden = states[stage]
+            accuracy[index] += (readouts[stage].answers(array(hidden)) == labels).sum(0)
+            if not isinstance(model, Network):
+                continue
+            head[index] += (subject.answers(model.readout(hidden)) == labels).sum(0)
+            if index < len(model.blocks) and isinstance(block := model.blocks[index], Block):
                 maps, _ = block.attn.maps_and_values(block.norm_attn(hidden))
-                attention[stage] = attention.get(stage, 0) + array(maps).sum(0) / len(scored)
+                attention[index] = attention.get(index, 0) + array(maps).sum(0) / len(scored)
     accuracy, head = accuracy / len(scored), head / len(scored)
 
-    frontiers = frontier(2 * accuracy - 1)
-    few = f"Only {len(fitted)} inputs fit {spec.width + 1} coefficients, so accuracies are underestimates."
-    return Lens(
+    result = Lens(
         n_inputs=len(subject.inputs),
         n_fitted=len(fitted),
         n_scored=len(scored),
-        final_frontier=float(frontiers[-1]),
-        final_accuracy=float(accuracy[-1, 1:].mean()),
+        final_accuracy=float(accuracy[-1, subject.scored].mean()),
         final_profile=accuracy[-1].tolist(),
         stage=stages,
         accuracy=accuracy.tolist(),
         accuracy_se=np.sqrt(accuracy * (1 - accuracy) / len(scored)).tolist(),
-        head_accuracy=head.tolist(),
-        frontier=frontiers.tolist(),
-        mean_accuracy=accuracy[:, 1:].mean(1).tolist(),
-        mean_head_accuracy=head[:, 1:].mean(1).tolist(),
+        mean_accuracy=accuracy[:, subject.scored].mean(1).tolist(),
         attention=[maps.tolist() for maps in attention.values()] or None,
-        undefined={} if attention else {"attention": f"a {spec.model} model has no attention"},
-        notes=[few] if len(fitted) < 10 * spec.width else [],
+        notes=notes,
     )
+    undefined = {}
+    if isinstance(model, Network):
+        mean_head = head[:, subject.scored].mean(1)
+        result = replace(result, head_accuracy=head.tolist(), mean_head_accuracy=mean_head.tolist())
+        if not attention:
+            undefined["attention"] = f"a {type(model).__name__.lower()} model has no attention"
+    else:
+        undefined |= dict.fromkeys(
+            ["head_accuracy", "attention"], "only pgmech's own models have that read out"
+        )
+    if subject.parity:
+        frontiers = frontier(2 * accuracy - 1)
+        result = replace(result, frontier=frontiers.tolist(), final_frontier=float(frontiers[-1]))
+    else:
+        undefined |= dict.fromkeys(["frontier", "final_frontier"], "it needs positions that grow ever harder")
+        commonest = [np.bincount(one.astype(int)).max() for one in subject.labels_at(scored).T]
+        result = replace(result, baseline_accuracy=float(np.mean(commonest) / len(scored)))
+    return replace(result, undefined=undefined)
 
 
-def _states(subject: Subject, inputs: Bits) -> Iterator[Tensor]:
-    """The hidden state at each stage: after the embedding, and after each block."""
-    hidden = subject.model.embed(subject.encode(inputs))
-    yield hidden
-    for block in subject.model.blocks:
-        hidden = block(hidden)
-        yield hidden
+def _halves(subject: Subject, seed: int) -> list[NDArray[np.intp]]:
+    """The rows to fit and to score. Repeats are dropped, or a copy of a fitted input could be scored."""
+    inputs = subject.inputs
+    keys = subject.parity.index(inputs) if subject.parity else inputs.reshape(len(inputs), -1)
+    _, rows = np.unique(keys, return_index=True, axis=0)
+    if len(rows) < MIN_INPUTS:
+        raise UsageError(f"The lens needs {MIN_INPUTS} distinct inputs, not {len(rows)}. Widen --inputs.")
+    return np.array_split(np.random.default_rng(seed).permutation(rows), 2)
 
 
-def _fit(subject: Subject, fitted: Bits) -> tuple[Values, Values]:
-    """Least-squares weights `[stage, position, width]` and biases that predict the target bit.
+@dataclass
+class Readout:
+    """A least-squares map from a stage's state to the label: to the bit for two classes, else to one-hot.
 
-    The normal equations are summed chunk by chunk, so the hidden states are never all in memory.
+    The normal equations are summed chunk by chunk, so the hidden states are never all in memory. Arrays run
+    position, width, class.
     """
-    origin = np.array([array(hidden)[0] for hidden in _states(subject, fitted[:1])])  # So sums do not cancel.
-    width = origin.shape[-1]
-    mean, cross, square = np.zeros(origin.shape), np.zeros(origin.shape), np.zeros((*origin.shape, width))
-    rate = np.zeros(subject.spec.length)
-    for inputs in subject.chunks(fitted):
-        targets = subject.spec.problem.targets(inputs)
-        rate += targets.sum(0) / len(fitted)
-        for stage, hidden in enumerate(_states(subject, inputs)):
-            features = (array(hidden) - origin[stage]).swapaxes(0, 1)  # position, input, width
-            mean[stage] += features.sum(1) / len(fitted)
-            cross[stage] += np.einsum("piw,ip->pw", features, targets) / len(fitted)
-            square[stage] += features.mT @ features / len(fitted)
 
-    square -= mean[..., None] * mean[..., None, :]
-    spread = np.einsum("spww->sp", square) / width
-    square += (RIDGE * np.where(spread > 0, spread, 1))[..., None, None] * np.eye(width)
-    weights = np.linalg.solve(square, (cross - mean * rate[:, None])[..., None])[..., 0]
-    return np.asarray(weights, np.float64), rate - (weights * (mean + origin)).sum(-1)
+    origin: Values  # A typical state, so that sums do not cancel.
+    classes: int
+
+    def __post_init__(self) -> None:
+        self._count = 0
+        self._sums: list[Values] = []
+
+    def add(self, states: Values, labels: NDArray[np.integer]) -> None:
+        features = (states - self.origin).swapaxes(0, 1)
+        targets = labels.T[..., None] == (1 if self.classes == 2 else np.arange(self.classes))
+        sums = [features.sum(1), targets.sum(1, float), features.mT @ targets, features.mT @ features]
+        self._sums = [a + b for a, b in zip(self._sums, sums, strict=True)] if self._sums else sums
+        self._count += len(states)
+
+    def solve(self) -> None:
+        mean, rate, cross, square = (total / self._count for total in self._sums)
+        square -= mean[:, :, None] * mean[:, None]
+        spread = np.einsum("pww->p", square) / mean.shape[1]
+        square += (RIDGE * np.where(spread > 0, spread, 1))[:, None, None] * np.eye(mean.shape[1])
+        self._weights = np.linalg.solve(square, cross - mean[:, :, None] * rate[:, None])
+        self._biases = rate[:, None] - (mean + self.origin)[:, None] @ self._weights
+        self._sums = []
+
+    def answers(self, states: Values) -> NDArray[np.integer]:
+        scores = (states.swapaxes(0, 1) @ self._weights + self._biases).swapaxes(0, 1)
+        return np.asarray(scores[..., 0] > 0.5 if self.classes == 2 else scores.argmax(-1))
+
+
+def _readouts(subject: Subject, fitted: NDArray[np.intp]) -> tuple[dict[str, Readout], list[str]]:
+    """Each stage's fitted readout, and notes on what limits them."""
+    # Two sizes of batch, so that another axis can't pass for that of the inputs.
+    first, other = (hidden_states(subject, subject.inputs[fitted[:size]]) for size in (1, 2))
+    sizes = {name: 8 * state.shape[1] * state.shape[2] ** 2 for name, state in first.items() if name in other}
+    if not sizes:
+        raise UsageError(
+            "The lens reads a module's children, and none gives a tensor with a row for each input."
+        )
+    wide: list[str] = []
+    while sum(sizes.values()) > MAX_COVARIANCE_BYTES:
+        wide.append(max(sizes, key=sizes.__getitem__))
+        del sizes[wide[-1]]
+        if isinstance(subject.model, Network) or not sizes:
+            raise UsageError("This model is too wide for the lens: stages × positions × width² exceeds 2²⁶.")
+    readouts = {name: Readout(array(first[name])[0], subject.require_classes("lens")) for name in sizes}
+    for rows in subject.chunks(fitted):
+        states = hidden_states(subject, subject.inputs[rows])
+        for name, readout in readouts.items():
+            readout.add(array(states[name]), subject.labels_at(rows))
+    for readout in readouts.values():
+        readout.solve()
+
+    width = max(first[name].shape[2] for name in readouts)
+    notes = [f"Too wide to fit a readout to, and left out: {', '.join(wide)}."] if wide else []
+    if len(fitted) < 10 * width:
+        notes.append(
+            f"Only {len(fitted)} inputs fit {width + 1} coefficients, so accuracies are underestimates."
+        )
+    return readouts, notes

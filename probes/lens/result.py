@@ -1,13 +1,18 @@
 """What the lens probe gives, and its figure."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from pgmech.probes.result import Result
-from pgmech.results.panels import heatmap, label_rows
+from pgmech.probes.result import Result, with_error
+from pgmech.results.panels import heatmap, label_rows, layer_bars
 from pgmech.results.style import SEQUENTIAL, SMALL, VERMILION, legend, panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_BLOCKS, _MOST_HEADS = 12, 8  # In the figure.
 
@@ -19,22 +24,50 @@ class Lens(Result):
     SCALARS = ("final_frontier", "final_accuracy")
     PROFILES = ("final_profile",)
     TABLES = (("stage", "frontier", "mean_accuracy", "mean_head_accuracy"),)
+    BRIEF = TABLES[0]
 
     n_fitted: int
     n_scored: int
-    final_frontier: float
+    final_frontier: float | None = None
     final_accuracy: float
     final_profile: list[float]
     stage: list[str]
     accuracy: list[list[float]]  # Of a least-squares readout for each stage and position.
     accuracy_se: list[list[float]]
-    head_accuracy: list[list[float]]  # Of the model's own head, applied early.
-    frontier: list[float]  # Where the readout's accuracy first falls below 3/4, an overlap of 1/2.
-    mean_accuracy: list[float]  # Over positions 1 and up.
-    mean_head_accuracy: list[float]
+    head_accuracy: list[list[float]] | None = None  # Of the model's own head, applied early.
+    frontier: list[float] | None = None  # Where the accuracy first falls below 3/4, an overlap of 1/2.
+    mean_accuracy: list[float]  # Over positions; for prefix parity from 1.
+    mean_head_accuracy: list[float] | None = None
+    baseline_accuracy: float | None = None  # Of always the commonest class. Prefix parity has none.
     attention: list[list[list[list[float]]]] | None  # `[block, head, query, key]`, the mean over inputs.
 
+    def findings(self) -> list[str]:
+        last, first = self.stage[-1], self.stage[0]
+        one = len(self.final_profile) == 1
+        value = with_error(self.final_accuracy, self.accuracy_se[-1][0] if one else None)
+        found = [
+            f"After {last}, a linear readout has {'an' if one else 'a mean'} accuracy of {value}, on "
+            f"{self.n_scored:,} inputs that it was not fitted to."
+        ]
+        if first != last:
+            found.append(f"After {first} it has {self.mean_accuracy[0]:.4g}.")
+        if self.baseline_accuracy is not None:
+            found.append(f"Always answering with the commonest class has {self.baseline_accuracy:.4g}.")
+        if self.final_frontier is not None and self.final_frontier < len(self.final_profile):
+            found.append(f"After {last}, it first falls below 3/4 at position {self.final_frontier:.3g}.")
+        elif self.final_frontier is not None:
+            found.append(f"After {last}, it is at least 3/4 at every position.")
+        return found
+
     def figure(self, title: str) -> Figure:
+        if self.frontier is None or self.head_accuracy is None:
+            figure, (axis,) = panels(narrow=True, title=title)
+            errors = np.ravel(self.accuracy_se) if len(self.final_profile) == 1 else None
+            layer_bars(axis, self.stage, "accuracy of a fitted readout", {"": self.mean_accuracy}, errors)
+            if self.baseline_accuracy is not None:
+                axis.axvline(self.baseline_accuracy, color=VERMILION, label="commonest class")
+                legend(axis, loc="lower center", bbox_to_anchor=(0.5, 1))
+            return figure
         figure, (blank,) = panels(height=6.6 if self.attention else 2.8, title=title)
         blank.remove()
         parts = figure.subfigures(

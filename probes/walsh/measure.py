@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from pgmech.stats.jackknife import jackknife_se
 from pgmech.tasks.prefix_parity import Bits
 
 Values = NDArray[np.float64]
-Signal = Callable[[Bits], Values]
+Signal = Callable[[NDArray[Any]], Values]
 
 JACKKNIFE_GROUPS = 64
 MIN_SAMPLES = 2 * JACKKNIFE_GROUPS
@@ -41,21 +42,46 @@ def walsh_coefficients(values: Values) -> Values:
 def walsh(subject: Subject, settings: WalshOptions | None = None) -> Walsh:
     """Exact if the inputs are the whole cube; otherwise ρ_j is estimated from them as a sample."""
     settings = settings or WalshOptions()
-    task = subject.spec.problem
+    if subject.bits is None or subject.classes != 2:
+        came = "other inputs" if subject.bits is None else "other labels"
+        raise UsageError(
+            f"A Walsh spectrum needs inputs that are bits (0 and 1, or ±1) and labels of two classes, "
+            f"not {came}."
+        )
     modes = Modes(subject, settings.layer, [settings.mode]) if settings.signal == "mode" else None
 
-    def signal(inputs: Bits) -> Values:
+    def signal(inputs: NDArray[Any]) -> Values:
         if modes is None:
-            return array(subject.model(subject.encode(inputs)))
-        return np.asarray(array(modes.forward(subject.encode(inputs))[0]) @ modes.right[settings.mode - 1])
+            logits = array(subject.logits(subject.outputs(subject.encode(inputs))))
+            return logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
+        activation = array(modes.forward(subject.encode(inputs))[0]) @ modes.right[settings.mode - 1]
+        shape = len(inputs), subject.n_positions
+        if activation.shape not in (shape[:1], shape):
+            raise UsageError(
+                f"{modes.layer} must see one vector for each input, or for each input and position; its mode "
+                f"has the shape {activation.shape}. Choose another --layer, or use --signal logits."
+            )
+        return np.broadcast_to(activation.reshape(len(inputs), -1), shape)
 
-    whole = len(subject.inputs) == 2**task.n_bits == len(np.unique(task.index(subject.inputs)))
-    result = _exact(subject, signal, settings.subsets) if whole else _sampled(subject, signal)
-    return replace(result, block=modes.layer, notes=modes.notes) if modes else result
+    places = _cube_places(subject.bits)
+    result = (
+        _sampled(subject, signal) if places is None else _exact(subject, signal, places, settings.subsets)
+    )
+    return replace(result, block=modes.block, notes=modes.notes) if modes else result
+
+
+def _cube_places(bits: Bits) -> NDArray[np.intp] | None:
+    """Each input's row in the cube, if the inputs are the cube in some order."""
+    if len(bits) != 2 ** bits.shape[1]:
+        return None
+    places = np.zeros(len(bits), np.intp)
+    for index, column in enumerate(bits.T):
+        places |= column.astype(np.intp) << index
+    return places if len(np.unique(places)) == len(bits) else None
 
 
 def _varies(subject: Subject, variance: Values, mean: Values) -> NDArray[np.bool_]:
-    rounding = torch.finfo(next(subject.model.parameters()).dtype).eps
+    rounding = torch.finfo(subject.weight.dtype).eps
     return variance > (ROUNDINGS * rounding * mean) ** 2
 
 
@@ -63,18 +89,21 @@ def _listed(values: Values) -> list[float | None]:
     return [None if np.isnan(value) else float(value) for value in values]
 
 
-def _averages(fractions: Values) -> Values:
-    """`[..., 2]`: the mean over positions 1 and up, and over the late ones."""
-    late = late_positions(fractions.shape[-1])
-    return np.stack([fractions[..., 1:].mean(-1), fractions[..., late].mean(-1)], -1)
+def _averages(subject: Subject, fractions: Values) -> Values:
+    """`[..., 2]`: the mean over the scored positions, and over the late ones. A sole position is both."""
+    late = late_positions(fractions.shape[-1]) if fractions.shape[-1] > 1 else slice(None)
+    return np.stack([fractions[..., subject.scored].mean(-1), fractions[..., late].mean(-1)], -1)
 
 
 def _result(subject: Subject, fractions: Values, variance: Values, *, exact: bool) -> Walsh:
     """`fractions` holds NaN where ρ_j is undefined."""
-    mean, late = _listed(_averages(fractions))
-    undefined = {"target_fraction": "the target is constant at position 0"}
+    mean, late = _listed(_averages(subject, fractions))
+    undefined = {"target_fraction": "the target is constant at position 0"} if subject.parity else {}
     if mean is None:
-        undefined["target_fraction"] += ", and the target or the signal at the other null positions"
+        if subject.parity:
+            undefined["target_fraction"] += ", and the target or the signal at the other null positions"
+        else:
+            undefined["target_fraction"] = "the target or the signal is constant there"
         undefined["mean_target_fraction"] = "ρ_j is undefined at some position"
     if late is None:
         undefined["late_target_fraction"] = "ρ_j is undefined at some position"
@@ -93,26 +122,29 @@ def _result(subject: Subject, fractions: Values, variance: Values, *, exact: boo
     )
 
 
-def _exact(subject: Subject, signal: Signal, count: int) -> Walsh:
-    task = subject.spec.problem
-    values = np.empty((task.length, len(subject.inputs)))
-    for inputs in subject.chunks():
-        values[:, task.index(inputs)] = signal(inputs).T
+def _exact(subject: Subject, signal: Signal, places: NDArray[np.intp], count: int) -> Walsh:
+    length, n_bits = subject.n_positions, len(places).bit_length() - 1
+    values, labels = np.empty((length, len(places))), np.empty((length, len(places)), np.uint8)
+    for rows in subject.slices():
+        values[:, places[rows]] = signal(subject.inputs[rows]).T
+        labels[:, places[rows]] = subject.labels_at(rows).T
     variance = np.array([row.var() for row in values])
     varies = _varies(subject, variance, values.mean(1))
-    degrees = np.bitwise_count(np.arange(len(subject.inputs)))
+    degrees = np.bitwise_count(np.arange(len(places)))
 
-    fractions = np.full(task.length, np.nan)
+    fractions = np.full(length, np.nan)
     by_degree: list[list[float] | None] = []
     subsets, strongest, shares = [], [], []
-    for position, target in enumerate(task.index(task.dependence.astype(np.uint8))):
+    for position, target in enumerate(labels):
         coefficients = walsh_coefficients(values[position])
         share = coefficients**2 / variance[position] if varies[position] else np.zeros(len(coefficients))
-        if target and varies[position]:
-            fractions[position] = min(share[target], 1)  # Eq. 41, with Parseval's identity below the line.
+        if target.var() and varies[position]:
+            # The squared correlation. For a target that is a parity, that is its share of the power: Eq. 41.
+            covariance = np.mean((values[position] - values[position].mean()) * (target - target.mean()))
+            fractions[position] = min(covariance**2 / (variance[position] * target.var()), 1)
         by_degree.append(np.bincount(degrees, share).tolist() if varies[position] else None)
         best = [int(index) for index in np.argsort(-share, kind="stable")[:count] if share[index] > 0]
-        subsets.append([[bit + 1 for bit in range(task.n_bits) if index >> bit & 1] for index in best])
+        subsets.append([[bit + 1 for bit in range(n_bits) if index >> bit & 1] for index in best])
         strongest.append(coefficients[best].tolist())
         shares.append(share[best].tolist())
     return replace(
@@ -127,7 +159,7 @@ def _exact(subject: Subject, signal: Signal, count: int) -> Walsh:
 
 def _sampled(subject: Subject, signal: Signal) -> Walsh:
     """ρ_j is the squared correlation of the signal with the target spin; errors are by grouped jackknife."""
-    task, count = subject.spec.problem, len(subject.inputs)
+    count = len(subject.inputs)
     if count < MIN_SAMPLES:
         raise UsageError(
             f"Estimating ρ_j takes at least {MIN_SAMPLES} inputs, not {count}. Use --inputs all or "
@@ -136,9 +168,9 @@ def _sampled(subject: Subject, signal: Signal) -> Walsh:
     # Groups are dealt at random because the held-out set comes in the cube's order.
     groups = np.random.default_rng(0).permutation(count) % JACKKNIFE_GROUPS
     origin = signal(subject.inputs[:1])[0]  # Sums about a typical value do not cancel.
-    sums = np.zeros((JACKKNIFE_GROUPS, 5, task.length))
+    sums = np.zeros((JACKKNIFE_GROUPS, 5, subject.n_positions))
     for part in subject.slices(count):
-        values, spins = signal(subject.inputs[part]) - origin, task.truth(subject.inputs[part])
+        values, spins = signal(subject.inputs[part]) - origin, 1 - 2.0 * subject.labels_at(part)
         terms = [np.ones_like(values), values, values**2, spins, values * spins]
         np.add.at(sums, groups[part], np.stack(terms, 1))
 
@@ -150,7 +182,7 @@ def _sampled(subject: Subject, signal: Signal) -> Walsh:
         return np.minimum(fractions, 1), variance
 
     deleted = np.array([estimate(sums.sum(0) - group)[0] for group in sums])
-    mean_se, late_se = _listed(jackknife_se(_averages(deleted)))
+    mean_se, late_se = _listed(jackknife_se(_averages(subject, deleted)))
     return replace(
         _result(subject, *estimate(sums.sum(0)), exact=False),
         target_fraction_se=_listed(jackknife_se(deleted)),

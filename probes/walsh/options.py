@@ -14,7 +14,7 @@ class WalshOptions(ProbeOptions, kind="walsh"):
     inputs = ("all", "draws:16384:777")
 
     signal: str = option("mode", word("mode", "logits"), "What to expand.")
-    layer: int = layer_option()
+    layer: int | str = layer_option()
     mode: int = option(1, whole(1, 16384), "The singular mode; 1 leads.")
     subsets: int = option(3, whole(1, 1000), "Strongest subsets to list at each position.")
 

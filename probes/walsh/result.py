@@ -1,13 +1,18 @@
 """What the walsh probe gives, and its figure."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from pgmech.probes.result import Result
+from pgmech.probes.result import Result, with_error
 from pgmech.results.panels import heatmap, profile
 from pgmech.results.style import VERMILION, legend, panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +22,9 @@ class Walsh(Result):
     SCALARS = ("mean_target_fraction", "late_target_fraction")
     PROFILES = ("target_fraction",)
     TABLES = (("position", "target_fraction", "target_fraction_se", "mean_degree", "strongest"),)
+    BRIEF = ("position", "target_fraction", "target_fraction_se", "mean_degree")
 
-    block: int | None  # None for the logits.
+    block: int | None  # None for the logits, and for a layer that was chosen by name.
     exact: bool
     mean_target_fraction: float | None
     mean_target_fraction_se: float | None = None
@@ -45,6 +51,21 @@ class Walsh(Result):
             for subsets, shares in zip(self.subsets, self.subset_shares, strict=True)
         ]
 
+    def findings(self) -> list[str]:
+        if self.mean_target_fraction is None:
+            return [
+                "The target's share of the power has no mean: the signal or the target is constant somewhere."
+            ]
+        how = f"exactly, over all {self.n_inputs:,} inputs" if self.exact else f"estimated {self.over_inputs}"
+        mean = with_error(self.mean_target_fraction, self.mean_target_fraction_se)
+        if len(self.position) == 1:
+            return [f"The target has a share ρ = {mean} of the signal's power ({how})."]
+        found = [f"The target's share of the signal's power has the mean ρ = {mean} over positions ({how})."]
+        if self.late_target_fraction is not None:
+            late = with_error(self.late_target_fraction, self.late_target_fraction_se)
+            found.append(f"Over the second half of the positions it is {late}.")
+        return found
+
     def figure(self, title: str) -> Figure:
         figure, axes = panels(1, 2 if self.exact else 1, height=2.6, title=title)
         profile(axes[0], self.target_fraction, self.target_fraction_se, label=r"target, $\rho_j$")
@@ -52,9 +73,10 @@ class Walsh(Result):
         if self.degree_share and self.subset_shares:
             best = [shares[0] if shares else None for shares in self.subset_shares]
             profile(axes[0], best, marker="x", linestyle="", color=VERMILION, label="strongest subset")
-            shares = [row[1:] if row else [None] * (len(best) - 1) for row in self.degree_share]
+            degrees = max(len(row or [0, 0]) for row in self.degree_share) - 1
+            shares = [row[1:] if row else [None] * degrees for row in self.degree_share]
             heatmap(axes[1], shares, "share of the power", first_column=1, vmin=0, vmax=1)
-            axes[1].set(xlabel="degree (the target's is $j$)", ylabel="position $j$")
+            axes[1].set(xlabel="degree", ylabel="position $j$")
         legend(axes[0])
         return figure
 

@@ -1,5 +1,6 @@
 """`probe` and `contrast` against a real store."""
 
+import inspect
 import json
 import shutil
 import subprocess
@@ -68,12 +69,57 @@ def test_hessian_is_logged_reused_and_kept_apart_by_settings(cli, lab, undrawn, 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, kind):
     replica, quick = lab[0].replica, {"attribution": ["--steps", 4], "hessian": ["--trace", 3]}.get(kind, [])
-    result = cli("probe", kind, replica.name, "--inputs", "all", *quick)
+    result = cli("probe", kind, replica.name, "--inputs", "all", "--full", *quick)
     assert result.code == 0, result.err
     assert all(name in result.out for name in probe_options(kind).result_type().SCALARS)
     assert " nan" not in result.out.lower()
     (label,) = replica.artifacts.names("probes")
     assert replica.artifacts.read(f"probes/{label}/epoch-0060.png").startswith(b"\x89PNG")
+
+
+def test_a_stored_result_imports_nothing_slow(cli, lab, undrawn):
+    arguments = ["probe", "hessian", lab[0].replica.name]
+    first = cli(*arguments)
+    script = (
+        f"import sys; from pgmech.commands.main import run; run({arguments});"
+        "slow = {'torch', 'matplotlib', 'numba', 'captum', 'dask', 'scipy.stats', 'scipy.sparse.linalg'};"
+        "sys.exit(str(slow & set(sys.modules) or 'light'))"
+    )
+    again = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert again.stderr.splitlines() == ["Reusing 1 stored result.", "light"]
+    assert again.stdout.split() == first.out.split()
+
+
+def test_results_say_what_they_found_and_where_they_came_from(lab, undrawn):
+    replica = lab[0].replica
+    one = pgmech.probe("hessian", replica.name, 7)
+    assert f"λ_max = {one.result.lambda_max:.6g} (residual" in " ".join(one.report.findings)
+    assert (one.report.subject, [run["run_id"] for run in one.report.runs]) == (
+        replica.run_id,
+        [replica.run_id],
+    )
+    assert max(len(repr(one.result)), len(repr(one.readings[0]))) < 160
+
+    curve = pgmech.probe("gradient", one, "5-7")
+    top = curve.table.loc[curve.table.loss.idxmax()]
+    assert curve.report.findings[0].endswith(f"{top.loss:.4g} (epoch {top.epoch:g}) over 3 checkpoints.")
+    many = pgmech.probe("gradient", "small")
+    assert f"median {many.table.loss.median():.4g}" in many.report.findings[0]
+    assert (many.report.subject, len(many.report.runs)) == ("small", len(lab))
+    assert {"top", "modes", "steps", "train_size", "labels"} <= set(
+        inspect.signature(pgmech.probe).parameters
+    )
+
+
+def test_a_file_needs_no_store_wherever_mlflow_points(cli, monkeypatch):
+    weights = stock_model(Spec(length=4, depth=1)).state_dict()
+    torch.save({"model": weights, "ema": {name: 2 * value for name, value in weights.items()}}, "last.ckpt")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks")
+    arguments = "probe", "gradient", "last.ckpt", "--inputs", "all", "--json"
+    assert "'model', 'ema'. Choose one with --key" in cli(*arguments).err
+    model, ema = (cli(*arguments, "--key", key).json for key in ("model", "ema"))
+    assert ema["layer_weight_norm"] == pytest.approx([2 * norm for norm in model["layer_weight_norm"]])
+    assert model["run_id"] is None
 
 
 def test_a_sweep_replays_what_is_not_stored_and_logs_in_epoch_order(cli, lab, undrawn, tmp_path):

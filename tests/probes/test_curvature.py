@@ -13,14 +13,15 @@ from pgmech.data import named_inputs
 from pgmech.errors import PgmechError, UsageError
 from pgmech.models import build_model, weight_shapes
 from pgmech.models.flat import flat_weights
-from pgmech.probes import objective, subject
+from pgmech.probes import objective, subject, transformer_chunk
 from pgmech.probes.gradient.measure import gradient
 from pgmech.probes.hessian.measure import hessian
 from pgmech.probes.hessian.options import HessianOptions
 from pgmech.probes.layers import layer_slices
 from pgmech.probes.objective import Objective
-from pgmech.probes.sharpness.measure import sharpness, stability_threshold
+from pgmech.probes.sharpness.measure import sharpness
 from pgmech.probes.sharpness.options import SharpnessOptions
+from pgmech.probes.stepping import stepping_of_state
 from pgmech.probes.subject import Subject
 from pgmech.spec import Spec
 from pgmech.training.optimizers import OPTIMIZERS, moment_names
@@ -94,7 +95,7 @@ def test_a_negative_eigenvalue_of_the_largest_magnitude_is_not_taken_for_the_top
 def test_hessian_of_the_cnn():
     spec = Spec(model="cnn", length=5, depth=2, width=3, dtype="float64", engine="torch")
     probed = rough_subject(spec)
-    logits, targets = probed.model(probed.encode(probed.inputs)), probed.targets(probed.inputs)
+    logits, targets = probed.model(probed.encode(probed.inputs)), probed.tensor(probed.labels_at(slice(None)))
     loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets)
     values = np.linalg.eigvalsh(derivatives(loss, probed.model)[2])
     result = hessian(probed, HessianOptions(tol=1e-8))
@@ -115,17 +116,59 @@ def test_trace_and_its_error():
 
 
 @pytest.mark.parametrize("kept", [0, 1, 100])
-def test_products_do_not_depend_on_chunks_or_on_what_is_kept(monkeypatch, kept):
+@pytest.mark.parametrize("method", ["AutogradChunk", "TransformerChunk"])
+def test_products_do_not_depend_on_chunks_or_on_what_is_kept(monkeypatch, kept, method):
     probed = rough_subject(TINY, "train")
+    if method == "AutogradChunk":
+        monkeypatch.setattr(transformer_chunk, "WIDEST_HEAD", 0)
     monkeypatch.setattr(subject, "CHUNK_BYTES", 5 * probed.bytes_per_input)
     graph = objective.GRAPH_FACTOR * (subject.CHUNK_BYTES + 8 * len(dense(0)[1]))
     monkeypatch.setattr(objective, "KEPT_BYTES", kept * graph)
     loss, passes = Objective(probed, keep_graphs=True), []
-    probed.model.register_forward_hook(lambda *_: passes.append(1))
+    build = getattr(objective, method)
+    monkeypatch.setattr(objective, method, lambda *given, **more: passes.append(1) or build(*given, **more))
     vector = np.random.default_rng(1).standard_normal(loss.size)
     np.testing.assert_allclose(loss.product(vector), dense(0)[2] @ vector, atol=1e-11)
     np.testing.assert_allclose(loss.gradient, dense(0)[1], atol=1e-13)
     assert len(passes) == max(0, -(-len(np.unique(probed.inputs, axis=0)) // 5) - kept)
+
+
+@pytest.mark.parametrize("changes", [{}, {"heads": 4, "depth": 3}, {"heads": 1, "length": 3, "ffn": 1}])
+def test_products_by_hand_equal_autograds_on_any_number_of_threads(monkeypatch, changes):
+    probed, usual = rough_subject(replace(SMALL, **changes), "train"), torch.get_num_threads()
+    whole = Objective(probed, keep_graphs=True)
+    vector, found = np.random.default_rng(1).standard_normal(whole.size), []
+    monkeypatch.setattr(subject, "CHUNK_BYTES", 3 * probed.bytes_per_input)
+    monkeypatch.setattr(objective, "AutogradChunk", None)
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            by_hand = Objective(probed, keep_graphs=True)
+            found.append(by_hand.product(vector))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(usual)
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(found[0], whole.product(vector), atol=1e-11)
+    assert by_hand.loss == pytest.approx(whole.loss, rel=1e-13)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.blocks[0].register_forward_hook(lambda _, __, output: 2 * output),
+        lambda model: model.blocks[0].ffn.__setitem__(1, torch.nn.ReLU()),
+        lambda model: setattr(model.blocks[0].ffn[1], "approximate", "tanh"),
+        lambda model: setattr(model, "readout", lambda hidden: hidden.sum(-1)),
+        lambda model: setattr(model.blocks[0].attn, "heads", 1),
+        lambda model: setattr(model.blocks[1].up, "weight", model.blocks[0].up.weight),
+    ],
+)
+def test_an_edited_transformer_is_left_to_autograd(edit):
+    probed = rough_subject()
+    assert transformer_chunk.suits(probed)
+    edit(probed.model)
+    assert not transformer_chunk.suits(probed)
 
 
 def test_chunks_shrink_as_inputs_grow():
@@ -216,7 +259,8 @@ def test_sharpness_under_sgd_is_the_plain_curvature_with_its_l2_term():
 def test_the_threshold_is_where_the_optimizer_starts_to_diverge(optimizer, ratio):
     # With eps = 1 and tiny gradients, AdamW's preconditioner is frozen at 1.
     spec = Spec(optimizer=optimizer, weight_decay=0, **({"eps": 1.0} if optimizer == "adamw" else {}))
-    curvature, weights = ratio * stability_threshold(spec, spec.lr), np.array([1e-60])
+    weights = np.array([1e-60])
+    curvature = ratio * stepping_of_state(spec, State(0, weights), None).threshold
     moments = {name: np.zeros(1) for name in moment_names(spec)}
     for count in range(10**5, 10**5 + 200):
         OPTIMIZERS[optimizer](spec, count, spec.lr, weights, moments, curvature * weights)

@@ -35,6 +35,9 @@ def test_undefined_values_are_shown_with_their_reason(kind):
     reading = Reading("a $run$", "all", "digest", result, reused=False, epoch=0)
     for report in (single_report(settings, reading, []), sweep_report(settings, "runs", [reading] * 2, [])):
         assert all(reason in report_parts(report, 1000, full=True)[2] for reason in result.undefined.values())
+        assert 0 < len(report.findings) <= 6 and "None" not in str(report.findings)
+        opening, tables, notes = report_parts(report, 80)
+        assert max(map(len, "\n".join([*opening, *tables, notes]).splitlines())) <= 80
         report.figures[kind].draw_without_rendering()
 
 
@@ -42,3 +45,5 @@ def test_a_new_kind_gets_a_bar_for_each_number():
     result = gradient(rough_subject())
     (axis,) = Result.figure(result, "").axes
     assert [bar.get_width() for bar in axis.patches] == [result.loss, result.grad_norm]
+    listed = f"loss = {result.loss:.4g}, grad_norm = {result.grad_norm:.4g}"
+    assert Result.findings(result) == [f"Measured over 32 inputs: {listed}."]

@@ -1,11 +1,16 @@
 """Weights as people save them give the clean file's result; anything else gives a clear error."""
 
+import argparse
+from pathlib import Path
+
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from stock import stock_model
 
-from pgmech.errors import PgmechError
+from pgmech.errors import PgmechError, UsageError
+from pgmech.models import build_model
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
 from pgmech.store.weights_files import read_weights
@@ -13,6 +18,15 @@ from pgmech.store.weights_files import read_weights
 SPEC = Spec(length=5, width=8, ffn=12, depth=2)
 MODEL = stock_model(SPEC)
 STATE = MODEL.state_dict()
+MOMENTS = {"state": {0: {"exp_avg": torch.ones(2)}}}
+BESIDE = {
+    "best": np.float64(0.5),
+    "epoch": np.int64(3),
+    "curve": np.ones(3, np.float32),
+    "random": np.random.RandomState(0).get_state(),
+    "args": argparse.Namespace(lr=0.1, out=Path("runs")),
+    "loss": torch.tensor(0.1),
+}
 
 
 def prefixed(prefix):
@@ -26,11 +40,18 @@ ORDINARY = {
     "wrapped.pt": lambda path: torch.save({"epoch": 3, "model_state_dict": STATE}, path),
     "parallel.pt": lambda path: torch.save(prefixed("module._orig_mod."), path),
     "lightning.ckpt": lambda path: torch.save({"state_dict": prefixed("model.")}, path),
+    "net.ckpt": lambda path: torch.save(
+        {"state_dict": prefixed("net.") | {"criterion.weight": torch.ones(2)}, "optimizer_states": [MOMENTS]},
+        path,
+    ),
+    "averaged.pt": lambda path: torch.save(torch.optim.swa_utils.AveragedModel(MODEL).state_dict(), path),
+    "numpy.pt": lambda path: torch.save({"model": STATE, **BESIDE}, path),
     "parameters.pt": lambda path: torch.save(dict(MODEL.named_parameters()), path),
     "reversed.safetensors": lambda path: safetensors.torch.save_file(dict(reversed(STATE.items())), path),
 }
 WRONG = {
     "pickled objects": lambda path: torch.save(torch.nn.Linear(2, 2), path),
+    "protocol 4": lambda path: torch.save(STATE, path, pickle_protocol=4),
     "damaged": lambda path: path.write_bytes(safetensors.torch.save(STATE)[:-7]),
     "of another kind": lambda path: path.write_text("version 1"),
     "not a state dict": lambda path: torch.save(torch.ones(3), path),
@@ -54,3 +75,46 @@ def test_wrong_files(words, tmp_path):
     WRONG[words](tmp_path / "model.pt")
     with pytest.raises(PgmechError, match=words):
         read_weights(tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize("layout", ["dicts", "prefixes"])
+def test_a_key_picks_one_of_several_sets(layout, tmp_path):
+    halved, path = {name: value / 2 for name, value in STATE.items()}, tmp_path / "both.pt"
+    together = prefixed("model.") | {f"EMA.module.{name}": value for name, value in halved.items()}
+    torch.save({"model": STATE, "EMA": halved} if layout == "dicts" else {"state_dict": together}, path)
+    assert read_weights(path, "model")[1].weights.tolist() == flat_weights(MODEL).tolist()
+    assert read_weights(path, "EMA")[1].weights.tolist() == (flat_weights(MODEL) / 2).tolist()
+    for key in (None, "best"):
+        with pytest.raises(UsageError, match=r"model', '.*EMA.*--key"):
+            read_weights(path, key)
+
+
+def test_the_authors_names_for_the_cnn(tmp_path):
+    spec = Spec(model="cnn", length=5, depth=11, width=3)
+    model = build_model(spec)
+    layers = {"in_proj": model.stem, "out_proj": model.head}
+    layers["blocks"] = torch.nn.ModuleList(block.conv for block in model.blocks)
+    layers["norms"] = torch.nn.ModuleList(block.norm for block in model.blocks)
+    torch.save(torch.nn.ModuleDict(layers).state_dict(), tmp_path / "cnn.pt")
+    found, state = read_weights(tmp_path / "cnn.pt", length=5)
+    assert (found, state.weights.tolist()) == (spec, flat_weights(model).tolist())
+
+
+class Marker:
+    """Unpickling it would make a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickled_code_is_not_run_and_the_callers_allowed_types_stay(tmp_path):
+    torch.save({"model": STATE, "extra": Marker(tmp_path / "ran")}, tmp_path / "model.pt")
+    with torch.serialization.safe_globals([np.ndarray]):
+        before = set(torch.serialization.get_safe_globals())
+        with pytest.raises(PgmechError, match="pickled objects"):
+            read_weights(tmp_path / "model.pt")
+        assert set(torch.serialization.get_safe_globals()) == before
+    assert not (tmp_path / "ran").exists()

@@ -1,12 +1,15 @@
 """The figure of a probe's scalar results over many checkpoints."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from __future__ import annotations
 
-from matplotlib.figure import Figure
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from pgmech.results.panels import floats, quantity_label, whole_ticks
 from pgmech.results.style import CYCLE, legend, panels, plain
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ACCURACY = "eval_block_acc"
 

@@ -15,10 +15,12 @@ from pgmech.analyses.options import (
     scheduler_option,
     where_option,
 )
-from pgmech.options import WORDS, Options, group, option
+from pgmech.options import TEXT, WORDS, Option, Options, group, option
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 INPUTS = "heldout|train|eval|all|draws:N:SEED"
+# Not among the options below, since with a module the same keyword takes an array.
+NAMED_INPUTS = Option("inputs", None, WORDS, "What to probe on.", metavar=INPUTS, shown="the probe's")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +31,10 @@ class ProbingOptions(Options):
         None, EPOCHS, "Such as 150, 100-150:5 or peak,retreat.", shown="last", positional=True
     )
     thresholds: Thresholds = group(PAPER_THRESHOLDS)
-    inputs: str | None = option(None, WORDS, "What to probe on.", metavar=INPUTS, shown="the probe's")
     where: Where = where_option()
     by: Sequence[str] = by_option()
     device: str = device_option()
     jobs: int | None = jobs_option()
     scheduler: str | None = scheduler_option()
     out: Path | None = out_option()
+    key: str | None = option(None, TEXT, "Which weights, in a file that holds several sets.", logged=False)

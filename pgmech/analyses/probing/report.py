@@ -1,23 +1,27 @@
 """What `probe` returns, and how it is shown."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
 from pgmech.analyses.probing.figures import RunSeries, sweep_figure
+from pgmech.analyses.probing.findings import sweep_findings
 from pgmech.errors import UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.results.display import Displayed
-from pgmech.results.report import Report
+from pgmech.results.figures import Figures
+from pgmech.results.report import Brief, Report
 from pgmech.text import counted
+
+_MOST_ROWS = 24  # Of a table that is printed without --full.
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A probe's result at one checkpoint. For a weights file, the fields that need a run are None."""
+    """A probe's result at one checkpoint. For a file or a module, the fields that need a run are None."""
 
     name: str
     inputs: str
@@ -30,6 +34,10 @@ class Reading:
     moment: str = ""  # Such as `peak`, if the epoch was asked for by that word.
     cell: dict[str, Any] = field(default_factory=dict)
     eval_block_acc: float | None = None  # As the run logged it, if it was evaluated then.
+
+    def __repr__(self) -> str:
+        when = "" if self.epoch is None else f" at epoch {self.epoch:g}"
+        return f"Reading({self.name}{when}: {self.result!r})"
 
     def values(self) -> dict[str, Any]:
         return {
@@ -86,6 +94,22 @@ def _remarks(results: Sequence[Result]) -> list[str]:
     ]
 
 
+def _lists(result: Result, groups: Sequence[tuple[str, ...]]) -> dict[str, pd.DataFrame]:
+    """A table for each group of lists, of those that the result has."""
+    tables = {}
+    for names in groups:
+        columns = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+        if len(columns) > 1:
+            tables[f"by_{names[0]}"] = pd.DataFrame(columns)
+    return tables
+
+
+def with_note(report: Report, note: str) -> Report:
+    assert report.brief
+    brief = replace(report.brief, notes=[*report.brief.notes, note])
+    return replace(report, notes=[*report.notes, note], brief=brief)
+
+
 def single_report(settings: ProbeOptions, reading: Reading, notes: Sequence[str]) -> Report:
     result, kind = reading.result, settings.kind
     when = "" if reading.epoch is None else f" at epoch {reading.epoch:g}"
@@ -97,16 +121,19 @@ def single_report(settings: ProbeOptions, reading: Reading, notes: Sequence[str]
         if name in result.SCALARS or (isinstance(value, int | float) and name != "n_inputs")
     }
     tables = {kind: pd.DataFrame(numbers.items(), columns=["quantity", "value"], dtype=object)}
-    for names in result.TABLES:
-        columns = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
-        if len(columns) > 1:
-            tables[f"by_{names[0]}"] = pd.DataFrame(columns)
+    main = [(name, value) for name, value in result.scalars().items() if value is not None]
+    short = {kind: pd.DataFrame(main, columns=["quantity", "value"], dtype=object)}
+    short |= {
+        name: table for name, table in _lists(result, [result.BRIEF]).items() if len(table) <= _MOST_ROWS
+    }
     return Report(
         title,
         {"probe": kind, "settings": asdict(settings), **reading.values()},
-        tables,
-        figures={kind: result.figure(title)},
+        tables | _lists(result, result.TABLES),
+        figures=Figures({kind: lambda: result.figure(title)}),
         notes=[*described(settings), *_remarks([result]), *notes],
+        findings=result.findings(),
+        brief=Brief(short, [*result.notes, *notes]),
     )
 
 
@@ -123,13 +150,21 @@ def sweep_report(
                 {**r.cell, "seed": r.seed, "epoch": r.epoch, **{n: getattr(r.result, n) for n in names}}
             )
             for r in readings
+            if getattr(r.result, names[0]) is not None
         ]
-        data[f"by_{names[0]}"] = pd.concat([part.dropna(axis=1, how="all") for part in parts])
+        if parts:
+            data[f"by_{names[0]}"] = pd.concat([part.dropna(axis=1, how="all") for part in parts])
     curves: dict[str | None, RunSeries] = {}
     for reading in sorted(readings, key=lambda reading: reading.epoch or 0):
         group = " ".join(f"{name}={value}" for name, value in reading.cell.items())
         point = {"epoch": reading.epoch, "eval_block_acc": reading.eval_block_acc, **reading.result.scalars()}
         curves.setdefault(reading.run_id, RunSeries(group, [])).points.append(point)
+    summary = _summary(readings)
+    scalars = [name for name in first.result.SCALARS if name in summary]
+    cautions = [*dict.fromkeys(note for reading in readings for note in reading.result.notes), *notes]
+    short = summary.drop(columns=["n_inputs"])
+    if len(short) > _MOST_ROWS:
+        cautions.append(f"The table has the first {_MOST_ROWS} of {len(short):,} checkpoints.")
     return Report(
         title,
         {
@@ -139,8 +174,10 @@ def sweep_report(
             "results": [r.values() for r in readings],
             "notes": list(notes),
         },
-        {kind: _summary(readings)},
+        {kind: summary},
         data,
-        {kind: sweep_figure(list(curves.values()), title)},
+        Figures({kind: lambda: sweep_figure(list(curves.values()), title)}),
         [*described(settings), *_remarks([reading.result for reading in readings]), *notes],
+        findings=sweep_findings(summary, scalars, len(curves)),
+        brief=Brief({kind: short.head(_MOST_ROWS)}, cautions),
     )

@@ -10,7 +10,6 @@ from itertools import groupby
 
 from pgmech.data import named_inputs
 from pgmech.errors import StoreError
-from pgmech.models import torch_device
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.probes.worker import measure_state, replay_states
@@ -54,7 +53,9 @@ class Prober:
 
     def __post_init__(self) -> None:
         # A cluster may have a GPU where this machine has none.
-        if not self.scheduler or self.device != "cuda":
+        if self.device != "cpu" and not (self.scheduler and self.device == "cuda"):
+            from pgmech.models import torch_device  # A stored result needs no torch.
+
             torch_device(self.device)
 
     def inputs_for(self, spec: Spec) -> str:

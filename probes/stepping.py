@@ -1,0 +1,117 @@
+"""How an optimizer takes its next step, from a run's state or from one of torch's optimizers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from pgmech.errors import UsageError
+from pgmech.models.flat import unflatten
+from pgmech.probes.layers import free_weights
+from pgmech.spec import Spec
+from pgmech.training.schedules import learning_rate
+from pgmech.training.state import State
+
+_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """Vectors are flat, over the model's free weights."""
+
+    rate: float
+    adam: bool
+    momentum: float  # β₁ for Adam.
+    updates: int  # Taken so far.
+    scale: NDArray[np.float64] | None  # The diagonal of P^(−1/2). None before Adam's first update.
+    l2: NDArray[np.float64] | float  # The weight decay that is part of the gradient, which AdamW's is not.
+
+    @property
+    def threshold(self) -> float | None:
+        """The curvature above which full-batch steps diverge on a quadratic, with P frozen."""
+        damping = 1 - self.momentum if self.adam else 1
+        return 2 * (1 + self.momentum) / (damping * self.rate) if self.rate else None
+
+
+def stepping_of_state(spec: Spec, state: State, model: nn.Module) -> Stepping:
+    # Around a branch point, the moments were gathered under one spec and the next update follows another.
+    past, coming = spec.at(state.update), spec.at(state.update + 1)
+    rate = learning_rate(coming, state.update, state.reached_at)
+    if coming.optimizer == "sgd":
+        return Stepping(
+            rate, False, coming.momentum, state.update, np.ones(len(state.weights)), coming.weight_decay
+        )
+    scale = None
+    if state.update:
+        square = state.moments["max_exp_avg_sq" if past.amsgrad else "exp_avg_sq"].astype(np.float64)
+        scale = _without_key_biases(_adam_scale(square, past.beta2, state.update, past.eps), model)
+    return Stepping(rate, True, coming.beta1, state.update, scale, 0.0)
+
+
+def stepping_of_optimizer(optimizer: Any, module: nn.Module) -> Stepping:
+    """`module` is the one whose parameters the optimizer holds. Weights that it does not move get scale 0."""
+    _check(optimizer, module)
+    adam, first = type(optimizer) is not torch.optim.SGD, optimizer.param_groups[0]
+    group_of = {value: group for group in optimizer.param_groups for value in group["params"]}
+    scales, decays, updates = [], [], 0
+    for value in free_weights(module).values():
+        group, state = group_of.get(value), optimizer.state.get(value)
+        scale, l2 = np.zeros(value.numel()), 0.0
+        if group and not adam:
+            scale, l2 = scale + 1, group["weight_decay"]
+        elif group and state:
+            square = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"].double().cpu().numpy()
+            scale = _adam_scale(square.ravel(), float(group["betas"][1]), int(state["step"]), group["eps"])
+            l2 = 0.0 if group["decoupled_weight_decay"] else group["weight_decay"]
+            updates = max(updates, int(state["step"]))
+        scales.append(scale)
+        decays.append(np.full(value.numel(), l2, np.float64))
+    joined: NDArray[np.float64] | None = np.concatenate(scales)
+    if adam:
+        joined = _without_key_biases(np.concatenate(scales), module) if updates else None
+    momentum = first["betas"][0] if adam else first["momentum"]
+    return Stepping(float(first["lr"]), adam, float(momentum), updates, joined, np.concatenate(decays))
+
+
+def _check(optimizer: Any, module: nn.Module) -> None:
+    if type(optimizer) not in _KNOWN:
+        raise UsageError(f"`optimizer` must be torch's SGD, Adam or AdamW, not {type(optimizer).__name__}.")
+    groups = optimizer.param_groups
+    for name in ("nesterov", "dampening", "maximize"):
+        if any(group.get(name) for group in groups):
+            raise UsageError(f"The stability threshold is that of an optimizer without `{name}`.")
+    paces = {(float(group["lr"]), float(group.get("betas", [group.get("momentum")])[0])) for group in groups}
+    if len(paces) > 1:
+        raise UsageError("The optimizer's groups differ in rate or momentum, so there is no one threshold.")
+    held = {value for group in groups for value in group["params"]}
+    if not held <= set(module.parameters()) or not held & set(free_weights(module).values()):
+        raise UsageError("`optimizer` must hold this module's own parameters, and not all of them frozen.")
+    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules()):
+        raise UsageError(
+            "With BatchNorm, the optimizer descends another loss than the one of evaluation mode, so that "
+            "one's sharpness would mislead. `hessian` gives its curvature."
+        )
+
+
+def _adam_scale(square: NDArray[np.float64], beta2: float, updates: int, eps: float) -> NDArray[np.float64]:
+    return np.asarray((np.sqrt(square / (1 - beta2**updates)) + eps) ** -0.5)
+
+
+def _without_key_biases(scale: NDArray[np.float64], model: nn.Module) -> NDArray[np.float64]:
+    """A key bias shifts all of a query's scores alike, so its rows of the Hessian are exactly zero.
+
+    Its second moment is nearly zero too, and dividing by that would turn the rows' rounding into curvature.
+    """
+    shapes = {name: tuple(value.shape) for name, value in free_weights(model).items()}
+    for name, part in unflatten(shapes, scale).items():
+        owner, _, own = name.rpartition(".")
+        attention = model.get_submodule(owner)
+        more_keys = getattr(attention, "bias_k", None) is not None or getattr(
+            attention, "add_zero_attn", False
+        )
+        if own == "in_proj_bias" and not more_keys:
+            part[len(part) // 3 : 2 * len(part) // 3] = 0
+    return scale
