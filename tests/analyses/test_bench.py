@@ -78,11 +78,22 @@ def test_reports_every_engine_on_every_kind_of_work(cli, tiny_work, monkeypatch,
     assert not list(tmp_path.iterdir())
 
 
-def test_both_hessian_methods_find_the_same_spectrum(cli, tiny_work):
-    plain, probe = cli("bench", "--work", "hessian", "--json").json["hessian"]
+def test_the_hessian_methods_find_the_same_spectrum_and_products(cli, tiny_work):
+    pytest.importorskip("curvlinops")
+    found = cli("bench", "--work", "hessian", "--repeats", 1, "--json").json
+    plain, probe = found["hessian"]
     for end in ("lambda_min", "lambda_max"):
         assert probe[end] == pytest.approx(plain[end], rel=4e-3)
     assert probe["n_products"] < plain["n_products"]
+    assert [row["method"] for row in found["products"]] == ["plain", "curvlinops", "probe"]
+    assert all(0 < row["relative_error"] < 1e-5 for row in found["products"])
+
+
+def test_says_how_to_get_curvlinops(cli, tiny_work, monkeypatch):
+    monkeypatch.setattr("pgmech.analyses.bench.stock.find_spec", lambda name: None)
+    found = cli("bench", "--work", "hessian", "--repeats", 1, "--json").json
+    assert [row["method"] for row in found["products"]] == ["plain", "probe"]
+    assert "pip install curvlinops-for-pytorch" in found["notes"][-1]
 
 
 def test_says_why_simd_is_left_out(cli, tiny_work, monkeypatch):

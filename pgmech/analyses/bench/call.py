@@ -43,6 +43,7 @@ class BenchResult(Displayed):
     engines: pd.DataFrame
     threads: pd.DataFrame
     hessian: pd.DataFrame
+    products: pd.DataFrame
     report: Report
 
 
@@ -66,7 +67,7 @@ def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
     obstacle = simd.unsupported(Spec()) or simd.slow_here()
     with_simd, fastest = device == "cpu" and not obstacle, "torch" if obstacle else "simd"
     threaded = with_simd and threads > 1
-    steps = len(loads) * (repeats + 1) * (1 + threaded) + 2 * ("hessian" in names)
+    steps = len(loads) * (repeats + 1) * (1 + threaded) + (repeats + 3) * ("hessian" in names)
     done = itertools.count(1)
 
     def ticker(label: str) -> Callable[[], None]:
@@ -74,7 +75,7 @@ def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
 
     if options.compiled and loads:
         logging.getLogger("pgmech").info("torch.compile takes a minute or more for each kind of work.")
-    engines, cores, hessian = [], [], []
+    engines, cores, hessian, products = [], [], [], []
     with _one_core():
         for load in loads:
             state = races.trained(load.spec, load.start, fastest)
@@ -93,12 +94,15 @@ def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
                 )
         if "hessian" in names:
             state = races.trained(HESSIAN.spec, HESSIAN.start, fastest)
-            hessian = races.hessian_race(replace(HESSIAN.spec, device=device), state, ticker("Hessian"))
+            spec = replace(HESSIAN.spec, device=device)
+            hessian = races.hessian_race(spec, state, ticker("Hessian"))
+            products = races.product_race(spec, state, repeats, ticker("Hessian products"))
 
     tables = {
         "engines": pd.DataFrame(engines),
         "threads": pd.DataFrame(cores),
         "hessian": pd.DataFrame(hessian),
+        "products": pd.DataFrame(products),
     }
     return BenchResult(**tables, report=bench_report(tables, device, repeats, obstacle, HESSIAN.start))
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from pgmech.analyses.bench.stock import StockLoop, plain_hessian
+from pgmech.analyses.bench.stock import Product, StockLoop, curvlinops_product, plain_hessian, plain_product
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError
 from pgmech.probes.hessian.measure import hessian
 from pgmech.probes.hessian.options import HessianOptions
+from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject
 from pgmech.spec import MAX_UPDATES, Spec
 from pgmech.text import first_line
@@ -136,6 +138,32 @@ def speedup(baseline: Sequence[float], seconds: Sequence[float]) -> dict[str, An
     """The median and the range, over rounds, of the baseline's time divided by the contender's."""
     ratios = [slow / fast for slow, fast in zip(baseline, seconds, strict=True)]
     return {"speedup": statistics.median(ratios), "speedup_range": (min(ratios), max(ratios))}
+
+
+def product_race(spec: Spec, state: State, repeats: int, tick: Callable[[], None]) -> list[dict[str, Any]]:
+    """The time of one Hessian–vector product by each method, and its error against stock torch in float64."""
+    vector = np.random.default_rng(0).standard_normal(len(state.weights))
+    exact = plain_product(replace(spec, engine="torch", dtype="float64"), state)(vector)
+    methods = {
+        "plain": plain_product(spec, state),
+        "curvlinops": curvlinops_product(spec, state),
+        "probe": Objective(Subject.of(spec, state, device=spec.device), keep_graphs=True).product,
+    }
+    errors = {}
+
+    def contender(name: str, product: Product) -> Contender:
+        def turn() -> None:
+            errors[name] = float(np.linalg.norm(product(vector) - exact) / np.linalg.norm(exact))
+
+        return Contender(name, turn, 1, 0)
+
+    field = [contender(name, product) for name, product in methods.items() if product]
+    seconds = race(field, repeats, clock_for(spec.device), tick)
+    return [
+        {"method": one.name, "seconds": statistics.median(own), "relative_error": errors[one.name]}
+        | speedup(seconds[0], own)
+        for one, own in zip(field, seconds, strict=True)
+    ]
 
 
 def hessian_race(spec: Spec, state: State, tick: Callable[[], None]) -> list[dict[str, Any]]:

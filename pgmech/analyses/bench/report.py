@@ -45,8 +45,14 @@ def bench_report(
             f"Hessian: {clock}, once each, on the held-out inputs after {hessian_at:,} updates.",
             "The plain method is two ARPACK solves, with the graph rebuilt for each product.",
         ],
+        "products": [
+            f"Products: the median of {counted(repeats, 'round')} with one random vector. The error is "
+            "relative to the plain method in float64. The probe's graphs are built beforehand, untimed.",
+        ],
     }
     notes = [note for name, table in tables.items() if len(table) for note in about[name]]
+    if len(tables["products"]) and "curvlinops" not in set(tables["products"]["method"]):
+        notes.append("The peer curvlinops was left out. `pip install curvlinops-for-pytorch` adds it.")
     if obstacle and device == "cpu":
         notes.append(f"The simd engine was left out: {obstacle}.")
     values = {

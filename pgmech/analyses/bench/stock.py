@@ -1,6 +1,7 @@
 """The baselines of `bench`: what one would write in plain PyTorch, with no tuning for or against it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from pgmech.models.flat import shapes_of, unflatten
 from pgmech.spec import Spec
 from pgmech.tasks.prefix_parity import CHANNELS
 from pgmech.training.state import State
+
+Product = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 class _Block(nn.Module):
@@ -99,18 +102,44 @@ class StockLoop:
             return F.binary_cross_entropy_with_logits(logits, targets).item(), correct.float().mean().item()
 
 
-def plain_hessian(spec: Spec, state: State, tol: float) -> tuple[float, float, int]:
-    """λ_min, λ_max and the count of products: two ARPACK solves, the graph rebuilt for each product."""
-    model, (encoded, targets) = _StockModel(spec, state, fused=False), _tensors(spec, "heldout")
-    parameters, size, products = list(model.parameters()), len(state.weights), 0
+def curvlinops_product(spec: Spec, state: State) -> Product | None:
+    """The product as curvlinops does it, on all the inputs at once. None if that is not installed."""
+    if find_spec("curvlinops") is None:
+        return None
+    from curvlinops import HessianLinearOperator
+
+    model = _StockModel(spec, state, fused=False)
+    parameters, data = list(model.parameters()), [_tensors(spec, "heldout")]
+    operator = HessianLinearOperator(
+        model, nn.BCEWithLogitsLoss(), parameters, data, check_deterministic=False
+    )
+    return lambda vector: (operator @ parameters[0].new_tensor(vector)).detach().double().cpu().numpy()
+
+
+def plain_product(spec: Spec, state: State) -> Product:
+    """The Hessian times a vector, in the precision of the spec, with the graph rebuilt each time."""
+    precision = getattr(torch, spec.dtype)
+    model = _StockModel(spec, state, fused=False).to(precision)
+    encoded, targets = (tensor.to(precision) for tensor in _tensors(spec, "heldout"))
+    parameters = list(model.parameters())
 
     def product(vector: NDArray[Any]) -> NDArray[Any]:
-        nonlocal products
-        products += 1
         loss = F.binary_cross_entropy_with_logits(model(encoded), targets)
         gradient = torch.autograd.grad(loss, parameters, create_graph=True)
         image = torch.autograd.grad(gradient, parameters, model.parts(vector))
         return torch.cat([part.flatten() for part in image]).double().cpu().numpy()
+
+    return product
+
+
+def plain_hessian(spec: Spec, state: State, tol: float) -> tuple[float, float, int]:
+    """λ_min, λ_max and the count of products: two ARPACK solves, the graph rebuilt for each product."""
+    multiply, size, products = plain_product(spec, state), len(state.weights), 0
+
+    def product(vector: NDArray[Any]) -> NDArray[Any]:
+        nonlocal products
+        products += 1
+        return multiply(vector)
 
     operator = LinearOperator((size, size), product, dtype=np.float64)
     start = np.random.default_rng(0).standard_normal(size)
