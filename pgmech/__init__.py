@@ -37,6 +37,7 @@ _EXPORTS = {
     "geometry": "pgmech.analyses.geometry.call",
     "load_model": "pgmech.analyses.export.call",
     "probe": "pgmech.analyses.probing.call",
+    "record": "pgmech.analyses.record.call",
     "reproduce": "pgmech.studies.call",
     "runs": "pgmech.analyses.runs.call",
     "show": "pgmech.analyses.runs.call",

@@ -150,11 +150,8 @@ def _stood_for(argument: str, value: Any) -> Any:
         return value.get(argument, value.get("run_id", value.get("name", value)))
     if type(value).__module__.startswith("pgmech."):
         report = getattr(value, "report", value)
-        return (
-            (argument == "event" and getattr(value, "event", None))
-            or getattr(report, "subject", None)
-            or value
-        )
+        subject = report.subject if hasattr(report, "subject") else getattr(value, "run_id", None)
+        return (argument == "event" and getattr(value, "event", None)) or subject or value
     return value
 
 

@@ -6,12 +6,13 @@ import hashlib
 import json
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from pgmech.errors import UsageError
 from pgmech.options import SWITCH, Option, Options, flag, option, option_name, pattern, real, whole, word
+from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 if TYPE_CHECKING:
     from pgmech.tasks.prefix_parity import PrefixParity
@@ -171,6 +172,11 @@ class Spec(Options):
         return TASKS[self.task](self.length)
 
     @property
+    def thresholds(self) -> Thresholds:
+        """By which its retreats and class are judged, unless others are asked for."""
+        return PAPER_THRESHOLDS
+
+    @property
     def test_size(self) -> int:
         return int(self.split.partition(":")[2] or 0)
 
@@ -190,6 +196,8 @@ class Spec(Options):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Spec:
         """The inverse of both `to_dict` and `changes`."""
+        if "recorded" in values:
+            return RecordedSpec(**values["recorded"])
         parent = values.get("parent")
         return cls(**{**DEFAULTS, **values, "parent": parent and cls.from_dict(parent)})
 
@@ -198,13 +206,60 @@ class Spec(Options):
         return {name: value for name in DEFAULTS if (value := getattr(self, name)) != DEFAULTS[name]}
 
     def differences(self, other: Spec) -> list[str]:
-        return [name for name, value in vars(self).items() if value != getattr(other, name)]
+        return [name for name, value in vars(self).items() if value != getattr(other, name, None)]
 
     @property
     def key(self) -> str:
         """A digest of the changes alone, so that adding a setting leaves stored keys valid."""
         identity = {**self.changes(), **({"parent": self.parent.key} if self.parent else {})}
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RecordedSpec(Spec):
+    """What is known of a replica that the user's own loop trained. It can't be trained or replayed.
+
+    Its updates are not seen, so each epoch counts as one. `length` is the number of positions of its labels,
+    and `init_seed` its seed. The other settings of a `Spec` mean nothing here.
+    """
+
+    ensemble: str
+    n_inputs: int
+    labels_digest: str
+    inputs_digest: str | None
+    groups_digest: str | None
+    params: tuple[tuple[str, Any], ...]
+    reach: float
+    fall: float
+
+    def __post_init__(self) -> None:
+        fixed = {"train_size": 1, "batch_size": 1, "track_train": True, "order_seed": self.init_seed + 1}
+        named = dict.fromkeys(("task", "model", "engine", "eval_inputs"), "recorded")
+        vars(self).update(fixed | named, params=tuple(map(tuple, self.params)))
+
+    def __repr__(self) -> str:
+        return f"RecordedSpec({self.ensemble!r}, seed={self.init_seed}, params={self.used()})"
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(self.reach, self.fall)
+
+    @property
+    def problem(self) -> PrefixParity:
+        raise UsageError(
+            f"{self.ensemble} was recorded from your own loop, so pgmech has neither its task nor its model, "
+            "and can't replay it."
+        )
+
+    def used(self) -> dict[str, Any]:
+        return dict(self.params)
+
+    def changes(self) -> dict[str, Any]:
+        own = [one.name for one in fields(self) if one.name not in (*SETTINGS, "parent")]
+        return {"recorded": {name: getattr(self, name) for name in (*own, "length", "init_seed")}}
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.changes()
 
 
 @dataclass(frozen=True)

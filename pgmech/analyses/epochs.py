@@ -7,7 +7,7 @@ from pgmech.analyses.options import Epochs, unreadable_epoch
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import History, retreats
 
 
@@ -16,7 +16,7 @@ class MissingEpochError(UsageError):
 
 
 def resolve_epochs(
-    epochs: Epochs, spec: Spec, history: History, thresholds: Thresholds = PAPER_THRESHOLDS
+    epochs: Epochs, spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
 ) -> dict[int, str]:
     """The updates that an epoch expression names in a history, in the order given.
 
@@ -33,7 +33,7 @@ def resolve_epochs(
 
 
 def resolve_epoch(
-    epoch: Epochs, spec: Spec, history: History, thresholds: Thresholds = PAPER_THRESHOLDS
+    epoch: Epochs, spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
 ) -> int:
     """The one update that an epoch expression names. Raises if it names several."""
     updates = list(resolve_epochs(epoch, spec, history, thresholds))
@@ -62,7 +62,7 @@ def _resolve(text: str, spec: Spec, history: History, thresholds: Thresholds) ->
     if text == "last":
         return [last]
     if match := re.fullmatch(r"(peak|last-high|retreat|recovery)(?::([1-9]\d{0,8}))?", text):
-        events, number = retreats(history, thresholds), int(match[2] or 1)
+        events, number = retreats(history, thresholds.of(spec)), int(match[2] or 1)
         if number > len(events):
             raise MissingEpochError(
                 f"There is no epoch {text!r}: the run has {counted(len(events), 'retreat')} "

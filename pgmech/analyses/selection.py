@@ -3,6 +3,7 @@
 The observation is the update at which the replicas are read: the ensemble's own, or an earlier `--epoch`.
 """
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,12 +20,12 @@ from pgmech.errors import DamagedError, UsageError
 from pgmech.options import flag, option_name
 from pgmech.progress import Progress, silent
 from pgmech.runner.local import open_pool
-from pgmech.spec import Spec, parse_option
+from pgmech.spec import RecordedSpec, Spec, parse_option
 from pgmech.store.client import Store
 from pgmech.store.ensembles import Entry, entry_runs, find_ensemble, require_roster
 from pgmech.store.replicas import Replica, find_replica, find_runs
 from pgmech.text import counted, spans
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import History, ending_with
 from pgmech.training.loop import evaluator_for
 from pgmech.training.replay import Replay
@@ -79,7 +80,7 @@ class Cell:
 
     def require_one_training_set(self) -> None:
         """Raise unless the replicas differ only in initial weights and minibatch order, as overlaps need."""
-        if len({replace(member.replica.spec, init_seed=0, order_seed=0) for member in self.members}) > 1:
+        if len({member.replica.spec.reseeded(init_seed=0, order_seed=0) for member in self.members}) > 1:
             raise UsageError(
                 f"The replicas of {self.label} have training sets of their own, so there are no overlaps "
                 "between them. Train an ensemble without --own-data, or sweep --vary data-seed=…."
@@ -92,6 +93,11 @@ def members_of(cells: Iterable[Cell]) -> list[Member]:
 
 def cadence_notes(label: str, spec: Spec) -> list[str]:
     """A note for a run that was not evaluated at every epoch, since that changes which retreats are seen."""
+    if isinstance(spec, RecordedSpec):
+        return [
+            f"{label} is recorded: its retreats are those seen at the logged epochs, each of which counts "
+            "as one update."
+        ]
     if spec.eval_every == "epoch":
         return []
     when = "at log-spaced epochs" if spec.eval_every == "log" else f"every {spec.eval_every} updates"
@@ -124,7 +130,7 @@ def select_cells(
     where: Where = None,
     by: Sequence[str] = (),
     epoch: Epochs | None = None,
-    thresholds: Thresholds = PAPER_THRESHOLDS,
+    thresholds: Thresholds = USUAL_THRESHOLDS,
     columns: Sequence[str] = (),
 ) -> list[Cell]:
     """The cells that match `where`, ordered by the options in `by`, with their complete replicas.
@@ -163,7 +169,7 @@ def select_cell(
     *,
     where: Where = None,
     epoch: Epochs | None = None,
-    thresholds: Thresholds = PAPER_THRESHOLDS,
+    thresholds: Thresholds = USUAL_THRESHOLDS,
 ) -> Cell:
     """Like `select_cells`, for an analysis that needs exactly one cell. Raises if several match."""
     first, *others = select_cells(store, ensemble, where=where, epoch=epoch, thresholds=thresholds)
@@ -187,7 +193,7 @@ def _member(entry: Entry, replica: Replica | str, epoch: Epochs | None) -> Membe
     if entry.update in replica.endpoints:
         return Member(entry.seed, replica, replica.history(entry.update))
     if epoch is not None and names_a_number(epoch):
-        history = replica.history(min(replica.done, entry.update))
+        history = replica.history(entry.observed(replica))
         with suppress(MissingEpochError):
             resolve_epoch(epoch, entry.spec, history)
             return Member(entry.seed, replica, history)
@@ -199,8 +205,13 @@ def matching_entries(
 ) -> list[Entry]:
     """The entries in the cells that `where` chooses, ordered by the options in `by`."""
     varied = list(entries[0].cell)
-    wanted = dict(parse_option(name, value) for name, value in where.items())
-    order = list(map(option_name, by))
+    if isinstance(entries[0].spec, RecordedSpec):
+        spelled = {option_name(name): name for name in varied}
+        wanted = {spelled.get(name, name): _as_recorded(value) for name, value in where.items()}
+        order = [spelled.get(option_name(name), name) for name in by]
+    else:
+        wanted = dict(parse_option(name, value) for name, value in where.items())
+        order = list(map(option_name, by))
     for name in [*wanted, *order]:
         if name not in varied:
             options = ", ".join(map(flag, varied)) or "nothing"
@@ -210,10 +221,21 @@ def matching_entries(
         if value not in known:
             raise UsageError(f"No cell has {name}={value}. There are: {', '.join(map(str, known))}.")
     chosen = [entry for entry in entries if wanted.items() <= entry.cell.items()]
-    return sorted(chosen, key=lambda entry: [entry.cell[name] for name in order])
+    return sorted(chosen, key=lambda entry: [_sort_key(entry.cell[name]) for name in order])
 
 
-def observed_at(member: Member, epoch: Epochs, thresholds: Thresholds = PAPER_THRESHOLDS) -> Member:
+def _as_recorded(value: Any) -> Any:
+    """A user's own setting as `--where` spells it: a number, a truth value, None or text."""
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(value) if isinstance(value, str) and value[:1] not in "([{" else value
+    return value
+
+
+def _sort_key(value: Any) -> tuple[bool, Any]:
+    return (False, value) if isinstance(value, int | float) else (True, str(value))
+
+
+def observed_at(member: Member, epoch: Epochs, thresholds: Thresholds = USUAL_THRESHOLDS) -> Member:
     """The member as it was at an earlier epoch. One that was not evaluated is replayed and evaluated now."""
     update = resolve_epoch(epoch, member.replica.spec, member.history, thresholds)
     last = member.history[member.history["update"] == update]
@@ -234,13 +256,16 @@ def outputs(
     """Logits `[replica, input, position]` at the observation, and each replica's row of history there.
 
     The rows include the training set's scores. Both are stored at every completed budget, and replayed at any
-    other epoch.
+    other epoch. A recorded run's logits may have a class axis.
     """
     found = {
         i: (member.replica.endpoint_logits(member.update), member.replica.endpoint(member.update))
         for i, member in enumerate(members)
         if member.update in member.replica.endpoints
     }
+    for i, member in enumerate(members):
+        if member.replica.is_recorded and i not in found:
+            found[i] = member.replica.recorded_logits(member.update), member.history[-1:]
     missing = [i for i in range(len(members)) if i not in found]
     with open_pool(jobs, tasks=len(missing) // 8 + 1) as pool:
         orders = ((members[i].replica.replay([members[i].update]),) for i in missing)

@@ -115,7 +115,7 @@ class RetreatSize:
     depth: float  # Block accuracy at the peak, minus that at the trough.
     updates: int  # From the retreat to the recovery, or to the end of the run if it is still open.
     delta_n_peak: float  # The largest Δ_N from the last high point to the recovery.
-    frontier_loss: float  # The truth frontier at the last high point, minus its lowest value afterwards.
+    frontier_loss: float  # The truth frontier at the last high point, less its lowest; NaN for one position.
 
 
 def retreat_size(event: Retreat, history: NDArray[Any]) -> RetreatSize:
@@ -126,5 +126,5 @@ def retreat_size(event: Retreat, history: NDArray[Any]) -> RetreatSize:
         depth=float(history["block_acc"][event.peak] - history["block_acc"][event.trough]),
         updates=int(history["update"][end] - history["update"][event.retreat]),
         delta_n_peak=float(span["delta_n"].max()),
-        frontier_loss=float(frontiers[0] - frontiers.min()),
+        frontier_loss=float(frontiers[0] - frontiers.min()) if span["m_by_position"].shape[1] > 1 else np.nan,
     )

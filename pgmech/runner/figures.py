@@ -13,7 +13,6 @@ from pgmech.observables.retreats import Retreat
 from pgmech.results import style
 from pgmech.spec import Spec
 from pgmech.text import first_line
-from pgmech.thresholds import PAPER_THRESHOLDS
 from pgmech.training.history import History, ending_with, own_retreats, retreats
 from pgmech.training.stretch import RunFigures, Stretch
 
@@ -28,13 +27,20 @@ def trajectory_figure(spec: Spec, history: History, title: str) -> Figure:
     figure.subplots_adjust(left=0.085, right=0.8, top=0.91, bottom=0.11, hspace=0.12)
     epochs = history["update"] / spec.updates_per_epoch
 
-    top.plot(epochs, history["bit_acc"], color=style.GREY, lw=1, label="bit")
-    top.plot(epochs, history["block_acc"], color=style.BLACK, lw=1.4, label="block")
+    if spec.length > 1:
+        top.plot(epochs, history["bit_acc"], color=style.GREY, lw=1, label="bit")
+    top.plot(
+        epochs,
+        history["block_acc"],
+        color=style.BLACK,
+        lw=1.4,
+        label="block" if spec.length > 1 else "accuracy",
+    )
     if np.isfinite(history["heldout_block_acc"]).any():
         top.plot(epochs, history["heldout_block_acc"], color=style.SKY, lw=1, label="block, unseen")
-    for level in (PAPER_THRESHOLDS.reach, PAPER_THRESHOLDS.fall):
+    for level in (spec.thresholds.reach, spec.thresholds.fall):
         top.axhline(level, color=style.LIGHT_GREY, lw=0.8, ls="--", zorder=0)
-    for number, event in enumerate(retreats(history)):
+    for number, event in enumerate(retreats(history, spec.thresholds)):
         end = epochs[-1 if event.recovery is None else event.recovery]
         shade = {"color": style.REGIME_COLOURS["retreat"], "alpha": 0.15, "lw": 1}
         top.axvspan(epochs[event.retreat], end, label=None if number else "in retreat", **shade)
@@ -46,7 +52,7 @@ def trajectory_figure(spec: Spec, history: History, title: str) -> Figure:
     bottom.set(xlabel="epoch", ylabel="overlap")
     if spec.eval_every == "log":
         bottom.set_xscale("symlog", linthresh=1)
-    bottom.set_xlim(0, epochs[-1])
+    bottom.set_xlim(0, epochs[-1] or 1)
     for axis in (top, bottom):
         style.legend(axis, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
@@ -59,14 +65,23 @@ def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> 
     figure.subplots_adjust(left=0.13, right=0.8, top=0.88, bottom=0.18)
     tau = (history["update"][event.window] - history["update"][event.retreat]) / spec.updates_per_epoch
     profiles = history["m_by_position"][event.window]
-    positions = np.arange(spec.length)
-    mesh = axis.pcolormesh(tau, positions, profiles.T, vmin=0, vmax=1, cmap=style.SEQUENTIAL)
-    # A profile that never falls has its frontier at L, which is drawn just inside the top edge.
-    axis.plot(tau, np.minimum(frontier(profiles), spec.length - 0.6), color=style.VERMILION, lw=2)
+    # A single position fills the height, behind the accuracy.
+    rows, colours = (
+        (np.arange(spec.length), profiles.T) if spec.length > 1 else ([0.25, 0.75], profiles.T.repeat(2, 0))
+    )
+    mesh = axis.pcolormesh(tau, rows, colours, vmin=0, vmax=1, cmap=style.SEQUENTIAL)
+    if spec.length > 1:
+        # A profile that never falls has its frontier at L, which is drawn just inside the top edge.
+        axis.plot(tau, np.minimum(frontier(profiles), spec.length - 0.6), color=style.VERMILION, lw=1.5)
+        axis.set_ylabel("position j")
+        axis.yaxis.get_major_locator().set_params(integer=True)
+    else:
+        axis.plot(tau, history["block_acc"][event.window], color=style.VERMILION, lw=1.5)
+        axis.set_ylabel("accuracy")
     axis.axvline(0, color="white", lw=1, ls="--")
-    axis.set(xlabel="epochs from the retreat, τ", ylabel="position j")
-    axis.yaxis.get_major_locator().set_params(integer=True)
-    figure.colorbar(mesh, cax=figure.add_axes((0.82, 0.18, 0.03, 0.7)), label="m(j, τ); line: frontier")
+    axis.set_xlabel("epochs from the retreat, τ")
+    label = "m(j, τ); line: frontier" if spec.length > 1 else "m(τ)"
+    figure.colorbar(mesh, cax=figure.add_axes((0.82, 0.18, 0.03, 0.7)), label=label)
     return figure
 
 

@@ -116,7 +116,7 @@ def run_stretch(
     for lane in lanes:
         lane.job.witness.vouch(lane.job.spec, lane.state)
         if not keep.replayable(spec):  # Store the held states now: they can't be replayed if the run stops.
-            for update in keep.next_peak_and_last_high(lane.history) & lane.held.keys():
+            for update in keep.next_peak_and_last_high(spec, lane.history) & lane.held.keys():
                 lane.checkpoints[update] = lane.held[update]
     return [
         Stretch(lane.state, lane.history, lane.checkpoints, lane.held, end, failures.get(i), hardware(spec))

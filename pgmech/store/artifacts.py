@@ -34,6 +34,10 @@ class Artifacts:
         with repository.thread_pool:
             yield repository
 
+    @property
+    def is_local(self) -> bool:
+        return self._folder is not None
+
     def describe(self, path: str) -> str:
         return f"{self._folder or without_passwords(self._uri)}/{path}"
 

@@ -109,7 +109,7 @@ def _files_to_copy(source: Replica, twin: Replica, ahead: bool) -> list[str]:
         if path in _GROWING:
             return ahead or (path not in there and path != RESUME and source.done == twin.done)
         return path not in there or (
-            path.startswith(("checkpoints/", "endpoints/")) and _is_damaged(twin, path)
+            path.startswith(("checkpoints/", "endpoints/", "logits/", "weights/")) and _is_damaged(twin, path)
         )
 
     return list(filter(needed, sorted(source.artifacts.sizes())))

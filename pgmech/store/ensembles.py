@@ -33,6 +33,10 @@ class Entry:
     generation: int = 1
     run_id: str | None = None  # Until it is set, the entry stands for the current run of its spec.
 
+    def observed(self, replica: Replica) -> int:
+        """The update up to which its run counts. A run that is still being recorded has no end yet."""
+        return min(replica.done, self.update or replica.done)
+
 
 @dataclass(frozen=True)
 class Roster:

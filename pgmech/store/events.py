@@ -1,4 +1,4 @@
-"""Each retreat as an MLflow run of its own, at the paper's thresholds."""
+"""Each retreat as an MLflow run of its own, at its replica's own thresholds."""
 
 import io
 from collections import defaultdict
@@ -31,7 +31,8 @@ def _metrics(spec: Spec, history: History, event: Retreat, logged_to: int) -> It
         tau = metric_step(spec, int(row["update"] - onset["update"]))
         if tau is not None and row["update"] > logged_to:
             yield from ((f"aligned/{name}", row[name], tau, row["time_ms"]) for name in _CURVES)
-            yield "aligned/frontier", depth, tau, row["time_ms"]
+            if spec.length > 1:
+                yield "aligned/frontier", depth, tau, row["time_ms"]
 
     # An open retreat's figures are logged again as the run grows, at a later step, and the UI shows the last.
     size, end = retreat_size(event, history), history[-1 if event.recovery is None else event.recovery]
@@ -71,7 +72,7 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
         seen_to = run.data.tags.get(SEEN_TAG, "")
         metrics = _metrics(spec, history, event, int(seen_to) if seen_to.isdecimal() else -1)
         store.log(
-            run.info.run_id, metrics=metrics, params={"seed": replica.seed, "number": number, **spec.used()}
+            run.info.run_id, metrics=metrics, params={**spec.used(), "seed": replica.seed, "number": number}
         )
         stable = [f"{spec.epoch(history['update'][row]):g}" for row in event.stable or ()]
         tags = {

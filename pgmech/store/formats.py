@@ -85,10 +85,42 @@ def decode_state(content: bytes) -> State:
     return state
 
 
+def encode_weights(weights: Mapping[str, Any]) -> bytes:
+    """A user's state dict of torch tensors as safetensors bytes, with a checksum in the header."""
+    import safetensors.torch
+
+    checksum = _data_checksum(safetensors.torch.save(dict(weights)))
+    return safetensors.torch.save(dict(weights), {"pgmech": json.dumps({"checksum": checksum})})
+
+
+def decode_weights(content: bytes) -> dict[str, Any]:
+    """The inverse of `encode_weights`. Raises one of `DAMAGE` if the bytes are not what was written."""
+    import safetensors.torch
+
+    check_weights(content)
+    return safetensors.torch.load(content)
+
+
+def check_weights(content: bytes) -> None:
+    if recorded_facts(content)["checksum"] != _data_checksum(content):
+        raise ValueError("its checksum does not match")
+
+
+def _data_checksum(content: bytes) -> str:
+    return hashlib.sha256(memoryview(content)[8 + int.from_bytes(content[:8], "little") :]).hexdigest()
+
+
 def encode_arrays(**arrays: Any) -> bytes:
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **arrays)
     return buffer.getvalue()
+
+
+def decode_arrays(content: bytes) -> dict[str, NDArray[Any]]:
+    """Every array of an `.npz`, by name. Raises one of `DAMAGE` if the bytes are not what was written."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+    return {name: decode_array(content, name) for name in names}
 
 
 def decode_array(content: bytes, name: str) -> NDArray[Any]:

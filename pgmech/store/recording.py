@@ -6,9 +6,9 @@ which the history file keeps, so a repeated metric is an exact duplicate and MLf
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
+from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.origin import versions
 from pgmech.spec import Spec
 from pgmech.store import formats, template
@@ -25,7 +25,7 @@ from pgmech.store.replicas import (
     metric_step,
 )
 from pgmech.training.engines import engine_version
-from pgmech.training.history import SCALARS, TRAIN_SCORES, History, ending_with, own_retreats
+from pgmech.training.history import SCALARS, TRAIN_SCORES, History, class_of, ending_with, own_retreats
 from pgmech.training.stretch import Endpoint, RunFigures, Stretch
 
 log = logging.getLogger("pgmech")
@@ -45,7 +45,7 @@ def create_replica(
     return Replica(store, store.create_run("replicas", name, tags))
 
 
-def _curves(spec: Spec, history: History) -> Iterator[Point]:
+def curves(spec: Spec, history: History) -> Iterator[Point]:
     names = [name for name in SCALARS if spec.track_train or name not in TRAIN_SCORES]
     for row in history[history["update"] >= spec.branch_at]:
         if (step := metric_step(spec, int(row["update"]))) is not None:
@@ -54,7 +54,7 @@ def _curves(spec: Spec, history: History) -> Iterator[Point]:
 
 def _summary(spec: Spec, history: History) -> Iterator[Point]:
     """The `end/` metrics of a completed budget. Their step is the update, so the UI shows the latest."""
-    last, reach = history[-1], first_reach(trained_accuracy(history))
+    last, reach = history[-1], first_reach(trained_accuracy(history), spec.thresholds)
     values = {name: last[name] for name in ("block_acc", "heldout_block_acc", *TRAIN_SCORES)}
     values |= {"epoch": spec.epoch(last["update"]), "retreats": len(own_retreats(spec, history))}
     if reach is not None:
@@ -78,30 +78,49 @@ def record_stretch(replica: Replica, stretch: Stretch, figures: RunFigures | Non
     replica.artifacts.write(files)
 
     new = history[(history["update"] > replica.done) & (history["update"] <= state.update)]
-    metrics, tags = list(_curves(spec, new)), {}
     if replica.done < 0:
         params = {"seed": replica.seed, "engine_version": replica.tags["engine_version"], **spec.used()}
         store.log(replica.run_id, params=params, tags={"hardware": stretch.hardware})
-    endpoints = dict(replica.endpoints)
     if endpoint:
-        record = _record_endpoint(replica, state.update, endpoint)
-        seen = ending_with(history, record)
-        endpoints[state.update] = state.digest
-        metrics += _summary(spec, seen)
-        if state.update not in history["update"]:
-            metrics += _curves(spec, record)
-        if figures and state.update >= replica.done:
-            _record_figures_and_events(replica, seen, figures)
-            tags["endpoint_class"] = endpoint_class(trained_accuracy(seen))
-    store.log(replica.run_id, metrics=metrics)
+        record_end(replica, history, endpoint, figures, curves(spec, new))
+        if state.update == replica.done:
+            replica.artifacts.remove(RESUME)
+    else:
+        _mark(replica, curves(spec, new), max(replica.done, state.update), replica.endpoints, {})
 
-    done = max(replica.done, state.update)
-    tags |= dict(progress_tags(done, endpoints).items() - replica.tags.items())
-    store.log(replica.run_id, tags=tags)
+
+def record_end(
+    replica: Replica,
+    history: History,
+    endpoint: Endpoint,
+    figures: RunFigures | None,
+    unlogged: Iterable[Point] = (),
+) -> None:
+    """Store a completed budget: its scores and logits and, if it is the longest, the run's retreats."""
+    spec, update = replica.spec, int(endpoint.record["update"][0])
+    record = _record_endpoint(replica, update, endpoint)
+    seen, tags = ending_with(history, record), {}
+    metrics = [
+        *unlogged,
+        *_summary(spec, seen),
+        *([] if update in history["update"] else curves(spec, record)),
+    ]
+    if figures and update >= replica.done:
+        _record_figures_and_events(replica, seen, figures)
+        tags["endpoint_class"] = class_of(spec, seen)
+    endpoints = replica.endpoints | {update: record["digest"][0].decode()}
+    _mark(replica, metrics, max(replica.done, update), endpoints, tags)
+
+
+def _mark(
+    replica: Replica, metrics: Iterable[Point], done: int, endpoints: dict[int, str], tags: dict[str, str]
+) -> None:
+    """Log the metrics, and only then the tags that say how far the run is complete."""
+    replica.store.log(replica.run_id, metrics=metrics)
+    tags = tags | dict(progress_tags(done, endpoints).items() - replica.tags.items())
+    replica.store.log(replica.run_id, tags=tags)
     replica.done, replica.endpoints = done, endpoints
     replica.tags |= tags
-    if endpoint and state.update == done:
-        replica.artifacts.remove(RESUME)
 
 
 def _record_figures_and_events(replica: Replica, history: History, figures: RunFigures) -> None:

@@ -1,11 +1,9 @@
 """Keeps what an analysis got from replaying an ensemble, in that ensemble's run, so it replays only once."""
 
-import io
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import DamagedError
@@ -28,8 +26,8 @@ class KeptReplay:
     def read(self) -> dict[str, NDArray[Any]] | None:
         try:
             content = self._artifacts.read(self._path) if self._artifacts else None
-            return None if content is None else dict(np.load(io.BytesIO(content), allow_pickle=False))
-        except (*formats.DAMAGE, OSError, DamagedError):
+            return None if content is None else formats.decode_arrays(content)
+        except (*formats.DAMAGE, DamagedError):
             log.info("A stored replay is damaged, so it is made again.")
             return None
 

@@ -15,7 +15,7 @@ from mlflow.entities import Run
 
 from pgmech.errors import DamagedError
 from pgmech.options import flag
-from pgmech.spec import SETTINGS, Spec
+from pgmech.spec import SETTINGS, RecordedSpec, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 KEY_TAG, SPEC_TAG, PROGRESS_TAG = "pgmech.key", "pgmech.spec", "pgmech.progress"
 SEED_TAG, GENERATION_TAG, PARENT_TAG = "pgmech.seed", "pgmech.generation", "parent_run_id"
+
+HISTORY = "history.npz"
 
 _ENDPOINTS_PER_TAG = 150  # MLflow cuts a tag off at 8,000 characters.
 _UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
@@ -64,6 +66,12 @@ class ReplicaTags:
         self.spec = self._spec()
         self.seed, self.generation, self.parent_run_id = self._seed(), self._generation(), self._parent()
         self.done, self.endpoints = self._progress()
+        if (
+            isinstance(self.spec, RecordedSpec) and not self.endpoints
+        ):  # Its tag is written only now and then.
+            with suppress(*formats.DAMAGE, IndexError):
+                history = formats.decode_array(Artifacts(store, run).read(HISTORY) or b"", "history")
+                self.done = int(history["update"][-1])
         if "engine_version" in run.data.params.keys() - self._tags.keys():
             self.repairs["engine_version"] = run.data.params["engine_version"]
 
@@ -84,7 +92,7 @@ class ReplicaTags:
     def _spec(self) -> Spec:
         with suppress(*_UNREADABLE):
             values = json.loads(self._tags[SPEC_TAG])
-            if unknown := sorted(values.keys() - {*SETTINGS, "parent"}):
+            if unknown := sorted(values.keys() - {*SETTINGS, "parent", "recorded"}):
                 raise DamagedError(
                     f"This pgmech does not know the setting {flag(unknown[0])} of {described(self._run)}. "
                     "If a later version wrote it, upgrade."

@@ -10,10 +10,11 @@ from mlflow.entities import Run
 from numpy.typing import NDArray
 
 from pgmech.errors import DamagedError, ReplayError, UsageError
-from pgmech.spec import Spec
+from pgmech.spec import RecordedSpec, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
+from pgmech.store.replica_tags import HISTORY as HISTORY
 from pgmech.store.replica_tags import KEY_TAG, ReplicaTags, described, is_replica
 from pgmech.text import counted, first_line, spans
 from pgmech.training.history import History, blank_history, ending_with
@@ -25,7 +26,7 @@ from pgmech.training.state import State, initial_state
 log = logging.getLogger("pgmech")
 T = TypeVar("T")
 
-HISTORY, RESUME, TRAJECTORY = "history.npz", "resume.safetensors", "trajectory.png"
+RESUME, TRAJECTORY, EVALUATION_SET = "resume.safetensors", "trajectory.png", "evaluation.npz"
 LIST_ALL_FROM = 20  # From this many runs on, listing the whole store beats a query for each.
 
 
@@ -41,6 +42,15 @@ def checkpoint_path(spec: Spec, update: int) -> str:
 
 def endpoint_path(spec: Spec, update: int) -> str:
     return f"endpoints/{moment_name(spec, update)}.npz"
+
+
+def logits_path(spec: Spec, update: int) -> str:
+    """Of a recorded run, as is `weights_path`."""
+    return f"logits/{moment_name(spec, update)}.npz"
+
+
+def weights_path(spec: Spec, update: int) -> str:
+    return f"weights/{moment_name(spec, update)}.safetensors"
 
 
 def metric_step(spec: Spec, update: int) -> int | None:
@@ -84,13 +94,20 @@ class Replica:
                 described(run),
             )
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the user's own loop trained it."""
+        return isinstance(self.spec, RecordedSpec)
+
     @cached_property
     def artifacts(self) -> Artifacts:
         return Artifacts(self.store, self.run)
 
     def _decoded(self, path: str, content: bytes | None, decode: Callable[[bytes], T]) -> T:
         remedy = f"Restore it from a copy, or delete the run {self.name} and train it again."
-        if path.endswith(".safetensors"):
+        if self.is_recorded:
+            remedy = "Restore it from a copy, or record that seed again."
+        elif path.endswith(".safetensors"):
             remedy = "Delete it: it is then replayed from an earlier one."
         if content is None:
             raise DamagedError(f"{self.artifacts.describe(path)} is missing. {remedy}")
@@ -119,7 +136,7 @@ class Replica:
     def check_file(self, path: str, content: bytes) -> None:
         """Raise `DamagedError` if `content` is not what training wrote at `path`.
 
-        Only checkpoints, endpoints and the history can be checked. Any other file passes.
+        Figures and probe results can't be checked, and pass.
         """
 
         def check_endpoint(content: bytes) -> None:
@@ -137,6 +154,10 @@ class Replica:
             self._decoded(path, content, partial(formats.decode_array, name="history"))
         elif path.startswith("endpoints/"):
             self._decoded(path, content, check_endpoint)
+        elif path.startswith("logits/") or path == EVALUATION_SET:
+            self._decoded(path, content, formats.decode_arrays)
+        elif path.startswith("weights/"):
+            self._decoded(path, content, formats.check_weights)
 
     def require_files(self) -> None:
         """Raises `DamagedError` if a completed budget has lost its file."""
@@ -167,9 +188,33 @@ class Replica:
         """`[input, position]` on the evaluation set, at a completed budget."""
         return self._array(endpoint_path(self.spec, update), "logits")
 
-    def stored_updates(self) -> list[int]:
+    def evaluation_set(self) -> dict[str, NDArray[Any]]:
+        """A recorded run's `labels` `[input, position]`, and its `inputs` and `groups` if they are stored."""
+        return self._decoded(EVALUATION_SET, self.artifacts.read(EVALUATION_SET), formats.decode_arrays)
+
+    def recorded_logits(self, update: int) -> NDArray[Any]:
+        """A recorded run's `[input, position]` or `[input, position, class]`."""
+        return self._recorded(logits_path, update, partial(formats.decode_array, name="logits"))
+
+    def recorded_weights(self, update: int) -> dict[str, Any]:
+        """A recorded run's state dict."""
+        return self._recorded(weights_path, update, formats.decode_weights)
+
+    def _recorded(self, path_of: Callable[[Spec, int], str], update: int, decode: Callable[[bytes], T]) -> T:
+        path = path_of(self.spec, update)
+        if (content := self.artifacts.read(path)) is None:
+            folder = path.partition("/")[0]
+            raise ReplayError(
+                f"{self.name} has no {folder} of epoch {update}, and a recorded run can't be replayed. The "
+                f"epochs that have them: {spans(self.stored_updates(folder), 30)}."
+            )
+        return self._decoded(path, content, decode)
+
+    def stored_updates(self, folder: str | None = None) -> list[int]:
+        """Those that have a checkpoint or, in a recorded run, logits; or else a file in `folder`."""
+        folder = folder or ("logits" if self.is_recorded else "checkpoints")
         names = map(
-            re.compile(r"(epoch|update)-(\d+)\.safetensors").fullmatch, self.artifacts.names("checkpoints")
+            re.compile(r"(epoch|update)-(\d+)\.(safetensors|npz)").fullmatch, self.artifacts.names(folder)
         )
         units = {"epoch": self.spec.updates_per_epoch, "update": 1}
         return sorted(units[name[1]] * int(name[2]) for name in names if name)
@@ -214,8 +259,16 @@ class Replica:
             return state
         return parent._nearest_state(min(update, self.spec.branch_at), parent.stored_updates())
 
+    def require_replayable(self) -> None:
+        if self.is_recorded:
+            raise ReplayError(
+                f"{self.name} was recorded from your own loop, which pgmech can't replay. It has only the "
+                "epochs that were logged."
+            )
+
     def replay(self, updates: Iterable[int]) -> Replay:
         """A `Replay` that gives the states at these updates, whether or not they are stored."""
+        self.require_replayable()
         wanted, stored, epoch = tuple(sorted(set(updates))), self.stored_updates(), self.spec.epoch
         starts: dict[int, State] = {}
         for update in wanted:

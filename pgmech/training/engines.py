@@ -65,4 +65,6 @@ def make_optimizer(spec: Spec) -> Callable[..., None]:
 
 def engine_version(spec: Spec) -> str:
     """The version of the spec's engine. A run is never continued with another one."""
+    if spec.engine == "recorded":
+        return "none"
     return str(simd.VERSION) if spec.engine == "simd" else metadata.version("torch").partition("+")[0]

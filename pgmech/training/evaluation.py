@@ -1,6 +1,6 @@
-"""The observables of one replica on one set of inputs (Eqs. 8 to 11, 14 and 15)."""
+"""The observables of one replica on one set of inputs (Eqs. 8 to 11, 14 and 15), for K classes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,77 @@ from numpy.typing import NDArray
 from pgmech.data import named_inputs, unseen
 from pgmech.observables.spins import soft_spins
 from pgmech.spec import Spec
+
+Weights = NDArray[np.float64]
+
+
+class _Terms(NamedTuple):
+    """Each is `[input, position]`."""
+
+    correct: NDArray[np.bool_]
+    loss: NDArray[np.float64]
+    m: NDArray[np.float64]
+    q_self: NDArray[np.float64]
+    confidence: NDArray[np.float64]  # √q_self
+
+
+def _of_one_logit(logits: NDArray[Any], labels: NDArray[Any]) -> _Terms:
+    spins, truth = soft_spins(logits), 1 - 2 * labels.astype(np.int8)
+    against = logits.astype(np.float64) * truth  # The logit of the wrong bit.
+    loss = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
+    return _Terms((logits > 0) == (labels > 0), loss, spins * truth, spins * spins, np.abs(spins))
+
+
+def _of_classes(logits: NDArray[Any], labels: NDArray[Any]) -> _Terms:
+    """With K classes, m = (K p[label] − 1)/(K − 1) and q_self = (K p·p − 1)/(K − 1)."""
+    count, shifted = logits.shape[-1], logits.astype(np.float64)
+    shifted -= shifted.max(-1, keepdims=True)
+    odds = np.exp(shifted)
+    total = odds.sum(-1)
+    loss = np.log(total) - np.take_along_axis(shifted, labels[..., None], -1)[..., 0]
+    q_self = np.maximum(count * np.einsum("ipk,ipk->ip", odds, odds) / total**2 - 1, 0) / (count - 1)
+    return _Terms(
+        logits.argmax(-1) == labels, loss, (count * np.exp(-loss) - 1) / (count - 1), q_self, np.sqrt(q_self)
+    )
+
+
+def scores(
+    logits: NDArray[Any],
+    labels: NDArray[Any],
+    counts: Weights | None = None,
+    unseen_counts: Weights | None = None,
+) -> dict[str, Any]:
+    """The observables, from logits `[input, position, class]` or, for class 1 of two, `[input, position]`.
+
+    Each input stands for `counts` draws, of which `unseen_counts` lie outside the training set. Without any
+    of those, the held-out scores are left out.
+    """
+    terms = (_of_one_logit if logits.ndim == 2 else _of_classes)(logits, labels)
+    every, whole = np.ones(len(labels)) if counts is None else counts, terms.correct.all(1)
+
+    def mean(values: NDArray[Any], counts: Weights = every) -> Any:
+        # Sum the integer counts before dividing, so that an accuracy of exactly 0.8 is not rounded below the
+        # threshold.
+        return np.einsum("i,i...->...", counts, values.astype(np.float64, copy=False)) / counts.sum()
+
+    accuracy, m, q_self = mean(terms.correct), mean(terms.m), mean(terms.q_self)
+    found = {
+        "loss": mean(terms.loss).mean(),
+        "bit_acc": accuracy.mean(),
+        "block_acc": mean(whole),
+        "m": m.mean(),
+        "q_self": q_self.mean(),
+        "delta_n": q_self.mean() - m.mean(),
+        "uncertain_0.2": mean(terms.confidence < 0.2).mean(),
+        "uncertain_0.5": mean(terms.confidence < 0.5).mean(),
+        "acc_by_position": accuracy,
+        "m_by_position": m,
+        "q_self_by_position": q_self,
+    }
+    if unseen_counts is not None and unseen_counts.any():
+        found["heldout_block_acc"] = mean(whole, unseen_counts)
+        found["heldout_bit_acc"] = mean(terms.correct, unseen_counts).mean()
+    return found
 
 
 class InputSet:
@@ -20,41 +91,10 @@ class InputSet:
         )
         distinct = inputs[first]
         self.encoded = task.encode(distinct)
-        self._truth = task.truth(distinct)
+        self._labels = task.targets(distinct)
         self._counts = counts.astype(np.float64)
         self._unseen_counts = self._counts * unseen(spec, distinct)
 
     def scores(self, logits: NDArray[Any]) -> dict[str, Any]:
-        """The observables, from logits `[distinct input, position]`.
-
-        The held-out scores are left out if every input is in the training set.
-        """
-        spins = soft_spins(logits)
-        correct = (logits > 0) == (self._truth < 0)
-        whole = correct.all(1)
-        against = logits.astype(np.float64) * self._truth  # The logit of the wrong bit.
-        confidence = np.abs(spins)
-
-        def mean(values: NDArray[Any], counts: NDArray[np.float64] = self._counts) -> Any:
-            # Sum the integer counts before dividing, so that an accuracy of exactly 0.8 is not rounded
-            # below the threshold.
-            return np.einsum("i,i...->...", counts, values.astype(np.float64, copy=False)) / counts.sum()
-
-        accuracy, m, q_self = mean(correct), mean(spins * self._truth), mean(spins * spins)
-        scores = {
-            "loss": mean(np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))).mean(),
-            "bit_acc": accuracy.mean(),
-            "block_acc": mean(whole),
-            "m": m.mean(),
-            "q_self": q_self.mean(),
-            "delta_n": q_self.mean() - m.mean(),
-            "uncertain_0.2": mean(confidence < 0.2).mean(),
-            "uncertain_0.5": mean(confidence < 0.5).mean(),
-            "acc_by_position": accuracy,
-            "m_by_position": m,
-            "q_self_by_position": q_self,
-        }
-        if self._unseen_counts.any():
-            scores["heldout_block_acc"] = mean(whole, self._unseen_counts)
-            scores["heldout_bit_acc"] = mean(correct, self._unseen_counts).mean()
-        return scores
+        """The observables, from logits `[distinct input, position]`."""
+        return scores(logits, self._labels, self._counts, self._unseen_counts)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.observables.retreats import Retreat, find_retreats, trained_accuracy
+from pgmech.observables.retreats import Retreat, endpoint_class, find_retreats, trained_accuracy
 from pgmech.spec import Spec
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import PAPER_THRESHOLDS, USUAL_THRESHOLDS, Thresholds
 
 History = NDArray[Any]
 
@@ -50,13 +50,18 @@ def retreats(history: History, thresholds: Thresholds = PAPER_THRESHOLDS) -> lis
 
 
 def own_retreats(
-    spec: Spec, history: History, thresholds: Thresholds = PAPER_THRESHOLDS
+    spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
 ) -> list[tuple[int, Retreat]]:
     """Each retreat with its number, from 1. Those before a branch point are the parent's, and left out."""
-    numbered = enumerate(retreats(history, thresholds), 1)
+    numbered = enumerate(retreats(history, thresholds.of(spec)), 1)
     return [
         (number, event) for number, event in numbered if history["update"][event.retreat] > spec.branch_at
     ]
+
+
+def class_of(spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS) -> str:
+    """The run's class of Table C1 at the end of `history`."""
+    return endpoint_class(trained_accuracy(history), thresholds.of(spec))
 
 
 def ending_with(history: History, last: History) -> History:

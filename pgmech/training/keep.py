@@ -1,10 +1,11 @@
 """Which checkpoints a `--keep` policy stores. The first and last always are; others can be replayed."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.spec import Spec
-from pgmech.thresholds import PAPER_THRESHOLDS
 from pgmech.training.history import History, retreats
 from pgmech.training.schedules import next_evaluation
 
@@ -38,7 +39,7 @@ def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
     elif stride := _stride(policy, spec):
         chosen.update(range(0, budget, stride))
     elif policy == "events":
-        for event in retreats(history):
+        for event in retreats(history, spec.thresholds):
             rows = [event.peak, event.last_high, event.retreat, event.recovery]
             if event.stable and not replayable(spec):
                 rows += event.stable
@@ -50,14 +51,38 @@ def candidates(policy: str, spec: Spec, history: History) -> set[int]:
     """The updates whose states to hold in memory, because a later retreat may make them wanted."""
     if policy != "events":
         return set()
-    return next_peak_and_last_high(history) | set(
+    return next_peak_and_last_high(spec, history) | set(
         [] if replayable(spec) else history["update"][-_RECENT:].tolist()
     )
 
 
-def next_peak_and_last_high(history: History) -> set[int]:
+def next_peak_and_last_high(spec: Spec, history: History) -> set[int]:
     """The updates that would be the peak and the last-high if the run retreated at its next evaluation."""
     updates, accuracy = history["update"], trained_accuracy(history)
-    since = max(np.flatnonzero(accuracy < PAPER_THRESHOLDS.fall), default=0)
-    high = since + np.flatnonzero(accuracy[since:] >= PAPER_THRESHOLDS.reach)
+    since = max(np.flatnonzero(accuracy < spec.thresholds.fall), default=0)
+    high = since + np.flatnonzero(accuracy[since:] >= spec.thresholds.reach)
     return {int(updates[high[-1]]), int(updates[high[accuracy[high].argmax()]])} if len(high) else set()
+
+
+def within_room(sizes: Mapping[int, int], room: float, spec: Spec, history: History) -> set[int]:
+    """Which of the stored updates to keep so that their `sizes` fit into `room`. The last always stays.
+
+    Every second evaluation goes first, then every second of the rest, and so on; a retreat's go last.
+    """
+    kept, total = set(sizes), sum(sizes.values())
+    if total <= room:
+        return kept
+    updates = history["update"].tolist()
+    moments = wanted("events", spec, history, updates[-1]) - {0} | candidates("events", spec, history)
+    places = {update: place for place, update in enumerate(updates, int(updates[0] > 0)) if update in sizes}
+
+    def worth(update: int) -> tuple[bool, int, int]:
+        halvings = (places[update] & -places[update]) or len(updates)  # The power of two in its place.
+        return update in moments, halvings, update
+
+    for update in sorted(kept - {updates[-1]}, key=worth):
+        if total <= room:
+            break
+        kept.remove(update)
+        total -= sizes[update]
+    return kept

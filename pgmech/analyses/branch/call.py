@@ -70,9 +70,10 @@ def branch(
         >>> pgmech.branch(run, 10, horizon=2, control=False).branches["equals_parent"].tolist()
         [True]
     """
-    thresholds, reshuffles = options.thresholds, options.reshuffles
     opened = open_store(store, project)
     named = run_member(opened, run)
+    named.replica.require_replayable()
+    thresholds, reshuffles = options.thresholds.of(named.replica.spec), options.reshuffles
     start = resolve_epoch(options.epoch, named.replica.spec, named.history, thresholds)
     parent = _owner(named, start)
     replica, spec = parent.replica, parent.replica.spec

@@ -6,7 +6,7 @@ from pathlib import Path
 from pgmech.analyses.options import EPOCHS, Epochs, jobs_option, new_option, out_option, scheduler_option
 from pgmech.options import REQUIRED, SWITCH, Options, group, option, whole
 from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES, TRAINING_OPTIONS
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 # These have no default, since they stay as they are unless given.
 CHANGES = {name: replace(TRAINING_OPTIONS[name], default=None, shown=None) for name in BRANCH_SETTINGS}
@@ -22,7 +22,7 @@ class BranchOptions(Options):
         None, whole(1, 10_000), "N branches, each with a minibatch order of its own.", metavar="N"
     )
     control: bool = option(True, SWITCH, "Also branch from a matched stable epoch.")
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     keep: str = option("last", KEEP, "Checkpoints to store.", logged=False)
     new: bool = new_option("Train afresh, even if the store has these branches.")
     jobs: int | None = jobs_option()

@@ -64,6 +64,7 @@ def contrast(
     if not any(cell.members for cell in cells):
         cells[0].require_members()
 
+    thresholds = thresholds.of(cells[0].spec)
     plans = [
         Plan(cell, options.compare, steps, options.first_only, thresholds) for cell in cells if cell.members
     ]

@@ -30,7 +30,7 @@ from pgmech.options import (
     word,
 )
 from pgmech.probes.kinds import KINDS, probe_options
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 COMPARISONS = ("events", "classes", "peak")
 
@@ -57,7 +57,7 @@ class ContrastOptions(Options):
         None, ASSIGNMENTS, "A setting of the probe.", spelling="set", metavar="NAME=VALUE"
     )
     epoch: Epochs | None = epoch_option()
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     where: Where = where_option()
     by: Sequence[str] = by_option()
     device: str = device_option()

@@ -8,6 +8,7 @@ from itertools import product
 
 from pgmech.errors import UsageError
 from pgmech.options import flag
+from pgmech.spec import RecordedSpec
 from pgmech.store.ensembles import Entry, Roster
 from pgmech.store.location import Location
 from pgmech.store.replicas import Replica
@@ -45,7 +46,7 @@ def _differences(one: Entry, other: Entry) -> list[str]:
     varied = {name for name in one.cell if one.cell[name] != other.cell[name]}
 
     def accounted_for(name: str) -> bool:
-        if varied & {name, *_IMPLIED_BY.get(name, ())}:
+        if varied & {name, *_IMPLIED_BY.get(name, ())} or (varied and name == "params"):
             return True
         return name in _FOLLOW_THE_SEED and (
             getattr(one.spec, name) - getattr(other.spec, name) == one.seed - other.seed
@@ -90,6 +91,9 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
     behind, budget = set(), there.budget
     for key in cells | new:
         theirs, ours = cells.get(key, {}), new.get(key, {})
+        if isinstance(there.entries[0].spec, RecordedSpec):  # Each of these has an end of its own.
+            entries += [entry for _, entry in sorted((theirs | ours).items())]
+            continue
         update = next(iter((theirs or ours).values())).update
         if later := [
             one.update for one in ours.values() if one.update > update and has_reached(one, one.update)

@@ -70,6 +70,7 @@ def dynamics(
     filled = [cell for cell in cells if cell.members]
     if not filled:
         cells[0].require_members()
+    options = replace(options, thresholds=options.thresholds.of(filled[0].spec))
     for cell in filled:
         check_outputs(cell, options)
 

@@ -1,6 +1,6 @@
 """The dynamics of one cell, before anything is tabulated, drawn or logged."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pgmech.analyses.dynamics.maths.alignment import Aligned, align, first_crossings, first_retreats
 from pgmech.analyses.dynamics.maths.nishimori import GapPool, gap_pools
@@ -35,6 +35,7 @@ def cell_dynamics(
 ) -> CellDynamics:
     """Measure one cell. Replays run in `pool`, or in this process if none is given."""
     cell.require_members()
+    settings = replace(settings, thresholds=settings.thresholds.of(cell.spec))
     histories, spec, thresholds = [member.history for member in cell.members], cell.spec, settings.thresholds
     end, step = max(member.update for member in cell.members), next_evaluation(spec, 0)
     crossing, retreat, span = (

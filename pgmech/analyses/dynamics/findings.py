@@ -50,6 +50,9 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
         return
     when = f"{epochs:g} epochs before they first reach it" if result.crossing else f"At epoch {epochs:g}"
     block, bit = (stated(_mean(aligned.mean(name)[row], 0, 1)) for name in ("block_acc", "bit_acc"))
+    if spec.length == 1:
+        yield f"{when}, the accuracy is {block}, over {counted(aligned.n[row], 'replica')}."
+        return
     yield (
         f"{when}, block accuracy is {block} and bit accuracy {bit}, over "
         f"{counted(aligned.n[row], 'replica')}."
@@ -75,7 +78,7 @@ def _overconfidence(result: CellDynamics) -> Iterator[str]:
 
 def _frontier(result: CellDynamics) -> Iterator[str]:
     aligned = result.retreat
-    if not aligned or (row := _nearest(aligned, 0)) == 0:
+    if not aligned or result.cell.spec.length == 1 or (row := _nearest(aligned, 0)) == 0:
         return
     frontier = aligned.group_frontier("m_by_position")
     before, after = (stated(_mean(frontier[place], 0, result.cell.spec.length)) for place in (row - 1, row))

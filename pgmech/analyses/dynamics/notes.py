@@ -20,13 +20,23 @@ def undefined_parts(result: CellDynamics) -> dict[str, str]:
     if not result.retreat:
         names = ("frontiers", "profiles", "replica_frontiers", "gap.after_crossing_low")
         reasons |= dict.fromkeys(names, no_fall if result.crossing else never)
+    elif result.cell.spec.length == 1:
+        reasons |= dict.fromkeys(("frontiers", "profiles", "replica_frontiers"), "there is one position")
     if not result.gap["span"].observations:
         reasons["gap.span"] = "no evaluation lies in --span"
     if not result.over_time.values("heldout_block_acc").count():
-        reasons["heldout_block_acc"] = "every evaluation input is in the training set"
+        unknown = result.cell.members[0].replica.is_recorded
+        reasons["heldout_block_acc"] = (
+            "the training inputs are not known"
+            if unknown
+            else "every evaluation input is in the training set"
+        )
     if not outputs:
         names = ("overlaps", "two_time", "two_time_by_regime", "decay")
-        return reasons | dict.fromkeys(names, "--replicas is 0")
+        return reasons | dict.fromkeys(
+            names,
+            "no epoch has the logits of all replicas" if result.settings.replicas else "--replicas is 0",
+        )
     if not outputs.shared:
         own = "the replicas have training sets of their own"
         return reasons | dict.fromkeys(("overlaps", "cross_cosine", "decay_lag"), own)
@@ -101,7 +111,7 @@ def caveats(result: CellDynamics) -> Iterator[str]:
     if outputs.not_replayed:
         yield (
             f"{outputs.not_replayed}, so outputs exist only at the epochs that all have stored, "
-            f"{spans(map(spec.epoch, outputs.times))}. Train with --keep all to have every one."
+            f"{spans(map(spec.epoch, outputs.times))}. Keep all epochs to have every one."
         )
 
 

@@ -21,7 +21,7 @@ from pgmech.errors import UsageError
 from pgmech.observables.windows import WINDOW, window_of
 from pgmech.options import TEXT, Options, Rule, flag, group, option, real, several, whole
 from pgmech.spec import Spec
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.schedules import next_evaluation
 
 Range = tuple[float, float] | None
@@ -55,7 +55,7 @@ _RANGE = Rule(_range, metavar="A:B")
 
 @dataclass(frozen=True)
 class DynamicsOptions(Options):
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     crossing_window: Range = option(None, _RANGE, "Epochs around the first crossing.", shown="-60:70")
     retreat_window: Range = option(None, _RANGE, "Epochs around the first retreat.", shown="-20:30")
     band: float = option(BAND, real(above=0, below=2), "The Nishimori gap is near zero within this.")

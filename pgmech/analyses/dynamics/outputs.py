@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +21,13 @@ from pgmech.data import named_inputs
 from pgmech.errors import ReplayError, UsageError
 from pgmech.observables.overlaps import OBSERVABLES, overlaps
 from pgmech.observables.retreats import trained_accuracy
+from pgmech.observables.spins import class_spins
 from pgmech.progress import Progress
 from pgmech.runner.pool import Pool
-from pgmech.spec import Spec
+from pgmech.spec import RecordedSpec, Spec
 from pgmech.stats.replica_means import Mean, masked
 from pgmech.store.replays import KeptReplay
+from pgmech.store.replicas import Replica
 from pgmech.text import spans
 from pgmech.training.memory import memory_limit
 from pgmech.training.replay import Replay
@@ -54,10 +57,9 @@ class OutputDynamics:
 def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:
     """Check the windows and the memory needed, so that a refusal comes before any cell is replayed."""
     settings.positions(cell.spec.length)
-    if members := cell.members[: settings.replicas]:
-        times = _evaluated(members)
+    if (members := cell.members[: settings.replicas]) and len(times := _evaluated(members)):
         held = min(len(times), settings.lags + len(_waiting(cell.spec, times, settings)) + 3 * STRETCH)
-        needed = 4 * (len(members) + 4) * held * len(_inputs(cell.spec)) * cell.spec.length
+        needed = 4 * (len(members) + 4) * held * _truth(members[0].replica).size
         if needed > memory_limit():
             raise UsageError(
                 f"The outputs would take {needed / 1e9:,.0f} GB of memory, and there are "
@@ -65,29 +67,59 @@ def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:
             )
 
 
-def output_dynamics(cell: Cell, settings: DynamicsOptions, pool: Pool, progress: Progress) -> OutputDynamics:
-    """Replay the cell's first replicas. If that fails, use only the checkpoints that all have stored."""
+def output_dynamics(
+    cell: Cell, settings: DynamicsOptions, pool: Pool, progress: Progress
+) -> OutputDynamics | None:
+    """Replay the cell's first replicas. If that fails, use only the checkpoints that all have stored.
+
+    Recorded replicas have their outputs stored, and give None if no epoch is stored by all.
+    """
     cell = replace(cell, members=cell.members[: settings.replicas])
     times = _evaluated(cell.members)
+    if cell.members[0].replica.is_recorded:
+        if not len(times):
+            return None
+        thinned = len(times) < max(len(member.history) for member in cell.members)
+        found = _measure(cell, times, settings, pool, progress)
+        return replace(found, not_replayed="the runs are recorded" if thinned else None)
     try:
         return _measure(cell, times, settings, pool, progress)
     except ReplayError as error:
-        stored = reduce(np.intersect1d, (member.replica.stored_updates() for member in cell.members), times)
-        if not len(stored):
+        if not len(stored := _stored(cell.members, times)):
             raise
         log.warning("%s Using the stored checkpoints alone.", error)
         why = "were trained on a GPU" if cell.spec.device == "cuda" else "don't give the same weights here"
         return replace(_measure(cell, stored, settings, pool, progress), not_replayed=f"the runs {why}")
 
 
+def _stored(members: Sequence[Member], times: Times) -> Times:
+    return np.asarray(
+        reduce(np.intersect1d, (member.replica.stored_updates() for member in members), times), np.int64
+    )
+
+
 def _evaluated(members: Sequence[Member]) -> Times:
-    return np.asarray(reduce(np.intersect1d, (member.history["update"] for member in members)), np.int64)
+    times = np.asarray(reduce(np.intersect1d, (member.history["update"] for member in members)), np.int64)
+    return _stored(members, times) if members[0].replica.is_recorded else times
 
 
 def _inputs(spec: Spec) -> NDArray[np.intp]:
     """The rows of the evaluation set to use. They are drawn at random, as its first rows are not typical."""
-    count = len(named_inputs(spec, "eval"))
+    count = spec.n_inputs if isinstance(spec, RecordedSpec) else len(named_inputs(spec, "eval"))
     return np.sort(np.random.default_rng(0).choice(count, min(count, MAX_INPUTS), replace=False))
+
+
+def _truth(replica: Replica) -> NDArray[Any]:
+    """The spins of a replica that is sure and right, as `class_spins` lays them out."""
+    spec, rows = replica.spec, _inputs(replica.spec)
+    if not replica.is_recorded:
+        return spec.problem.truth(named_inputs(spec, "eval")[rows])
+    labels, logits = (
+        replica.evaluation_set()["labels"][rows],
+        replica.recorded_logits(replica.stored_updates()[-1]),
+    )
+    sure = labels * 2 - 1 if logits.ndim == 2 else np.arange(logits.shape[2]) == labels[..., None]
+    return class_spins(1e4 * sure)
 
 
 def _waiting(spec: Spec, times: Times, settings: DynamicsOptions) -> list[int]:
@@ -123,8 +155,7 @@ def _measure(
     two_time = TwoTimeOverlaps(
         times, waiting, windows, replicas=len(members), depth=settings.lags, shared=shared
     )
-    first = members[0].replica.spec
-    truth = first.problem.truth(named_inputs(first, "eval")[_inputs(first)])
+    truth = _truth(members[0].replica)
     # `[window, time, observable, value or error]`, with NaN for None.
     found = np.full((len(windows) if shared else 0, len(times), len(OBSERVABLES), 2), np.nan)
     sums = {"overlaps": found, **two_time.sums()}
@@ -153,7 +184,9 @@ def _measure(
 
     by_window = {name: means(rows) for name, rows in zip(windows, found, strict=False)}
     seeds = tuple(member.seed for member in members)
-    return OutputDynamics(seeds, times, len(truth), shared, by_window, two_time.result(), None)
+    return OutputDynamics(
+        seeds, times, len(_inputs(members[0].replica.spec)), shared, by_window, two_time.result(), None
+    )
 
 
 def _best_unseen(member: Member) -> NDArray[np.float64]:
@@ -166,7 +199,8 @@ def _stretches(
     members: Sequence[Member], times: Times, settings: DynamicsOptions, pool: Pool, progress: Progress
 ) -> Iterator[tuple[int, list[NDArray[np.float32]], NDArray[np.intp]]]:
     """Each stretch's first index, each replica's spins `[time, input, position]`, and their regimes."""
-    progress(0, max(int(times[-1]), 1), "replaying")
+    if not members[0].replica.is_recorded:
+        progress(0, max(int(times[-1]), 1), "replaying")
     inputs = [_inputs(member.replica.spec) for member in members]
     # A regime is judged on the whole history, even if `times` holds only some of its evaluations.
     rows = [np.searchsorted(member.history["update"], times) for member in members]
@@ -184,6 +218,16 @@ def _stretches(
 
     for start in range(0, len(times), STRETCH):
         now = slice(start, start + STRETCH)
+        if members[0].replica.is_recorded:
+            recorded = [
+                np.stack(
+                    [class_spins(member.replica.recorded_logits(time)[own]) for time in times[now]],
+                    dtype=np.float32,
+                )
+                for member, own in zip(members, inputs, strict=True)
+            ]
+            yield start, recorded, states[:, now]
+            continue
         before, after = int(times[max(start - 1, 0)]), int(times[now][-1])
         calls = ((order(i, times[now]), inputs[i], candidates[i, now]) for i in range(len(members)))
         for done, (replica, stretch) in enumerate(pool.map(replay_stretch, calls), 1):

@@ -103,7 +103,7 @@ def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
             plots.gap_figure, [(cell.label, runs, scale)], settings.band, settings.thresholds
         ),
     }
-    if result.retreat:
+    if result.retreat and cell.spec.length > 1:
         figures["retreat_profiles"] = partial(
             plots.retreat_figure, result.retreat, scale, settings.thresholds, cell.label
         )

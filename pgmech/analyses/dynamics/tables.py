@@ -11,10 +11,9 @@ from pgmech.analyses.dynamics.maths.alignment import OBSERVED, Aligned
 from pgmech.analyses.dynamics.maths.nishimori import gap_peaks
 from pgmech.analyses.dynamics.maths.two_time import REGIMES, TwoTime
 from pgmech.analyses.dynamics.outputs import OutputDynamics
-from pgmech.observables.retreats import endpoint_class, trained_accuracy
 from pgmech.spec import Spec
 from pgmech.stats.replica_means import Mean
-from pgmech.training.history import retreats
+from pgmech.training.history import class_of, retreats
 
 Tables = dict[str, pd.DataFrame]
 
@@ -30,7 +29,7 @@ def cell_tables(result: CellDynamics) -> Tables:
     }
     if result.crossing:
         tables["crossing"] = _trajectories(spec, result.crossing, "tau")
-    if result.retreat:
+    if result.retreat and spec.length > 1:
         tables |= _retreat(result, result.retreat)
     if result.outputs:
         tables |= _outputs(spec, result.outputs)
@@ -76,7 +75,7 @@ def _replicas(result: CellDynamics) -> pd.DataFrame:
             {
                 "seed": member.seed,
                 "run_id": member.replica.run_id,
-                "endpoint_class": endpoint_class(trained_accuracy(member.history), settings.thresholds),
+                "endpoint_class": class_of(result.cell.spec, member.history, settings.thresholds),
                 "crossing_epoch": crossing,
                 "retreat_epoch": retreat,
                 "retreats": len(events),

@@ -11,6 +11,7 @@ from pgmech.analyses.options import MAX_REPLICAS
 from pgmech.errors import UsageError
 from pgmech.options import flag
 from pgmech.runner.request import Request, check_feasible, make_requests
+from pgmech.spec import RecordedSpec
 from pgmech.store.ensembles import Entry, Roster
 
 _BUDGETS = ("epochs", "updates")
@@ -61,6 +62,8 @@ class Grid:
     def extending(self, stored: Roster) -> "Grid":
         """This grid joined with a stored ensemble's, which it may add to but not change."""
         first, refusal = stored.entries[0], f"The ensemble {stored.name!r} already exists"
+        if isinstance(first.spec, RecordedSpec):
+            raise UsageError(f"{refusal}, and was recorded from your own loop. Choose another --name.")
         if first.cell.keys() != self.axes.keys():
             then, now = (", ".join(map(flag, names)) or "nothing" for names in (first.cell, self.axes))
             raise UsageError(f"{refusal} and varies {then}, not {now}. Choose another --name.")

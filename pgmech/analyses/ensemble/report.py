@@ -9,12 +9,12 @@ from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.ensemble.figures import classes_figure
 from pgmech.analyses.selection import Cell
 from pgmech.observables.classes import CLASSES
-from pgmech.observables.retreats import endpoint_class, trained_accuracy
 from pgmech.results.figures import Figures
 from pgmech.results.report import Report
 from pgmech.results.wording import at_most, share
 from pgmech.stats.intervals import proportion
 from pgmech.text import counted
+from pgmech.training.history import class_of
 
 
 def class_table(cells: Sequence[Cell]) -> pd.DataFrame:
@@ -34,7 +34,7 @@ def replica_table(cells: Sequence[Cell]) -> pd.DataFrame:
             "seed": member.seed,
             "run_id": member.replica.run_id,
             "epochs": cell.spec.epoch(member.update),
-            "endpoint_class": endpoint_class(trained_accuracy(member.history)),
+            "endpoint_class": class_of(cell.spec, member.history),
             "block_acc": member.history["block_acc"][-1],
             "heldout_block_acc": member.history["heldout_block_acc"][-1],
             "weights_digest": member.replica.endpoints[member.update],

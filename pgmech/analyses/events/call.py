@@ -28,12 +28,12 @@ from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
 from pgmech.runner.request import name_suffix
-from pgmech.spec import Spec
+from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
 from pgmech.store.replicas import all_replicas, current_replicas, find_runs
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import retreats
 
 log = logging.getLogger("pgmech")
@@ -47,7 +47,7 @@ class EventsResult(Displayed):
     report: Report
 
 
-def find_event(store: Store, text: str, thresholds: Thresholds = PAPER_THRESHOLDS) -> tuple[Member, Retreat]:
+def find_event(store: Store, text: str, thresholds: Thresholds = USUAL_THRESHOLDS) -> tuple[Member, Retreat]:
     """`RUN:K`, the K-th retreat of a run; a run alone, for its first; or the id of an event's own run."""
     if find_runs(store, "replicas", text):
         return _numbered(run_member(store, text), 1, thresholds)
@@ -58,13 +58,14 @@ def find_event(store: Store, text: str, thresholds: Thresholds = PAPER_THRESHOLD
         problem = "is ambiguous" if len(found) > 1 else "is no event"
         raise UsageError(f"{text!r} {problem}. Give RUN:K, as `pgmech events` lists them.")
     member = run_member(store, found[0].data.tags[REPLICA_TAG])
-    for event in retreats(member.history, thresholds):
+    for event in retreats(member.history, thresholds.of(member.replica.spec)):
         if str(member.history["update"][event.retreat]) == found[0].data.tags.get(UPDATE_TAG):
             return member, event
     raise UsageError(f"{text!r} is no retreat at {thresholds}. Give RUN:K, as `pgmech events` lists them.")
 
 
 def _numbered(member: Member, number: int, thresholds: Thresholds) -> tuple[Member, Retreat]:
+    thresholds = thresholds.of(member.replica.spec)
     found = retreats(member.history, thresholds)
     if number > len(found):
         raise UsageError(
@@ -160,7 +161,11 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
                 left_out[replica.seed] = f"no epoch {epoch}"
             except DamagedError as error:
                 left_out[replica.seed] = str(error).rstrip(".")
-        cells.append(
-            Cell(name_suffix(spec, Spec()).lstrip("-") or "default", {}, spec, tuple(members), left_out)
-        )
+        cells.append(Cell(_set_name(spec), {}, spec, tuple(members), left_out))
     return cells
+
+
+def _set_name(spec: Spec) -> str:
+    if isinstance(spec, RecordedSpec):
+        return " ".join([spec.ensemble, *(f"{name}={value}" for name, value in spec.params)])
+    return name_suffix(spec, Spec()).lstrip("-") or "default"

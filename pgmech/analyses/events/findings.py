@@ -6,15 +6,15 @@ from typing import Any
 from pgmech.results.wording import at_most, share, stated
 from pgmech.stats.estimate import Estimate
 from pgmech.text import counted
-from pgmech.thresholds import Thresholds
 
 Row = Mapping[str, Any]
 
 
-def event_findings(rows: Sequence[Row], thresholds: Thresholds) -> list[str]:
+def event_findings(rows: Sequence[Row], unit: str) -> list[str]:
+    """`unit` is what the time at risk is counted in."""
     filled = [row for row in rows if row["replicas"]]
     if len(filled) == 1:
-        return list(_of_one(filled[0], thresholds))
+        return list(_of_one(filled[0], unit))
     if not filled:
         return ["No replica has completed its training, so there is no retreat to count."]
     sentences = [f"In {row['set']}, {_retreated(row)}." for row in filled]
@@ -28,19 +28,17 @@ def _retreated(row: Row) -> str:
     return f"{count:,} of {total:,} replicas retreated: {share(count, total)}"
 
 
-def _of_one(row: Row, thresholds: Thresholds) -> Iterator[str]:
+def _of_one(row: Row, unit: str) -> Iterator[str]:
     count, exposure = row["retreats"], row["updates_at_risk"]
     opening = _retreated(row)
     yield f"{opening[0].upper()}{opening[1:]}."
     if not exposure:
-        yield (
-            f"No update followed a block accuracy of {thresholds.reach:g}, so the rate of retreat is unknown."
-        )
+        yield "No replica trained on after learning the rule, so the rate of retreat is unknown."
         return
     rate = stated(Estimate(row["rate_per_update"], ci=row["rate_per_update_ci"]), scale=1000)
     yield (
-        f"A replica that has the rule retreats {rate} times in 1,000 updates, from "
-        f"{counted(count, 'retreat')} in {counted(exposure, 'update')}."
+        f"A replica that has the rule retreats {rate} times in 1,000 {unit}s, from "
+        f"{counted(count, 'retreat')} in {counted(exposure, unit)}."
     )
     over = f"over {counted(count, 'retreat')}, {row['open']:,} of them still open"
     if row["median_duration"] is not None:

@@ -12,7 +12,7 @@ from pgmech.analyses.options import PATH, Epochs, Where, by_option, epoch_option
 from pgmech.errors import UsageError
 from pgmech.files import check_folder
 from pgmech.options import SWITCH, TEXT, WORDS, Options, group, option, option_name, several, whole
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 _TEXT_COLUMNS = ("event", "run_id")
 _EPOCHS = ("reach", "peak", "last_high", "retreat", "recovery", "stable_start", "stable_end")
@@ -51,7 +51,7 @@ def parse_filter(text: str) -> tuple[str, Any, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class EventsOptions(Options):
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     epoch: Epochs | None = epoch_option()
     where: Where = where_option()
     by: Sequence[str] = by_option()

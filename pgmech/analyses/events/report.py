@@ -13,20 +13,21 @@ from pgmech.analyses.events.maths import kaplan_meier, updates_at_risk
 from pgmech.analyses.events.options import COLUMNS, SIZES
 from pgmech.analyses.selection import Cell, Member
 from pgmech.observables.classes import CLASSES
-from pgmech.observables.retreats import endpoint_class, first_reach, retreat_size, trained_accuracy
+from pgmech.observables.retreats import first_reach, retreat_size, trained_accuracy
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
+from pgmech.spec import RecordedSpec
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import poisson_rate
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
-from pgmech.training.history import History, own_retreats, retreats
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.training.history import History, class_of, own_retreats, retreats
 
 _SHOWN = ("event", *(f"{name}_epoch" for name in ("peak", "last_high", "retreat", "recovery")), *SIZES)
 _MAIN_SUMMARY = ("set", "replicas", "retreats", "median_duration", "rate_per_update")
 
 
-def event_rows(members: Iterable[Member], thresholds: Thresholds = PAPER_THRESHOLDS) -> pd.DataFrame:
+def event_rows(members: Iterable[Member], thresholds: Thresholds = USUAL_THRESHOLDS) -> pd.DataFrame:
     """A row for each retreat of these replicas, with the columns COLUMNS."""
     rows = []
     for member in members:
@@ -56,13 +57,11 @@ def summarize(
     cell: Cell, found: pd.DataFrame, thresholds: Thresholds
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """A cell's row of the summary, and the rows of its survival curve. `found` holds its retreats."""
-    histories = [member.history for member in cell.members]
+    histories, thresholds = [member.history for member in cell.members], thresholds.of(cell.spec)
     exposure = sum(_exposure(history, thresholds) for history in histories)
     if cell.spec.branch_at:  # The time before the branch point belongs to the parent.
         exposure -= sum(_exposure(h[h["update"] <= cell.spec.branch_at], thresholds) for h in histories)
-    classes = Counter(
-        endpoint_class(trained_accuracy(history), thresholds) for history in histories if len(history)
-    )
+    classes = Counter(class_of(cell.spec, history, thresholds) for history in histories if len(history))
     curve = kaplan_meier(found["duration"], found["open"]) if len(found) else None
     median = curve.median if curve else Estimate(None, reason="there is no retreat")
     row = {
@@ -91,8 +90,16 @@ def events_report(
 ) -> Report:
     """`table` has the retreats that pass the filters, and `rows` each cell's summary."""
     summary, total = pd.DataFrame(rows), sum(row["retreats"] for row in rows)
+    levels = {cell.label: thresholds.of(cell.spec) for cell in cells}
+    thresholds = next(iter(levels.values()), thresholds.of(None))
+    others = "".join(
+        f"In {name}, from {one.reach:g} to below {one.fall:g}. "
+        for name, one in levels.items()
+        if one != thresholds
+    )
+    unit = "epoch" if all(isinstance(cell.spec, RecordedSpec) for cell in cells) else "update"
     cautions = [
-        f"A retreat falls from at least {thresholds.reach:g} to below {thresholds.fall:g}. "
+        f"A retreat falls from at least {thresholds.reach:g} to below {thresholds.fall:g}. {others}"
         "Durations are in epochs; an open one is a lower bound. Intervals of the rate and the median take "
         "retreats as independent, also those of one replica.",
         *(note for cell in cells for note in cell.notes()),
@@ -115,6 +122,6 @@ def events_report(
         {"retreats": shown, "summary": summary.drop(columns="classes", errors="ignore")},
         figures=Figures({"durations": partial(survival_figure, survival)} if len(survival) else {}),
         notes=notes,
-        findings=event_findings(rows, thresholds),
+        findings=event_findings(rows, unit),
         brief=Brief(main, cautions),
     )

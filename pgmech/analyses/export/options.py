@@ -7,7 +7,7 @@ from pgmech.analyses.options import EPOCHS, PATH, Epochs, Where, jobs_option, wh
 from pgmech.errors import UsageError
 from pgmech.files import check_folder
 from pgmech.options import REQUIRED, Options, group, option
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 _EPOCH_HELP = "A number, or last, peak, last-high, retreat or recovery."
 
@@ -16,7 +16,7 @@ _EPOCH_HELP = "A number, or last, peak, last-high, retreat or recovery."
 class ExportOptions(Options):
     out: Path = option(REQUIRED, PATH, "Its ending says what to write.", metavar="FILE", positional=True)
     epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP)
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     where: Where = where_option()
     jobs: int | None = jobs_option()
 
@@ -30,4 +30,4 @@ class ExportOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP, positional=True)
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)

@@ -23,13 +23,12 @@ from pgmech.results.display import Displayed
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
 from pgmech.runner.figures import trajectory_figure
-from pgmech.spec import DERIVED, Spec
+from pgmech.spec import DERIVED, RecordedSpec, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
-from pgmech.thresholds import PAPER_THRESHOLDS
-from pgmech.training.history import PROFILES, SCALARS, History, ending_with, own_retreats
+from pgmech.training.history import PROFILES, SCALARS, History, class_of, ending_with, own_retreats
 
 log = logging.getLogger("pgmech")
 
@@ -90,12 +89,8 @@ class RunResult(Displayed):
             tables["retreats"] = self.events[_EVENT_COLUMNS.split()].rename(
                 columns=lambda name: name.removesuffix("_epoch")
             )
-        plain = Spec(init_seed=self.seed, order_seed=self.seed + 1)
-        changed = [name for name in self.spec.differences(plain) if name not in ("parent", *DERIVED)]
-        settings = " ".join(f"{flag(name)} {getattr(self.spec, name)}" for name in changed)
         notes = [
-            f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
-            f"Settings apart from --seed {self.seed} and the defaults: {settings or 'none'}.",
+            *self._origin(),
             f"Stored epochs: {spans(self.stored_epochs)}.",
             *cadence_notes("It", self.spec),
         ]
@@ -105,7 +100,10 @@ class RunResult(Displayed):
                 f"{self.spec.epoch(self.spec.branch_at):g}. Up to there its curves are that run's, and the "
                 "retreats in them are not listed."
             )
-        if len(history) and np.isnan(last["heldout_block_acc"]):
+        if isinstance(self.spec, RecordedSpec):
+            values["undefined"] = {"heldout_block_acc": "the training inputs are not known"}
+            scores = tables["scores"] = scores.dropna(how="all", subset=["block_acc", "loss"])
+        elif len(history) and np.isnan(last["heldout_block_acc"]):
             values["undefined"] = {"heldout_block_acc": "every evaluation input is in the training set"}
             notes.append("Every evaluation input is in the training set, so there are no held-out scores.")
         if self.status == "FAILED":
@@ -126,11 +124,29 @@ class RunResult(Displayed):
             subject=self.run_id,
         )
 
+    def _origin(self) -> list[str]:
+        if isinstance(self.spec, RecordedSpec):
+            settings = " ".join(f"{name}={value}" for name, value in self.spec.used().items())
+            return [
+                f"Run {self.run_id}, on {counted(self.spec.n_inputs, 'input')}. Settings: "
+                f"{settings or 'none'}."
+            ]
+        plain = Spec(init_seed=self.seed, order_seed=self.seed + 1)
+        changed = [name for name in self.spec.differences(plain) if name not in ("parent", *DERIVED)]
+        settings = " ".join(f"{flag(name)} {getattr(self.spec, name)}" for name in changed)
+        return [
+            f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
+            f"Settings apart from --seed {self.seed} and the defaults: {settings or 'none'}.",
+        ]
+
     def _findings(self) -> list[str]:
         if not len(self.history):
             return []
-        reach, last = first_reach(trained_accuracy(self.history.to_records())), self.history.iloc[-1]
-        level = f"a block accuracy of {PAPER_THRESHOLDS.reach:g}"
+        reach, last = (
+            first_reach(trained_accuracy(self.history.to_records()), self.spec.thresholds),
+            self.history.iloc[-1],
+        )
+        level = f"a block accuracy of {self.spec.thresholds.reach:g}"
         if reach is None:
             return [f"It has not reached {level}, and stands at {last['block_acc']:.3f}."]
         return [
@@ -168,7 +184,7 @@ def run_result(replica: Replica, update: int) -> RunResult:
         spec=spec,
         epochs=spec.epoch(update),
         engine=spec.engine,
-        endpoint_class=endpoint_class(trained_accuracy(history)) if complete else None,
+        endpoint_class=class_of(spec, history) if complete else None,
         weights_digest=history["digest"][-1].decode() if len(history) else None,
         history=curves(spec, history),
         profiles={name: history[name] for name in PROFILES},
@@ -228,7 +244,7 @@ def _members(store: Store, ensemble: str) -> Iterator[tuple[Replica, int]]:
         if isinstance(replica, str):
             absent[replica].append(entry.seed)
         else:
-            yield replica, min(replica.done, entry.update)
+            yield replica, entry.observed(replica)
     for reason, seeds in absent.items():
         log.info("Not listed (%s): seeds %s.", reason, spans(seeds, 40))
 
@@ -238,18 +254,18 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
     metrics = replica.run.data.metrics.items()
     end = {name.removeprefix("end/"): value for name, value in metrics if name.startswith("end/")}
     tagged = replica.tags.get("endpoint_class")
-    if update == replica.done and tagged and tagged == _implied_class(end):
+    if update == replica.done and tagged and tagged == _implied_class(end, replica.spec):
         return end | {"endpoint_class": tagged}
     history = replica.history(update)
     return {name: history[name][-1] for name in ("block_acc", "heldout_block_acc")} | {
-        "endpoint_class": endpoint_class(trained_accuracy(history)),
+        "endpoint_class": class_of(replica.spec, history),
         "retreats": len(own_retreats(replica.spec, history)),
     }
 
 
-def _implied_class(end: dict[str, float]) -> str | None:
+def _implied_class(end: dict[str, float], spec: Spec) -> str | None:
     """The class that the metrics imply, as a check on the tag, which anyone can edit."""
     if not {"block_acc", "retreats"} <= end.keys() or end.get("first_reach_epoch") == 0:
         return None
     reached, fell = "first_reach_epoch" in end, end["retreats"] > 0
-    return endpoint_class([*[1.0] * reached, *[0.0] * fell, end["block_acc"]])
+    return endpoint_class([*[1.0] * reached, *[0.0] * fell, end["block_acc"]], spec.thresholds)

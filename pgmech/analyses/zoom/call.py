@@ -62,9 +62,10 @@ def zoom(
         >>> bool(zoomed.updates.set_index("update")["block_acc"][zoomed.break_update] < 0.5)
         True
     """
-    thresholds, every = options.thresholds, options.every or 5
     opened = open_store(store, project)
-    member, seen = find_event(opened, event, thresholds)
+    member, seen = find_event(opened, event, options.thresholds)
+    member.replica.require_replayable()
+    thresholds, every = options.thresholds.of(member.replica.spec), options.every or 5
     replica, spec, witness = member.replica, member.replica.spec, member.replica.witness()
     name = f"{replica.name}:{retreats(member.history, thresholds).index(seen) + 1}"
     first, last = _window(member, seen, options.before, options.after)

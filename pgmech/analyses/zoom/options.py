@@ -7,14 +7,14 @@ from pgmech.analyses.options import jobs_option, out_option
 from pgmech.errors import UsageError
 from pgmech.options import SWITCH, Options, group, option, whole
 from pgmech.spec import MAX_UPDATES
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 MAX_WINDOW = 20_000  # Updates.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ZoomOptions(Options):
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     before: int = option(20, whole(0, MAX_UPDATES), "Updates to show before the last high evaluation.")
     after: int = option(10, whole(0, MAX_UPDATES), "Updates to show after the first low evaluation.")
     sharpness: bool = option(

@@ -1,0 +1,262 @@
+"""Recording the seeds of a user's own training loop as an ensemble."""
+
+import hashlib
+import logging
+import numbers
+import time
+from contextlib import ExitStack, suppress
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.analyses.ensemble.shares import post_shares
+from pgmech.analyses.geometry.reading.checks import as_array, names
+from pgmech.analyses.geometry.reading.checks import numbers as real_array
+from pgmech.analyses.geometry.reading.classes import with_labels
+from pgmech.analyses.geometry.reading.groups import checked_groups
+from pgmech.analyses.options import NEW_NAME
+from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
+from pgmech.analyses.record.observing import logits_of, random_streams_kept, weights_of
+from pgmech.analyses.record.options import RecordOptions
+from pgmech.context import own_context
+from pgmech.errors import PgmechError, SignatureError, UsageError
+from pgmech.options import plain
+from pgmech.public import public
+from pgmech.runner.figures import draw_history
+from pgmech.spec import MAX_UPDATES, RecordedSpec
+from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.store.ensembles import training_lock
+from pgmech.store.following import follow_replicas
+from pgmech.store.recorded import Writer, logits_digest
+from pgmech.store.recording import record_end
+from pgmech.text import first_line
+from pgmech.training.evaluation import scores
+from pgmech.training.history import TRAIN_SCORES, blank_history
+from pgmech.training.stretch import Endpoint
+
+log = logging.getLogger("pgmech")
+
+_OWN_CURVES = (*TRAIN_SCORES, "lr", "grad_norm", "weight_norm")  # What only the user's loop knows.
+_MOST_INPUT_BYTES = 20 * 10**6  # Larger inputs are not stored with each replica.
+
+
+def _digest(array: NDArray[Any] | None) -> str | None:
+    """A hash of an array's values, the same for integers of any width, and for float32 and float64."""
+    if array is None:
+        return None
+    usual = np.float32 if array.dtype.kind in "biuf" and np.abs(array).max() < 2**24 else array.dtype
+    values = np.ascontiguousarray(array, usual)
+    return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()[:16]
+
+
+class Recorder:
+    """One replica while it is being recorded. `run_id` and `name` are those of its run."""
+
+    def __init__(
+        self, store: Store, spec: RecordedSpec, arrays: dict[str, NDArray[Any]], options: RecordOptions
+    ) -> None:
+        self._store, self._spec, self._arrays, self._options = store, spec, arrays, options
+        self._history = blank_history(spec.length)
+        self._logits: NDArray[Any] | None = None
+        self._locks = ExitStack()
+        self._writer: Writer | None = None
+        self.run_id, self.name = "", ""
+
+    def __repr__(self) -> str:
+        return f"Recorder({self.name or self._spec.ensemble}, {len(self._history):,} epochs logged)"
+
+    def __enter__(self) -> Self:
+        if self.run_id:
+            raise UsageError("Each replica needs a `pgmech.record` of its own.")
+        with random_streams_kept(), own_context(), ExitStack() as locks, self._store.failures():
+            lock = self._store.lock(self._spec.key)
+            if not lock.try_acquire():
+                raise UsageError(
+                    f"Seed {self._spec.init_seed} of {self._spec.ensemble} is being recorded already."
+                )
+            locks.callback(lock.release)
+            self._ensemble, self._replica = enrol(self._store, self._spec)
+            locks.enter_context(training_lock(self._store, self._ensemble, shared=True))
+            self._locks = locks.pop_all()
+        self.run_id, self.name = self._replica.run_id, self._replica.name
+        self._writer = Writer(self._replica, self._options.keep, self._options.disk_mb * 1e6)
+        return self
+
+    def log(self, epoch: int, model: Any = None, *, logits: Any = None, **curves: float) -> None:
+        """Evaluate the replica, and store its scores, logits and weights.
+
+        Arguments:
+            epoch: A whole number above the last. Steps serve too. At 0 the network counts as untrained.
+            model: A torch module, which is run on the inputs in evaluation mode unless `logits` are given.
+            logits: `[input, class]`, or `[input]` for two classes, with a position axis if the labels have.
+            **curves: Any of `train_loss`, `train_bit_acc`, `train_block_acc`, `lr`, `grad_norm` and
+                `weight_norm`, to keep beside the scores.
+        """
+        if self._writer is None:
+            raise UsageError("Log within `with pgmech.record(...) as run:`.")
+        epoch, own = self._checked_epoch(plain(epoch)), _checked_curves(curves)
+        if logits is None:
+            if model is None or "inputs" not in self._arrays:
+                raise UsageError("Give log() the `logits`, or a `model` after giving record() the `inputs`.")
+            logits = logits_of(model, self._arrays["inputs"], self._options.batch_size)
+        weights = None if model is None else weights_of(model)
+        with np.errstate(all="ignore"):
+            labels, logits = self._read(logits, epoch)
+            measured = scores(logits, labels)
+        row = blank_history(self._spec.length, 1)
+        stamps = {"update": epoch, "time_ms": time.time_ns() // 10**6, "digest": logits_digest(logits)}
+        for name, value in (measured | own | stamps).items():
+            row[name] = value
+        history = np.concatenate([self._history, row])
+        self._writer.add(history, logits, weights)
+        self._history, self._logits = history, logits
+
+    def _checked_epoch(self, epoch: Any) -> int:
+        least = int(self._history["update"][-1]) + 1 if len(self._history) else 0
+        if (
+            isinstance(epoch, bool)
+            or not isinstance(epoch, numbers.Real)
+            or epoch % 1
+            or not least <= float(epoch) <= MAX_UPDATES
+        ):
+            raise UsageError(
+                f"`epoch` must be a whole number from {least:,} to {MAX_UPDATES:,}, not {epoch!r}. Each must "
+                "be above the last, since a run has one history."
+            )
+        return int(float(epoch))
+
+    def _read(self, given: Any, epoch: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The labels as class numbers, and a copy of the logits as `[input, position]` or with the class."""
+        array = as_array("logits", given)
+        if array.dtype.kind == "f" and not (array < np.inf).all():
+            raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
+        found = with_labels(self._arrays["labels"], "logits", array[None], None)
+        logits = np.array(found.outputs[0], np.result_type(array.dtype, np.float32))
+        if self._logits is None:
+            assert self._writer
+            with random_streams_kept():
+                require_shape(self._store, self._ensemble, logits.shape)
+                kept = {
+                    name: one
+                    for name, one in self._arrays.items()
+                    if name != "inputs" or one.nbytes <= _MOST_INPUT_BYTES
+                }
+                self._writer.write_evaluation_set(kept | {"labels": found.labels})
+            for doubt in found.warnings:
+                log.warning("%s: %s", self.name, doubt)
+        elif logits.shape != self._logits.shape:
+            raise UsageError(
+                f"These `logits` have the shape {logits.shape}, and the earlier {self._logits.shape}."
+            )
+        return found.labels, logits
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        if error is None and self._logits is None:
+            error = UsageError("Nothing was logged")
+            log.warning("Nothing was logged to %s.", self.name)
+        with self._locks, random_streams_kept(), own_context():
+            try:
+                self._close(error)
+            except PgmechError as failure:
+                with suppress(PgmechError):
+                    self._fail(error or failure)
+                if error is None:
+                    raise
+                log.warning(
+                    "%s is not saved in full. %s", self.name, failure
+                )  # The user's own error goes on.
+
+    def _close(self, error: BaseException | None) -> None:
+        writer, self._writer = self._writer, None
+        store, replica, history = self._store, self._replica, self._history
+        assert writer
+        writer.close(history)
+        note_end(store, self._ensemble, replica)
+        if error is None:
+            assert self._logits is not None
+            figures = draw_history(replica.spec, history, replica.name)
+            record_end(replica, history, Endpoint(history[-1:], self._logits), figures)
+            store.set_status(replica.run_id, "FINISHED")
+        else:
+            self._fail(error)
+        follow_replicas(store, [replica])
+        post_shares(store, [store.get(self._ensemble.info.run_id)])
+
+    def _fail(self, error: BaseException) -> None:
+        self._store.log(self.run_id, tags={"failure": f"{type(error).__name__}: {first_line(error)}"})
+        self._store.set_status(self.run_id, "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+
+
+def _checked_curves(curves: dict[str, Any]) -> dict[str, float]:
+    for name in curves.keys() - _OWN_CURVES:
+        raise SignatureError(f"log() has no argument `{name}`. It keeps {', '.join(_OWN_CURVES)}.")
+    values = {name: plain(value) for name, value in curves.items()}
+    for name, value in values.items():
+        if not isinstance(value, numbers.Real):
+            raise UsageError(f"`{name}` must be one number, not {value!r}.")
+    return values
+
+
+@public(RecordOptions)
+def record(
+    name: str,
+    options: RecordOptions,
+    *,
+    labels: Any,
+    inputs: Any = None,
+    groups: Any = None,
+    store: StoreLike = None,
+    project: str | None = None,
+) -> Recorder:
+    """Record one seed of your own training loop, as a replica of the ensemble `name`.
+
+    Use it in a `with` block, and call `log(epoch, model)` or `log(epoch, logits=...)` on it. That changes no
+    bit of your training. Recording a seed again makes a new run, which takes the old one's place.
+
+    Arguments:
+        name: The ensemble's.
+        labels: The class of each evaluation input, `[input]` or `[input, position]`.
+        inputs: The evaluation inputs, as one array or tensor. They are needed to log a model.
+        groups: A name or number for each input, for `geometry`'s `by_group`.
+
+    Example:
+        >>> with pgmech.record("mine", seed=0, labels=[0, 1]) as run:
+        ...     run.log(1, logits=[[2.0, 0.0], [1.0, 0.0]])
+        ...     run.log(2, logits=[[2.0, 0.0], [0.0, 1.0]])
+        >>> pgmech.show(run).history["block_acc"].tolist()
+        [0.5, 1.0]
+    """
+    arrays = {"labels": names("labels", labels).copy()}
+    if arrays["labels"].ndim not in (1, 2):
+        raise UsageError(
+            f"`labels` must be [input] or [input, position], but its shape is {arrays['labels'].shape}."
+        )
+    count = len(arrays["labels"])
+    arrays["labels"] = arrays["labels"].reshape(count, -1)
+    if inputs is not None:
+        arrays["inputs"] = real_array("inputs", inputs).copy()
+        if arrays["inputs"].shape[:1] != (count,):
+            raise UsageError(
+                f"There are {count:,} `labels`, but `inputs` has the shape {arrays['inputs'].shape}."
+            )
+    if groups is not None:
+        arrays["groups"] = checked_groups(groups, count).copy()
+    thresholds = options.thresholds.of(None)
+    spec = RecordedSpec(
+        ensemble=NEW_NAME.check("name", name),
+        init_seed=options.seed,
+        length=arrays["labels"].shape[1],
+        n_inputs=count,
+        params=tuple((options.params or {}).items()),
+        reach=thresholds.reach,
+        fall=thresholds.fall,
+        **{f"{what}_digest": _digest(arrays.get(what)) for what in ("labels", "inputs", "groups")},  # type: ignore[arg-type]
+    )
+    with random_streams_kept():
+        return Recorder(open_store(store, project, create=True), spec, arrays, options)

@@ -1,0 +1,83 @@
+"""Reads a user's torch module in the midst of their training, and leaves no trace on it."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmech.errors import UsageError
+
+
+@contextmanager
+def random_streams_kept() -> Iterator[None]:
+    """Put back the global generators of Python, NumPy and, if it is in use, torch."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        yield
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Evaluation mode, on copies of the buffers, which some layers update in any mode."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            # Not `eval()`: some modules override it to change their weights, as LoRA's layers do.
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                undo.callback(setattr, module, name, buffer)
+                setattr(module, name, buffer.clone())
+        yield
+
+
+def logits_of(model: Any, inputs: NDArray[Any], batch_size: int) -> Any:
+    """The module's outputs as one tensor on the CPU. It runs in the user's precision and threads."""
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(
+            f"`model` must be a torch module, not {type(model).__name__}. From any other framework, give "
+            "log(epoch, logits=...)."
+        )
+    weights = [*model.parameters(), *model.buffers()]
+    if any(map(torch.nn.parameter.is_lazy, weights)):
+        raise UsageError(
+            "The model has lazy layers that are not initialized yet. Log it after its first step."
+        )
+    like = next((one for one in weights if one.is_floating_point()), torch.empty(0, device="cpu"))
+    parts = []
+    with random_streams_kept(), torch.no_grad(), _evaluating(model):
+        for start in range(0, len(inputs), batch_size):
+            batch = torch.tensor(inputs[start : start + batch_size], device=like.device)
+            output = model(batch.to(like.dtype) if batch.is_floating_point() else batch)
+            output = getattr(output, "logits", output)
+            if not isinstance(output, torch.Tensor) or output.shape[:1] != batch.shape[:1]:
+                raise UsageError(
+                    f"The model must give a tensor with a row for each of its {len(batch)} inputs, not "
+                    f"{getattr(output, 'shape', type(output).__name__)}. Or give log(epoch, model, "
+                    "logits=...)."
+                )
+            parts.append(output.cpu())
+    return torch.cat(parts)
+
+
+def weights_of(model: Any) -> dict[str, Any]:
+    """A copy of the module's state dict on the CPU, which later training does not touch."""
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"`model` must be a torch module, not {type(model).__name__}. Give only `logits`.")
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in model.state_dict().items()
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    }
