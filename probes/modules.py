@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
 from pgmech.models import torch_device
+from pgmech.probes.copies import private_copy
 from pgmech.probes.stepping import stepping_of_optimizer
 from pgmech.probes.subject import Loss, Subject, array
 from pgmech.text import counted, first_line
@@ -42,9 +43,9 @@ def module_subject(
     inputs, labels = _as_array("inputs", inputs, "biuf"), _as_array("labels", labels, "biufUSO")
     if len(inputs) != len(labels):
         raise UsageError(f"There are {counted(len(inputs), 'input')}, but {counted(len(labels), 'label')}.")
-    subject = Subject(None, module, inputs, labels=labels)
-    if weights is not None:
-        _load(subject.model, weights)
+    subject = Subject(
+        None, module if weights is None else with_weights(module, weights), inputs, labels=labels
+    )
     notes = _prepare(subject.model, device)
     outputs = _tried(subject)
     if optimizer is not None:
@@ -84,13 +85,16 @@ def _as_array(name: str, given: Any, kinds: str) -> NDArray[Any]:
     return np.ascontiguousarray(values)
 
 
-def _load(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    state = {name.removeprefix("_orig_mod."): torch.tensor(value) for name, value in weights.items()}
+def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
+    """A copy of the module in evaluation mode, with this state dict loaded."""
+    model = private_copy(module)
+    state = {name.removeprefix("_orig_mod."): torch.as_tensor(value) for name, value in weights.items()}
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         cause = " ".join(str(error).partition("\n")[2].split())[:300]
         raise UsageError(f"The weights do not fit this {type(model).__name__}. {cause}") from error
+    return model
 
 
 def _prepare(model: nn.Module, device: str) -> list[str]:

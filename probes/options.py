@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from pgmech.errors import UsageError
 from pgmech.options import Options, Rule, checked_integer, flag, option, real, whole
-from pgmech.spec import SEED, Spec
+from pgmech.spec import SEED, RecordedSpec, Spec
 
 if TYPE_CHECKING:
     from pgmech.probes.result import Result
@@ -35,6 +35,8 @@ class ProbeOptions(Options):
         KINDS[kind] = cls
 
     def default_inputs(self, spec: Spec) -> str:
+        if isinstance(spec, RecordedSpec):
+            return "eval"
         return self.inputs[0 if spec.problem.enumerable else 1]
 
     def measure(self, subject: Subject) -> Result:

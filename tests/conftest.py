@@ -9,7 +9,6 @@ import pytest
 from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
-os.environ["COLUMNS"] = "1000"  # So that no phrase that a test looks for is broken across lines.
 os.environ.pop("PGMECH_STORE", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
@@ -82,6 +81,12 @@ def cli(capsys, tmp_path, monkeypatch):
         return Result(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """So that no phrase that a test looks for is broken across lines."""
+    monkeypatch.setenv("COLUMNS", "1000")
 
 
 @pytest.fixture(autouse=True)

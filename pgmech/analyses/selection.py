@@ -91,6 +91,13 @@ def members_of(cells: Iterable[Cell]) -> list[Member]:
     return [member for cell in cells for member in cell.members]
 
 
+def common_history(members: Sequence[Member]) -> History | None:
+    """`[replica, evaluation]`, if all were evaluated at the same updates. It begins after update 0 if it can."""
+    curves = [one.history[one.history["update"] > 0] if one.update else one.history for one in members]
+    alike = all(np.array_equal(curve["update"], curves[0]["update"]) for curve in curves)
+    return np.stack(curves) if alike else None
+
+
 def cadence_notes(label: str, spec: Spec) -> list[str]:
     """A note for a run that was not evaluated at every epoch, since that changes which retreats are seen."""
     if isinstance(spec, RecordedSpec):

@@ -31,14 +31,16 @@ _CNN_KEYS = {
 }
 
 
-def write_weights(path: Path, spec: Spec, state: State) -> None:
+def write_weights(path: Path, weights: Mapping[str, Any], spec: Spec | None = None) -> None:
     """Write a state dict. A `.safetensors` file also records the spec; a `.pt` file has no place for it."""
-    tensors = formats.named_weights(spec, state.weights)
+    tensors = {name: torch.as_tensor(value).clone() for name, value in weights.items()}
     if path.suffix.lower() == ".safetensors":
-        content = safetensors.numpy.save(tensors, {"pgmech": json.dumps({"spec": spec.to_dict()})})
+        content = safetensors.torch.save(
+            tensors, {"pgmech": json.dumps({"spec": spec.to_dict()})} if spec else None
+        )
     else:
         buffer = io.BytesIO()
-        torch.save({name: torch.tensor(value) for name, value in tensors.items()}, buffer)
+        torch.save(tensors, buffer)
         content = buffer.getvalue()
     write_output(path, content)
 

@@ -15,7 +15,7 @@ QUICK = settings(max_examples=60, deadline=None, derandomize=True)
 
 
 @QUICK
-@given(st.lists(st.lists(NUMBERS, min_size=24, max_size=24), min_size=1, max_size=4), st.integers(1, 8))
+@given(st.lists(st.lists(NUMBERS, min_size=24, max_size=24), min_size=2, max_size=4), st.integers(1, 8))
 def test_a_table_of_any_width_fits_and_keeps_every_cell_whole(rows, families):
     table = pd.DataFrame(
         {"event": f"seed-{i}-L16-N2048:1"}
@@ -33,10 +33,14 @@ def test_a_table_of_any_width_fits_and_keeps_every_cell_whole(rows, families):
     text = format_table(table, 80)
     assert max(map(len, text.splitlines())) <= 80
     for _, row in table.iterrows():
-        lines = [line for line in text.splitlines() if len(table) == 1 or line.startswith(row["event"])]
+        lines = [line for line in text.splitlines() if line.startswith(row["event"])]
         cells = [cell for line in lines for cell in re.split(r"  +", line)[1:]]
-        assert cells == list(map(format_cell, row))[len(table) > 1 :]
+        assert cells == list(map(format_cell, row))[1:]
     assert set(table.columns) <= set(text.split())
+    alone = format_table(table[:1], 80)
+    assert max(map(len, alone.splitlines())) <= 80 and all(
+        format_cell(cell) in alone for cell in table.iloc[0]
+    )
 
 
 def test_prose_breaks_neither_a_name_nor_an_interval():

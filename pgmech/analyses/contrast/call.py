@@ -1,12 +1,14 @@
 """A probe compared across an ensemble's retreats and classes (Apps. A.2 and A.3)."""
 
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import pandas as pd
 
 from pgmech.analyses.contrast.options import ContrastOptions
 from pgmech.analyses.contrast.plan import CellContrast, Plan
 from pgmech.analyses.contrast.report import TABLES, contrast_report
+from pgmech.analyses.probing.recorded import OwnModel
 from pgmech.analyses.probing.report import described
 from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
@@ -38,6 +40,7 @@ def contrast(
     ensemble: str,
     options: ContrastOptions,
     *,
+    model: Any = None,
     store: StoreLike = None,
     project: str | None = None,
     progress: Progress,
@@ -48,6 +51,7 @@ def contrast(
 
     Arguments:
         ensemble: An ensemble's name, or the result of `ensemble`.
+        model: For a recorded ensemble: your module, as for `probe`.
 
     Example:
         >>> pgmech.contrast("small", "gradient", compare="peak", inputs="all").peak["quantity"].tolist()
@@ -56,7 +60,15 @@ def contrast(
     probe, thresholds = options.probe, options.thresholds
     steps = tuple(sorted({0, *options.offsets}))
     own_options = probe_options(probe, options.settings)
-    prober = Prober(own_options, options.inputs, options.device, options.jobs, options.scheduler, progress)
+    prober = Prober(
+        own_options,
+        options.inputs,
+        options.device,
+        options.jobs,
+        options.scheduler,
+        progress,
+        OwnModel(model),
+    )
     opened = open_store(store, project)
     cells = select_cells(
         opened, ensemble, where=options.where, by=options.by, epoch=options.epoch, thresholds=thresholds
@@ -69,7 +81,8 @@ def contrast(
         Plan(cell, options.compare, steps, options.first_only, thresholds) for cell in cells if cell.members
     ]
     found = prober.measure(wanted for plan in plans for wanted in plan.wanted())
-    link_results(opened, [member.replica for member in members_of(cells)])
+    if prober.logged:
+        link_results(opened, [member.replica for member in members_of(cells)])
     compared = tuple(plan.compare(prober.settings.result_type(), found) for plan in plans)
 
     notes = [

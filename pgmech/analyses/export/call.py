@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pgmech.analyses.epochs import resolve_epoch
 from pgmech.analyses.export.options import ExportOptions, ModelOptions
-from pgmech.analyses.geometry.files import write_predictions
 from pgmech.analyses.runs.call import curves
-from pgmech.analyses.selection import Member, is_ensemble, observed_at, outputs, run_member, select_cell
+from pgmech.analyses.selection import (
+    Member,
+    common_history,
+    is_ensemble,
+    observed_at,
+    outputs,
+    run_member,
+    select_cell,
+)
 from pgmech.data import named_inputs, training_set
 from pgmech.errors import UsageError
 from pgmech.files import write_output
@@ -20,10 +26,11 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.report import Report, to_csv
 from pgmech.store.client import StoreLike, open_store
+from pgmech.store.formats import encode_arrays, named_weights
 from pgmech.text import counted
 
 if TYPE_CHECKING:
-    from pgmech.models import Network
+    from torch.nn import Module
 
 
 @public(ExportOptions)
@@ -72,55 +79,58 @@ def export(
     }
     if suffix == ".npz":
         what = f"the predictions of {counted(len(members), 'replica')}"
-        _write_predictions(path, members, options.jobs, progress)
+        write_output(path, encode_arrays(**_predictions(members, options.jobs, progress)))
     elif suffix == ".csv":
         what = f"the curves of {replica.name}"
         write_output(path, to_csv(curves(replica.spec, members[0].history)))
     else:
         from pgmech.store.weights_files import write_weights  # The one case that needs torch.
 
-        what, state = f"the weights of {replica.name}", replica.state(update)
-        write_weights(path, replica.spec, state)
-        values |= {"run_id": replica.run_id, "weights_digest": state.digest}
+        what, values["run_id"] = f"the weights of {replica.name}", replica.run_id
+        if replica.is_recorded:
+            write_weights(path, replica.recorded_weights(update))
+        else:
+            state = replica.state(update)
+            write_weights(path, named_weights(replica.spec, state.weights), replica.spec)
+            values["weights_digest"] = state.digest
     if len({member.update for member in members}) > 1:
         values["epoch"] = epoch
     return Report(f"Wrote {what} at epoch {values['epoch']} to {path}", values, notes=notes)
 
 
-def _write_predictions(path: Path, members: Sequence[Member], jobs: int | None, progress: Progress) -> None:
-    spec = members[0].replica.spec
+def _predictions(members: Sequence[Member], jobs: int | None, progress: Progress) -> dict[str, Any]:
+    """The arrays of a prediction file, as `geometry` reads them."""
+    replica, spec = members[0].replica, members[0].replica.spec
     logits, rows = outputs(members, jobs=jobs, progress=progress)
-    extras = {}
-    if (
-        len({member.update for member in members}) == 1 and members[0].update
-    ):  # Else they have no common axis.
-        histories = np.stack([member.history[1:] for member in members])
-        extras = {
-            "block_acc": histories["block_acc"],
-            "epochs": histories["update"][0] / spec.updates_per_epoch,
-        }
-        if np.isfinite(histories["heldout_block_acc"]).all():
-            extras["heldout_block_acc"] = histories["heldout_block_acc"]
-    write_predictions(
-        path,
-        truth=spec.problem.truth(named_inputs(spec, "eval")),
-        logits=logits,
-        seeds=[member.seed for member in members],
-        train_inputs=training_set(spec),
-        train_acc=rows["train_bit_acc"],
-        task=spec.task,
-        **extras,
-    )
+    arrays: dict[str, Any] = {"logits": logits, "seeds": [member.seed for member in members]}
+    if replica.is_recorded:
+        arrays |= {name: array for name, array in replica.evaluation_set().items() if name != "inputs"}
+        if spec.length == 1:
+            arrays |= {"labels": arrays["labels"][:, 0], "logits": logits[:, :, 0]}
+    else:
+        truth = spec.problem.truth(named_inputs(spec, "eval"))
+        arrays |= {"truth": truth, "train_inputs": training_set(spec), "task": spec.task}
+    optional = {"train_acc": rows["train_bit_acc"]}
+    if members[0].update and (curves := common_history(members)) is not None:
+        arrays["epochs"] = curves["update"][0] / spec.updates_per_epoch
+        optional |= {name: curves[name] for name in ("block_acc", "heldout_block_acc")}
+    return arrays | {name: array for name, array in optional.items() if np.isfinite(array).all()}
 
 
 @public(ModelOptions)
 def load_model(
-    run: str, options: ModelOptions, *, store: StoreLike = None, project: str | None = None
-) -> Network:
+    run: str,
+    options: ModelOptions,
+    *,
+    model: Module | None = None,
+    store: StoreLike = None,
+    project: str | None = None,
+) -> Module:
     """A run's network as a torch module. An epoch that was not stored is replayed.
 
     Arguments:
         run: A run's name, its id, a unique prefix of its id, or the result of `train` or `show`.
+        model: For a recorded run: your module, into a copy of which the weights are loaded.
 
     Example:
         >>> import torch
@@ -130,8 +140,15 @@ def load_model(
         torch.Size([16, 5])
     """
     from pgmech.models import build_model
+    from pgmech.probes.modules import with_weights
 
     member = run_member(open_store(store, project), run)
     spec = member.replica.spec
     update = resolve_epoch(options.epoch, spec, member.history, options.thresholds)
+    if member.replica.is_recorded != (model is not None):
+        raise UsageError(
+            "`model` is needed for a run that was recorded from your own loop, and for no other."
+        )
+    if model is not None:
+        return with_weights(model, member.replica.recorded_weights(update))
     return build_model(spec, member.replica.state(update).weights)

@@ -95,7 +95,16 @@ def geometry(
     )
 
     wanted = [
-        (source, replace(one, unseen_only=source.unseen_only)) for source in sources for one in selections
+        (
+            source,
+            replace(
+                one,
+                unseen_only=source.unseen_only,
+                thresholds=one.thresholds.of(source.cell and source.cell.spec),
+            ),
+        )
+        for source in sources
+        for one in selections
     ]
     for source in sources:
         window_of(common.window, source.replicas.labels.shape[1])
@@ -129,7 +138,10 @@ def geometry(
         "endpoint_class": ",".join(options.endpoint_class),
         "matched": common.matched,
     }
-    question |= {"thresholds": vars(common.thresholds), "other_thresholds": vars(common.other_thresholds)}
+    question |= {
+        "thresholds": vars(sets[0].settings.thresholds),
+        "other_thresholds": vars(common.other_thresholds),
+    }
     subject = ", ".join(dict.fromkeys(one.name for one in sets))
     cells = [source.cell for source in sources if source.cell]
     members = [member for cell in cells for member in cell.members]

@@ -10,7 +10,7 @@ from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.groups import task_groups
 from pgmech.analyses.geometry.source import Source
-from pgmech.analyses.selection import Cell, Member, outputs, select_cells
+from pgmech.analyses.selection import Cell, Member, common_history, outputs, select_cells
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
 from pgmech.observables.retreats import trained_accuracy
@@ -44,9 +44,13 @@ def _logits(
     return [found[index] for index in range(len(members))]
 
 
-def _history(cell: Cell, train_acc: Array | None) -> AccuracyHistory:
-    # As in an exported file, the curves begin after the first update.
-    rows = np.stack([member.history[1 if member.update else 0 :] for member in cell.members])
+def _history(cell: Cell, options: GeometryOptions, train_acc: Array | None) -> AccuracyHistory | None:
+    """The replicas' curves, if they share their epochs."""
+    rows = common_history(cell.members)
+    if rows is None:
+        if set(options.endpoint_class) != {"all"}:
+            raise UsageError("A class needs the same epochs for all replicas. Give --epoch a number.")
+        return None
     heldout = trained_accuracy(rows, "heldout_block_acc")
     epochs = rows["update"][0] / cell.spec.updates_per_epoch
     return AccuracyHistory(
@@ -54,23 +58,48 @@ def _history(cell: Cell, train_acc: Array | None) -> AccuracyHistory:
     )
 
 
+def _notes(cell: Cell) -> tuple[str, ...]:
+    apart = len({member.update for member in cell.members}) > 1
+    return (*cell.notes(), *["Each replica is observed at an epoch of its own."] * apart)
+
+
+def _recorded(cell: Cell, options: GeometryOptions) -> Replicas:
+    """Replicas from a user's own loop, of which the store has the logits on one set of inputs."""
+    members = cell.members
+    if options.inputs != "eval" or options.group_by not in (None, "groups"):
+        raise UsageError(
+            f"{cell.label} was recorded on one set of inputs, so --inputs and --group-by don't apply. To "
+            "group "
+            "them, give `groups` to `record` or here."
+        )
+    stored, first = members[0].replica.evaluation_set(), members[0].replica.recorded_logits(members[0].update)
+    train_acc = np.array([member.history["train_bit_acc"][-1] for member in members])
+    return Replicas(
+        name=cell.label,
+        seeds=np.array([member.seed for member in members]),
+        labels=stored["labels"],
+        n_classes=first.shape[2] if first.ndim == 3 else 2,
+        output_of=lambda index: members[index].replica.recorded_logits(members[index].update),
+        groups=stored.get("groups"),
+        inputs="recorded",
+        history=_history(cell, options, train_acc if np.isfinite(train_acc).all() else None),
+        notes=_notes(cell),
+    )
+
+
 def _replicas(cell: Cell, options: GeometryOptions, progress: Progress) -> Replicas:
+    if cell.members[0].replica.is_recorded:
+        return _recorded(cell, options)
     cell.require_one_training_set()
-    spec, members, notes = cell.spec, cell.members, cell.notes()
+    spec, members = cell.spec, cell.members
     name = spec.eval_inputs if options.inputs in ("eval", "unseen") else options.inputs
     bits, known = named_inputs(spec, name), dict[int, NDArray[Any]]()
 
-    history = None
-    if len({member.update for member in members}) > 1:
-        if set(options.endpoint_class) != {"all"}:
-            raise UsageError("A class needs one observation epoch for all replicas. Give --epoch a number.")
-        notes.append("Each replica is observed at an epoch of its own.")
-    elif "memorization" in options.endpoint_class:
+    train_acc = None
+    if "memorization" in options.endpoint_class:
         logits, rows = outputs(members, jobs=options.jobs, progress=progress)
         known.update(enumerate(logits) if name == spec.eval_inputs else ())
-        history = _history(cell, rows["train_bit_acc"])
-    else:
-        history = _history(cell, None)
+        train_acc = rows["train_bit_acc"]
 
     def prefetch(chosen: list[int]) -> None:
         if missing := [index for index in chosen if index not in known]:
@@ -88,11 +117,11 @@ def _replicas(cell: Cell, options: GeometryOptions, progress: Progress) -> Repli
         prefetch=prefetch,
         groups=task_groups(spec.problem, bits, labels, options.group_by) if options.group_by else None,
         inputs=name,
-        history=history,
+        history=_history(cell, options, train_acc),
         unseen=unseen(spec, bits),
         task=spec.problem,
         train_inputs=training_set(spec),
-        notes=tuple(notes),
+        notes=_notes(cell),
     )
 
 

@@ -29,7 +29,7 @@ from pgmech.options import (
     word,
 )
 from pgmech.spec import SEED
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 SELECTIONS = ("all", "memorization", *CLASSES, *(f"endpoint-{name}" for name in ENDPOINT_ONLY_CLASSES))
 PAPER_MATCHED = 47
@@ -57,7 +57,7 @@ class SetOptions(Options):
     """For one set of replicas. The three plain fields are filled in for each set, from `GeometryOptions`."""
 
     endpoint_class: str = "all"
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     window: str = option("all", WINDOW, "Positions, both ends included.")
     unseen_only: bool = False
     clusters: int = option(4, whole(2, 20), "K of the tree's cut.")

@@ -36,6 +36,7 @@ def probe(
     source: str | os.PathLike[str] | Module,
     options: ProbingOptions,
     *,
+    model: Module | None = None,
     inputs: Any = None,
     labels: Any = None,
     loss: Loss | None = None,
@@ -50,6 +51,7 @@ def probe(
     Arguments:
         kind: `gradient`, `hessian`, `sharpness`, `ablation`, `walsh`, `attribution` or `lens`.
         source: A run, an ensemble, the path of a weights file, or an `nn.Module`, which is left as it is.
+        model: For a recorded run or ensemble: your module, into a copy of which its weights are loaded.
         inputs: `heldout`, `train`, `eval`, `all` or `draws:N:SEED`; each kind has its default. For a module,
             an array or tensor with a row for each input.
         labels: For a module: classes, `[input]` or `[input, position]`.
@@ -72,21 +74,32 @@ def probe(
     of_file = [*about_file, *(["key"] if options.key is not None else [])]
     of_module = {"labels": labels, "loss": loss, "optimizer": optimizer}
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+        if model is not None:
+            raise UsageError("`model` goes with a recorded run, and the source is a module already.")
         if of_file:
             raise UsageError(f"`{of_file[0]}` describes a weights file, and this is a module.")
         return _probe_module(own, source, options, inputs=inputs, **of_module)
 
     name = as_name("source", source)
-    if stray := [key for key, value in of_module.items() if value is not None]:
-        raise UsageError(f"`{stray[0]}` goes with a module. {name} has its own task, loss and optimizer.")
+    if optimizer is not None:
+        raise UsageError(f"`optimizer` goes with a module, and {name} is none.")
+    if model is None and (stray := [key for key, value in of_module.items() if value is not None]):
+        raise UsageError(f"`{stray[0]}` goes with a module, or with `model` for a recorded run.")
 
+    from pgmech.analyses.probing.recorded import OwnModel
     from pgmech.analyses.probing.sweep import Prober
 
-    named = NAMED_INPUTS.check(inputs)
-    prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress)
+    arrays = model is not None and not isinstance(inputs, str)
+    named, given = (
+        NAMED_INPUTS.check(None if arrays else inputs),
+        OwnModel(model, inputs if arrays else None, labels, loss),
+    )
+    prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress, given)
     if _is_file(name, path := user_path(name)):
         from pgmech.analyses.probing.files import probe_file
 
+        if model is not None:
+            raise UsageError("`model` goes with a recorded run. Load the file into it, and probe the module.")
         _require_one_checkpoint("A weights file", options)
         return probe_file(prober, path, about_file, options, store, project)
     if of_file:

@@ -16,7 +16,7 @@ from pgmech.analyses.options import (
     where_option,
 )
 from pgmech.options import TEXT, WORDS, Option, Options, group, option
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 INPUTS = "heldout|train|eval|all|draws:N:SEED"
 # Not among the options below, since with a module the same keyword takes an array.
@@ -30,7 +30,7 @@ class ProbingOptions(Options):
     epoch: Epochs | None = option(
         None, EPOCHS, "Such as 150, 100-150:5 or peak,retreat.", shown="last", positional=True
     )
-    thresholds: Thresholds = group(PAPER_THRESHOLDS)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     where: Where = where_option()
     by: Sequence[str] = by_option()
     device: str = device_option()

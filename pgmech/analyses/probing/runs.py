@@ -14,8 +14,10 @@ from pgmech.analyses.selection import Cell, Member, is_ensemble, run_member, sel
 from pgmech.errors import UsageError
 from pgmech.results.report import PathLike, Report
 from pgmech.store.client import Store
+from pgmech.store.following import link_results
 from pgmech.store.probe_results import Shelf
 from pgmech.thresholds import Thresholds
+from pgmech.training.history import own_retreats
 
 
 def probe_stored(prober: Prober, store: Store, name: str, options: ProbingOptions) -> ProbeResult:
@@ -41,7 +43,9 @@ def probe_stored(prober: Prober, store: Store, name: str, options: ProbingOption
         ((_, update),) = found
         report = traced(single_report(settings, readings[0], []), store, members)
         report = shelved(report, prober, prober.shelf(members[0].replica), update, readings[0], options.out)
+        _link(prober, members)
         return ProbeResult(settings, readings, report)
+    _link(prober, members)
     report = sweep_report(settings, name, readings, notes or [])
     question = options.question() | {"epoch": epoch, "inputs": prober.inputs} | settings.keywords()
     # Whether a result was reused is no part of the answer, or asking twice would log two analyses.
@@ -57,6 +61,14 @@ def probe_stored(prober: Prober, store: Store, name: str, options: ProbingOption
         ensembles=[] if notes is None else [name],
     )
     return ProbeResult(settings, readings, replace(logged, values=report.values))
+
+
+def _link(prober: Prober, members: Sequence[Member]) -> None:
+    """Show the results on the retreats at whose epochs they were measured."""
+    if prober.logged and (
+        fallen := [one.replica for one in members if own_retreats(one.replica.spec, one.history)]
+    ):
+        link_results(fallen[0].store, fallen)
 
 
 def shelved(

@@ -5,11 +5,12 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
+from pgmech.analyses.probing.recorded import OwnModel, measure_recorded
 from pgmech.data import named_inputs
-from pgmech.errors import StoreError
+from pgmech.errors import StoreError, UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.probes.worker import measure_state, replay_states
@@ -49,7 +50,8 @@ class Prober:
     jobs: int | None
     scheduler: str | None
     progress: Progress
-    logged: bool = True  # Becomes False once the store refuses a write.
+    own: OwnModel = field(default_factory=OwnModel)  # For recorded runs.
+    logged: bool = True  # False once the store refuses a write, or a result is not of the run as it is.
 
     def __post_init__(self) -> None:
         # A cluster may have a GPU where this machine has none.
@@ -59,6 +61,8 @@ class Prober:
             torch_device(self.device)
 
     def inputs_for(self, spec: Spec) -> str:
+        if self.own.inputs is not None:
+            return "given"
         return self.settings.default_inputs(spec) if self.inputs is None else self.inputs
 
     def shelf(self, replica: Replica) -> Shelf:
@@ -75,6 +79,16 @@ class Prober:
 
     def measure(self, wanted: Iterable[tuple[Replica, Iterable[int]]]) -> dict[Point, Probed]:
         """The probe's result for each replica at each of its updates, keyed by (run id, update)."""
+        wanted = list(wanted)
+        if any(replica.is_recorded for replica, _ in wanted):
+            return self._measure_recorded(
+                [(replica, update) for replica, some in wanted for update in sorted(set(some))]
+            )
+        if stray := [name for name, value in vars(self.own).items() if value is not None]:
+            raise UsageError(
+                f"`{stray[0].replace('module', 'model')}` goes with a module or a recorded run. A run that "
+                "pgmech trained has its own model, task and loss."
+            )
         found: dict[Point, Probed] = {}
         missing: list[tuple[Replica, list[int]]] = []
         witnesses: dict[Point, str] = {}
@@ -107,6 +121,25 @@ class Prober:
                         witness = witnesses[replica.run_id, update]
                         self.shelf(replica).write(update, witness, digest, result, self.device)
                 self.progress(len(found) - reused, total, f"{len(found) - reused} of {total}")
+        return found
+
+    def _measure_recorded(self, points: Sequence[tuple[Replica, int]]) -> dict[Point, Probed]:
+        """No stored result is reused, since the user's code may have changed."""
+        if self.inputs not in (None, "eval"):
+            raise UsageError(
+                f"A recorded run has no inputs {self.inputs!r}. Give `inputs` and `labels` as arrays."
+            )
+        found = {}
+        for done, (replica, update) in enumerate(points):
+            self.progress(done, len(points), f"{done} of {len(points)}")
+            digest, result, as_recorded = measure_recorded(
+                self.settings, self.own, replica, update, self.device
+            )
+            found[replica.run_id, update] = Probed(digest, result, reused=False)
+            self.logged &= as_recorded
+            if self.logged:
+                with self.logging():
+                    self.shelf(replica).write(update, digest, digest, result, self.device)
         return found
 
     def _jobs(self, tasks: int) -> int:
