@@ -124,6 +124,7 @@ def test_pairs_of_perfect_replicas_have_no_error_consistency():
         ({"logits": LOGITS, "groups": np.arange(29)}, "29 rows"),
         ({"logits": LOGITS, "classes": 4}, "is for 3 classes"),
         ({"spins": np.tanh(MARGINS)}, "go with `truth`"),
+        ({"predictions": np.strings.title(WORDS[ANSWERS]), "labels": WORDS[LABELS]}, "'Ant' is not spelt"),
         ({"predictions": WORDS[ANSWERS]}, "both be names"),
         ({"predictions": ANSWERS, "classes": 2}, "more than --classes 2"),
         ({"predictions": 0 * ANSWERS, "labels": 0 * LABELS}, "one class only"),

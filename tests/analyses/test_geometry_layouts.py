@@ -120,7 +120,10 @@ def test_the_command_takes_files_labels_and_groups(cli):
 
 def test_one_array_of_all_seeds():
     np.save("all.npy", LOGITS)
-    assert_reads_as(geometry("all.npy", labels=LABELS, outputs="logits"), logits=LOGITS)
+    as_csv(["animal"], index=False)("labels.csv", WORDS[LABELS])
+    found = geometry("all.npy", labels="labels.csv", outputs="logits")
+    assert_reads_as(found, logits=LOGITS)
+    assert "The first row is read as a header in labels.csv." in found.notes
 
 
 def test_a_first_row_that_may_be_a_header_gets_a_warning():
@@ -208,6 +211,7 @@ def test_a_long_table_with_positions():
     ("change", "message"),
     [
         (lambda table: table.drop(index=34), "no row for seed 10, input 4"),
+        (lambda table: table[:0], "has no rows of data"),
         (lambda table: table[:-1], "no row for seed 11, input 29"),
         (lambda table: table.assign(label=table.index % 4), "lines 2, 32 give input 0 different labels"),
         (lambda table: table.assign(prediction=table["prediction"].mask(table.index == 3)), "line 5 has no"),

@@ -1,5 +1,7 @@
 """What a user's labels and outputs mean: how many classes there are, and which axis and value is which."""
 
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +90,21 @@ def with_truth(given: Any, form: str, values: Any, n_classes: int | None) -> Cla
     return Classified(labels, 2, outputs, [], warnings)
 
 
+def _refuse_misspelt(strangers: NDArray[Any], classes: NDArray[Any]) -> None:
+    """A prediction `Cat.` beside the label `cat` would count as a wrong answer, and as a class of its own."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+    known = {bare(name): name for name in classes.tolist() if isinstance(name, str)}
+    for name in strangers.tolist() if known else ():
+        if bare(name) in known:
+            raise UsageError(
+                f"The prediction {name!r} is not spelt as the label {known[bare(name)]!r}. Spell them alike "
+                "or, if they are two classes, give the number of classes as --classes K."
+            )
+
+
 def _hard(labels: NDArray[Any], values: Any, n_classes: int | None) -> Classified:
     answers = names("predictions", values)
     if answers.ndim == 2 and labels.shape[1] == 1:
@@ -106,6 +123,7 @@ def _hard(labels: NDArray[Any], values: Any, n_classes: int | None) -> Classifie
         raise UsageError(f"The labels and predictions hold {len(classes):,} values, more than {limit}.")
     warnings = []
     if len(strangers := np.setdiff1d(classes, labels)) and not n_classes:
+        _refuse_misspelt(strangers, np.unique(labels))
         warnings.append(
             f"Some predictions are never a label ({listed(strangers)}), and count as further classes. Check "
             "that both name the classes alike, or confirm their number with --classes K."

@@ -121,19 +121,23 @@ def read_seed_files(
         files.append(replace(one, values=one.values[0]) if is_row else one)
 
     name = subjects[0].name if len(subjects) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-    shape, count = files[0].values.shape, len(targets.values)
+    shape, counts = files[0].values.shape, {len(targets.values), len(targets.values) - targets.doubtful}
+    given = [targets, *files]
     notes, warnings, arrays = list[str](), list[str](), dict[str, Any]()
-    if len(files) == 1 and shape[0] != count and shape[1:2] == (count,):
-        outputs = files[0].values
+    if len(files) == 1 and len(shape) > 1 and shape[0] not in counts and shape[1] in counts:
+        [targets], outputs = aligned([targets], shape[1])[0], files[0].values
         notes.append(f"The first axis of {paths[0]} is read as the replica.")
     else:
-        (targets, *files), warnings = aligned([targets, *files])
+        (targets, *files), warnings = aligned(given)
         _check_alike(files, targets)
         outputs = np.stack([one.values for one in files])
         if seeds := _seeds(paths):
             arrays["seeds"] = seeds
         else:
             notes.append(f"The seeds are numbered from 0, in this order: {listed(paths, 4)}.")
+    shorter = (new.origin for old, new in zip(given, (targets, *files), strict=True) if old is not new)
+    if headed := listed(shorter, 4):
+        notes.append(f"The first row is read as a header in {headed}.")
     columns = files[0].columns
     arrays |= {"labels": columns.classes_of(targets.values) if columns else targets.values}
     with naming(name):

@@ -21,6 +21,7 @@ TABLES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_TEXT_BYTES = 2**30
 _SAMPLE = 50  # Rows that are looked at to find the separator and the header.
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
+_USUAL_HEADER = re.compile(r"(label|group|prediction)s?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,14 @@ def _first_row(rows: list[list[str]]) -> int:
     """The place of the header, or else of the first row of data."""
     width = max(sum(map(bool, row)) for row in rows[len(rows) // 2 :])
     kept = [place for place, row in enumerate(rows) if not _is_title(row, width)]
+    if width == 1 and (named := [place for place in kept if _USUAL_HEADER.fullmatch(rows[place][0])]):
+        return named[0]  # Nothing else tells a title or a header from a column of names.
     numeric = [place for place in kept if any(map(_NUMBER.fullmatch, rows[place]))]
     above = [place for place in kept if numeric and place < numeric[0]]
-    # Over a column of numbers, the last line of text is the header, unless pandas' own follows.
+    # In a narrow table a title is as wide as a row. The last line of text above numbers is then the header,
+    # unless pandas' own follows.
     mostly_numbers = len(numeric) > len(kept) / 2
-    return above[-1] if above and mostly_numbers and rows[numeric[0]][0] else kept[0]
+    return above[-1] if width <= 2 and above and mostly_numbers and rows[numeric[0]][0] else kept[0]
 
 
 def _header(first: list[str], below: list[list[str]]) -> bool | None:
@@ -81,6 +85,8 @@ def _header(first: list[str], below: list[list[str]]) -> bool | None:
         return True if has_index or not any(cell.isdigit() for cell in cells) else None
     if all(map(_NUMBER.fullmatch, filled)):
         return False
+    if any(map(_USUAL_HEADER.fullmatch, filled)):
+        return True
     for name, *column in zip(first, *below, strict=False):
         if column and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, column)):
             return True
@@ -92,7 +98,7 @@ def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """Text without its padding, and as numbers if all of it is, with a decimal point or comma."""
     if pd.api.types.is_numeric_dtype(column):
         return column
-    text = column.astype("string").str.strip().replace("", None)
+    text = column.astype("string").str.normalize("NFC").str.strip().replace("", None)
     with suppress(ValueError):
         return text.str.replace(",", ".").str.replace("−", "-").astype(object).fillna(np.nan).astype(float)
     return text
@@ -100,7 +106,7 @@ def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
 
 def _delimited(path: Path) -> Sheet:
     decoded = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    text = "\n".join(str(decoded or "").lstrip("\ufeff").replace("\r\r", "\r").splitlines())
+    text = "\n".join(str(decoded or "").lstrip("\ufeff").replace("\r\r", "\r").splitlines()) + "\n"
     if not re.search(r"\w", text):
         raise UsageError(f"{path} is empty, or is not text.")
     separator = _separator(text)
@@ -124,6 +130,8 @@ def _delimited(path: Path) -> Sheet:
     titles = [*rows[start], *[""] * width][:width] if header else [""] * width
     kept = [place for place in range(width) if titles[place] or table[place].notna().any()]
     table = table[kept].set_axis([titles[place] for place in kept] if header else range(len(kept)), axis=1)
+    if header is None and len(table) and isinstance(first := table.iloc[0, 0], str):
+        header = False if first in set(table.iloc[1:, 0]) else None  # A class's name recurs.
     return Sheet(table, bool(header), doubtful=header is None)
 
 
