@@ -238,6 +238,8 @@ def test_groups_that_do_not_fit_leave_a_file_readable():
     np.savez("a.npz", labels=LABELS, logits=LOGITS, predictions=ANSWERS, groups=[1, 2], topic=GROUPS)
     assert "`groups` is ignored" in geometry("a.npz").warnings[0]
     assert len(geometry("a.npz", group_by="topic").by_group) == 2
+    pd.Series(GROUPS, name="group")[::-1].to_csv("groups.csv")
+    assert "matched to them by place" in geometry("a.npz", groups="groups.csv").warnings[-1]
 
 
 def test_the_authors_output_history():

@@ -18,7 +18,7 @@ from pgmech.analyses.geometry.files import read_predictions
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import EXTRAS, chosen_form, from_arrays
-from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS
+from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS, natural
 from pgmech.analyses.geometry.reading.groups import checked_groups, task_groups
 from pgmech.analyses.geometry.reading.per_input import Rows, aligned
 from pgmech.analyses.geometry.reading.seed_files import given_rows, read_seed_files
@@ -94,7 +94,7 @@ def _given(replicas: Replicas, options: GeometryOptions) -> Source:
     if options.group_by and replicas.groups is None:
         if replicas.task is None:
             raise UsageError(
-                f"{replicas.name} has no array or column {options.group_by!r}, and its task is not known. "
+                f"{replicas.name} gives no groups called {options.group_by!r}, and its task is not known. "
                 "Give --groups FILE."
             )
         bits = replicas.task.inputs_of(np.where(replicas.labels, -1, 1).astype(np.int8))
@@ -119,7 +119,11 @@ def _from_mapping(arrays: Mapping[str, Any], name: str, options: GeometryOptions
 def _grouped(source: Source, groups: Rows) -> Source:
     count = len(source.replicas.labels)
     [rows], _ = aligned([groups], count)
-    return replace(source, replicas=replace(source.replicas, groups=checked_groups(rows.values, count)))
+    replicas = replace(source.replicas, groups=checked_groups(rows.values, count))
+    if rows.ids is not None and rows.ids.tolist() != sorted(rows.ids.tolist(), key=natural):
+        unsorted = f"{rows.origin} names its inputs out of order, but its rows are matched to them by place."
+        replicas = replace(replicas, warnings=(*replicas.warnings, unsorted))
+    return replace(source, replicas=replicas)
 
 
 def _check_options_apply(
