@@ -161,8 +161,8 @@ class SelfAttention:
 
 
 def _decay(exponent: Tensor) -> Tensor:
-    """exp, with a floor of ε² that is lost in any sum: subnormal numbers would slow every later pass."""
-    return exponent.clamp(min=2 * math.log(torch.finfo(exponent.dtype).eps)).exp_()
+    """exp, with a floor that is lost in any sum: subnormal numbers would slow every later pass."""
+    return exponent.clamp(min=math.log(1e-18)).exp_()
 
 
 def _rows(vectors: Tensor) -> Tensor:

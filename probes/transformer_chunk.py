@@ -42,14 +42,27 @@ def _outline(model: nn.Module) -> list[Any]:
     ]
 
 
+def _settled(layers: list[Layer], precision: torch.dtype) -> list[Layer]:
+    """The layers without their outputs, which no later pass reads, and with the rest in this precision."""
+    for layer in layers:
+        del layer.output
+        tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
+        vars(layer).update({name: value.to(precision) for name, value in tensors.items()})
+    return layers
+
+
 class TransformerChunk:
-    """The loss of some rows, each with its share of the mean. Vectors are flat, in the model's precision."""
+    """The loss of some rows, each with its share of the mean. Vectors are flat, in the model's precision.
+
+    The forward pass is in float64: it runs once, and its rounding would be most of every product's error.
+    """
 
     def __init__(self, subject: Subject, rows: Rows, shares: Tensor) -> None:
-        model, encoded = subject.model, subject.encode(subject.inputs[rows])
+        model, encoded = subject.model, subject.encode(subject.inputs[rows]).double()
         self._model, self._shapes, self._count = model, shapes_of(model), len(encoded)
-        self._weights = {name: Weight(value.detach()) for name, value in model.named_parameters()}
+        self._weights = {name: Weight(value.detach().double()) for name, value in model.named_parameters()}
         self._positions, length = self._weights["pos_embed"], encoded.shape[1]
+        precision = shares.dtype
 
         self._embed = self._affine("in_proj.", encoded.permute(2, 1, 0).flatten(1))
         hidden = self._embed.output + self._spread(self._positions.value)
@@ -62,24 +75,26 @@ class TransformerChunk:
             attention = SelfAttention(packed.output, heads, length)
             mixed = self._affine(f"{at}attn.out_proj.", attention.output)
             hidden = hidden + mixed.output
-            self._branches.append([norm, packed, attention, mixed])
+            self._branches.append(_settled([norm, packed, attention, mixed], precision))
 
             norm = self._norm(f"{at}norm_ffn", hidden)
             up = self._affine(f"{at}ffn.0.", norm.output)
             gelu = Gelu(up.output)
             down = self._affine(f"{at}ffn.3.", gelu.output)
             hidden = hidden + down.output
-            self._branches.append([norm, up, gelu, down])
-            del mixed.output, up.output, down.output  # No later pass reads them.
+            self._branches.append(_settled([norm, up, gelu, down], precision))
         self._last_norm = self._norm("norm_out", hidden)
         self._head = self._affine("out_proj.", self._last_norm.output)
 
         logits, bits = self._head.output.view(length, -1), subject.tensor(subject.labels_at(rows).T)
-        spins, shares = 2 * bits - 1, shares / length
+        spins, shares = 2 * bits - 1, shares.double() / length
         wrong = torch.sigmoid(-logits * spins)  # The probability of the wrong bit.
         self.loss = bit_losses(logits, bits).sum(0) @ shares
-        self._curvature = (wrong * torch.sigmoid(logits * spins) * shares).reshape(1, -1)
-        slope = (-spins * wrong * shares).reshape(1, -1)
+        self._curvature = (wrong * torch.sigmoid(logits * spins) * shares).reshape(1, -1).to(precision)
+        slope = (-spins * wrong * shares).reshape(1, -1).to(precision)
+        _settled([self._embed, self._last_norm, self._head], precision)
+        for weight in self._weights.values():
+            weight.value = weight.value.to(precision)
         self._positions.gradient = self._back(slope, lambda layer, g: layer.backward(g))
         self.gradient = torch.cat([weight.gradient.flatten() for weight in self._weights.values()])
 

@@ -58,7 +58,7 @@ class Hessian(Result):
                 continue
             where = f" Its eigenvector's largest share is in {largest_share(self.layer, shares)}."
             found.append(
-                f"The {word} curvature is {symbol} = {value:.6g} (residual {residual:.1e})."
+                f"The {word} curvature is {symbol} = {value:.5g} (residual {residual:.1e})."
                 + where * (len(self.layer) > 1)
             )
         if self.lambda_min is not None and self.lambda_min_residual is not None:

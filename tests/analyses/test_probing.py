@@ -93,7 +93,7 @@ def test_a_stored_result_imports_nothing_slow(cli, lab, undrawn):
 def test_results_say_what_they_found_and_where_they_came_from(lab, undrawn):
     replica = lab[0].replica
     one = pgmech.probe("hessian", replica.name, 7)
-    assert f"λ_max = {one.result.lambda_max:.6g} (residual" in " ".join(one.report.findings)
+    assert f"λ_max = {one.result.lambda_max:.5g} (residual" in " ".join(one.report.findings)
     assert (one.report.subject, [run["run_id"] for run in one.report.runs]) == (
         replica.run_id,
         [replica.run_id],

@@ -106,7 +106,7 @@ def curvlinops_product(spec: Spec, state: State) -> Product | None:
     """The product as curvlinops does it, on all the inputs at once. None if that is not installed."""
     if find_spec("curvlinops") is None:
         return None
-    from curvlinops import HessianLinearOperator
+    from curvlinops import HessianLinearOperator  # type: ignore[import-untyped]
 
     model = _StockModel(spec, state, fused=False)
     parameters, data = list(model.parameters()), [_tensors(spec, "heldout")]
