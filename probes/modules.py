@@ -175,10 +175,9 @@ def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int
     """The labels as 0 to K − 1, K, and notes on how they were read."""
     classes, positions = _class_count(labels, outputs), labels[0:1].size
     logits = array(outputs).reshape(len(outputs), positions, -1)
-    each = "one logit" if logits.shape[-1] == 1 else "the outputs' last axis"
-    notes = [
-        f"The loss is the mean cross-entropy of {counted(positions, 'position')}, {classes} classes ({each})."
-    ]
+    where = f" at each of {positions} positions" if positions > 1 else ""
+    each = "one logit" if logits.shape[-1] == 1 else "a logit each"
+    notes = [f"The loss is the mean cross-entropy of {classes} classes{where}, with {each}."]
     if ((logits >= 0) & (logits <= 1)).all() and (logits.shape[-1] == 1 or np.allclose(logits.sum(-1), 1)):
         notes.append(
             "The outputs look like probabilities, but are read as logits. If they are not, pass `loss`."

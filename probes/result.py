@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
-from pgmech.results.panels import floats
+from pgmech.results.panels import TALL, floats
 from pgmech.results.style import panels
 from pgmech.text import counted
 
@@ -70,8 +70,13 @@ def with_error(value: float, se: float | None) -> str:
 
 
 def largest_share(layers: list[str], shares: list[float]) -> str:
-    """Such as `blocks.0.attn (41%)`."""
-    return f"{layers[shares.index(max(shares))]} ({max(shares) / sum(shares):.0%})"
+    """Such as `layer blocks.0.attn (41%)`."""
+    return f"layer {layers[shares.index(max(shares))]} ({max(shares) / sum(shares):.0%})"
+
+
+def layers_height(layers: list[str]) -> float:
+    """The height in inches of a figure with a bar for each layer."""
+    return min(TALL, 1.6 + 0.1 * len(layers))
 
 
 def late_positions(length: int) -> slice:

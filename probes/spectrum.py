@@ -1,7 +1,7 @@
 """Extreme eigenpairs of a symmetric operator by ARPACK, each checked with a fresh product."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
@@ -58,6 +58,17 @@ class Solver:
         except ArpackError:
             return []
         return sorted(map(self._checked, vectors.T), key=lambda pair: -pair.value)
+
+    def lowest_with_null_space(self, found: Eigenpair, largest: float) -> list[Eigenpair]:
+        """The lowest pair, given a positive one that `solve` took for it; or none if ARPACK fails.
+
+        ARPACK starts within the operator's range, and so misses an eigenvalue that is exactly zero, such as
+        that of an unused weight. Adding `largest` to every eigenvalue leaves none at zero.
+        """
+        shifted = replace(self, operator=lambda vector: self.product(vector) + largest * vector)
+        shifted.tol *= found.value / (found.value + largest)
+        pairs = [self._checked(pair.vector) for pair in shifted.solve(1, "SA")]
+        return [pair if pair.value < found.value - found.residual else found for pair in pairs]
 
     def _checked(self, vector: Vector) -> Eigenpair:
         image = self.product(vector)

@@ -45,6 +45,8 @@ class Ablation(Result):
             f"{self.over_inputs}.",
             f"Under random edits of the same size it {_moves(self.mean_control_drop)} on average.",
         ]
+        if len(self.position) == 1 and self.control_drop_se:
+            found[-1] = f"{found[-1][:-1]} (SE {100 * self.control_drop_se[0]:.2g} over the edits)."
         most = max(self.accuracy_drop)
         if len(self.position) > 1 and most > 0:
             found.append(f"Position {self.accuracy_drop.index(most)} loses most: {100 * most:.3g} points.")

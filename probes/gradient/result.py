@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pgmech.probes.result import Result, largest_share
-from pgmech.results.panels import TALL, layer_bars
+from pgmech.probes.result import Result, largest_share, layers_height
+from pgmech.results.panels import layer_bars
 from pgmech.results.style import panels
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ class Gradient(Result):
         ]
         if self.grad_norm and len(self.layer) > 1:
             squares = [norm**2 for norm in self.layer_grad_norm]
-            found.append(f"The layer with most of the squared norm is {largest_share(self.layer, squares)}.")
+            found.append(f"The squared norm's largest share is in {largest_share(self.layer, squares)}.")
         return found
 
     def figure(self, title: str) -> Figure:
-        figure, (left, right) = panels(1, 2, height=TALL, title=title)
+        figure, (left, right) = panels(1, 2, height=layers_height(self.layer), title=title)
         layer_bars(
             left, self.layer, f"gradient norm ({self.grad_norm:.3g} in all)", {"": self.layer_grad_norm}
         )

@@ -17,6 +17,8 @@ from pgmech.probes.subject import Subject
 
 # Both ends usually stand clear of the bulk and settle within this many products; ARPACK's own choice is 20.
 BASIS = 12
+# A well-fitted classifier's λ_min lies next to a cluster at zero, and takes a wider basis to tell apart.
+WIDE_BASIS, BASIS_BYTES = 64, 2**30
 
 
 @own_context()
@@ -34,6 +36,10 @@ def hessian(subject: Subject, settings: HessianOptions | None = None) -> Hessian
         raise UsageError(f"--top must be below {objective.size - 1} for a model of {objective.size} weights.")
     solver = Solver(objective.product, objective.size, settings.tol, settings.restarts, settings.seed)
     top, bottom = _ends(solver, settings.top)
+    if not bottom and subject.spec is None:  # With our own models, a try would take many minutes.
+        bottom = solver.solve(1, "SA", min(WIDE_BASIS, BASIS_BYTES // (8 * objective.size)))
+    if top and bottom and bottom[0].value > bottom[0].residual:
+        bottom = solver.lowest_with_null_space(bottom[0], top[0].value)
     pairs = top + bottom
     traces = _trace_samples(solver, model, pairs, settings.trace) if settings.trace else None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pgmech.probes.result import Result, largest_share, with_error
-from pgmech.results.panels import TALL, layer_bars
+from pgmech.probes.result import Result, largest_share, layers_height, with_error
+from pgmech.results.panels import layer_bars
 from pgmech.results.style import BLUE, GREY, ORANGE, SMALL, panels
 
 if TYPE_CHECKING:
@@ -73,7 +73,9 @@ class Hessian(Result):
         return found
 
     def figure(self, title: str) -> Figure:
-        figure, axes = panels(1, 2 if self.trace is None else 3, height=TALL, title=title)
+        figure, axes = panels(
+            1, 2 if self.trace is None else 3, height=layers_height(self.layer), title=title
+        )
         ends = {str(rank): value for rank, value in zip(self.rank, self.top_eigenvalues, strict=True)}
         if self.lambda_min is not None:
             ends["min"] = self.lambda_min
@@ -81,15 +83,16 @@ class Hessian(Result):
             list(ends), list(ends.values()), color=[ORANGE if k == "min" else BLUE for k in ends]
         )
         if len(ends) <= 8:
-            axes[0].bar_label(bars, fmt="%.3g", fontsize=SMALL)
+            axes[0].bar_label(bars, fmt="%.3g", fontsize=SMALL, padding=1)
         else:
             axes[0].set_xticks(range(len(ends) - 1, -1, -(len(ends) // 8)))
         axes[0].axhline(0, color=GREY, linewidth=0.8)
-        axes[0].margins(y=0.1)
+        axes[0].margins(x=0.15, y=0.14)
         axes[0].set(xlabel="rank", ylabel="eigenvalue", title="" if self.converged else "not converged")
         shares = {r"$\lambda_\max$": self.layer_share_max, r"$\lambda_\min$": self.layer_share_min}
         layer_bars(axes[1], self.layer, "share of the eigenvector", shares)
         if self.trace is not None:
             label = f"trace ({self.trace:.3g} ± {self.trace_se:.2g} in all)"
             layer_bars(axes[2], self.layer, label, {"": self.layer_trace}, self.layer_trace_se)
+            axes[2].tick_params(labelleft=False)
         return figure

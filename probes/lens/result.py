@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmech.probes.result import Result, with_error
+from pgmech.probes.result import Result, layers_height, with_error
 from pgmech.results.panels import heatmap, label_rows, layer_bars
 from pgmech.results.style import SEQUENTIAL, SMALL, VERMILION, legend, panels
 
@@ -42,7 +42,7 @@ class Lens(Result):
     attention: list[list[list[list[float]]]] | None  # `[block, head, query, key]`, the mean over inputs.
 
     def findings(self) -> list[str]:
-        last, first = self.stage[-1], self.stage[0]
+        last, first = (f"stage {self.stage[end]}" for end in (-1, 0))
         one = len(self.final_profile) == 1
         value = with_error(self.final_accuracy, self.accuracy_se[-1][0] if one else None)
         found = [
@@ -61,7 +61,7 @@ class Lens(Result):
 
     def figure(self, title: str) -> Figure:
         if self.frontier is None or self.head_accuracy is None:
-            figure, (axis,) = panels(narrow=True, title=title)
+            figure, (axis,) = panels(height=layers_height(self.stage), narrow=True, title=title)
             errors = np.ravel(self.accuracy_se) if len(self.final_profile) == 1 else None
             layer_bars(axis, self.stage, "accuracy of a fitted readout", {"": self.mean_accuracy}, errors)
             if self.baseline_accuracy is not None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pgmech.probes.result import Result, largest_share
-from pgmech.results.panels import TALL, empty, floats, layer_bars
-from pgmech.results.style import BLUE, GREY, panels
+from pgmech.probes.result import Result, largest_share, layers_height
+from pgmech.results.panels import empty, floats, layer_bars
+from pgmech.results.style import BLUE, GREY, SMALL, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,10 +49,12 @@ class Sharpness(Result):
         return found
 
     def figure(self, title: str) -> Figure:
-        figure, (left, right) = panels(1, 2, height=TALL, title=title)
+        figure, (left, right) = panels(1, 2, height=layers_height(self.layer), title=title)
         values = floats([self.sharpness, self.threshold])
         bars = left.bar(["sharpness", "threshold\n(full batch: a guide only)"], values, color=[BLUE, GREY])
-        left.bar_label(bars, fmt="%.5g")
+        left.bar_label(bars, fmt="%.5g", fontsize=SMALL)
+        left.margins(y=0.12)
+        right.locator_params(axis="x", nbins=5)
         left.set(ylabel="preconditioned curvature", title="" if self.converged else "not converged")
         if self.layer_share is None:
             empty(right, self.undefined["sharpness"])

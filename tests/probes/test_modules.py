@@ -134,6 +134,24 @@ def test_hessian_equals_dense(name, small_chunks):
     assert_equals_dense(probe("hessian", model.float(), inputs, labels), expected, rel=2e-3)
 
 
+@pytest.mark.parametrize("dead", [False, True])
+def test_an_eigenvalue_of_exactly_zero_is_not_missed(dead):
+    inputs = torch.tensor(np.random.default_rng(1).normal(size=(200, 30)))
+    inputs[:, 0] *= not dead
+    model, labels = made(nn.Linear, 30, 1), inputs[:, 1:2]
+    ends = torch.linalg.eigvalsh(dense(model, inputs, labels, F.mse_loss)[2])[[0, -1]].tolist()
+    result = probe("hessian", model, inputs, labels, loss=F.mse_loss)
+    assert (ends[0] < 1e-12) == dead
+    assert [result.lambda_min, result.lambda_max] == pytest.approx(ends, rel=1e-4, abs=1e-5)
+
+
+def test_the_lower_end_is_found_beside_a_cluster_at_zero(monkeypatch):
+    spectrum = np.array([-2e-3, *np.geomspace(1e-6, 1, 401), 3])
+    monkeypatch.setattr("pgmech.probes.objective.Objective.product", lambda self, vector: spectrum * vector)
+    result = probe("hessian", made(MLP, 76, 3), torch.ones(40, 76))
+    assert result.converged and (result.lambda_min, result.lambda_max) == pytest.approx((-2e-3, 3), rel=1e-4)
+
+
 def test_layers_are_the_modules_with_free_weights():
     model = made(Tied)
     found = pgmech.probe("gradient", model, inputs=TOKENS.numpy(), labels=NEXT.tolist())

@@ -33,7 +33,5 @@ def sweep_findings(table: pd.DataFrame, scalars: Sequence[str], n_runs: int) -> 
             f"At {counted(int((~table['converged']).sum()), 'checkpoint')} the solver did not converge."
         )
     elif n_runs > 1:
-        closing.append(
-            f"These pool {n_runs} runs and test nothing. `pgmech contrast` compares, with intervals."
-        )
+        closing.append(f"These pool {n_runs} runs, without any test. `pgmech contrast` gives intervals.")
     return [*found[: MOST_FINDINGS - len(closing)], *closing]
