@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,cluster]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,cluster,bench]"
 	touch $@
 
 demo: install

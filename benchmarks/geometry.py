@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pgmech.analyses.geometry.files import write_predictions
 from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.maths.summary import summarize
 from pgmech.analyses.geometry.options import SetOptions
@@ -62,7 +61,7 @@ def cost(count):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "replicas.npz")
         logits = population(truth)(count)
-        write_predictions(path, truth=truth, logits=logits, block_acc=curves, train_inputs=training_set(spec))
+        np.savez(path, truth=truth, logits=logits, block_acc=curves, train_inputs=training_set(spec))
         del logits
         _, cpu, peak = run(folder, path, "--class", "retreat", "--out", "out")
     print(f"{count} replicas: {cpu:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak")

@@ -14,6 +14,7 @@ This module and every `options.py` import nothing slow, since `--help` reads the
 
 import math
 import numbers
+import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
@@ -40,6 +41,27 @@ def option_name(text: str) -> str:
 def plain(value: Any) -> Any:
     """NumPy's numbers and arrays as Python's, and likewise those of pandas and torch."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def stood_for(argument: str, value: Any) -> Any:
+    """A result stands for the run or ensemble that it is about, and a table's row for its run or event."""
+    if type(value).__name__ == "Series":
+        return value.get(argument, value.get("run_id", value.get("name", value)))
+    if type(value).__module__.startswith("pgmech."):
+        report = getattr(value, "report", value)
+        subject = report.subject if hasattr(report, "subject") else getattr(value, "run_id", None)
+        return (argument == "event" and getattr(value, "event", None)) or subject or value
+    return value
+
+
+def as_name(argument: str, value: Any) -> str:
+    name = stood_for(argument, value)
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(
+            f"`{argument}` must be a name, or a result that is about one run or ensemble; not "
+            f"{reprlib.repr(value)}."
+        )
+    return os.fsdecode(name)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import os
 import reprlib
 import textwrap
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 
 from pgmech.context import own_context
 from pgmech.errors import SignatureError, UsageError
-from pgmech.options import REQUIRED, Option, Options, plain
+from pgmech.options import REQUIRED, Option, Options, as_name, plain, stood_for
 from pgmech.origin import answering, call_text
 from pgmech.progress import Progress, is_watched, progress_bar, silent
 
@@ -74,12 +73,12 @@ def public(
             elif parameter.kind is Parameter.VAR_KEYWORD:
                 keywords |= _settings(value) if name == "settings" else value
             elif parameter.kind is Parameter.VAR_POSITIONAL:
-                convert = as_name if _is_name(parameter) else _stood_for
+                convert = as_name if _is_name(parameter) else stood_for
                 names = [convert(name, item) for item in value]
             elif parameter.kind is Parameter.KEYWORD_ONLY or value is parameter.default:
                 keywords[name] = value
             else:
-                keywords[name] = (as_name if _is_name(parameter) else _stood_for)(name, value)
+                keywords[name] = (as_name if _is_name(parameter) else stood_for)(name, value)
         return names, keywords
 
     return decorate
@@ -142,27 +141,6 @@ def _with_parameters(
 
 def _is_name(parameter: Parameter) -> bool:
     return parameter.annotation in (str, str | None, "str", "str | None")
-
-
-def _stood_for(argument: str, value: Any) -> Any:
-    """A result stands for the run or ensemble that it is about, and a table's row for its run or event."""
-    if type(value).__name__ == "Series":
-        return value.get(argument, value.get("run_id", value.get("name", value)))
-    if type(value).__module__.startswith("pgmech."):
-        report = getattr(value, "report", value)
-        subject = report.subject if hasattr(report, "subject") else getattr(value, "run_id", None)
-        return (argument == "event" and getattr(value, "event", None)) or subject or value
-    return value
-
-
-def as_name(argument: str, value: Any) -> str:
-    name = _stood_for(argument, value)
-    if not isinstance(name, str | os.PathLike):
-        raise UsageError(
-            f"`{argument}` must be a name, or a result that is about one run or ensemble; not "
-            f"{reprlib.repr(value)}."
-        )
-    return os.fsdecode(name)
 
 
 def _settings(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from pgmech.options import (
     TEXT,
     WORDS,
     Rule,
+    as_name,
     flag,
     option,
     plain,
@@ -22,7 +23,6 @@ from pgmech.options import (
     whole_numbers,
     word,
 )
-from pgmech.public import as_name
 from pgmech.spec import MAX_SEED
 
 Epochs = str | float | Iterable[str | float]

@@ -92,7 +92,7 @@ def members_of(cells: Iterable[Cell]) -> list[Member]:
 
 
 def common_history(members: Sequence[Member]) -> History | None:
-    """`[replica, evaluation]`, if all were evaluated at the same updates. It begins after update 0 if it can."""
+    """`[replica, evaluation]`, if all were evaluated at the same updates; without update 0 if it can."""
     curves = [one.history[one.history["update"] > 0] if one.update else one.history for one in members]
     alike = all(np.array_equal(curve["update"], curves[0]["update"]) for curve in curves)
     return np.stack(curves) if alike else None

@@ -54,7 +54,8 @@ def scores(
     of those, the held-out scores are left out.
     """
     terms = (_of_one_logit if logits.ndim == 2 else _of_classes)(logits, labels)
-    every, whole = np.ones(len(labels)) if counts is None else counts, terms.correct.all(1)
+    every = np.ones(len(labels)) if counts is None else counts
+    whole = np.asarray(terms.correct.all(1))
 
     def mean(values: NDArray[Any], counts: Weights = every) -> Any:
         # Sum the integer counts before dividing, so that an accuracy of exactly 0.8 is not rounded below the

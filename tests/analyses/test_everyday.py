@@ -198,6 +198,7 @@ def test_every_wrong_argument_gets_a_usage_error_that_names_it(name, small, tmp_
         "seeds": 0,
         "to": "other",
         "out": "out.npz",
+        "labels": [0, 1],
     }
     parameters = inspect.signature(function).parameters.values()
     named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]

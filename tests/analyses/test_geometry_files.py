@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from synthetic import CURVES, ensemble
 
-from pgmech.analyses.geometry.files import read_predictions, write_predictions
+from pgmech.analyses.geometry.files import read_predictions
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
@@ -63,11 +63,11 @@ def test_thresholds_hold_in_single_precision(tmp_path):
     assert history.members("stable", Thresholds(0.9, 0.6)).all()
 
 
-def test_what_is_written_is_read(tmp_path):
+def test_every_optional_array_is_read(tmp_path):
     spec = Spec(length=6, train_size=9, eval_inputs="draws:24:1")
     inputs = named_inputs(spec, "eval")
-    write_predictions(
-        tmp_path / "out",
+    path = saved(
+        tmp_path / "out.npz",
         truth=spec.problem.truth(inputs),
         logits=LOGITS,
         block_acc=[CURVES["retreat"]] * 4,
@@ -78,8 +78,7 @@ def test_what_is_written_is_read(tmp_path):
         train_inputs=training_set(spec),
         task=spec.task,
     )
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-    replicas = read_predictions(tmp_path / "out")
+    replicas = read_predictions(path)
     np.testing.assert_allclose(all_spins(replicas), SPINS)
     np.testing.assert_array_equal(replicas.unseen, unseen(spec, inputs))
     assert (replicas.seeds.tolist(), replicas.history.epochs[-1]) == ([5, 6, 7, 9], 32)

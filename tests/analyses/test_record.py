@@ -179,7 +179,7 @@ def test_a_probe_loads_each_recorded_checkpoint_into_a_copy(tmp_path):
 
     pgmech.export(run, tmp_path / "w.pt", epoch=2)
     loaded = pgmech.load_model(run, 2, model=module)
-    assert all(map(torch.equal, torch.load(tmp_path / "w.pt").values(), loaded.state_dict().values()))
+    torch.testing.assert_close(torch.load(tmp_path / "w.pt"), dict(loaded.state_dict()), rtol=0, atol=0)
     assert pgmech.probe("gradient", loaded, inputs=X, labels=Y).result.grad_norm == pytest.approx(live[1, 2])
 
 

@@ -100,7 +100,7 @@ def geometry(
             replace(
                 one,
                 unseen_only=source.unseen_only,
-                thresholds=one.thresholds.of(source.cell and source.cell.spec),
+                thresholds=one.thresholds.of(source.cell.spec if source.cell else None),
             ),
         )
         for source in sources

@@ -1,13 +1,10 @@
-"""Prediction files: writing the `.npz` of `export`, and choosing the reader for a file or folder."""
+"""Prediction files: choosing the reader for a file or folder."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike
 
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
@@ -19,42 +16,6 @@ from pgmech.analyses.geometry.reading.long_table import read_long_table
 from pgmech.analyses.geometry.reading.small_data import is_small_data, read_small_data
 from pgmech.analyses.geometry.reading.text import is_table
 from pgmech.errors import UsageError
-from pgmech.files import write_output
-from pgmech.store.formats import encode_arrays
-
-
-def write_predictions(
-    path: str | os.PathLike[str],
-    *,
-    truth: ArrayLike,
-    logits: ArrayLike,
-    block_acc: ArrayLike | None = None,
-    seeds: ArrayLike | None = None,
-    train_inputs: ArrayLike | None = None,
-    heldout_block_acc: ArrayLike | None = None,
-    epochs: ArrayLike | None = None,
-    train_acc: ArrayLike | None = None,
-    task: str | None = None,
-) -> None:
-    """Write target spins `[input, position]` and logits `[replica, input, position]` to exactly this path.
-
-    The rest is optional. `block_acc` and `heldout_block_acc` are `[replica, evaluation]` and end at the
-    logits' epoch; `epochs` are their columns' epochs, if not 1, 2, …; `train_acc` is each replica's bit
-    accuracy on its training set at the end; `train_inputs` is `[input, bit]`, of the task named `task`.
-    """
-    given = {
-        "truth": truth,
-        "logits": logits,
-        "block_acc": block_acc,
-        "seeds": seeds,
-        "train_inputs": train_inputs,
-        "heldout_block_acc": heldout_block_acc,
-        "epochs": epochs,
-        "train_acc": train_acc,
-        "task": task,
-    }
-    arrays: dict[str, Any] = {name: np.asarray(value) for name, value in given.items() if value is not None}
-    write_output(Path(path).expanduser(), encode_arrays(**arrays))
 
 
 def _own_format(path: Path, arrays: Mapping[str, Any], options: GeometryOptions) -> Replicas:

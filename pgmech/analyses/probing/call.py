@@ -14,10 +14,10 @@ from pgmech.analyses.probing.options import NAMED_INPUTS, ProbingOptions
 from pgmech.analyses.probing.report import ProbeResult, single_report
 from pgmech.errors import UsageError
 from pgmech.files import user_path
-from pgmech.options import flag
+from pgmech.options import as_name, flag
 from pgmech.probes.kinds import FILE_SETTINGS, every_setting, probe_options
 from pgmech.progress import Progress
-from pgmech.public import as_name, public
+from pgmech.public import public
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from pgmech.options import Options, Rule, option
-from pgmech.public import as_name
+from pgmech.options import Options, Rule, as_name, option
 
 
 @dataclass(frozen=True, kw_only=True)
