@@ -38,11 +38,28 @@ def test_the_readme_runs_at_a_small_size(cli, store, monkeypatch):
 
 def test_the_python_page_runs(store, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
-    names = {}
-    exec(example, names)
+    names = run_page("python.md")
     assert names["run"].epochs == 40
     assert len(names["group"].replicas) == 4
+
+
+def run_page(name):
+    """The variables that a page's Python leaves."""
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.S):
+        exec(block, names)
+    return names
+
+
+def test_your_own_networks_goes_from_a_loop_to_findings_groups_and_a_hessian(cli, store, monkeypatch):
+    monkeypatch.setenv("PGMECH_STORE", str(store))
+    names = run_page("your-networks.md")
+    result, last = names["result"], names["last"]
+    assert result.n_classes == 10 and result.report.findings and result.bit_acc > 0.9
+    assert len(result.report.values["by_group"]) == 10
+    assert last.lambda_min < last.lambda_max and len(names["every_seed"].table) == 8
+    for words in commands(ROOT / "docs" / "your-networks.md"):
+        assert words[0] == "ui" or cli(*words).code == 0, words
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
