@@ -4,14 +4,14 @@ import click
 
 import pgmech
 from pgmech.analyses.crossover.options import SCAN_SETTINGS, CrossoverOptions
-from pgmech.commands.options import flags
+from pgmech.commands.options import flags, training_flags
 from pgmech.commands.session import Session, with_session
 
 
 @click.command("crossover")
 @click.argument("ensembles", metavar="[ENSEMBLE]...", nargs=-1)
 @flags(CrossoverOptions)
-@flags(SCAN_SETTINGS.values())
+@training_flags(SCAN_SETTINGS)
 @with_session
 def command(session: Session, ensembles: tuple[str, ...], **options: Any) -> None:
     """Fit the learning probability against the training-set size (Sec. 3.1, App. B).

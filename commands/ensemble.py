@@ -4,7 +4,7 @@ import click
 
 import pgmech
 from pgmech.analyses.ensemble.options import REPLICA_SETTINGS, EnsembleOptions
-from pgmech.commands.options import check_together, flags
+from pgmech.commands.options import check_together, flags, training_flags
 from pgmech.commands.session import Session, with_session
 from pgmech.errors import PgmechError
 from pgmech.text import counted
@@ -12,7 +12,7 @@ from pgmech.text import counted
 
 @click.command("ensemble")
 @flags(EnsembleOptions)
-@flags(REPLICA_SETTINGS.values())
+@training_flags(REPLICA_SETTINGS)
 @with_session
 def command(session: Session, **options: Any) -> None:
     """Train many replicas, and count their endpoint classes.

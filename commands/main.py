@@ -26,6 +26,8 @@ from pgmech.text import first_line, without_passwords
 COMMANDS = {
     "train": "Train one replica; the defaults are the paper's.",
     "ensemble": "Train many replicas, and count their endpoint classes.",
+    "tasks": "List the tasks, with their options.",
+    "models": "List the models, with their options.",
     "runs": "List the replicas' runs, oldest first.",
     "ensembles": "List the ensembles, and the disk that each uses.",
     "show": "Show one run in detail.",

@@ -1,13 +1,14 @@
 """From declared options to Click's. One that is not given is left out, so its declared default applies."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any
 
 import click
 
-from pgmech.options import REQUIRED, Option, Options
-from pgmech.spec import TRAINING_OPTIONS, split_settings
+from pgmech.errors import UsageError
+from pgmech.options import ASSIGNMENTS, PLUGIN_PREFIXES, REQUIRED, Option, Options
+from pgmech.settings import TRAINING_KEYWORDS, TRAINING_OPTIONS, split_settings
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -63,6 +64,28 @@ def setting_flags(names: Iterable[str]) -> Decorator:
     return flags(TRAINING_OPTIONS[name] for name in names)
 
 
+_SET = Option("set", None, ASSIGNMENTS, "An option of the task or the model.", metavar="task.NAME=VALUE")
+
+
+def training_flags(options: Mapping[str, Option]) -> Decorator:
+    """A flag for each of these options of `train`, with --set for `task_options` and `model_options`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def spread(**values: Any) -> Any:
+            own: dict[str, dict[str, Any]] = {}
+            for key, value in _SET.check(values.pop("set")).items():
+                kind, _, name = key.partition(".")
+                if not key.startswith(PLUGIN_PREFIXES):
+                    raise UsageError(f"Write --set as task.NAME=VALUE or model.NAME=VALUE, not {key}={value}.")
+                own.setdefault(f"{kind}_options", {})[name] = value
+            return function(**values, **own)
+
+        return flags([*(one for name, one in options.items() if name in TRAINING_OPTIONS), _SET])(spread)
+
+    return decorate
+
+
 def check_together(options: dict[str, Any]) -> None:
     """Refuse options of `train` that don't fit together, such as --heads and --width."""
-    split_settings(given({name: options[name] for name in TRAINING_OPTIONS}))
+    split_settings(given({name: options.get(name) for name in TRAINING_KEYWORDS}))

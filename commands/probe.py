@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -7,13 +8,29 @@ import pgmech
 from pgmech.analyses.probing.options import NAMED_INPUTS, ProbingOptions
 from pgmech.commands.options import flags, setting_flags
 from pgmech.commands.session import Session, shared_options, with_session
+from pgmech.plugins.declared import summary
+from pgmech.plugins.registry import Plugin, every, find
 from pgmech.probes.kinds import FILE_SETTINGS, KINDS
 from pgmech.probes.options import ProbeOptions
 
 WHEN_STOPPED = "Finished results are stored, and the same command carries on."
 
 
-@click.group("probe")
+class Kinds(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [plugin.name for plugin in every("probe")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        return _command(find("probe", cmd_name.lower()))
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """A --plugin that comes after the kind may be what defines it."""
+        words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--plugin=") else [arg])]
+        ctx.ensure_object(Session).load(value for flag, value in pairwise(words) if flag == "--plugin")
+        return super().resolve_command(ctx, args)
+
+
+@click.group("probe", cls=Kinds)
 @shared_options
 def command() -> None:
     """Look inside a run, an ensemble or a weights file.
@@ -22,25 +39,24 @@ def command() -> None:
     """
 
 
-def _add(kind: type[ProbeOptions]) -> None:
-    short, long = kind.inputs
-    default = short if short == long else f"{short}; above length 21, {long}"
+def _command(plugin: Plugin) -> click.Command:
+    short, long = KINDS.get(plugin.name, ProbeOptions).inputs
+    default = short if short == long else f"{short}; {long} where they can't be listed"
+    about = summary(plugin.code) or "A probe of your own."
 
-    @command.command(
-        kind.kind,
-        help=kind.__doc__,
-        short_help=kind.__doc__,
+    @click.command(
+        plugin.name,
+        help=about,
+        short_help=about,
         epilog="--key and the options after it describe a weights file. A run records its own.",
     )
     @click.argument("source", metavar="RUN|ENSEMBLE|FILE")
-    @flags(kind)
+    @flags(KINDS.get(plugin.name) or plugin.options.values())
     @flags([replace(NAMED_INPUTS, shown=default), *ProbingOptions.declared().values()])
     @setting_flags(FILE_SETTINGS)
     @with_session
     def run(session: Session, **options: Any) -> None:
         session.when_stopped = WHEN_STOPPED
-        session.run(kind.kind, pgmech.probe, kind.kind, **options)
+        session.run(plugin.name, pgmech.probe, plugin.name, **options)
 
-
-for _kind in KINDS.values():
-    _add(_kind)
+    return run

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from pgmech.commands.options import given
+from pgmech.plugins.loading import load
 from pgmech.progress import Progress, is_watched, progress_bar, say, silent
 from pgmech.text import without_passwords
 
@@ -46,6 +47,7 @@ class Session:
         self.store: str | None = None
         self.project: str | None = None
         self.json = self.debug = self.full = self.quiet = False
+        self.plugins: list[str] = []
         self.when_stopped = ""
         self.notes = _Notes()
         self._printed: list[str] = []
@@ -54,6 +56,12 @@ class Session:
     def location(self) -> dict[str, Any]:
         """The keywords that choose the store."""
         return {"store": self.store, "project": self.project}
+
+    def load(self, plugins: Iterable[str]) -> None:
+        for source in plugins:
+            if source not in self.plugins:
+                load(source)
+                self.plugins.append(source)
 
     def resumable(self, new: bool = False) -> None:
         """Say how to go on, should the command be stopped."""
@@ -101,6 +109,7 @@ class Session:
         if not self.json:
             store = ["--store", without_passwords(self.store)] if self.store else []
             store += [] if self.project is None else ["--project", self.project]
+            store += [word for source in self.plugins for word in ("--plugin", source)]
             lines = (f"  {shlex.join(['pgmech', *command, *store])}" for command in commands)
             click.echo("\n".join(["", "Next:", *lines]), err=True)
 
@@ -132,7 +141,9 @@ def _progress_lines(label: str) -> Progress:
 
 
 def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:
-    if value not in (None, False):
+    if option.name == "plugin":
+        context.ensure_object(Session).load(value)
+    elif value not in (None, False):
         setattr(context.ensure_object(Session), str(option.name), value)
 
 
@@ -143,6 +154,11 @@ def shared_options(function: F) -> F:
         "--json": {"is_flag": True, "help": "Print one JSON document."},
         "--full": {"is_flag": True, "help": "Print every table and note, not only the main ones."},
         "--quiet": {"is_flag": True, "help": "Show no progress."},
+        "--plugin": {
+            "metavar": "FILE",
+            "multiple": True,
+            "help": "A Python file with your own tasks, models or probes. Default: $PGMECH_PLUGINS.",
+        },
         "--project": {
             "metavar": "NAME",
             "help": "Keeps your runs apart from others' in a shared store. Default: $PGMECH_PROJECT.",
@@ -153,7 +169,7 @@ def shared_options(function: F) -> F:
         },
     }
     for name, details in options.items():
-        function = click.option(name, expose_value=False, callback=_remember, **details)(function)
+        function = click.option(name, expose_value=False, callback=_remember, is_eager=name == "--debug", **details)(function)
     return function
 
 

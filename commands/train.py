@@ -4,14 +4,14 @@ import click
 
 import pgmech
 from pgmech.analyses.train.options import TrainOptions
-from pgmech.commands.options import check_together, flags
+from pgmech.commands.options import check_together, flags, training_flags
 from pgmech.commands.session import Session, with_session
-from pgmech.spec import TRAINING_OPTIONS
+from pgmech.settings import TRAINING_OPTIONS
 
 
 @click.command("train")
 @flags(TrainOptions)
-@flags(TRAINING_OPTIONS.values())
+@training_flags(TRAINING_OPTIONS)
 @with_session
 def command(session: Session, **options: Any) -> None:
     """Train one replica; the defaults are the paper's.

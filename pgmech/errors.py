@@ -13,6 +13,18 @@ class SignatureError(UsageError, TypeError):
     """A function was called with an argument that it lacks, or without one that it needs."""
 
 
+class PluginError(UsageError):
+    """A task, model or probe of the user's failed, or gave what it should not."""
+
+
+class MissingPluginError(UsageError):
+    """A task, model or probe is not at hand, or not as it was when a run was trained."""
+
+
+class NoInputsError(UsageError):
+    """A named set of inputs is empty."""
+
+
 class DivergedError(PgmechError):
     """Training blew up. `replica` is the place in the stack of the one that did."""
 

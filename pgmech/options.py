@@ -12,12 +12,14 @@ pgmech.errors.UsageError: --half-width must be a whole number from 1 to 100, not
 This module and every `options.py` import nothing slow, since `--help` reads them.
 """
 
+import ast
 import math
 import numbers
 import os
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache
 from itertools import chain, islice
@@ -25,22 +27,47 @@ from typing import Any, Self
 
 from pgmech.errors import UsageError
 
+PLUGIN_PREFIXES = ("task.", "model.")
 REQUIRED: Any = MISSING  # The default of an option that has none.
 
 
 def flag(name: str) -> str:
     """The command-line spelling of an option."""
+    if name.startswith(PLUGIN_PREFIXES):
+        return f"--set {name}"
     return "--" + name.replace("_", "-")
 
 
 def option_name(text: str) -> str:
-    """The inverse of `flag`, for a name as a user may type it."""
-    return text.strip().lstrip("-").replace("-", "_").lower()
+    """The inverse of `flag`, for a name as a user may type it. A plugin's option keeps its letter case."""
+    name = text.strip().lstrip("-").replace("-", "_")
+    owner, dot, own = name.partition(".")
+    return owner.lower() + dot + own if name.lower().startswith(PLUGIN_PREFIXES) else name.lower()
 
 
 def plain(value: Any) -> Any:
     """NumPy's numbers and arrays as Python's, and likewise those of pandas and torch."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def frozen(value: Any) -> Any:
+    """A plain value with tuples for its lists, which JSON makes of them."""
+    value = plain(value)
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def literal(value: Any) -> Any:
+    """The value that some text spells, for an option of any type.
+
+    >>> [literal(text) for text in ("16", "1e-3", "true", "64,64", "relu")]
+    [16, 0.001, True, (64, 64), 'relu']
+    """
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            word = value.strip().capitalize()
+            found = ast.literal_eval(word if word in ("True", "False") else value.strip())
+            return frozen(found) if isinstance(found, int | float | list | tuple | None) else value
+    return frozen(value)
 
 
 def stood_for(argument: str, value: Any) -> Any:
@@ -72,6 +99,7 @@ class Rule:
     type: Any = str  # What the command line's text is converted to.
     metavar: str | None = None
     repeated: bool = False  # Whether the flag may be given several times.
+    any_case: bool = False  # Whether it takes pgmech's own words, in any letter case.
 
 
 @dataclass(frozen=True)
@@ -224,7 +252,7 @@ def pattern(forms: str, expression: str) -> Rule:
             raise UsageError(f"{flag(name)} must be {listed}, not {value!r}.")
         return text
 
-    return Rule(check, metavar=forms)
+    return Rule(check, metavar=forms, any_case=True)
 
 
 def word(*choices: str) -> Rule:
@@ -292,5 +320,5 @@ def _assignments(name: str, value: Any) -> dict[str, Any]:
 SWITCH = Rule(_switch, bool)
 TEXT = Rule(_text)  # A user's own, whose letter case counts.
 # One of pgmech's own words, which is checked where it is used.
-WORDS = Rule(lambda name, value: _text(name, value).strip().lower())
+WORDS = Rule(lambda name, value: _text(name, value).strip().lower(), any_case=True)
 ASSIGNMENTS = Rule(_assignments, metavar="OPTION=VALUE", repeated=True)

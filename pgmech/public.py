@@ -1,6 +1,5 @@
 """The boundary of the public API: from a caller's arguments to checked options, in pgmech's own context."""
 
-import difflib
 import inspect
 import reprlib
 import textwrap
@@ -15,6 +14,7 @@ from pgmech.errors import SignatureError, UsageError
 from pgmech.options import REQUIRED, Option, Options, as_name, plain, stood_for
 from pgmech.origin import answering, call_text
 from pgmech.progress import Progress, is_watched, progress_bar, silent
+from pgmech.text import did_you_mean
 
 T = TypeVar("T")
 
@@ -69,9 +69,9 @@ def public(
         for name, value in given.items():
             parameter = own.parameters.get(name)
             if parameter is None:
-                keywords |= {name: value} if name in declared else _settings({name: value})
+                keywords |= {name: value} if name in declared else _settings({name: value}, settings or {})
             elif parameter.kind is Parameter.VAR_KEYWORD:
-                keywords |= _settings(value) if name == "settings" else value
+                keywords |= _settings(value, {}) if name == "settings" else value
             elif parameter.kind is Parameter.VAR_POSITIONAL:
                 convert = as_name if _is_name(parameter) else stood_for
                 names = [convert(name, item) for item in value]
@@ -91,10 +91,8 @@ def _bind(
         return signature.bind(*args, **kwargs).arguments
     except TypeError as error:
         unknown = next((name for name in kwargs if name not in signature.parameters), "")
-        hints = [
-            f" Did you mean `{name}`?" for name in difflib.get_close_matches(unknown, signature.parameters, 1)
-        ]
-        raise SignatureError(f"pgmech.{function}(): {error}.{''.join(hints)}") from None
+        hint = did_you_mean(unknown, signature.parameters, "`{}`".format)
+        raise SignatureError(f"pgmech.{function}(): {error}.{hint}") from None
 
 
 def _reporting(label: str, progress: Any) -> AbstractContextManager[Progress]:
@@ -143,10 +141,11 @@ def _is_name(parameter: Parameter) -> bool:
     return parameter.annotation in (str, str | None, "str", "str | None")
 
 
-def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that is text is one of pgmech's own words. One that is None is not given."""
+def _settings(given: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
+    """One that is None is not given. One of pgmech's own words is put in small letters."""
+    words = {name for name, one in declared.items() if one.rule.any_case}
     return {
-        name: value.strip().lower() if isinstance(value, str) else plain(value)
+        name: value.strip().lower() if name in words and isinstance(value, str) else plain(value)
         for name, value in given.items()
         if value is not None
     }

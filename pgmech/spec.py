@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
+from dataclasses import asdict, dataclass, fields, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from pgmech.errors import UsageError
-from pgmech.options import SWITCH, Option, Options, flag, option, option_name, pattern, real, whole, word
+from pgmech.errors import MissingPluginError, UsageError
+from pgmech.options import SWITCH, WORDS, Options, flag, frozen, option, pattern, real, whole, word
+from pgmech.plugins.registry import Plugin, find
+from pgmech.plugins.seal import Seal, Shape
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 if TYPE_CHECKING:
-    from pgmech.tasks.prefix_parity import PrefixParity
+    from pgmech.tasks.task import Task
 
 MAX_SEED = 2**32 - 1
 MAX_INPUTS = 10_000_000
@@ -25,13 +26,26 @@ SEED = whole(0, MAX_SEED)
 KEEP = pattern("all|every:K|events|last", r"all|events|last|every:[1-9]\d{0,8}")
 _SHARE = real(least=0, below=1)
 
-# The settings that have an effect only if another has this value.
-_ONLY_WITH = {
-    **dict.fromkeys(("heads", "ffn"), ("model", "transformer")),
-    **dict.fromkeys(("beta1", "beta2", "eps", "amsgrad"), ("optimizer", "adamw")),
-    "momentum": ("optimizer", "sgd"),
-    **dict.fromkeys(("lr_floor", "horizon"), ("schedule", "cosine-after-reach")),
+_NAME = replace(WORDS, metavar="NAME")
+
+Pairs = tuple[tuple[str, Any], ...]
+
+# The first release's task and models, whose options are settings of the spec itself.
+RELEASED: dict[str, dict[str, tuple[str, ...]]] = {
+    "task": {"prefix-parity": ("length",)},
+    "model": {"transformer": ("depth", "width", "heads", "ffn"), "cnn": ("depth", "width")},
 }
+# The settings that have an effect only if another has one of these values.
+ONLY_WITH = {
+    "length": ("task", ("prefix-parity",)),
+    **dict.fromkeys(("depth", "width"), ("model", ("transformer", "cnn"))),
+    **dict.fromkeys(("heads", "ffn"), ("model", ("transformer",))),
+    **dict.fromkeys(("beta1", "beta2", "eps", "amsgrad"), ("optimizer", ("adamw",))),
+    "momentum": ("optimizer", ("sgd",)),
+    **dict.fromkeys(("lr_floor", "horizon"), ("schedule", ("cosine-after-reach",))),
+}
+_OF_THE_DATA = ("length", "train_size", "data_seed", "split", "eval_inputs")
+PLUGIN_FIELDS = ("task_options", "model_options", "seal")
 # The settings whose default may follow from another, each with the default that it has otherwise.
 _IMPLIED = {"depth": 8, "eval_inputs": "draws:2048:777"}
 
@@ -46,8 +60,8 @@ class Spec(Options):
     (16, 16)
     """
 
-    task: str = option("prefix-parity", word("prefix-parity"), "The rule to learn.")
-    length: int = option(12, whole(2, 64), "Output positions L.")
+    task: str = option("prefix-parity", _NAME, "The rule to learn; `pgmech tasks` lists them.")
+    length: int = option(12, whole(2, 64), "Prefix parity's output positions L.")
     train_size: int = option(1280, whole(1, MAX_INPUTS), "Training draws N.")
     data_seed: int = option(12345, SEED, "Seed of the training set.")
     split: str = option(
@@ -56,7 +70,7 @@ class Spec(Options):
         "Training set: independent draws, or distinct inputs beside a test set of K.",
     )
 
-    model: str = option("transformer", word("transformer", "cnn"), "Architecture.")
+    model: str = option("transformer", _NAME, "Architecture; `pgmech models` lists them.")
     depth: int = option(None, whole(1, 256), "Blocks.", shown="8; 16 for the CNN")
     width: int = option(16, whole(1, 16384), "Channels at each position.")
     heads: int = option(4, whole(1, 16384), "Attention heads.")
@@ -112,14 +126,26 @@ class Spec(Options):
     parent: Spec | None = None
     branch_at: int = option(0, whole(0, MAX_UPDATES), "The update at which a branch leaves its parent.")
 
+    # Of any task or model that is not in `RELEASED`: every option. A dict serves too.
+    task_options: Pairs = ()
+    model_options: Pairs = ()
+    seal: Seal | None = None  # Set once they have been run, unless both are released.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in _IMPLIED:
             if getattr(self, name) is None:
                 object.__setattr__(self, name, self._implied(name))
-        for name, (other, value) in _ONLY_WITH.items():
+        for kind in RELEASED:
+            own = dict(getattr(self, f"{kind}_options"))
+            if getattr(self, kind) not in RELEASED[kind]:
+                own = own if self.seal else self.plugin(kind).settings(own)
+            elif own:
+                raise UsageError(f"The options of {getattr(self, kind)} are keywords of the spec itself.")
+            object.__setattr__(self, f"{kind}_options", frozen(sorted(own.items())))
+        for name, (other, values) in ONLY_WITH.items():
             if not self.uses(name) and getattr(self, name) != DEFAULTS[name]:
-                raise UsageError(f"{flag(name)} applies only with {flag(other)} {value}.")
+                raise UsageError(f"{flag(name)} applies only with {flag(other)} {' or '.join(values)}.")
         if self.model == "transformer" and self.width % self.heads:
             raise UsageError(
                 f"--heads {self.heads} does not divide --width {self.width}. Change one of them."
@@ -128,11 +154,6 @@ class Spec(Options):
             raise UsageError(f"--schedule {self.schedule} needs a horizon: the budget in updates.")
         if self.eval_inputs == "test" and not self.test_size:
             raise UsageError("--eval-inputs test needs --split disjoint:K, which sets a test set aside.")
-        if self.test_size and self.test_size + self.train_size > 2 ** (self.length - 1):
-            raise UsageError(
-                f"Length {self.length} has {2 ** (self.length - 1):,} inputs, too few for --split "
-                f"{self.split} and --train-size {self.train_size}. Lower one of them."
-            )
 
     def _implied(self, name: str) -> Any:
         if name == "depth" and self.model == "cnn":
@@ -147,12 +168,19 @@ class Spec(Options):
 
     def why_unused(self, name: str) -> str | None:
         """The other setting that takes a setting's effect away, as in `--optimizer sgd`."""
-        other, value = _ONLY_WITH.get(name, (name, getattr(self, name)))
-        return None if getattr(self, other) == value else f"{flag(other)} {getattr(self, other)}"
+        other, values = ONLY_WITH.get(name, (name, ()))
+        return (
+            None if not values or getattr(self, other) in values else f"{flag(other)} {getattr(self, other)}"
+        )
 
     def used(self) -> dict[str, Any]:
         """Every setting that has an effect."""
-        return {name: getattr(self, name) for name in SETTINGS if self.uses(name)}
+        return {name: value for name, value in self.settings().items() if self.uses(name)}
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting, with the plugins' options under names such as `task.bits`."""
+        dotted = {f"{kind}.{k}": value for kind in RELEASED for k, value in getattr(self, f"{kind}_options")}
+        return {name: getattr(self, name) for name in SETTINGS} | dotted
 
     def reseeded(self, **seeds: int) -> Spec:
         """The spec with other seeds. They bear on no other setting, so those are not checked again."""
@@ -165,16 +193,55 @@ class Spec(Options):
         return self.parent.at(update) if self.parent and update <= self.branch_at else self
 
     @property
-    def problem(self) -> PrefixParity:
-        """The task at this length."""
-        from pgmech.tasks.prefix_parity import TASKS  # NumPy is too slow an import for --help.
+    def is_released(self) -> bool:
+        return all(getattr(self, kind) in names for kind, names in RELEASED.items())
 
-        return TASKS[self.task](self.length)
+    def plugin(self, kind: str) -> Plugin:
+        """The code of its `task` or `model`, as it is now."""
+        name = getattr(self, kind)
+        try:
+            return find(kind, name)
+        except MissingPluginError:
+            if not self.seal:
+                raise
+            raise MissingPluginError(
+                f"This needs the code of the {kind} {name}, which a store does not hold. Give its file with "
+                "--plugin FILE or, in Python, import it."
+            ) from None
+
+    def require_plugins(self) -> None:
+        """Raise unless its task and model are at hand, as they were when it was sealed."""
+        if self.seal:
+            self.plugin("task").require_digest(self.seal.task_code)
+            self.plugin("model").require_digest(self.seal.model_code)
+
+    def options_of(self, kind: str) -> dict[str, Any]:
+        flat = RELEASED[kind].get(getattr(self, kind), ())
+        return {name: getattr(self, name) for name in flat} | dict(getattr(self, f"{kind}_options"))
+
+    @property
+    def problem(self) -> Task:
+        """The task, with its options."""
+        digest = self.seal.task_code if self.seal else None
+        return _task(self.plugin("task"), tuple(self.options_of("task").items()), digest)
+
+    @property
+    def shape(self) -> Shape:
+        return (
+            self.seal.shape
+            if self.seal
+            else _shape(self.plugin("task"), tuple(self.options_of("task").items()))
+        )
+
+    @property
+    def positions(self) -> int:
+        """The labels of each input, which is the paper's L."""
+        return self.shape.positions
 
     @property
     def thresholds(self) -> Thresholds:
         """By which its retreats and class are judged, unless others are asked for."""
-        return PAPER_THRESHOLDS
+        return Thresholds(self.seal.reach, self.seal.fall) if self.seal else PAPER_THRESHOLDS
 
     @property
     def test_size(self) -> int:
@@ -190,29 +257,64 @@ class Spec(Options):
         return int(update) / self.updates_per_epoch if rest else whole
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in SETTINGS}
-        return {**values, "parent": self.parent and self.parent.to_dict()}
+        values = {name: getattr(self, name) for name in SETTINGS if self.is_released or self.uses(name)}
+        return {**values, **self._of_plugins(), "parent": self.parent and self.parent.to_dict()}
+
+    def _of_plugins(self) -> dict[str, Any]:
+        found = {"task_options": dict(self.task_options), "model_options": dict(self.model_options)}
+        return {} if self.is_released else found | {"seal": self.seal and asdict(self.seal)}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Spec:
         """The inverse of both `to_dict` and `changes`."""
         if "recorded" in values:
             return RecordedSpec(**values["recorded"])
-        parent = values.get("parent")
-        return cls(**{**DEFAULTS, **values, "parent": parent and cls.from_dict(parent)})
+        parent, seal = values.get("parent"), values.get("seal")
+        nested = {"parent": parent and cls.from_dict(parent), "seal": seal and Seal.from_dict(seal)}
+        if seal is None and not all(values.get(k, DEFAULTS[k]) in names for k, names in RELEASED.items()):
+            raise ValueError("it names a task or a model without its digests")
+        return cls(**{**DEFAULTS, **values, **nested})
 
     def changes(self) -> dict[str, Any]:
         """The settings that differ from `DEFAULTS`."""
-        return {name: value for name in DEFAULTS if (value := getattr(self, name)) != DEFAULTS[name]}
+        changed = {name: value for name in DEFAULTS if (value := getattr(self, name)) != DEFAULTS[name]}
+        return changed | self._of_plugins()
 
-    def differences(self, other: Spec) -> list[str]:
-        return [name for name, value in vars(self).items() if value != getattr(other, name, None)]
+    def _compared(self) -> dict[str, Any]:
+        code = {"task_code": self.seal.task_code, "model_code": self.seal.model_code} if self.seal else {}
+        return self.settings() | code
+
+    def differences(self, other: Spec) -> dict[str, tuple[Any, Any]]:
+        """This spec's and the other's value of each setting or digest that both have, if they differ."""
+        theirs = other._compared()
+        found = {k: (ours, theirs[k]) for k, ours in self._compared().items() if ours != theirs.get(k, ours)}
+        for kind in found.keys() & RELEASED.keys():
+            found.pop(f"{kind}_code", None)
+        explained = any(name.startswith(("task", *_OF_THE_DATA)) for name in found)
+        if self.seal and other.seal and self.seal.data != other.seal.data and not explained:
+            found["task_data"] = self.seal.data, other.seal.data
+        return found
 
     @property
     def key(self) -> str:
         """A digest of the changes alone, so that adding a setting leaves stored keys valid."""
         identity = {**self.changes(), **({"parent": self.parent.key} if self.parent else {})}
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+
+
+@lru_cache(maxsize=32)
+def _task(plugin: Plugin, options: Pairs, digest: str | None) -> Task:
+    plugin.require_digest(digest)
+    with plugin.blamed():
+        task: Task = plugin.code(**dict(options))
+    return task
+
+
+@lru_cache(maxsize=32)
+def _shape(plugin: Plugin, options: Pairs) -> Shape:
+    from pgmech.tasks.examples import CheckedTask  # NumPy is too slow an import for --help.
+
+    return CheckedTask(plugin, _task(plugin, options, None)).shape()
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -245,7 +347,10 @@ class RecordedSpec(Spec):
         return Thresholds(self.reach, self.fall)
 
     @property
-    def problem(self) -> PrefixParity:
+    def positions(self) -> int:
+        return self.length
+
+    def plugin(self, kind: str) -> Plugin:
         raise UsageError(
             f"{self.ensemble} was recorded from your own loop, so pgmech has neither its task nor its model, "
             "and can't replay it."
@@ -255,66 +360,30 @@ class RecordedSpec(Spec):
         return dict(self.params)
 
     def changes(self) -> dict[str, Any]:
-        own = [one.name for one in fields(self) if one.name not in (*SETTINGS, "parent")]
+        own = [one.name for one in fields(self) if one.name not in (*SETTINGS, *PLUGIN_FIELDS, "parent")]
         return {"recorded": {name: getattr(self, name) for name in (*own, "length", "init_seed")}}
 
     def to_dict(self) -> dict[str, Any]:
         return self.changes()
 
+    def _compared(self) -> dict[str, Any]:
+        return vars(self)
 
-@dataclass(frozen=True)
-class Training(Options):
-    """The options of `train` that shape a spec or its run without being settings of the spec."""
 
-    epochs: int | None = option(None, whole(1, MAX_UPDATES), "The budget in epochs.", shown="150")
-    updates: int | None = option(None, whole(1, MAX_UPDATES), "The budget in updates, instead.")
-    keep: str = option("all", KEEP, "Checkpoints to store.")
-    seeding: str = option(
-        "standard", word("standard", "formula"), "How a seed gives the initialization and order seeds."
-    )
-    engine: str = option(
-        "auto", word("auto", "simd", "torch"), "Engine.", shown="auto, which is simd where it applies"
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.epochs is not None and self.updates is not None:
-            raise UsageError("Give the budget as --epochs or as --updates, not both.")
+def difference_text(name: str, ours: Any, theirs: Any) -> str:
+    """One of `Spec.differences` in words, as in `--lr 0.001, not 0.002`."""
+    edited = {"task_code": "other code of its task", "model_code": "other code of its model"}
+    return (edited | {"task_data": "other data from its task"}).get(name, f"{flag(name)} {ours}, not {theirs}")
 
 
 SETTINGS = Spec.declared()
 DEFAULTS: dict[str, Any] = {name: _IMPLIED.get(name, one.default) for name, one in SETTINGS.items()}
 for _name, _default in _IMPLIED.items():  # So that `Spec.depth` reads as its other defaults do.
     setattr(Spec, _name, _default)
-_OF_THE_RUN = tuple(Training.declared())
 DERIVED = ("horizon", "branch_at")
-# Everything that `train` takes to say what to train.
-TRAINING_OPTIONS: dict[str, Option] = Training.declared() | {
-    name: one for name, one in SETTINGS.items() if name not in (*DERIVED, "engine")
-}
 # What a branch may change. Any other setting would alter the meaning of the parent's state or history.
 BRANCH_SETTINGS = (
     *("lr", "schedule", "lr_floor"),
     *("weight_decay", "beta1", "beta2", "eps", "amsgrad", "momentum"),
     *("sampling", "order_seed"),
 )
-
-
-def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
-    """Options of `train`, checked together. The spec still lacks its engine, horizon and seeds."""
-    for name in settings.keys() - TRAINING_OPTIONS.keys():
-        hints = [f" Did you mean {flag(one)}?" for one in get_close_matches(name, TRAINING_OPTIONS, 1)]
-        raise UsageError(f"There is no option {flag(name)}.{''.join(hints)}")
-    rest = dict(settings)
-    asked = Training(**{name: rest.pop(name) for name in _OF_THE_RUN if name in rest})
-    scheduled = SETTINGS["schedule"].check(rest.get("schedule", "constant")) != "constant"
-    return asked, Spec(**rest, horizon=int(scheduled))
-
-
-def parse_option(name: str, value: Any) -> tuple[str, Any]:
-    """An option of `train` and its value, as `--vary` and `--where` spell them, in canonical form."""
-    name = option_name(name)
-    if name not in TRAINING_OPTIONS or name == "keep":
-        hint = "Use --seeds." if name == "seed" else "`pgmech train --help` lists the options."
-        raise UsageError(f"{name!r} is not an option that can be varied. {hint}")
-    return name, TRAINING_OPTIONS[name].parse(value)

@@ -1,7 +1,8 @@
 """Small helpers for messages."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from itertools import groupby
 
 # A URI's `user:password@`. People type a password as it is, so after a colon it reaches to the last @.
@@ -19,6 +20,11 @@ def spans(numbers: Iterable[float], most: int = 12) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def did_you_mean(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """A sentence, after a space, that names the nearest known word; or nothing."""
+    return "".join(f" Did you mean {spell(one)}?" for one in get_close_matches(str(name), list(known), 1))
 
 
 def disk_size(count: int) -> str:

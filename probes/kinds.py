@@ -9,6 +9,8 @@ from typing import Any
 import pgmech.probes
 from pgmech.errors import UsageError
 from pgmech.options import Option, flag
+from pgmech.plugins.registry import find
+from pgmech.probes.own import OwnOptions
 from pgmech.probes.options import KINDS as KINDS
 from pgmech.probes.options import ProbeOptions
 from pgmech.spec import SETTINGS
@@ -39,7 +41,7 @@ def every_setting() -> dict[str, Option]:
 def probe_options(kind: str, values: Mapping[str, Any] | None = None) -> ProbeOptions:
     """The options of a kind of probe, from values that may still be text."""
     if kind not in KINDS:
-        raise UsageError(f"Unknown probe {kind!r}. Use one of {', '.join(KINDS)}.")
+        return OwnOptions.of(find("probe", kind), values or {})
     known, values = KINDS[kind].declared(), values or {}
     if unknown := [name for name in values if name not in known]:
         offer = f"It takes {', '.join(map(flag, known))}." if known else "It has no settings."

@@ -11,19 +11,13 @@ from numpy.typing import NDArray
 from torch import nn
 
 from pgmech.models import Network
-from pgmech.models.flat import flat_slices
-
-
-def free_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that are not frozen. A tied one comes once, under its first name."""
-    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+from pgmech.models.flat import flat_slices, shapes_of
 
 
 def layer_slices(model: nn.Module) -> dict[str, slice]:
     """Each layer's part of the flat vector, in order. Our norms belong to the sublayer that they feed."""
     slices: dict[str, slice] = {}
-    shapes = {name: tuple(value.shape) for name, value in free_weights(model).items()}
-    for name, own in flat_slices(shapes).items():
+    for name, own in flat_slices(shapes_of(model)).items():
         if not isinstance(model, Network):
             layer = name.rpartition(".")[0] or name
         elif name.startswith("blocks."):

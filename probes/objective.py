@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
+from pgmech.models.flat import free_weights
 from pgmech.probes import transformer_chunk
-from pgmech.probes.layers import free_weights
 from pgmech.probes.subject import Rows, Subject, array
 from pgmech.probes.transformer_chunk import TransformerChunk
 from pgmech.text import first_line

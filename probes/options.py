@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from pgmech.errors import UsageError
+from pgmech.errors import NoInputsError, UsageError
 from pgmech.options import Options, Rule, checked_integer, flag, option, real, whole
+from pgmech.plugins.registry import add
 from pgmech.spec import SEED, RecordedSpec, Spec
 
 if TYPE_CHECKING:
@@ -30,22 +32,36 @@ class ProbeOptions(Options):
     # Raise it when the probe's numbers change, so that stored results are not reused.
     version: ClassVar[int] = 1
 
-    def __init_subclass__(cls, kind: str) -> None:
-        cls.kind = kind
-        KINDS[kind] = cls
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind:
+            cls.kind, KINDS[kind] = kind, cls
+            add("probe", kind, cls)
 
     def default_inputs(self, spec: Spec) -> str:
         if isinstance(spec, RecordedSpec):
             return "eval"
-        return self.inputs[0 if spec.problem.enumerable else 1]
+        from pgmech.data import is_listed, named_inputs  # NumPy is too slow an import for --help.
+
+        name = self.inputs[0] if len(set(self.inputs)) == 1 or is_listed(spec) else self.inputs[1]
+        if spec.seal and name == "heldout":
+            try:
+                named_inputs(spec, name)
+            except NoInputsError:  # As where labels are random, and few inputs are possible.
+                return "eval"
+        return name
+
+    def changes(self) -> dict[str, Any]:
+        """What sets a result apart from one with the default options."""
+        return {name: value for name, value in self.keywords().items() if value != self.declared()[name].default}
 
     def measure(self, subject: Subject) -> Result:
         module = import_module(f"pgmech.probes.{self.kind}.measure")
         return cast("Result", getattr(module, self.kind)(subject, self))
 
-    def result_type(self) -> type[Result]:
+    def restored(self, saved: Mapping[str, Any]) -> Result:
+        """The result whose `to_dict` this is."""
         module = import_module(f"pgmech.probes.{self.kind}.result")
-        return cast("type[Result]", getattr(module, self.kind.capitalize()))
+        return cast("Result", getattr(module, self.kind.capitalize())(**saved))
 
 
 def seed_option(of: str) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pgmech.results.panels import TALL, floats
 from pgmech.results.style import panels
@@ -37,6 +37,9 @@ class Result:
         shown = [f"{name}={value:.4g}" for name, value in self.scalars().items() if value is not None]
         return f"{type(self).__name__}({', '.join([f'n_inputs={self.n_inputs}', *shown])}, ...)"
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
     def scalars(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in self.SCALARS}
 
@@ -58,6 +61,24 @@ class Result:
         figure, (axis,) = panels(height=2.2, title=title)
         axis.bar_label(axis.barh(self.SCALARS, floats(list(self.scalars().values()))), fmt="%.4g")
         return figure
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class OwnResult(Result):
+    """Of a user's probe. Each of its `values` is an attribute too."""
+
+    values: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        vars(self)["SCALARS"] = tuple(name for name, one in self.values.items() if not isinstance(one, list))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("values", ()):
+            raise AttributeError(f"The probe gave no value called {name!r}.")
+        return self.values[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: one for name, one in asdict(self).items() if name != "values"} | self.values
 
 
 def with_error(value: float, se: float | None) -> str:

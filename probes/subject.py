@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pgmech.context import own_context
-from pgmech.data import named_inputs
+from pgmech.data import encode, named_examples, parities_of
 from pgmech.errors import PgmechError, UsageError
-from pgmech.models import build_model, torch_device
+from pgmech.models import Network, build_model, torch_device
 from pgmech.probes.copies import private_copy
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import Bits, PrefixParity
+from pgmech.tasks.parities import Bits, Parities
 
 if TYPE_CHECKING:
     from pgmech.probes.stepping import Stepping
@@ -37,8 +37,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Subject:
     """A private copy of a model, in evaluation mode, and the inputs `[input, ...]` to try it on.
 
-    With a `spec`, its task encodes the inputs and gives their labels. Without one, the model takes the inputs
-    as they are and `labels` are needed; `modules.module_subject` makes such a subject and checks it.
+    With a `spec` whose task is of parities, the inputs are bits, which that task encodes and labels. Otherwise
+    the model takes the inputs as they are and `labels` are needed; `modules.module_subject` checks a user's.
     """
 
     spec: Spec | None
@@ -57,7 +57,7 @@ class Subject:
             _check_bits(self.inputs, self.parity.n_bits)
         elif self.labels is None:
             raise UsageError("A subject needs a spec or labels, and has neither.")
-        if self.spec:
+        if self.spec and isinstance(model, Network):
             model.requires_grad_()
         object.__setattr__(self, "model", model)
 
@@ -65,18 +65,23 @@ class Subject:
     @own_context()
     def of(cls, spec: Spec, state: State, inputs: str = "heldout", device: str = "cpu") -> Subject:
         """The model that a training state holds, on the spec's inputs of that name."""
-        model = build_model(spec, state.weights).to(torch_device(device))
-        return cls(spec, model, named_inputs(spec, inputs), state)
+        model = build_model(spec, state.weights, state.buffers).to(torch_device(device))
+        examples = named_examples(spec, inputs)
+        if parities_of(spec):
+            return cls(spec, model, examples.inputs, state)
+        labels = examples.labels.astype(np.int64)
+        labels = labels[:, 0] if spec.positions == 1 else labels
+        return cls(spec, model, encode(spec, examples.inputs), state, labels, classes=spec.shape.classes)
 
-    @property
-    def parity(self) -> PrefixParity | None:
+    @cached_property
+    def parity(self) -> Parities | None:
         """The task, if its outputs are known parities. Whatever relies on that in a probe asks for this."""
-        return self.spec.problem if self.spec else None
+        return parities_of(self.spec) if self.spec else None
 
     @property
     def scored(self) -> slice:
-        """The positions that means are taken over. Prefix parity's first is constant."""
-        return slice(1 if self.parity else 0, None)
+        """The positions that means are taken over: all but those at the start that depend on no bit."""
+        return slice(int(self.parity.dependence.any(1).argmax()) if self.parity else 0, None)
 
     @property
     def n_positions(self) -> int:
@@ -112,7 +117,7 @@ class Subject:
 
     def encode(self, inputs: NDArray[Any]) -> Tensor:
         """Inputs as the model takes them. Integers, such as tokens, stay integers."""
-        return self._native(self.parity.encode(inputs) if self.parity else inputs)
+        return self._native(np.asarray(self.parity.encode(inputs)) if self.parity else inputs)
 
     def _native(self, array: NDArray[Any]) -> Tensor:
         return (

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pgmech.models import build_model
 from pgmech.models.flat import shapes_of, unflatten
 from pgmech.models.transformer import Transformer
 from pgmech.probes.subject import Rows, Subject, bit_losses
@@ -20,12 +21,11 @@ Layer = Affine | Gelu | Normalization | SelfAttention
 def suits(subject: Subject) -> bool:
     """Whether the subject is its spec's Transformer and loss, untouched: a hook here would be passed by."""
     spec, model = subject.spec, subject.model
-    if spec is None or type(model) is not Transformer or subject.loss is not None:
+    if spec is None or not subject.parity or type(model) is not Transformer or subject.loss is not None:
         return False
     if spec.model != "transformer" or spec.width > WIDEST_HEAD * spec.heads or not subject.weight.is_cpu:
         return False
-    with torch.random.fork_rng(devices=[]):
-        return _outline(model) == _outline(Transformer(spec))
+    return _outline(model) == _outline(build_model(spec))
 
 
 def _outline(model: nn.Module) -> list[Any]:

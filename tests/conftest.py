@@ -10,12 +10,14 @@ from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
 os.environ.pop("PGMECH_STORE", None)
+os.environ.pop("PGMECH_PLUGINS", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 from common import RETREATING
 
 import pgmech
 from pgmech.commands.main import run
+from pgmech.plugins import registry
 
 
 def made_once(tmp_path_factory, name, make):
@@ -81,6 +83,14 @@ def cli(capsys, tmp_path, monkeypatch):
         return Result(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def own_plugins():
+    """What a test registers goes with it."""
+    yield
+    for plugin in registry.users_plugins():
+        del registry._registered[plugin.kind, plugin.name]
 
 
 @pytest.fixture(autouse=True)

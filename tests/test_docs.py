@@ -62,9 +62,22 @@ def test_your_own_networks_goes_from_a_loop_to_findings_groups_and_a_hessian(cli
         assert words[0] == "ui" or cli(*words).code == 0, words
 
 
+def test_your_own_task_and_model_runs_as_written(cli, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("PGMECH_STORE", str(store))
+    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+    page = (ROOT / "docs" / "your-task.md").read_text()
+    (tmp_path / "mine.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
+    lines = re.findall(r"```sh\n(.*?)```", page, re.S)[0].replace("\\\n", "").splitlines()
+    _, trained, geometry, probed = (cli(*shlex.split(line)[1:], "--json").json for line in lines)
+    assert len(trained["replicas"]) == 10 and len(probed["results"]) == 20
+    assert geometry["by_group"][0]["chi_sg"] > geometry["by_group"][-1]["chi_sg"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_resolve(page):
     for words in commands(page):
+        if "--plugin" in words:  # Another test runs these.
+            continue
         command, context = root, click.Context(root)
         while isinstance(command, click.Group) and (found := command.get_command(context, words[0])):
             command, words = found, words[1:]

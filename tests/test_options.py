@@ -92,7 +92,7 @@ def test_ranges_as_text_name_the_numbers_in_them(spans):
     assert whole_numbers(0, 55).check("seeds", text) == tuple(sorted(expected))
 
 
-@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"probe", "ui"}))
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"probe", "ui", "tasks", "models"}))
 def test_every_keyword_has_a_flag(name):
     of_the_command = {one.name for one in cli.get_command(None, name).params}
     parameters = inspect.signature(getattr(pgmech, name)).parameters.values()

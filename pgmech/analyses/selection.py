@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from pgmech.analyses.epochs import MissingEpochError, names_a_number, resolve_epoch
 from pgmech.analyses.options import Epochs, Where
 from pgmech.errors import DamagedError, UsageError
-from pgmech.options import flag, option_name
+from pgmech.options import flag, literal, option_name
 from pgmech.progress import Progress, silent
 from pgmech.runner.local import open_pool
-from pgmech.spec import RecordedSpec, Spec, parse_option
+from pgmech.settings import parse_option
+from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store
 from pgmech.store.ensembles import Entry, entry_runs, find_ensemble, require_roster
 from pgmech.store.replicas import Replica, find_replica, find_runs
@@ -214,7 +215,7 @@ def matching_entries(
     varied = list(entries[0].cell)
     if isinstance(entries[0].spec, RecordedSpec):
         spelled = {option_name(name): name for name in varied}
-        wanted = {spelled.get(name, name): _as_recorded(value) for name, value in where.items()}
+        wanted = {spelled.get(name, name): literal(value) for name, value in where.items()}
         order = [spelled.get(option_name(name), name) for name in by]
     else:
         wanted = dict(parse_option(name, value) for name, value in where.items())
@@ -229,13 +230,6 @@ def matching_entries(
             raise UsageError(f"No cell has {name}={value}. There are: {', '.join(map(str, known))}.")
     chosen = [entry for entry in entries if wanted.items() <= entry.cell.items()]
     return sorted(chosen, key=lambda entry: [_sort_key(entry.cell[name]) for name in order])
-
-
-def _as_recorded(value: Any) -> Any:
-    """A user's own setting as `--where` spells it: a number, a truth value, None or text."""
-    with suppress(ValueError, SyntaxError):
-        return ast.literal_eval(value) if isinstance(value, str) and value[:1] not in "([{" else value
-    return value
 
 
 def _sort_key(value: Any) -> tuple[bool, Any]:
@@ -263,7 +257,7 @@ def outputs(
     """Logits `[replica, input, position]` at the observation, and each replica's row of history there.
 
     The rows include the training set's scores. Both are stored at every completed budget, and replayed at any
-    other epoch. A recorded run's logits may have a class axis.
+    other epoch. With more than two classes, the logits end in a class axis.
     """
     found = {
         i: (member.replica.endpoint_logits(member.update), member.replica.endpoint(member.update))

@@ -1,45 +1,61 @@
 """The architectures, and building one from a spec."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from pgmech.context import own_context
-from pgmech.errors import UsageError
-from pgmech.models.cnn import CNN
-from pgmech.models.flat import Shapes, shapes_of, unflatten
+from pgmech.errors import PluginError, UsageError
+from pgmech.models.flat import Shapes, free_weights, load_buffers, load_weights, shapes_of
 from pgmech.models.network import Network
-from pgmech.models.transformer import Transformer
 from pgmech.spec import Spec
+from pgmech.generators import seeded_streams
 
-__all__ = ["MODELS", "Network", "build_model", "torch_device", "weight_shapes"]
-
-MODELS: dict[str, Callable[[Spec], Network]] = {"transformer": Transformer, "cnn": CNN}
+__all__ = ["Network", "build_model", "torch_device", "weight_shapes"]
 
 
-@own_context()
-def build_model(spec: Spec, weights: NDArray[Any] | None = None) -> Network:
-    """The spec's model on the CPU, with a copy of the flat `weights`, or else with its initial weights."""
-    with torch.random.fork_rng(devices=[]):  # Torch's layers draw from the caller's global generator.
-        model = MODELS[spec.model](spec)
-    if weights is None:
-        # Drawn in float32 at any precision, so that a float64 replica starts from the same point.
-        model.initialize(torch.Generator().manual_seed(spec.init_seed))
-        return model.to(getattr(torch, spec.dtype))
-    model.to(getattr(torch, spec.dtype))
-    parts = unflatten(shapes_of(model), torch.tensor(weights))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_(parts[name])
+def _new_model(spec: Spec) -> nn.Module:
+    plugin = spec.plugin("model")
+    plugin.require_digest(spec.seal.model_code if spec.seal else None)
+    with seeded_streams(spec.init_seed), plugin.blamed():
+        model = plugin.code(spec.shape, **spec.options_of("model"))
+        if not isinstance(model, nn.Module):
+            raise PluginError(
+                f"The model {spec.model} must be a torch.nn.Module, not a {type(model).__name__}."
+            )
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            with torch.no_grad():
+                model.eval()(torch.zeros(2, *spec.shape.inputs))
+            model.train()
+    if not free_weights(model):
+        raise PluginError(f"The model {spec.model} must have weights to train, and has none.")
     return model
 
 
+@own_context()
+def build_model(
+    spec: Spec, weights: NDArray[Any] | None = None, buffers: Mapping[str, NDArray[Any]] | None = None
+) -> nn.Module:
+    """The spec's model on the CPU, with a copy of the flat `weights`, or else with its initial weights."""
+    model = _new_model(spec)
+    if weights is None and isinstance(model, Network):
+        model.initialize(torch.Generator().manual_seed(spec.init_seed))
+    # Weights are drawn in float32 at any precision, so that a float64 replica starts from the same point.
+    model.to(getattr(torch, spec.dtype))
+    if weights is not None:
+        load_weights(model, torch.tensor(weights))
+    load_buffers(model, buffers or {})
+    return model
+
+
+@own_context()
 def weight_shapes(spec: Spec) -> Shapes:
-    """The name and shape of each parameter, in the order of the flat vector. No weights are allocated."""
-    with torch.device("meta"):
-        return shapes_of(MODELS[spec.model](spec))
+    """The name and shape of each weight, in the order of the flat vector. Our models allocate none for it."""
+    with torch.device("meta" if spec.plugin("model").is_built_in else "cpu"):
+        return shapes_of(_new_model(spec))
 
 
 def torch_device(name: str) -> torch.device:

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pgmech.models.network import Network, initialize_affine
-from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import CHANNELS
+from pgmech.plugins.registry import register_model
+from pgmech.plugins.seal import Shape
 
 
 class ConvolutionBlock(nn.Module):
@@ -19,12 +19,15 @@ class ConvolutionBlock(nn.Module):
         return hidden + F.gelu(self.norm(self.conv(hidden.mT))).mT
 
 
+@register_model("cnn")
 class CNN(Network):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__()
-        self.stem = nn.Conv1d(CHANNELS, spec.width, 3, padding=1)
-        self.blocks = nn.ModuleList(ConvolutionBlock(spec.width) for _ in range(spec.depth))
-        self.head = nn.Conv1d(spec.width, 1, 1)
+    """The paper's residual convolutional network."""
+
+    def __init__(self, shape: Shape, depth: int = 16, width: int = 16) -> None:
+        super().__init__(shape)
+        self.stem = nn.Conv1d(shape.channels, width, 3, padding=1)
+        self.blocks = nn.ModuleList(ConvolutionBlock(width) for _ in range(depth))
+        self.head = nn.Conv1d(width, shape.outputs // shape.positions, 1)
 
     def initialize(self, generator: torch.Generator) -> None:
         for layer in self.modules():
@@ -32,8 +35,8 @@ class CNN(Network):
                 initialize_affine(layer, generator)
 
     def embed(self, encoded: Tensor) -> Tensor:
-        return F.gelu(self.stem(encoded.mT)).mT
+        return F.gelu(self.stem(self.tokens(encoded).mT)).mT
 
     def readout(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.head(hidden.mT)
-        return logits.squeeze(1)
+        logits: Tensor = self.head(self.answering(hidden).mT)
+        return logits.mT.squeeze(-1)

@@ -1,4 +1,4 @@
-"""The flat weight vector: every tensor of `Module.parameters()`, flattened and joined in that order."""
+"""The flat weight vector: every parameter that is not frozen, flattened and joined in the module's order."""
 
 import math
 from collections.abc import Mapping
@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def free_weights(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """The parameters that are not frozen. A tied one comes once, under its first name."""
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
 def shapes_of(model: torch.nn.Module) -> Shapes:
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    return {name: tuple(parameter.shape) for name, parameter in free_weights(model).items()}
 
 
 def flat_slices(shapes: Shapes) -> dict[str, slice]:
@@ -32,4 +37,24 @@ def unflatten(shapes: Shapes, vector: Any) -> dict[str, Any]:
 
 
 def flat_weights(model: torch.nn.Module) -> NDArray[Any]:
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy()
+    return torch.cat([value.detach().reshape(-1) for value in free_weights(model).values()]).cpu().numpy()
+
+
+def load_weights(model: torch.nn.Module, vector: torch.Tensor) -> None:
+    parts = unflatten(shapes_of(model), vector)
+    for name, parameter in free_weights(model).items():
+        parameter.detach().copy_(parts[name])
+
+
+def buffers_of(model: torch.nn.Module) -> dict[str, NDArray[Any]]:
+    """A copy of the rest of a model's state: its buffers and its frozen parameters."""
+    frozen = [(name, value) for name, value in model.named_parameters() if not value.requires_grad]
+    return {name: value.detach().cpu().numpy().copy() for name, value in [*model.named_buffers(), *frozen]}
+
+
+def load_buffers(model: torch.nn.Module, buffers: Mapping[str, NDArray[Any]]) -> None:
+    for name, value in buffers.items():
+        owner, _, own = name.rpartition(".")
+        getattr(model.get_submodule(owner), own).data = torch.tensor(
+            value, device=next(model.parameters()).device
+        )

@@ -1,18 +1,34 @@
-"""The base class of every architecture, which is all that training and most probes rely on."""
+"""The base class of the paper's architectures, whose stages some probes read."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
+from pgmech.plugins.seal import Shape
+
 
 class Network(nn.Module):
-    """Maps inputs `[input, position, channel]` to logits `[input, position]`: embed, blocks, readout.
+    """Maps inputs to logits `[input, position]` or `[input, position, class]`: embed, blocks, readout.
 
-    Each residual block maps a hidden state `[input, position, width]` to the next.
+    Each residual block maps a hidden state `[input, token, width]` to the next. The last tokens answer.
     """
 
     blocks: nn.ModuleList
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def tokens(self, encoded: Tensor) -> Tensor:
+        """`[input, token, channel]`, with any blank tokens."""
+        tokens = encoded.reshape(len(encoded), self.shape.tokens, self.shape.channels)
+        blank = self.shape.sequence - self.shape.tokens
+        return nn.functional.pad(tokens, (0, 0, 0, blank)) if blank else tokens
+
+    def answering(self, hidden: Tensor) -> Tensor:
+        """The part of a hidden state that belongs to the output positions."""
+        return hidden if self.shape.sequence == self.shape.tokens else hidden[:, self.shape.tokens :]
 
     def embed(self, encoded: Tensor) -> Tensor:
         raise NotImplementedError

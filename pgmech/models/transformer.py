@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pgmech.models.network import Network, initialize_affine
-from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import CHANNELS
+from pgmech.plugins.registry import register_model
+from pgmech.plugins.seal import Shape
 
 
 class Attention(nn.Module):
@@ -64,14 +64,17 @@ class Block(nn.Module):
         return output
 
 
+@register_model("transformer")
 class Transformer(Network):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__()
-        self.in_proj = nn.Linear(CHANNELS, spec.width)
-        self.pos_embed = nn.Parameter(torch.zeros(1, spec.length, spec.width))
-        self.blocks = nn.ModuleList(Block(spec.width, spec.heads, spec.ffn) for _ in range(spec.depth))
-        self.norm_out = nn.LayerNorm(spec.width)
-        self.out_proj = nn.Linear(spec.width, 1)
+    """The paper's pre-norm Transformer. With two classes it runs on the simd engine."""
+
+    def __init__(self, shape: Shape, depth: int = 8, width: int = 16, heads: int = 4, ffn: int = 64) -> None:
+        super().__init__(shape)
+        self.in_proj = nn.Linear(shape.channels, width)
+        self.pos_embed = nn.Parameter(torch.zeros(1, shape.sequence, width))
+        self.blocks = nn.ModuleList(Block(width, heads, ffn) for _ in range(depth))
+        self.norm_out = nn.LayerNorm(width)
+        self.out_proj = nn.Linear(width, shape.outputs // shape.positions)
 
     def initialize(self, generator: torch.Generator) -> None:
         initialize_affine(self.in_proj, generator)
@@ -81,9 +84,9 @@ class Transformer(Network):
         initialize_affine(self.out_proj, generator)
 
     def embed(self, encoded: Tensor) -> Tensor:
-        hidden: Tensor = self.in_proj(encoded) + self.pos_embed
+        hidden: Tensor = self.in_proj(self.tokens(encoded)) + self.pos_embed
         return hidden
 
     def readout(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.out_proj(self.norm_out(hidden))
+        logits: Tensor = self.out_proj(self.norm_out(self.answering(hidden)))
         return logits.squeeze(-1)

@@ -12,7 +12,7 @@ from pgmech.store.client import Store
 from pgmech.store.ensembles import label_member
 from pgmech.store.events import event_run_ids
 from pgmech.store.recording import create_replica, record_stretch
-from pgmech.store.replicas import Replica, current_replicas, replicas_of
+from pgmech.store.replicas import Replica, current_replicas, replicas_of, unused_name
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
 from pgmech.training.state import State, initial_state
@@ -92,7 +92,8 @@ class Claim:
         self._latest: State | None = None
         self._held: dict[int, State] = {}
         self.started_at = max(0, found.done) if found else 0
-        name = request.name if generation == 1 else f"{request.name}-v{generation}"
+        name = request.name if found or not self.spec.seal else unused_name(store, request.name, self.spec)
+        name += f"-v{generation}" if generation > 1 else ""
         self.replica = found or create_replica(
             store, self.spec, seed=request.seed, name=name, generation=generation, parent=parent
         )

@@ -27,17 +27,19 @@ def trajectory_figure(spec: Spec, history: History, title: str) -> Figure:
     figure.subplots_adjust(left=0.085, right=0.8, top=0.91, bottom=0.11, hspace=0.12)
     epochs = history["update"] / spec.updates_per_epoch
 
-    if spec.length > 1:
+    if spec.positions > 1:
         top.plot(epochs, history["bit_acc"], color=style.GREY, lw=1, label="bit")
     top.plot(
         epochs,
         history["block_acc"],
         color=style.BLACK,
         lw=1.4,
-        label="block" if spec.length > 1 else "accuracy",
+        label="block" if spec.positions > 1 else "accuracy",
     )
     if np.isfinite(history["heldout_block_acc"]).any():
-        top.plot(epochs, history["heldout_block_acc"], color=style.SKY, lw=1, label="block, unseen")
+        top.plot(epochs, history["heldout_block_acc"], color=style.SKY, lw=1, label="unseen")
+    if spec.track_train and np.isfinite(history["train_block_acc"]).any():
+        top.plot(epochs, history["train_block_acc"], color=style.GREEN, lw=1, label="training set")
     for level in (spec.thresholds.reach, spec.thresholds.fall):
         top.axhline(level, color=style.LIGHT_GREY, lw=0.8, ls="--", zorder=0)
     for number, event in enumerate(retreats(history, spec.thresholds)):
@@ -67,12 +69,14 @@ def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> 
     profiles = history["m_by_position"][event.window]
     # A single position fills the height, behind the accuracy.
     rows, colours = (
-        (np.arange(spec.length), profiles.T) if spec.length > 1 else ([0.25, 0.75], profiles.T.repeat(2, 0))
+        (np.arange(spec.positions), profiles.T)
+        if spec.positions > 1
+        else ([0.25, 0.75], profiles.T.repeat(2, 0))
     )
     mesh = axis.pcolormesh(tau, rows, colours, vmin=0, vmax=1, cmap=style.SEQUENTIAL)
-    if spec.length > 1:
+    if spec.positions > 1:
         # A profile that never falls has its frontier at L, which is drawn just inside the top edge.
-        axis.plot(tau, np.minimum(frontier(profiles), spec.length - 0.6), color=style.VERMILION, lw=1.5)
+        axis.plot(tau, np.minimum(frontier(profiles), spec.positions - 0.6), color=style.VERMILION, lw=1.5)
         axis.set_ylabel("position j")
         axis.yaxis.get_major_locator().set_params(integer=True)
     else:
@@ -80,7 +84,7 @@ def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> 
         axis.set_ylabel("accuracy")
     axis.axvline(0, color="white", lw=1, ls="--")
     axis.set_xlabel("epochs from the retreat, τ")
-    label = "m(j, τ); line: frontier" if spec.length > 1 else "m(τ)"
+    label = "m(j, τ); line: frontier" if spec.positions > 1 else "m(τ)"
     figure.colorbar(mesh, cax=figure.add_axes((0.82, 0.18, 0.03, 0.7)), label=label)
     return figure
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from pgmech.context import own_context
+from pgmech.plugins.shipping import Parcel, pack, unpacked
 
 T = TypeVar("T")
 
 
-def _in_own_context(function: Callable[..., T], *arguments: Any) -> T:
-    with own_context():
+def _in_own_context(plugins: Parcel | None, function: Callable[..., T], *arguments: Any) -> T:
+    with own_context(), nullcontext() if plugins is None else unpacked(plugins):
         return function(*arguments)
 
 
@@ -31,6 +34,10 @@ class Pool:
     def __init__(self) -> None:
         self._tasks: dict[Future[Any], Task] = {}
 
+    @cached_property
+    def _plugins(self) -> Parcel | None:
+        return None if self.in_process else pack()
+
     @property
     def capacity(self) -> int:
         """How many tasks in flight keep every worker busy."""
@@ -41,7 +48,7 @@ class Pool:
 
     def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """Start `function(*arguments)`. `take` returns the `tag` with the result."""
-        task = Task(tag, _in_own_context, (function, *arguments))
+        task = Task(tag, _in_own_context, (self._plugins, function, *arguments))
         self._tasks[self._start(task)] = task
 
     def _start(self, task: Task) -> Future[Any]:

@@ -2,14 +2,18 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from pgmech.data import named_inputs
+from pgmech.data import evaluation_set
 from pgmech.errors import UsageError
 from pgmech.options import checked_integer
-from pgmech.spec import MAX_SEED, MAX_UPDATES, Spec, split_settings
+from pgmech.runner.sealing import with_code, with_data
+from pgmech.settings import completed, split_settings
+from pgmech.spec import MAX_SEED, MAX_UPDATES, RELEASED, Spec
 from pgmech.training import simd
 from pgmech.training.memory import check_memory
 
@@ -39,6 +43,7 @@ def make_request(seed: int = 0, **settings: Any) -> Request:
 
 def make_requests(seeds: Iterable[int], settings: Mapping[str, Any], own_data: bool = False) -> list[Request]:
     """As `make_request`, for many seeds. With `own_data`, each is added to the data seed."""
+    settings = completed(settings)
     asked, spec = split_settings(settings)
     budget = asked.updates
     if budget is None:
@@ -46,8 +51,11 @@ def make_requests(seeds: Iterable[int], settings: Mapping[str, Any], own_data: b
         budget = checked_integer("epochs", asked.epochs or DEFAULT_EPOCHS, 1, most) * spec.updates_per_epoch
     if "eval_every" not in settings and spec.epoch(budget) > LOG_SPACED_ABOVE:
         spec = replace(spec, eval_every="log")
+    spec = with_code(spec)
     spec = replace(spec, horizon=budget if spec.horizon else 0, engine=_choose_engine(spec, asked.engine))
-    plain = Spec(engine=spec.engine) if asked.engine == "auto" else Spec()
+    plugins, plain = _usual(spec)
+    plain = replace(plain, engine=spec.engine) if asked.engine == "auto" else plain
+    sealed = cache(lambda data_seed: with_data(spec.reseeded(data_seed=data_seed)))
 
     def request(seed: int) -> Request:
         seed = checked_integer("seed", seed, 0, MAX_SEED - 1)
@@ -55,11 +63,20 @@ def make_requests(seeds: Iterable[int], settings: Mapping[str, Any], own_data: b
         implied = {
             name: n for name, n in _seeds(seed, asked.seeding, data_seed).items() if name not in settings
         }
-        own = spec.reseeded(data_seed=data_seed, **implied)
-        name = f"seed-{seed}{name_suffix(own, plain.reseeded(**_seeds(seed, 'standard', 0)))}"
+        own = sealed(data_seed).reseeded(**implied)
+        name = f"seed-{seed}{plugins}{name_suffix(own, plain.reseeded(**_seeds(seed, 'standard', 0)))}"
         return Request(own, budget, seed, name, asked.keep)
 
     return list(map(request, seeds))
+
+
+def _usual(spec: Spec) -> tuple[str, Spec]:
+    """The task and model for a run's name, as in `-majority-tiny`, and their spec with nothing else given."""
+    if spec.is_released:
+        return "", Spec()
+    names = [spec.task] * (spec.task != Spec.task)
+    names += [spec.model] * (spec.model != split_settings({"task": spec.task})[1].model)
+    return "-" + "-".join(names), split_settings({"task": spec.task, "model": spec.model})[1]
 
 
 def _seeds(seed: int, seeding: str, data_seed: int) -> dict[str, Any]:
@@ -82,20 +99,25 @@ def _choose_engine(spec: Spec, asked: str) -> str:
     return "simd"
 
 
+def changed_settings(spec: Spec, plain: Spec) -> dict[str, Any]:
+    usual = plain.settings()
+    return {name: value for name, value in spec.settings().items() if value != usual.get(name, ...)}
+
+
 def name_suffix(spec: Spec, plain: Spec) -> str:
     """The end of a run's name, which lists its settings that are not `plain`'s: `-L16-N2048-lr=0.001`."""
     if spec.parent:
         return name_suffix(spec.parent, plain) + branch_suffix(spec)
-    return _suffix({name: getattr(spec, name) for name in spec.differences(plain)})
+    return _suffix(changed_settings(spec, plain))
 
 
 def branch_suffix(spec: Spec) -> str:
     """The end of a branch's name: where it leaves its parent and what it changes, as `-at110-lr=0.001`."""
     assert spec.parent
     epoch = spec.epoch(spec.branch_at)
-    changed = [name for name in spec.differences(spec.parent) if name not in ("parent", "branch_at")]
+    changed = {k: value for k, value in changed_settings(spec, spec.parent).items() if k != "branch_at"}
     point = f"-at{epoch}" if isinstance(epoch, int) else f"-at-u{spec.branch_at}"
-    return point + _suffix({name: getattr(spec, name) for name in changed})
+    return point + _suffix(changed)
 
 
 def _suffix(changes: dict[str, Any]) -> str:
@@ -104,7 +126,9 @@ def _suffix(changes: dict[str, Any]) -> str:
     )
     if len(changes) > 2:
         return f"{suffix}-{hashlib.sha256(repr(changes).encode()).hexdigest()[:6]}"
-    return suffix + "".join(f"-{name}={value}".replace(":", "_") for name, value in changes.items())
+    return suffix + "".join(
+        re.sub(r"[^\w.=+-]", "_", f"-{name.rpartition('.')[2]}={value}") for name, value in changes.items()
+    )
 
 
 def check_device(name: str) -> None:
@@ -116,8 +140,10 @@ def check_device(name: str) -> None:
 
 
 def check_feasible(spec: Spec) -> None:
-    """Raise if the spec needs too much memory or inputs that can't be made, before any run is created."""
+    """Raise, before any run is created, if the spec needs too much memory, or its task or model fails."""
     check_memory(spec)
-    named_inputs(spec, "eval")
-    if spec.test_size:
-        spec.problem.cube()
+    evaluation_set(spec)
+    if spec.model not in RELEASED["model"]:
+        from pgmech.training.module_engine import check_model
+
+        check_model(replace(spec, device="cpu"))

@@ -10,6 +10,7 @@ from mlflow.entities import Run
 
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
+from pgmech.options import frozen
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
@@ -69,12 +70,17 @@ def was_written(store: Store, run: Run) -> bool:
     return "replicas" in run.data.tags or _FILE in Artifacts(store, run).names()
 
 
+def _entry(row: dict[str, Any]) -> Entry:
+    cell = {name: frozen(value) for name, value in row["cell"].items()}
+    return Entry(**{**row, "cell": cell, "spec": Spec.from_dict(row["spec"])})
+
+
 def roster_of(store: Store, run: Run) -> Roster:
     artifacts = Artifacts(store, run)
     content = artifacts.read(_FILE)
     try:
         saved = json.loads(content or b"")
-        entries = tuple(Entry(**{**row, "spec": Spec.from_dict(row["spec"])}) for row in saved["replicas"])
+        entries = tuple(map(_entry, saved["replicas"]))
         return Roster(saved["name"], entries, saved["budget"], bool(saved.get("finished")))
     except (ValueError, KeyError, TypeError) as error:
         problem = "missing" if content is None else "damaged, or from a later pgmech"

@@ -31,7 +31,7 @@ def _metrics(spec: Spec, history: History, event: Retreat, logged_to: int) -> It
         tau = metric_step(spec, int(row["update"] - onset["update"]))
         if tau is not None and row["update"] > logged_to:
             yield from ((f"aligned/{name}", row[name], tau, row["time_ms"]) for name in _CURVES)
-            if spec.length > 1:
+            if spec.positions > 1:
                 yield "aligned/frontier", depth, tau, row["time_ms"]
 
     # An open retreat's figures are logged again as the run grows, at a later step, and the UI shows the last.

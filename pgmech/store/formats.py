@@ -45,7 +45,11 @@ def named_weights(spec: Spec, weights: Vector) -> dict[str, NDArray[Any]]:
 
 def _checksum(state: State) -> str:
     digest = hashlib.sha256(json.dumps([state.update, state.reached_at, state.grad_norm]).encode())
-    for name, vector in [("weights", state.weights), *sorted(state.moments.items())]:
+    for name, vector in [
+        ("weights", state.weights),
+        *sorted(state.moments.items()),
+        *sorted(state.buffers.items()),
+    ]:
         digest.update(name.encode() + vector.tobytes())
     return digest.hexdigest()
 
@@ -64,6 +68,8 @@ def encode_state(spec: Spec, state: State) -> bytes:
         "order": list(tensors),
         "spec": spec.to_dict(),
     }
+    facts |= {"buffers": list(state.buffers)} if state.buffers else {}
+    tensors |= state.buffers
     tensors |= {OPTIMIZER_PREFIX + name: vector for name, vector in state.moments.items()}
     return safetensors.numpy.save(tensors, {"pgmech": json.dumps(facts)})
 
@@ -78,8 +84,9 @@ def decode_state(content: bytes) -> State:
     """The state in a checkpoint. Raises one of `DAMAGE` if the bytes are not what was written."""
     tensors, facts = safetensors.numpy.load(content), recorded_facts(content)
     weights = np.concatenate([tensors.pop(name).ravel() for name in facts["order"]])
+    buffers = {name: tensors.pop(name) for name in facts.get("buffers", ())}
     moments = {name.removeprefix(OPTIMIZER_PREFIX): vector for name, vector in tensors.items()}
-    state = State(facts["update"], weights, moments, facts["reached_at"], facts["grad_norm"])
+    state = State(facts["update"], weights, moments, facts["reached_at"], facts["grad_norm"], buffers)
     if _checksum(state) != facts["checksum"]:
         raise ValueError("its checksum does not match")
     return state

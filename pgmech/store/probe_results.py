@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from contextlib import suppress
 from dataclasses import asdict, fields
 
@@ -11,6 +12,7 @@ from mlflow.entities import Run
 import pgmech
 from pgmech.probes.kinds import KINDS
 from pgmech.probes.options import ProbeOptions
+from pgmech.probes.own import OwnOptions
 from pgmech.probes.result import Result
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
@@ -26,11 +28,11 @@ _LONGEST_LABEL = 120
 def probe_label(settings: ProbeOptions, inputs: str, spec: Spec) -> str:
     """The kind and whatever differs from its defaults, as in `hessian.inputs-train.top-3`."""
     changes = {} if inputs == settings.default_inputs(spec) else {"inputs": inputs.replace(":", "_")}
-    for option in fields(settings):
-        if (value := getattr(settings, option.name)) != option.default:
-            changes[option.name] = "_".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    for name, value in settings.changes().items():
+        changes[name] = "_".join(map(str, value)) if isinstance(value, tuple) else str(value)
     label = ".".join([settings.kind, *(f"{name}-{value}" for name, value in changes.items())])
-    return label if len(label) <= _LONGEST_LABEL else f"{settings.kind}.{fingerprint(label)}"
+    is_plain = len(label) <= _LONGEST_LABEL and re.fullmatch(r"[\w-]+(\.[\w-]+)*", label, re.ASCII)
+    return label if is_plain else f"{settings.kind}.{fingerprint(label)}"
 
 
 def _seal(question: object, witness: str, digest: str, result: object) -> str:
@@ -48,7 +50,7 @@ class Shelf:
     def __init__(self, store: Store, run: Run, spec: Spec, settings: ProbeOptions, inputs: str) -> None:
         self._store, self._run, self._spec, self._settings = store, run, spec, settings
         self._artifacts = Artifacts(store, run)
-        self._question = {"version": settings.version, "inputs": inputs, **asdict(settings)}
+        self._question = {"version": settings.version, "inputs": inputs, **settings.keywords()}
         self.label = probe_label(settings, inputs, spec)
         self.run_id: str = run.info.run_id
 
@@ -64,7 +66,7 @@ class Shelf:
             saved = json.loads(content)
             digest, result = saved["weights_digest"], saved["result"]
             if saved["seal"] == _seal(self._question, witness, digest, result):
-                return digest, self._settings.result_type()(**result)
+                return digest, self._settings.restored(result)
         except (ValueError, KeyError, TypeError):
             pass
         log.info("A stored %s result is damaged or out of date, so it is computed again.", self.label)
@@ -73,7 +75,7 @@ class Shelf:
     def write(self, update: int, witness: str, digest: str, result: Result, device: str) -> None:
         """Log a result's metrics, then its file, which marks it as done. A repeat adds no metric twice."""
         if (step := metric_step(self._spec, update)) is not None:
-            values = asdict(result)
+            values = result.to_dict()
             names = [name + end for name in (*result.SCALARS, "converged") for end in ("", "_se")]
             # MLflow orders a curve by time, and checkpoints are probed in any order.
             time = self._run.info.start_time + update
@@ -86,8 +88,8 @@ class Shelf:
             "device": device,
             "pgmech_version": pgmech.__version__,
             "weights_digest": digest,
-            "seal": _seal(self._question, witness, digest, asdict(result)),
-            "result": asdict(result),
+            "seal": _seal(self._question, witness, digest, result.to_dict()),
+            "result": result.to_dict(),
         }
         self._artifacts.write({self.path(update, "json"): json.dumps(document, allow_nan=False).encode()})
 
@@ -102,10 +104,11 @@ class Shelf:
 def sealed_numbers(content: bytes | None, label: str) -> dict[str, float]:
     """The single numbers of a stored result at an evaluation, or none if it is damaged or out of date."""
     with suppress(ValueError, KeyError, TypeError):
-        saved, kind = json.loads(content or b""), KINDS[label.partition(".")[0]]
+        saved, kind = json.loads(content or b""), KINDS.get(label.partition(".")[0])
+        settings = kind() if kind else OwnOptions("", "", (), ())
         question, digest, result = saved["settings"], saved["weights_digest"], saved["result"]
-        if question["version"] == kind.version and saved["seal"] == _seal(question, digest, digest, result):
-            return {name: result[name] for name in kind().result_type().SCALARS if result[name] is not None}
+        if question["version"] == settings.version and saved["seal"] == _seal(question, digest, digest, result):
+            return {name: one for name, one in settings.restored(result).scalars().items() if one is not None}
     return {}
 
 

@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 
+from pgmech.data import evaluation_set
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.origin import versions
 from pgmech.spec import Spec
@@ -16,6 +17,7 @@ from pgmech.store.client import Point, Store
 from pgmech.store.events import record_events
 from pgmech.store.replica_tags import PARENT_TAG, identity_tags, progress_tags
 from pgmech.store.replicas import (
+    EVALUATION_SET,
     HISTORY,
     RESUME,
     TRAJECTORY,
@@ -75,6 +77,8 @@ def record_stretch(replica: Replica, stretch: Stretch, figures: RunFigures | Non
     files |= {checkpoint_path(spec, u): formats.encode_state(spec, kept) for u, kept in checkpoints.items()}
     if advanced and not endpoint and state.update not in checkpoints:
         files[RESUME] = formats.encode_state(spec, state)
+    if spec.seal and replica.done < 0:
+        files[EVALUATION_SET] = formats.encode_arrays(**evaluation_set(spec))
     replica.artifacts.write(files)
 
     new = history[(history["update"] > replica.done) & (history["update"] <= state.update)]

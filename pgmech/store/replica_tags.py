@@ -15,7 +15,7 @@ from mlflow.entities import Run
 
 from pgmech.errors import DamagedError
 from pgmech.options import flag
-from pgmech.spec import SETTINGS, RecordedSpec, Spec
+from pgmech.spec import PLUGIN_FIELDS, SETTINGS, RecordedSpec, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -92,7 +92,7 @@ class ReplicaTags:
     def _spec(self) -> Spec:
         with suppress(*_UNREADABLE):
             values = json.loads(self._tags[SPEC_TAG])
-            if unknown := sorted(values.keys() - {*SETTINGS, "parent", "recorded"}):
+            if unknown := sorted(values.keys() - {*SETTINGS, *PLUGIN_FIELDS, "parent", "recorded"}):
                 raise DamagedError(
                     f"This pgmech does not know the setting {flag(unknown[0])} of {described(self._run)}. "
                     "If a later version wrote it, upgrade."

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from mlflow.entities import Run
 from numpy.typing import NDArray
 
+from pgmech.data import evaluation_set
 from pgmech.errors import DamagedError, ReplayError, UsageError
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store import formats
@@ -169,7 +170,7 @@ class Replica:
     def evaluations(self) -> History:
         """Every scheduled evaluation that is stored. After a crash, some may lie beyond `done`."""
         if self.done < 0 and HISTORY not in self.artifacts.names():
-            return blank_history(self.spec.length)
+            return blank_history(self.spec.positions)
         return self._array(HISTORY, "history")
 
     def history(self, update: int | None = None) -> History:
@@ -189,8 +190,15 @@ class Replica:
         return self._array(endpoint_path(self.spec, update), "logits")
 
     def evaluation_set(self) -> dict[str, NDArray[Any]]:
-        """A recorded run's `labels` `[input, position]`, and its `inputs` and `groups` if they are stored."""
+        """`labels` `[input, position]`, and what else is known of the evaluation set. It needs no plugin."""
+        if self.spec.is_released:
+            return evaluation_set(self.spec)
         return self._decoded(EVALUATION_SET, self.artifacts.read(EVALUATION_SET), formats.decode_arrays)
+
+    def logit_classes(self) -> int:
+        """The length of its logits' class axis, or 0 if two classes share one logit."""
+        shape = self.recorded_logits(self.stored_updates()[-1]).shape[1:] if self.is_recorded else self.spec.shape.logits
+        return shape[1] if len(shape) > 1 else 0
 
     def recorded_logits(self, update: int) -> NDArray[Any]:
         """A recorded run's `[input, position]` or `[input, position, class]`."""
@@ -335,6 +343,12 @@ def find_runs(store: Store, kind: str, text: str, *, deleted_too: bool = False) 
     if named or not re.fullmatch(r"[0-9a-fA-F]{1,32}", text):
         return named
     return store.search(kind, f"attributes.run_id LIKE '{text.lower()}%'", deleted_too=deleted_too)
+
+
+def unused_name(store: Store, name: str, spec: Spec) -> str:
+    """The name, with the start of the spec's key if another spec's run has it, as after a task's edit."""
+    taken = any(run.data.tags.get(KEY_TAG) != spec.key for run in find_runs(store, "replicas", name))
+    return f"{name}-{spec.key[:6]}" if taken else name
 
 
 def find_replica(store: Store, text: str) -> Replica:

@@ -14,7 +14,8 @@ import torch
 
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import write_output
-from pgmech.models import weight_shapes
+from pgmech.models import build_model, weight_shapes
+from pgmech.models.flat import buffers_of, flat_weights
 from pgmech.options import flag
 from pgmech.spec import Spec
 from pgmech.store import formats
@@ -54,6 +55,7 @@ def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[S
     """
     content = _content(path)
     facts: dict[str, Any] = {}
+    state = None
     if content[8:9] != b"{":
         loaded = unpickled(path, content)
     else:
@@ -68,6 +70,8 @@ def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[S
                 "`model.state_dict()`."
             ) from error
 
+    if facts.get("spec", {}).get("seal"):
+        return _of_plugins(path, Spec.from_dict(facts["spec"]), loaded, state, settings)
     tensors = _with_our_keys(chosen_weights(path, loaded, key))
     shown = _architecture(path, tensors)
     for name, value in settings.items():
@@ -81,11 +85,27 @@ def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[S
                 f"{path} does not fit the model: {name} should be {expected.get(name, 'absent')}, "
                 f"and is {found.get(name, 'absent')}."
             )
-    if "checksum" not in facts:
+    if state is None:
         parts = [tensors[name].detach().to(getattr(torch, spec.dtype)).flatten() for name in expected]
         state = State(0, torch.cat(parts).numpy())
     if not np.isfinite(state.weights).all():
         raise PgmechError(f"{path} holds weights that are NaN or infinite.")
+    return spec, state
+
+
+def _of_plugins(
+    path: Path, spec: Spec, tensors: Tensors, state: State | None, settings: Mapping[str, Any]
+) -> tuple[Spec, State]:
+    """A file that pgmech wrote for another task or model than the paper's. Its header says all."""
+    if settings:
+        raise UsageError(f"{path} records its own settings, so {flag(next(iter(settings)))} does not apply.")
+    if state is None:
+        model = build_model(spec)
+        try:
+            model.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise PgmechError(f"{path} does not fit the model {spec.model}: {first_line(error)}.") from error
+        state = State(0, flat_weights(model), buffers=buffers_of(model))
     return spec, state
 
 

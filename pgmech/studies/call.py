@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -17,7 +18,7 @@ from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import allowed_cores
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
-from pgmech.studies.catalogue import STUDIES
+from pgmech.studies.catalogue import FURTHER, STUDIES, every_study
 from pgmech.studies.cost import duration
 from pgmech.studies.folder import effective, run_study
 from pgmech.studies.lab import Lab, Scale
@@ -64,7 +65,7 @@ def reproduce(
     not stop the others, and is listed in the result's `failures`.
 
     Arguments:
-        *studies: Their names, as `list_only` gives them. Without any, all.
+        *studies: Their names, as `list_only` gives them. Without any, all of the paper's.
 
     Example:
         >>> card = pgmech.reproduce("facts", out="report").scorecard
@@ -72,14 +73,15 @@ def reproduce(
         {'agrees'}
     """
     studies = several(WORDS).check("study", studies)
+    known = every_study()
     for name in studies:
-        if name not in STUDIES:
-            raise UsageError(f"There is no study {name!r}. There are: {', '.join(STUDIES)}.")
+        if name not in known:
+            raise UsageError(f"There is no study {name!r}. There are: {', '.join(known)}.")
     if options.report_only and studies:
         raise UsageError("--report covers every study in --out. Name none.")
     asked, folder = Scale(options.scale, options.replicas), options.out
-    chosen = [STUDIES[name] for name in studies or STUDIES]
-    summaries = read_summaries(folder, STUDIES)
+    chosen = [known[name] for name in studies or (known if options.list_only else STUDIES)]
+    summaries = read_summaries(folder, known)
     wanted = (
         []
         if options.report_only
@@ -121,7 +123,7 @@ def _is_held(study: Study, summaries: Mapping[str, Summary], asked: Scale) -> bo
 def _with_parts(studies: Sequence[Study], summaries: Mapping[str, Summary], asked: Scale) -> list[Study]:
     """The studies, and any that they build on and the folder lacks, in the order in which to run them."""
     names = {part.name for one in studies for part in one.builds_on if not _is_held(part, summaries, asked)}
-    return [study for name, study in STUDIES.items() if name in names | {one.name for one in studies}]
+    return [study for name, study in every_study().items() if name in names | {one.name for one in studies}]
 
 
 def _listing(
@@ -169,7 +171,7 @@ def _scored(
     chosen: Sequence[Study], failures: dict[str, str], store: Store | None, folder: Path
 ) -> ReproduceResult:
     """Write the scorecard and the report of every study that the folder holds."""
-    summaries, paper = read_summaries(folder, STUDIES), Scale("paper")
+    summaries, paper = read_summaries(folder, every_study()), Scale("paper")
     planner = Planner(None, paper)
     costs = {
         name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"
@@ -193,9 +195,21 @@ def _scored(
         {"verdicts": tally},
         {"scorecard": card},
         notes=[f"The report is {folder / 'report.html'}. It states the rule behind the verdicts."],
-        html=page(STUDIES, summaries, card, tally, folder),
+        html=page(STUDIES, FURTHER, summaries, card, tally, folder),
     )
     logged = publish(report, store, "reproduce", "scorecard", {}, folder)
-    return ReproduceResult(
-        tally, card, failures, replace(logged, tables={"verdicts": tally, "claims": shown[columns]})
+    printed = replace(logged, tables={"verdicts": tally, "claims": shown[columns]})
+    if all(study.name in FURTHER for study in chosen):
+        printed = _of_further(logged, [summaries[one.name] for one in chosen if one.name in summaries])
+    return ReproduceResult(tally, card, failures, printed)
+
+
+def _of_further(report: Report, summaries: Sequence[Summary]) -> Report:
+    """The report with these studies' own findings and tables, in place of the paper's scorecard."""
+    return replace(
+        report,
+        title=" ".join(FURTHER[one.study].title for one in summaries),
+        findings=[sentence for one in summaries for sentence in one.findings],
+        tables={name: pd.DataFrame(rows) for one in summaries for name, rows in islice(one.tables.items(), 1)},
+        notes=[*filter(None, (one.caveat for one in summaries)), *report.notes],
     )

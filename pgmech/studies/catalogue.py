@@ -1,8 +1,9 @@
-"""Every study, in the order of the paper. To add one, write a file in `paper/` and list it here."""
+"""Every study, the paper's in its order. To add one, write a file in `paper/` or `further/`, and list it."""
 
 from dataclasses import replace
 from functools import partial
 
+from pgmech.studies.further import decoders
 from pgmech.studies.paper import (
     facts,
     intervention,
@@ -13,7 +14,7 @@ from pgmech.studies.paper import (
     signatures,
     trajectories,
 )
-from pgmech.studies.study import if_defined
+from pgmech.studies.study import Study, if_defined
 
 # An empty class, say, is a result to report, so `if_defined` keeps it from failing the study.
 STUDIES = {
@@ -29,3 +30,9 @@ STUDIES = {
         *signatures.STUDIES,
     )
 }
+# Those that go beyond the paper. They are run only by name, and stay off its scorecard.
+FURTHER = {study.name: study for study in (decoders.STUDY,)}
+
+
+def every_study() -> dict[str, Study]:
+    return STUDIES | FURTHER

@@ -54,7 +54,7 @@ def _speed(model: str, depth: int, length: int, engine: str) -> _Speed:
 
 
 def _speed_of(spec: Spec) -> _Speed:
-    return _speed(spec.model, spec.depth, spec.length, spec.engine)
+    return _speed(spec.model, spec.depth, spec.shape.sequence, spec.engine)  # Parity stands in for any task.
 
 
 def _distinct(spec: Spec, inputs: str) -> int:
@@ -91,11 +91,11 @@ def parameters(spec: Spec) -> int:
 
 def replica_bytes(request: Request) -> float:
     spec, evaluations = request.spec, _evaluations(request)
-    network = Spec(model=spec.model, depth=spec.depth, length=spec.length)
+    network = Spec(model=spec.model, depth=spec.depth, length=spec.shape.sequence)
     checkpoint = 3 * 4 * parameters(network)  # The weights and AdamW's two moments, in float32.
     kept = {"all": evaluations, "events": _EVENT_CHECKPOINTS}.get(request.keep, 2)
-    logits = 4 * spec.length * len(named_inputs(spec, "eval"))
-    row = blank_history(spec.length).itemsize + _BYTES_AN_EVALUATION
+    logits = 4 * spec.shape.outputs * len(named_inputs(spec, "eval"))
+    row = blank_history(spec.positions).itemsize + _BYTES_AN_EVALUATION
     return float(_BYTES_A_RUN + kept * checkpoint + logits + evaluations * row)
 
 

@@ -72,6 +72,7 @@ def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
         figures=list(findings.figures),
         tables=jsonable(shown),
         sets=list(findings.sets),
+        findings=list(findings.sentences),
     )
 
     def labelled(table: pd.DataFrame) -> pd.DataFrame:
@@ -87,6 +88,7 @@ def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
             for name, figure in findings.figures.items()
         },
         notes=[f"Scale: {summary.label}.", *study.departures],
+        findings=findings.sentences,
     )
     # The summary marks a folder as complete, so the old one is removed first and the new one written last.
     with writing(folder):

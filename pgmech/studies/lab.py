@@ -118,6 +118,7 @@ class Lab:
         return {
             name: f"L = {first.spec.length}" + ("" if others else f", N = {first.spec.train_size}")
             for name, (first, *others) in self._cells.items()
+            if first.spec.uses("length")
         }
 
     def summary(self, study: str) -> Summary:

@@ -67,6 +67,8 @@ def _table(rows: Sequence[Mapping[Any, Any]], caption: str) -> str:
 
 
 def _findings(study: Study, summary: Summary, folder: Path) -> Iterator[str]:
+    if summary.findings:
+        yield f"<ul>{''.join(f'<li>{escape(one)}</li>' for one in summary.findings)}</ul>"
     for label in summary.figures:
         path = folder / study.name / f"{file_name(label)}.png"
         if path.is_file():
@@ -74,9 +76,7 @@ def _findings(study: Study, summary: Summary, folder: Path) -> Iterator[str]:
             image = f'<img alt="{escape(f"{label}: {study.title}")}" src="data:image/png;base64,{source}">'
             yield f"<figure><figcaption>{escape(label)}</figcaption>{image}</figure>"
     for name, rows in summary.tables.items():
-        if (
-            name != NOT_MEASURABLE
-        ):  # It goes by the claims' keys. The scorecard has each reason, by their words.
+        if name != NOT_MEASURABLE:  # That goes by the claims' keys. The scorecard has its reasons.
             yield _table(rows, name.replace("_", " "))
     ensembles = f" Ensembles: {', '.join(summary.ensembles)}." if summary.ensembles else ""
     yield f"<p>{escape(f'pgmech {summary.version} on {summary.hardware}.{ensembles}')}</p>"
@@ -96,6 +96,7 @@ def _section(study: Study, summary: Summary | None, rows: pd.DataFrame, folder: 
 
 def page(
     studies: Mapping[str, Study],
+    further: Mapping[str, Study],
     summaries: Mapping[str, Summary],
     card: pd.DataFrame,
     tally: pd.DataFrame,
@@ -127,6 +128,12 @@ def page(
         _table(
             card.loc[~card["study"].isin(list(studies)), _COLUMNS].to_dict("records"),
             "Claims without a study",
+        ),
+        *(
+            part
+            for name in further
+            if name in summaries
+            for part in _section(further[name], summaries[name], card[:0], folder)
         ),
     ]
     return "\n".join(parts) + "\n</html>\n"

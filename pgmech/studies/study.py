@@ -24,6 +24,7 @@ class Findings:
     data: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Only written as CSV.
     sets: Sequence[Outline] = ()  # Kept in the summary, for the studies that build on this one.
     reasons: Mapping[str, str] = field(default_factory=dict)  # Filled by `not_measurable`.
+    sentences: Sequence[str] = ()  # The answer of a study that goes beyond the paper.
 
     def __or__(self, other: "Findings") -> "Findings":
         """Both together. Where they share a name, the entry of `other` is kept."""
@@ -34,6 +35,7 @@ class Findings:
             {**self.data, **other.data},
             [*self.sets, *other.sets],
             {**self.reasons, **other.reasons},
+            [*self.sentences, *other.sentences],
         )
 
     def explain(self, reason: str, *keys: str) -> "Findings":

@@ -39,6 +39,7 @@ class Summary:
     tables: dict[str, list[dict[str, Any]]]
     sets: list[Outline] = field(default_factory=list)
     format: int = FORMAT
+    findings: list[str] = field(default_factory=list)  # Of a study that goes beyond the paper.
 
     @property
     def label(self) -> str:
@@ -48,9 +49,9 @@ class Summary:
     def caveat(self) -> str:
         """The warning that every figure carries if the runs are fewer or smaller than the paper's."""
         if self.scale == "quick":
-            return "Quick scale: shorter strings, fewer replicas and other settings than the paper's."
+            return "Quick scale: smaller runs, fewer replicas and other settings than at full scale."
         return (
-            "" if self.cap is None else f"At most {self.cap} replicas of each size, fewer than the paper's."
+            "" if self.cap is None else f"At most {self.cap} replicas of each size, fewer than at full scale."
         )
 
     def why_not(self, key: str) -> str | None:

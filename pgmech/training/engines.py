@@ -1,15 +1,16 @@
 """An engine computes losses, gradients and logits for the training loop. This module picks one for a spec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.spec import Spec
+from pgmech.spec import RELEASED, Spec
 from pgmech.training import simd
 from pgmech.training.optimizers import OPTIMIZERS, Array
+from pgmech.training.state import Buffers, Carried
 
 
 class Engine(Protocol):
@@ -23,11 +24,13 @@ class Engine(Protocol):
 
     def fetch(self, array: Array) -> NDArray[Any]: ...
 
-    def gradients(self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any]) -> tuple[Array, Array]:
+    def gradients(
+        self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
+    ) -> tuple[Array, Array]:
         """Each replica's loss (Eq. 15) and gradient on a minibatch of its own, `[replica, input, ...]`."""
 
-    def logits(self, weights: Array, encoded: NDArray[Any]) -> NDArray[Any]:
-        """`[replica, input, position]` on inputs that the replicas share."""
+    def logits(self, weights: Array, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
+        """`[replica, input, position]`, with any class after that, on inputs that the replicas share."""
 
 
 class SimdEngine:
@@ -40,20 +43,23 @@ class SimdEngine:
     def fetch(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
 
-    def gradients(self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any]) -> tuple[Array, Array]:
+    def gradients(
+        self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
+    ) -> tuple[Array, Array]:
         losses, gradients = zip(*map(self._kernel.gradient, weights, encoded, targets), strict=True)
         return np.array(losses), np.array(gradients)
 
-    def logits(self, weights: Array, encoded: NDArray[Any]) -> NDArray[Any]:
+    def logits(self, weights: Array, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
         return np.stack([self._kernel.logits(row, encoded) for row in weights])
 
 
 def make_engine(spec: Spec, threads: int = 1) -> Engine:
     if spec.engine == "simd":
         return SimdEngine(spec, threads)
+    from pgmech.training.module_engine import ModuleEngine
     from pgmech.training.torch_engine import TorchEngine
 
-    return TorchEngine(spec)
+    return TorchEngine(spec) if spec.model in RELEASED["model"] else ModuleEngine(spec)
 
 
 def make_optimizer(spec: Spec) -> Callable[..., None]:
@@ -61,6 +67,14 @@ def make_optimizer(spec: Spec) -> Callable[..., None]:
     if (spec.engine, spec.optimizer, spec.amsgrad) == ("simd", "adamw", False):
         return simd.adamw
     return OPTIMIZERS[spec.optimizer]
+
+
+def engine_note(spec: Spec) -> str:
+    """Which engine a spec has, and why."""
+    if spec.engine == "simd":
+        return "It runs on the simd engine, as the Transformer does with two classes."
+    reason = simd.unsupported(spec) or "that was asked for, or the processor does not suit simd"
+    return f"It runs on the torch engine: {reason}."
 
 
 def engine_version(spec: Spec) -> str:

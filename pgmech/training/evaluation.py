@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.data import named_inputs, unseen
+from pgmech.data import encode, named_examples, unseen
 from pgmech.observables.spins import soft_spins
 from pgmech.spec import Spec
 
@@ -26,7 +26,7 @@ def _of_one_logit(logits: NDArray[Any], labels: NDArray[Any]) -> _Terms:
     spins, truth = soft_spins(logits), 1 - 2 * labels.astype(np.int8)
     against = logits.astype(np.float64) * truth  # The logit of the wrong bit.
     loss = np.maximum(against, 0) + np.log1p(np.exp(-np.abs(against)))
-    return _Terms((logits > 0) == (labels > 0), loss, spins * truth, spins * spins, np.abs(spins))
+    return _Terms(answers(logits) == labels, loss, spins * truth, spins * spins, np.abs(spins))
 
 
 def _of_classes(logits: NDArray[Any], labels: NDArray[Any]) -> _Terms:
@@ -38,8 +38,13 @@ def _of_classes(logits: NDArray[Any], labels: NDArray[Any]) -> _Terms:
     loss = np.log(total) - np.take_along_axis(shifted, labels[..., None], -1)[..., 0]
     q_self = np.maximum(count * np.einsum("ipk,ipk->ip", odds, odds) / total**2 - 1, 0) / (count - 1)
     return _Terms(
-        logits.argmax(-1) == labels, loss, (count * np.exp(-loss) - 1) / (count - 1), q_self, np.sqrt(q_self)
+        answers(logits) == labels, loss, (count * np.exp(-loss) - 1) / (count - 1), q_self, np.sqrt(q_self)
     )
+
+
+def answers(logits: NDArray[Any]) -> NDArray[Any]:
+    """The predicted classes `[input, position]`. A tie goes to the lowest."""
+    return np.asarray(logits > 0 if logits.ndim == 2 else logits.argmax(-1))
 
 
 def scores(
@@ -83,19 +88,18 @@ def scores(
 
 
 class InputSet:
-    """A named set of inputs. Each distinct one is computed once, and weighted by how often it was drawn."""
+    """A named set of examples. Each distinct one is computed once, and weighted by how often it was drawn."""
 
     def __init__(self, spec: Spec, name: str) -> None:
-        task, inputs = spec.problem, named_inputs(spec, name)
-        _, first, self.rows, counts = np.unique(
-            task.index(inputs), return_index=True, return_inverse=True, return_counts=True
-        )
-        distinct = inputs[first]
-        self.encoded = task.encode(distinct)
-        self._labels = task.targets(distinct)
-        self._counts = counts.astype(np.float64)
-        self._unseen_counts = self._counts * unseen(spec, distinct)
+        examples = named_examples(spec, name)
+        _, first, self.rows = np.unique(spec.problem.index(examples.inputs), True, True)
+        if not np.array_equal(examples.labels[first][self.rows], examples.labels):  # Labels are random.
+            _, first, self.rows = np.unique(np.column_stack([self.rows, examples.labels]), True, True, axis=0)
+        distinct = examples[first]
+        self.encoded, self.labels = encode(spec, distinct.inputs), distinct.labels
+        self._counts = np.bincount(self.rows).astype(np.float64)
+        self._unseen_counts = self._counts * unseen(spec, distinct.inputs)
 
     def scores(self, logits: NDArray[Any]) -> dict[str, Any]:
-        """The observables, from logits `[distinct input, position]`."""
-        return scores(logits, self._labels, self._counts, self._unseen_counts)
+        """The observables, from the logits of `encoded`."""
+        return scores(logits, self.labels, self._counts, self._unseen_counts)

@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.context import own_context
+from pgmech.data import encode
 from pgmech.errors import DivergedError
 from pgmech.spec import Spec
-from pgmech.thresholds import PAPER_THRESHOLDS
 from pgmech.training.batches import Batches
 from pgmech.training.engines import make_engine, make_optimizer
 from pgmech.training.evaluation import InputSet
 from pgmech.training.history import TRAIN_SCORES, History, blank_history
 from pgmech.training.optimizers import moment_names
 from pgmech.training.schedules import is_evaluated, learning_rate, next_evaluation
-from pgmech.training.state import State, Vector
+from pgmech.training.state import Carried, State, Vector
 
 DIVERGED_LOSS = 1e4  # For comparison, guessing at random gives a loss of 0.69.
 _INPUTS_AHEAD = 4096  # How many inputs are encoded at once, over all replicas of a stack.
@@ -29,7 +29,8 @@ _INPUTS_AHEAD = 4096  # How many inputs are encoded at once, over all replicas o
 def stack_key(spec: Spec) -> Spec:
     """The spec without what may differ within a stack. Replicas with equal keys can train together."""
     data_seed = spec.data_seed if spec.eval_inputs in ("heldout", "test") else 0
-    return replace(spec, init_seed=0, order_seed=0, data_seed=data_seed, parent=None, branch_at=0)
+    seal = replace(spec.seal, data=()) if spec.seal else None
+    return replace(spec, init_seed=0, order_seed=0, data_seed=data_seed, parent=None, branch_at=0, seal=seal)
 
 
 def _norm(vector: Vector) -> float:
@@ -51,20 +52,20 @@ class Trainer:
         self._evaluation_sets = [InputSet(spec, "eval") for spec in specs]
 
     @cached_property
-    def _training_sets(self) -> list[InputSet]:
+    def training_sets(self) -> list[InputSet]:
         return [InputSet(spec, "train") for spec in self.specs]
 
     @own_context()
     def advance(self, states: Sequence[State], until: int) -> tuple[list[State], list[History]]:
         """Train to update `until`. Returns the new states, and each one's evaluations on the way."""
         spec, states = self.specs[0], list(states)
-        records = [[blank_history(spec.length)] for _ in states]
+        records = [[blank_history(spec.positions)] for _ in states]
         while states[0].update < until:
             states = self._train(states, min(until, next_evaluation(spec, states[0].update)))
             if is_evaluated(spec, states[0].update):
                 for i, record in enumerate(self.evaluate(states)):
                     records[i].append(record)
-                    if states[i].reached_at is None and record["block_acc"][0] >= PAPER_THRESHOLDS.reach:
+                    if states[i].reached_at is None and record["block_acc"][0] >= spec.thresholds.reach:
                         states[i] = replace(states[i], reached_at=states[i].update)
         return states, [np.concatenate(rows) for rows in records]
 
@@ -74,14 +75,13 @@ class Trainer:
         Several are prepared together, because computing a gradient empties the processor's caches and slows
         the NumPy calls that follow it.
         """
-        task = self.specs[0].problem
         step = max(1, _INPUTS_AHEAD // (len(self.specs) * self.specs[0].batch_size))
         for first in range(0, len(updates), step):
             ready = []
             for update in updates[first : first + step]:
-                inputs = [batches[update] for batches in self.batches]
-                encoded, targets = (np.array(list(map(part, inputs))) for part in (task.encode, task.targets))
-                ready.append((update, encoded, targets))
+                stack = [batches[update] for batches in self.batches]
+                encoded = np.array([encode(self.specs[0], batch.inputs) for batch in stack])
+                ready.append((update, encoded, np.array([batch.labels for batch in stack])))
             yield from ready
 
     @np.errstate(over="ignore", invalid="ignore")  # Divergence is reported below.
@@ -93,8 +93,11 @@ class Trainer:
             name: engine.place(np.array([state.moments.get(name, zeros) for state in states]))
             for name in moment_names(spec)
         }
+        buffers = [state.buffers for state in states]
         for update, encoded, targets in self._minibatches(range(states[0].update, until)):
-            losses, gradients = engine.gradients(weights, encoded, targets)
+            carried = [Carried.into(own, update, buffers[i]) for i, own in enumerate(self.specs)]
+            losses, gradients = engine.gradients(weights, encoded, targets, carried)
+            buffers = [own.buffers for own in carried]
             self._check_losses(engine.fetch(losses), update)
             lanes = zip(self.specs, states, strict=True)
             rates = np.array([[learning_rate(own, update, s.reached_at)] for own, s in lanes], spec.dtype)
@@ -109,6 +112,7 @@ class Trainer:
                 weights=weights[i].copy(),
                 moments={name: value[i].copy() for name, value in moments.items()},
                 grad_norm=_norm(gradients[i]),
+                buffers=buffers[i],
             )
             for i, state in enumerate(states)
         ]
@@ -122,25 +126,26 @@ class Trainer:
                     i,
                 )
 
-    def _logits(self, states: Sequence[State], inputs: InputSet) -> NDArray[Any]:
-        return self.engine.logits(self.engine.place(np.array([s.weights for s in states])), inputs.encoded)
+    def logits_on(self, states: Sequence[State], encoded: NDArray[Any]) -> NDArray[Any]:
+        weights = self.engine.place(np.array([state.weights for state in states]))
+        return self.engine.logits(weights, encoded, [state.buffers for state in states])
 
     @own_context()
     def logits(self, states: Sequence[State]) -> NDArray[Any]:
-        """`[replica, input, position]` on the evaluation set."""
+        """`[replica, input, position]` on the evaluation set, with any class after that."""
         inputs = self._evaluation_sets[0]
-        return self._logits(states, inputs)[:, inputs.rows]
+        return self.logits_on(states, inputs.encoded)[:, inputs.rows]
 
     @own_context()
     @np.errstate(invalid="ignore")
     def evaluate(self, states: Sequence[State], *, score_training_set: bool = False) -> list[History]:
         """One row of history for each state."""
         spec, records = self.specs[0], []
-        logits = self._logits(states, self._evaluation_sets[0])
+        logits = self.logits_on(states, self._evaluation_sets[0].encoded)
         for i, state in enumerate(states):
             values = self._evaluation_sets[i].scores(logits[i])
             if score_training_set or spec.track_train:
-                seen = self._training_sets[i].scores(self._logits([state], self._training_sets[i])[0])
+                seen = self.training_sets[i].scores(self.logits_on([state], self.training_sets[i].encoded)[0])
                 values |= {name: seen[name.removeprefix("train_")] for name in TRAIN_SCORES}
             values |= {
                 "update": state.update,
@@ -150,7 +155,7 @@ class Trainer:
                 "grad_norm": np.nan if state.grad_norm is None else state.grad_norm,
                 "lr": learning_rate(self.specs[i], state.update, state.reached_at),
             }
-            records.append(blank_history(spec.length, 1))
+            records.append(blank_history(spec.positions, 1))
             for name, value in values.items():
                 records[i][name] = value
         self._check_losses(np.concatenate(records)["loss"], states[0].update)
@@ -181,7 +186,7 @@ def advance(spec: Spec, state: State, until: int, *, threads: int = 1) -> tuple[
     if spec.parent and state.update < spec.branch_at:
         state, inherited = advance(spec.parent, state, min(until, spec.branch_at), threads=threads)
     else:
-        inherited = blank_history(spec.length)
+        inherited = blank_history(spec.positions)
     if state.update >= until:
         return state, inherited
     [state], [records] = trainer_for([spec], threads).advance([state], until)

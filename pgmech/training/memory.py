@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from pgmech.data import HELDOUT_DRAWS
+from pgmech.data import named_inputs
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 
@@ -44,19 +44,23 @@ def memory_needs(spec: Spec) -> dict[str, int]:
     """Estimate the bytes needed to train one replica. Each part is keyed by the options that set it."""
     from pgmech.models import weight_shapes
 
-    length, itemsize = spec.length, 8 if spec.dtype == "float64" else 4
-    if spec.eval_inputs.startswith("draws"):
-        evaluated = int(spec.eval_inputs.split(":")[1])
-    else:
-        evaluated = 2 ** (length - 1) if spec.problem.enumerable else HELDOUT_DRAWS
+    shape, itemsize = spec.shape, 8 if spec.dtype == "float64" else 4
+    evaluated = (
+        int(spec.eval_inputs.split(":")[1])
+        if spec.eval_inputs.startswith("draws")
+        else len(named_inputs(spec, "eval"))
+    )
     batch = spec.batch_size if spec.sampling == "replacement" else min(spec.batch_size, spec.train_size)
-    taped = batch if spec.engine == "torch" else min(batch, 128)
-    tape = length * spec.depth * (12 * spec.width + 3 * spec.ffn + 3 * spec.heads * length)
+    taped, tokens, tape = batch if spec.engine == "torch" else min(batch, 128), shape.sequence, 0
+    if spec.uses("depth"):  # Another model's activations are not known.
+        tape = tokens * spec.depth * (12 * spec.width + 3 * spec.ffn + 3 * spec.heads * tokens)
+    example = 16 * math.prod(shape.inputs) + 32 * shape.outputs
+    weights = sum(map(math.prod, weight_shapes(spec).values()))
     return {
-        "--width, --ffn or --depth": 24 * itemsize * sum(map(math.prod, weight_shapes(spec).values())),
-        "--batch-size": itemsize * taped * tape + 24 * batch * length,
-        "--train-size": spec.train_size * (64 * length + 100),
-        "--eval-inputs": evaluated * 64 * length,
+        "--width, --ffn or --depth" if spec.uses("depth") else "the model's size": 24 * itemsize * weights,
+        "--batch-size": itemsize * taped * tape + batch * example // 2,
+        "--train-size": spec.train_size * (example + 100),
+        "--eval-inputs": evaluated * example,
     }
 
 

@@ -1,6 +1,7 @@
 """All that a replica carries from one update to the next."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from pgmech.spec import Spec
 
 Vector = NDArray[Any]
+Buffers = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,15 +22,32 @@ class State:
     moments: dict[str, Vector] = field(default_factory=dict)  # The optimizer's; none before the first update.
     reached_at: int | None = None  # The first evaluated update with high block accuracy.
     grad_norm: float | None = None  # Of the last minibatch.
+    buffers: Buffers = field(default_factory=dict)  # With frozen weights. Only a user's model has any.
 
     @property
     def digest(self) -> str:
-        """A hash of the weights' exact bytes."""
-        return hashlib.sha256(self.weights.tobytes()).hexdigest()[:32]
+        """A hash of the exact bytes of the weights and buffers."""
+        arrays = [self.weights, *(self.buffers[name] for name in sorted(self.buffers))]
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
+
+
+@dataclass
+class Carried:
+    """What a model takes into one update besides its weights. The engine leaves the new buffers here."""
+
+    buffers: Buffers
+    seed: int  # Of dropout, and whatever else it draws.
+
+    @classmethod
+    def into(cls, spec: Spec, update: int, buffers: Buffers) -> "Carried":
+        """The seed follows from the update, so no generator's state needs storing."""
+        seed = hashlib.sha256(f"{spec.init_seed}:{spec.order_seed}:{update}".encode()).digest()
+        return cls(buffers, int.from_bytes(seed[:7]))
 
 
 def initial_state(spec: Spec) -> State:
     from pgmech.models import build_model  # A `simd` worker never needs torch.
-    from pgmech.models.flat import flat_weights
+    from pgmech.models.flat import buffers_of, flat_weights
 
-    return State(0, flat_weights(build_model(spec)))
+    model = build_model(spec)
+    return State(0, flat_weights(model), buffers=buffers_of(model))

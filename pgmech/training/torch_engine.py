@@ -1,6 +1,6 @@
-"""The reference engine: autograd on any model, precision and device, for one replica or a stack."""
+"""The `torch` engine for the paper's models: autograd at any precision, on a whole stack at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +13,13 @@ from pgmech.context import own_context
 from pgmech.models import build_model, torch_device, weight_shapes
 from pgmech.models.flat import unflatten
 from pgmech.spec import Spec
+from pgmech.training.state import Buffers, Carried
 
 _ACTIVATIONS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}  # Values in one layer of an evaluation.
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """Run torch on one thread. Its sums depend on the thread count, and a replica's bits must not."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -28,12 +29,22 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def mean_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each replica's cross-entropy (Eq. 15), for targets `[replica, input, position]`."""
+    if logits.ndim == targets.ndim:
+        terms = F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
+    else:
+        terms = -logits.log_softmax(-1).gather(-1, targets.long()[..., None])[..., 0]
+    return terms.mean((1, 2))
+
+
 class TorchEngine:
     def __init__(self, spec: Spec) -> None:
         self._device = torch_device(spec.device)
         self._model = build_model(spec)
         self._shapes = weight_shapes(spec)
-        self._widest = spec.length * max(3 * spec.width, spec.ffn, spec.heads * spec.length)
+        tokens = spec.shape.sequence
+        self._widest = tokens * max(3 * spec.width, spec.ffn, spec.heads * tokens)
         self._graphs: dict[torch.Size, tuple[Any, list[Tensor], tuple[Tensor, Tensor]]] = {}
 
     def place(self, array: NDArray[Any]) -> Tensor:
@@ -56,19 +67,17 @@ class TorchEngine:
     def _differentiate(self, weights: Tensor, encoded: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
-            logits = self._forward(weights, encoded)
-            terms = F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
-            losses = terms.mean((1, 2))
+            losses = mean_losses(self._forward(weights, encoded), targets)
             return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
 
     @own_context()
     def gradients(
-        self, weights: Tensor, encoded: NDArray[Any], targets: NDArray[Any]
+        self, weights: Tensor, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
     ) -> tuple[Tensor, Tensor]:
         arguments = [weights, self.place(encoded), self.place(targets)]
         if self._device.type == "cuda":
             return self._replay_graph(arguments)
-        with _one_thread():
+        with one_thread():
             return self._differentiate(*arguments)
 
     def _replay_graph(self, arguments: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -93,9 +102,9 @@ class TorchEngine:
         return results
 
     @own_context()
-    def logits(self, weights: Tensor, encoded: NDArray[Any]) -> NDArray[Any]:
+    def logits(self, weights: Tensor, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
         size = max(1, _ACTIVATIONS_AT_ONCE[self._device.type] // (self._widest * len(weights)))
-        with torch.no_grad(), _one_thread():
+        with torch.no_grad(), one_thread():
             chunks = torch.split(self.place(encoded), size)
-            parts = [self._forward(weights, chunk.expand(len(weights), -1, -1, -1)) for chunk in chunks]
+            parts = [self._forward(weights, chunk.expand(len(weights), *chunk.shape)) for chunk in chunks]
         return self.fetch(torch.cat(parts, 1))

@@ -3,9 +3,10 @@
 import numpy as np
 
 from pgmech.context import own_context
+from pgmech.models.flat import free_weights
 from pgmech.probes.gradient.options import GradientOptions
 from pgmech.probes.gradient.result import Gradient
-from pgmech.probes.layers import free_weights, layer_norms, layer_slices
+from pgmech.probes.layers import layer_norms, layer_slices
 from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject, array
 

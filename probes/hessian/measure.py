@@ -8,6 +8,7 @@ from torch import nn
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
+from pgmech.models import Network
 from pgmech.probes.hessian.options import HessianOptions
 from pgmech.probes.hessian.result import Hessian
 from pgmech.probes.layers import layer_norms, layer_slices, layer_sums
@@ -36,7 +37,7 @@ def hessian(subject: Subject, settings: HessianOptions | None = None) -> Hessian
         raise UsageError(f"--top must be below {objective.size - 1} for a model of {objective.size} weights.")
     solver = Solver(objective.product, objective.size, settings.tol, settings.restarts, settings.seed)
     top, bottom = _ends(solver, settings.top)
-    if not bottom and subject.spec is None:  # With our own models, a try would take many minutes.
+    if not bottom and not isinstance(model, Network):  # With those, a try would take many minutes.
         bottom = solver.solve(1, "SA", min(WIDE_BASIS, BASIS_BYTES // (8 * objective.size)))
     if top and bottom and bottom[0].value > bottom[0].residual:
         bottom = solver.lowest_with_null_space(bottom[0], top[0].value)

@@ -39,7 +39,7 @@ def lens(subject: Subject, settings: LensOptions | None = None) -> Lens:
         labels, states = subject.labels_at(rows), hidden_states(subject, subject.inputs[rows])
         for index, stage in enumerate(stages):
             hidden = states[stage]
-            accuracy[index] += (readouts[stage].answers(array(hidden)) == labels).sum(0)
+            accuracy[index] += (readouts[stage].answers(_answering(subject, hidden)) == labels).sum(0)
             if not isinstance(model, Network):
                 continue
             head[index] += (subject.answers(model.readout(hidden)) == labels).sum(0)
@@ -79,6 +79,10 @@ def lens(subject: Subject, settings: LensOptions | None = None) -> Lens:
         commonest = [np.bincount(one.astype(int)).max() for one in subject.labels_at(scored).T]
         result = replace(result, baseline_accuracy=float(np.mean(commonest) / len(scored)))
     return replace(result, undefined=undefined)
+
+
+def _answering(subject: Subject, state: torch.Tensor) -> Values:
+    return array(subject.model.answering(state) if isinstance(subject.model, Network) else state)
 
 
 def _halves(subject: Subject, seed: int) -> list[NDArray[np.intp]]:
@@ -142,11 +146,11 @@ def _readouts(subject: Subject, fitted: NDArray[np.intp]) -> tuple[dict[str, Rea
         del sizes[wide[-1]]
         if isinstance(subject.model, Network) or not sizes:
             raise UsageError("This model is too wide for the lens: stages × positions × width² exceeds 2²⁶.")
-    readouts = {name: Readout(array(first[name])[0], subject.require_classes("lens")) for name in sizes}
+    readouts = {name: Readout(_answering(subject, first[name])[0], subject.require_classes("lens")) for name in sizes}
     for rows in subject.chunks(fitted):
         states = hidden_states(subject, subject.inputs[rows])
         for name, readout in readouts.items():
-            readout.add(array(states[name]), subject.labels_at(rows))
+            readout.add(_answering(subject, states[name]), subject.labels_at(rows))
     for readout in readouts.values():
         readout.solve()
 

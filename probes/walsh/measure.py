@@ -16,7 +16,7 @@ from pgmech.probes.subject import Subject, array
 from pgmech.probes.walsh.options import WalshOptions
 from pgmech.probes.walsh.result import Walsh
 from pgmech.stats.jackknife import jackknife_se
-from pgmech.tasks.prefix_parity import Bits
+from pgmech.tasks.parities import Bits
 
 Values = NDArray[np.float64]
 Signal = Callable[[NDArray[Any]], Values]
@@ -55,6 +55,8 @@ def walsh(subject: Subject, settings: WalshOptions | None = None) -> Walsh:
             logits = array(subject.logits(subject.outputs(subject.encode(inputs))))
             return logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
         activation = array(modes.forward(subject.encode(inputs))[0]) @ modes.right[settings.mode - 1]
+        if modes.block is not None:  # The last tokens are those that answer.
+            activation = activation[:, -subject.n_positions :]
         shape = len(inputs), subject.n_positions
         if activation.shape not in (shape[:1], shape):
             raise UsageError(

@@ -38,7 +38,7 @@ def test_a_branch_is_stock_adamw_with_its_settings_changed_midway():
         if update == 8:
             optimizer.param_groups[0].update(lr=0.02, betas=(0.7, 0.99))
         optimizer.zero_grad()
-        stock_loss(model, Batches(parent if update < 8 else spec)[update]).backward()
+        stock_loss(model, Batches(parent if update < 8 else spec)[update].inputs).backward()
         optimizer.step()
     expected = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     np.testing.assert_allclose(advance(spec, initial_state(spec), 14)[0].weights, expected, atol=1e-8)

@@ -56,7 +56,7 @@ def test_each_update_is_as_stock_pytorch_sees_it(engine):
     for row in range(4):
         states.append(advance(spec, states[-1], 5 + row)[0])
         before, after = (stock_model(spec, state.weights) for state in states[-2:])
-        loss = stock_loss(before, Batches(spec)[4 + row])
+        loss = stock_loss(before, Batches(spec)[4 + row].inputs)
         loss.backward()
         old, new = dict(before.named_parameters()), dict(after.named_parameters())
         assert trace.batch_loss[row] == pytest.approx(loss.item(), rel=1e-5)

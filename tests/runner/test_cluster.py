@@ -2,13 +2,18 @@
 
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from common import RETREATING, assert_tidy, expected_digest, flags
 from processes import started, wait_for
 
 import pgmech
+from pgmech.plugins.loading import load
 from pgmech.runner import cluster
+from pgmech.runner.request import make_request
+from pgmech.training.loop import advance
+from pgmech.training.state import initial_state
 from pgmech.store.server import HOST, free_port
 
 distributed = pytest.importorskip("distributed")
@@ -19,7 +24,7 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 def worker(address, folder, *arguments):
     """In a folder of its own, with no sight of the store."""
     folder.mkdir()
-    options = ("--nthreads", 1, "--no-nanny", "--no-dashboard", "--host", HOST, "--local-directory", folder)
+    options = ("--nthreads", 2, "--no-nanny", "--no-dashboard", "--host", HOST, "--local-directory", folder)
     with started("dask", "worker", address, *options, *arguments, cwd=folder, **QUIET) as process:
         yield process
 
@@ -60,6 +65,14 @@ def test_an_ensemble_on_a_cluster(store, tmp_path, cli):
         assert_tidy(store, 6)
         probed = cli("probe", "gradient", "e", "--epoch", 7, "--scheduler", address, "--store", store)
         assert probed.code == 0, probed.err
+
+        load(str(Path(__file__).parents[1] / "plugins" / "mine.py"))
+        own = {"task": "thirds", "epochs": 5}
+        there = pgmech.ensemble("0-2", name="own", scheduler=address, store=store, **own).replicas
+        for seed, digest in enumerate(there["weights_digest"]):
+            request = make_request(seed, **own)
+            assert digest == advance(request.spec, initial_state(request.spec), request.budget)[0].digest
+        assert len(pgmech.probe("weight-norm", "own", 2, scheduler=address, store=store).table) == 3
 
         with worker(address, tmp_path / "c", "--preload", "import pgmech; pgmech.__version__ = '0.0.1'"):
             wait_for(lambda: len(client.nthreads()) == 2)

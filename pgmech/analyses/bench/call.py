@@ -22,6 +22,7 @@ from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import allowed_cores
+from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.training import simd
 
@@ -47,6 +48,14 @@ class BenchResult(Displayed):
     report: Report
 
 
+def _workload(name: str, device: str) -> Workload:
+    if name == "decoder":
+        work = Workload(make_request(task="surface-code", eval_every=NEVER, engine="torch").spec)
+    else:
+        work = WORKLOADS[name]
+    return replace(work, spec=replace(work.spec, device=device))
+
+
 @public(BenchOptions)
 def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
     """Time our two engines beside stock PyTorch, taking turns within one run.
@@ -61,9 +70,7 @@ def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
     stack = checked_integer("stack", options.stack or usual, 1, most)
     threads = options.threads or min(2, allowed_cores())
 
-    loads = [
-        replace(WORKLOADS[n], spec=replace(WORKLOADS[n].spec, device=device)) for n in names if n != "hessian"
-    ]
+    loads = [_workload(name, device) for name in names if name != "hessian"]
     obstacle = simd.unsupported(Spec()) or simd.slow_here()
     with_simd, fastest = device == "cpu" and not obstacle, "torch" if obstacle else "simd"
     threaded = with_simd and threads > 1

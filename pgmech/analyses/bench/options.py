@@ -7,16 +7,16 @@ from pgmech.analyses.options import device_option
 from pgmech.errors import UsageError
 from pgmech.options import SWITCH, Options, option, several, whole, word
 
-_WORK = ("epoch", "long", "memorized", "hessian")
+_WORK = ("epoch", "long", "memorized", "decoder", "hessian")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions(Options):
     work: Sequence[str] = option(
-        _WORK[:-1],
+        _WORK[:3],
         several(word(*_WORK)),
         "What to time; repeat it for several.",
-        shown="all but hessian",
+        shown="epoch, long and memorized",
         positional=True,
     )
     repeats: int = option(5, whole(1, 1000), "Rounds to take the median of.")

@@ -48,7 +48,8 @@ class Workload:
     @property
     def label(self) -> str:
         late = f" after {self.start}" if self.start else ""
-        return f"{'epoch' if self.evaluates else 'update'} ({self.spec.length},{self.spec.train_size}){late}"
+        size = f"({self.spec.length},{self.spec.train_size})" if self.spec.is_released else self.spec.task
+        return f"{'epoch' if self.evaluates else 'update'} {size}{late}"
 
     def flops(self, evaluated: int) -> int:
         """The floating-point operations in one unit's matrix products, with `evaluated` inputs scored.
@@ -56,11 +57,11 @@ class Workload:
         A backward pass costs twice the forward pass.
         """
         spec = self.spec
-        block = spec.width * (4 * spec.width + 2 * spec.ffn + 2 * spec.length)
+        block = spec.width * (4 * spec.width + 2 * spec.ffn + 2 * spec.shape.sequence)
         passes = (
             3 * spec.train_size + evaluated if self.evaluates else 3 * min(spec.batch_size, spec.train_size)
         )
-        return 2 * passes * spec.length * spec.depth * block
+        return 2 * passes * spec.shape.sequence * spec.depth * block
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pgmech.data import named_inputs
+from pgmech.data import encode, named_examples
 from pgmech.models.flat import shapes_of, unflatten
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import CHANNELS
 from pgmech.training.state import State
 
 Product = Callable[[NDArray[Any]], NDArray[Any]]
@@ -41,10 +40,11 @@ class _StockModel(nn.Module):
     def __init__(self, spec: Spec, state: State, *, fused: bool) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):  # Torch's layers draw from the caller's global generator.
-            self.embed = nn.Linear(CHANNELS, spec.width)
-            self.positions = nn.Parameter(torch.empty(1, spec.length, spec.width))
+            self.embed = nn.Linear(spec.shape.channels, spec.width)
+            self.positions = nn.Parameter(torch.empty(1, spec.shape.sequence, spec.width))
             blocks = (_Block(spec, fused) for _ in range(spec.depth))
             self.rest = nn.Sequential(*blocks, nn.LayerNorm(spec.width), nn.Linear(spec.width, 1))
+        self.shape = spec.shape
         self.to(spec.device)
         for parameter, part in zip(self.parameters(), self.parts(state.weights), strict=True):
             parameter.data = part
@@ -54,12 +54,16 @@ class _StockModel(nn.Module):
         return list(map(next(self.parameters()).new_tensor, unflatten(shapes_of(self), flat).values()))
 
     def forward(self, encoded: Tensor) -> Any:
-        return self.rest(self.embed(encoded) + self.positions).squeeze(-1)
+        shape = self.shape
+        if shape.sequence == shape.tokens and encoded.ndim == 3:
+            return self.rest(self.embed(encoded) + self.positions).squeeze(-1)
+        tokens = F.pad(encoded.view(-1, shape.tokens, shape.channels), (0, 0, 0, shape.sequence - shape.tokens))
+        return self.rest(self.embed(tokens) + self.positions)[:, -shape.positions :, 0]
 
 
 def _tensors(spec: Spec, name: str) -> tuple[Tensor, Tensor]:
-    inputs, task = named_inputs(spec, name), spec.problem
-    encoded, targets = task.encode(inputs), task.targets(inputs).astype(np.float32)
+    examples = named_examples(spec, name)
+    encoded, targets = encode(spec, examples.inputs), examples.labels.astype(np.float32)
     return torch.from_numpy(encoded).to(spec.device), torch.from_numpy(targets).to(spec.device)
 
 

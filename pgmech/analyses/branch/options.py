@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pgmech.analyses.options import EPOCHS, Epochs, jobs_option, new_option, out_option, scheduler_option
 from pgmech.options import REQUIRED, SWITCH, Options, group, option, whole
-from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES, TRAINING_OPTIONS
+from pgmech.settings import TRAINING_OPTIONS
+from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 # These have no default, since they stay as they are unless given.

@@ -101,13 +101,16 @@ class Plan:
             updates[one.member.seed].append(one.update)
         return [(one.replica, updates[one.seed]) for one in self.cell.members if one.seed in updates]
 
-    def compare(self, kind: type[Result], found: Mapping[Point, Probed]) -> CellContrast:
-        def values(group: Sequence[ComparedCheckpoint], name: str) -> list[Any]:
-            return [getattr(found[one.point].result, name) for one in group]
+    def compare(self, found: Mapping[Point, Probed]) -> CellContrast:
+        results = [probed.result for probed in found.values()]
+        scalars = list(dict.fromkeys(name for result in results for name in result.SCALARS))
 
-        events: dict[str, dict[int, EventContrast]] = {name: {} for name in kind.SCALARS}
+        def values(group: Sequence[ComparedCheckpoint], name: str) -> list[Any]:
+            return [getattr(found[one.point].result, name, None) for one in group]
+
+        events: dict[str, dict[int, EventContrast]] = {name: {} for name in scalars}
         classes, peak, profiles = {}, {}, {}
-        for name in kind.SCALARS:
+        for name in scalars:
             for offset, paired in self._events.items():
                 events[name][offset] = event_contrast(
                     [(event[0].member.seed, values(event, name)) for event in paired]
@@ -116,13 +119,13 @@ class Plan:
                 classes[name] = class_contrast({k: values(group, name) for k, group in self._classes.items()})
             if self._peaks:
                 peak[name] = peak_contrast([values(pair, name) for pair in self._peaks])
-        for name in kind.PROFILES if self._peaks else ():
+        for name in results[0].PROFILES if self._peaks else ():
             pairs = [values(pair, name) for pair in self._peaks]
             profiles[name] = [
                 peak_contrast([(before[position], after[position]) for before, after in pairs])
-                for position in range(self.cell.spec.length)
+                for position in range(self.cell.spec.positions)
             ]
-        measured = [name for name in kind.SCALARS if any(x is not None for x in values(self._all, name))]
+        measured = [name for name in scalars if any(x is not None for x in values(self._all, name))]
         checkpoints = [(one, found[one.point].result) for one in self._all]
         return CellContrast(self.cell, events, classes, peak, profiles, measured, checkpoints)
 

@@ -8,7 +8,7 @@ from itertools import product
 
 from pgmech.errors import UsageError
 from pgmech.options import flag
-from pgmech.spec import RecordedSpec
+from pgmech.spec import SETTINGS, RecordedSpec, difference_text
 from pgmech.store.ensembles import Entry, Roster
 from pgmech.store.location import Location
 from pgmech.store.replicas import Replica
@@ -46,8 +46,11 @@ def _differences(one: Entry, other: Entry) -> list[str]:
     varied = {name for name in one.cell if one.cell[name] != other.cell[name]}
 
     def accounted_for(name: str) -> bool:
-        if varied & {name, *_IMPLIED_BY.get(name, ())} or (varied and name == "params"):
+        spellings = {name, f"task.{name}", f"model.{name}", name.rpartition(".")[2]}
+        if varied & {*spellings, *_IMPLIED_BY.get(name, ())} or (varied and name == "params"):
             return True
+        if name in SETTINGS and one.spec.seal and any(key.startswith("task") for key in varied):
+            return True  # A task's defaults may follow its options.
         return name in _FOLLOW_THE_SEED and (
             getattr(one.spec, name) - getattr(other.spec, name) == one.seed - other.seed
         )
@@ -70,8 +73,8 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
         # Two seeds of each tell a seed setting that is fixed from one that follows the replica's seed.
         for one, other in product((ours[0], ours[-1]), (theirs[0], theirs[-1])):
             for name in _differences(one, other):
-                values = f"{getattr(other.spec, name)}, not {getattr(one.spec, name)}"
-                raise UsageError(f"{refusal}, with {flag(name)} {values}. {remedy}")
+                values = other.spec.differences(one.spec)[name]
+                raise UsageError(f"{refusal}, with {difference_text(name, *values)}. {remedy}")
 
 
 def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: Location) -> Roster:

@@ -21,9 +21,9 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
+from pgmech.settings import completed
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def crossover(
         >>> [point.train_size for point in scan.curves[0].points]
         [4, 24]
     """
-    tail, seeds, reach = options.tail, options.seeds, options.reach or PAPER_THRESHOLDS.reach
+    tail, seeds = options.tail, options.seeds
     if options.sizes is not None:
         if len(ensembles) > 1:
             raise UsageError("--sizes trains one scan, so give at most one name.")
@@ -89,6 +89,7 @@ def crossover(
         for name in ensembles
         for label, cells in _scans(opened, name, options.where, options.epoch).items()
     }
+    reach = options.reach or next(iter(scans.values()))[0].spec.thresholds.reach
     curves, points = list[Curve](), list[TailPoint]()
     if tail:
         for label, cells in scans.items():
@@ -123,12 +124,14 @@ def require_no_failure(trained: EnsembleResult) -> None:
 
 
 def _protocol(tail: bool, options: dict[str, Any]) -> dict[str, Any]:
-    """The paper's training options, overridden by the user's.
+    """The paper's training options, overridden by the user's and by their task's defaults.
 
     The user's `updates` also replaces the paper's `epochs`, and the reverse. A `split` has its own inputs.
     """
-    replaced = {"epochs", "updates"} if options.keys() & {"epochs", "updates"} else set()
-    replaced |= {"eval_inputs"} if options.get("split", "draws") != "draws" else set()
+    given = completed(options)
+    replaced = given.keys() - {"keep"}
+    replaced |= {"epochs", "updates"} if replaced & {"epochs", "updates"} else set()
+    replaced |= {"eval_inputs"} if given.get("split", "draws") != "draws" else set()
     paper = SMALL_DATA if tail else SCAN
     return {name: value for name, value in paper.items() if name not in replaced} | options
 
@@ -152,4 +155,4 @@ def scan_run(member: Member) -> ScanRun:
 
 def _curves(label: str, cells: Sequence[Cell], reach: float) -> list[Curve]:
     runs = [scan_run(member) for cell in cells for member in cell.members]
-    return [learning_curve(label, runs, inputs, cells[0].spec.length, reach) for inputs in INPUTS]
+    return [learning_curve(label, runs, inputs, cells[0].spec.positions, reach) for inputs in INPUTS]

@@ -16,7 +16,7 @@ from pgmech.analyses.options import (
 )
 from pgmech.errors import UsageError
 from pgmech.options import SWITCH, WORDS, Options, option, several
-from pgmech.spec import TRAINING_OPTIONS
+from pgmech.settings import TRAINING_KEYWORDS
 from pgmech.thresholds import LEVEL
 
 # The paper's settings of `train`, for Sec. 3.1's scans and for the small training sets of Sec. 3.5.
@@ -30,7 +30,7 @@ _SHOWN = {
 }
 SCAN_SETTINGS = {
     name: replace(one, shown=_SHOWN.get(name, one.shown))
-    for name, one in TRAINING_OPTIONS.items()
+    for name, one in TRAINING_KEYWORDS.items()
     if name not in _SET_BY_THE_SCAN
 }
 

@@ -26,8 +26,8 @@ _MAIN_TAIL = ("train_size", "replicas", "m", "m_se", "q_self", "q_cross", "chi_s
 
 def _seen_share(cell: Cell) -> float:
     """The share of the test draws that are also training inputs, on average over the runs."""
-    specs = [member.replica.spec for member in cell.members]
-    return float(np.mean([1 - unseen(spec, named_inputs(spec, "eval")).mean() for spec in specs]))
+    replicas = [member.replica for member in cell.members]
+    return float(np.mean([1 - replica.evaluation_set()["unseen"].mean() for replica in replicas]))
 
 
 def _rows(curve: Curve, cells: Sequence[Cell]) -> dict[str, list[Row]]:
@@ -69,7 +69,7 @@ def _context(label: str, cells: Sequence[Cell], unseen_runs: int) -> Iterator[st
     members = [member for cell in cells for member in cell.members]
     epochs = sorted({member.replica.spec.epoch(member.update) for member in members})
     when = f"{epochs[0]:g}" + (f" to {epochs[-1]:g}" if len(epochs) > 1 else "")
-    yield f"{label}: L = {cells[0].spec.length}, {when} epochs, tested on {cells[0].spec.eval_inputs}."
+    yield f"{label}: L = {cells[0].spec.positions}, {when} epochs, tested on {cells[0].spec.eval_inputs}."
     if any(len({one.replica.spec.data_seed for one in cell.members}) < len(cell.members) for cell in cells):
         yield f"{label}: the runs of a size share one training set, and the probability holds for it alone."
     if lacking := len(members) - unseen_runs:
@@ -148,7 +148,7 @@ def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]
         "on the training draws. Errors are by jackknife, and need 2 replicas, or 3 for q_cross and χ_SG."
     ]
     for number, (label, cells) in enumerate(scans.items(), 1):
-        title = "{}: positions {} to {}".format(label, *window_of("tail", cells[0].spec.length))
+        title = "{}: positions {} to {}".format(label, *window_of("tail", cells[0].spec.positions))
         own = [point for point in points if point.scan == label]
         figures["tail" + f"-{number}" * (len(scans) > 1)] = partial(tail_figure, own, title)
         notes += [note for cell in cells for note in cell.notes()]

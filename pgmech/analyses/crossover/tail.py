@@ -41,7 +41,7 @@ def tail_point(
         asked = GeometryOptions(inputs=inputs, epoch=options.epoch, where=cell.values, jobs=options.jobs)
         [source], _ = cell_sources(store, cell.ensemble, asked, progress)
         outputs = source.replicas.outputs(np.arange(len(cell.members)))
-        return outputs.within(window_of("tail", cell.spec.length))
+        return outputs.within(window_of("tail", cell.spec.positions))
 
     unseen = on_the_tail("heldout")
     return TailPoint(

@@ -10,6 +10,7 @@ from pgmech.analyses.dynamics.cell import CellDynamics, cell_dynamics
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import check_outputs
 from pgmech.analyses.dynamics.report import dynamics_report
+from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import members_of, select_cells
 from pgmech.errors import UsageError
@@ -70,7 +71,6 @@ def dynamics(
     filled = [cell for cell in cells if cell.members]
     if not filled:
         cells[0].require_members()
-    options = replace(options, thresholds=options.thresholds.of(filled[0].spec))
     for cell in filled:
         check_outputs(cell, options)
 
@@ -92,8 +92,8 @@ def dynamics(
         tasks=max(1, min(options.replicas, max(len(c.members) for c in filled))),
     ) as pool:
         results = [cell_dynamics(cell, options, pool, partial(overall, i)) for i, cell in enumerate(filled)]
-    question = options.question() | {"thresholds": vars(options.thresholds)}
-    report = dynamics_report(results, left_out)
+    question = options.question() | {"thresholds": vars(results[0].settings.thresholds)}
+    report = with_optima(dynamics_report(results, left_out), filled)
     report = publish(
         report,
         opened,

@@ -27,6 +27,7 @@ _LINES = {
     "block_acc": (style.BLACK, "block"),
     "acc_product": (style.PURPLE, r"$\Pi_j\,A_j$"),
     "bit_acc": (style.SKY, "bit"),
+    "train_block_acc": (style.GREY, "training set"),
     "certainty_0.5": (style.GREEN, "certainty, ζ = 0.5"),
     **{name: (style.OBSERVABLE_COLOURS[name], style.SYMBOLS[name]) for name in ("m", "q_self", "delta_n")},
 }
@@ -101,6 +102,9 @@ def progress_figure(
         look = {"color": style.CYCLE[place], "label": f"seed {seed}", "zorder": 3} if place < 3 else {}
         look = {"color": style.LIGHT_GREY, "lw": 0.9, **look}
         every.plot(scale.epochs(history["update"]), history["block_acc"], **look)
+    tracked = over_time.values("train_block_acc")[:, 0].count()  # Otherwise only the end has it.
+    if tracked:
+        _draw_mean(every, scale.epochs(over_time.tau), over_time.mean("train_block_acc"), *_LINES["train_block_acc"])
     _levels(every, thresholds.reach, thresholds.fall)
     drawn = f"the first {_MOST_DRAWN} of " * (len(runs) > _MOST_DRAWN) + counted(len(runs), "replica")
     every.set(title=f"(a) {drawn}", ylabel="block accuracy", ylim=_ACCURACY)
@@ -113,8 +117,9 @@ def progress_figure(
 
     aligned = crossing or over_time
     tau = scale.epochs(aligned.tau)
+    by_position = ["acc_product", "bit_acc"] * (runs[seed]["acc_by_position"].shape[1] > 1)
     for axis, letter, names in (
-        (accuracies, "b", ("block_acc", "acc_product", "bit_acc")),
+        (accuracies, "b", ("block_acc", *by_position, *["train_block_acc"] * bool(tracked))),
         (overlaps, "d", ("m", "q_self", "certainty_0.5", "delta_n")),
     ):
         for name in names:

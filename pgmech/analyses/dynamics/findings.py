@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pgmech.analyses.dynamics.cell import CellDynamics
-from pgmech.analyses.dynamics.maths.alignment import Aligned
+from pgmech.analyses.dynamics.maths.alignment import FITTED, Aligned
 from pgmech.analyses.dynamics.notes import evaluated_span
-from pgmech.results.wording import at_most, share, side, stated, with_interval
-from pgmech.stats.estimate import Estimate
+from pgmech.results.wording import MOST_FINDINGS, at_most, share, side, stated, with_interval
+from pgmech.stats.estimate import Estimate, mean_of
 from pgmech.stats.replica_means import Mean
 from pgmech.text import counted
 
@@ -20,8 +20,8 @@ def dynamics_findings(results: Sequence[CellDynamics]) -> list[str]:
         sentences = [f"In {result.cell.label}, {_counts(result)}" for result in results]
         return at_most(sentences, "The summary has {} more cells, and no difference between cells is tested.")
     [result] = results
-    parts = (_hidden_progress, _overconfidence, _frontier, _fragmentation, _forgetting)
-    return [_counts(result), *(sentence for part in parts for sentence in part(result))]
+    parts = (_delay, _hidden_progress, _overconfidence, _frontier, _fragmentation, _forgetting)
+    return [_counts(result), *(sentence for part in parts for sentence in part(result))][:MOST_FINDINGS]
 
 
 def _mean(mean: Mean, *bounds: float) -> Estimate:
@@ -42,6 +42,29 @@ def _nearest(aligned: Aligned, updates: float) -> int:
     return int(np.abs(aligned.tau - updates).argmin())
 
 
+def _delay(result: CellDynamics) -> Iterator[str]:
+    if not (fit := result.fit):
+        return
+
+    def epochs(updates: list[int]) -> str:
+        mean = mean_of(np.array(updates) / result.cell.spec.updates_per_epoch)
+        return stated(with_interval(mean, len(updates)))
+
+    unseen = fit.mean("heldout_block_acc")[0]
+    name, accuracy = ("on unseen inputs", unseen) if unseen.n else ("otherwise", fit.mean("block_acc")[0])
+    text = (
+        f"{counted(len(fit.origins), 'replica')} fitted {FITTED:.0%} of the training set, at epoch "
+        f"{epochs(list(fit.origins.values()))}, with a block accuracy {name} of {stated(_mean(accuracy, 0, 1))}."
+    )
+    crossings = result.crossing.origins if result.crossing else {}
+    if delays := [crossings[i] - update for i, update in fit.origins.items() if i in crossings]:
+        text += (
+            f" From then to reaching {result.settings.thresholds.reach:g} took {epochs(delays)} epochs, over "
+            f"{len(delays):,}."
+        )
+    yield text
+
+
 def _hidden_progress(result: CellDynamics) -> Iterator[str]:
     spec, aligned = result.cell.spec, result.crossing or result.over_time
     row = _nearest(aligned, -_LOOK_BACK * spec.updates_per_epoch) if result.crossing else -1
@@ -50,7 +73,7 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
         return
     when = f"{epochs:g} epochs before they first reach it" if result.crossing else f"At epoch {epochs:g}"
     block, bit = (stated(_mean(aligned.mean(name)[row], 0, 1)) for name in ("block_acc", "bit_acc"))
-    if spec.length == 1:
+    if spec.positions == 1:
         yield f"{when}, the accuracy is {block}, over {counted(aligned.n[row], 'replica')}."
         return
     yield (
@@ -78,10 +101,12 @@ def _overconfidence(result: CellDynamics) -> Iterator[str]:
 
 def _frontier(result: CellDynamics) -> Iterator[str]:
     aligned = result.retreat
-    if not aligned or result.cell.spec.length == 1 or (row := _nearest(aligned, 0)) == 0:
+    if not aligned or result.cell.spec.positions == 1 or (row := _nearest(aligned, 0)) == 0:
         return
     frontier = aligned.group_frontier("m_by_position")
-    before, after = (stated(_mean(frontier[place], 0, result.cell.spec.length)) for place in (row - 1, row))
+    before, after = (
+        stated(_mean(frontier[place], 0, result.cell.spec.positions)) for place in (row - 1, row)
+    )
     yield (
         f"At the first retreat the rule holds up to position {after}, over "
         f"{counted(aligned.n[row], 'replica')}; "

@@ -20,7 +20,7 @@ def undefined_parts(result: CellDynamics) -> dict[str, str]:
     if not result.retreat:
         names = ("frontiers", "profiles", "replica_frontiers", "gap.after_crossing_low")
         reasons |= dict.fromkeys(names, no_fall if result.crossing else never)
-    elif result.cell.spec.length == 1:
+    elif result.cell.spec.positions == 1:
         reasons |= dict.fromkeys(("frontiers", "profiles", "replica_frontiers"), "there is one position")
     if not result.gap["span"].observations:
         reasons["gap.span"] = "no evaluation lies in --span"
@@ -33,10 +33,10 @@ def undefined_parts(result: CellDynamics) -> dict[str, str]:
         )
     if not outputs:
         names = ("overlaps", "two_time", "two_time_by_regime", "decay")
-        return reasons | dict.fromkeys(
-            names,
-            "no epoch has the logits of all replicas" if result.settings.replicas else "--replicas is 0",
-        )
+        lack = "no epoch has the logits of all replicas"
+        if result.cell.spec.seal:
+            lack = "a replay needs the task and model as they were, by --plugin"
+        return reasons | dict.fromkeys(names, lack if result.settings.replicas else "--replicas is 0")
     if not outputs.shared:
         own = "the replicas have training sets of their own"
         return reasons | dict.fromkeys(("overlaps", "cross_cosine", "decay_lag"), own)
@@ -81,7 +81,7 @@ def context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
     if span := evaluated_span(result):
         notes[0] += f" The gap's span is epochs {span[0]:.10g} to {span[1]:.10g}."
     if outputs:
-        windows = result.settings.positions(spec.length).items()
+        windows = result.settings.positions(spec.positions).items()
         notes.append(
             f"the outputs are those of seeds {spans(outputs.seeds)} "
             f"at {counted(len(outputs.times), 'time')}, on {counted(outputs.n_inputs, 'input')}; "

@@ -18,7 +18,7 @@ from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.worker import Replayed, replay_stretch
 from pgmech.analyses.selection import Cell, Member
 from pgmech.data import named_inputs
-from pgmech.errors import ReplayError, UsageError
+from pgmech.errors import MissingPluginError, ReplayError, UsageError
 from pgmech.observables.overlaps import OBSERVABLES, overlaps
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.observables.spins import class_spins
@@ -56,7 +56,7 @@ class OutputDynamics:
 
 def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:
     """Check the windows and the memory needed, so that a refusal comes before any cell is replayed."""
-    settings.positions(cell.spec.length)
+    settings.positions(cell.spec.positions)
     if (members := cell.members[: settings.replicas]) and len(times := _evaluated(members)):
         held = min(len(times), settings.lags + len(_waiting(cell.spec, times, settings)) + 3 * STRETCH)
         needed = 4 * (len(members) + 4) * held * _truth(members[0].replica).size
@@ -72,7 +72,8 @@ def output_dynamics(
 ) -> OutputDynamics | None:
     """Replay the cell's first replicas. If that fails, use only the checkpoints that all have stored.
 
-    Recorded replicas have their outputs stored, and give None if no epoch is stored by all.
+    Recorded replicas have their outputs stored, and give None if no epoch is stored by all. So do replicas whose
+    task or model is not at hand.
     """
     cell = replace(cell, members=cell.members[: settings.replicas])
     times = _evaluated(cell.members)
@@ -84,6 +85,9 @@ def output_dynamics(
         return replace(found, not_replayed="the runs are recorded" if thinned else None)
     try:
         return _measure(cell, times, settings, pool, progress)
+    except MissingPluginError as error:
+        log.warning("The overlaps are left out, since they need a replay. %s", error)
+        return None
     except ReplayError as error:
         if not len(stored := _stored(cell.members, times)):
             raise
@@ -103,23 +107,16 @@ def _evaluated(members: Sequence[Member]) -> Times:
     return _stored(members, times) if members[0].replica.is_recorded else times
 
 
-def _inputs(spec: Spec) -> NDArray[np.intp]:
+def _inputs(replica: Replica) -> NDArray[np.intp]:
     """The rows of the evaluation set to use. They are drawn at random, as its first rows are not typical."""
-    count = spec.n_inputs if isinstance(spec, RecordedSpec) else len(named_inputs(spec, "eval"))
+    count = len(replica.evaluation_set()["labels"])
     return np.sort(np.random.default_rng(0).choice(count, min(count, MAX_INPUTS), replace=False))
 
 
 def _truth(replica: Replica) -> NDArray[Any]:
     """The spins of a replica that is sure and right, as `class_spins` lays them out."""
-    spec, rows = replica.spec, _inputs(replica.spec)
-    if not replica.is_recorded:
-        return spec.problem.truth(named_inputs(spec, "eval")[rows])
-    labels, logits = (
-        replica.evaluation_set()["labels"][rows],
-        replica.recorded_logits(replica.stored_updates()[-1]),
-    )
-    sure = labels * 2 - 1 if logits.ndim == 2 else np.arange(logits.shape[2]) == labels[..., None]
-    return class_spins(1e4 * sure)
+    labels, classes = replica.evaluation_set()["labels"][_inputs(replica)], replica.logit_classes()
+    return class_spins(1e4 * (np.arange(classes) == labels[..., None] if classes else 2.0 * labels - 1))
 
 
 def _waiting(spec: Spec, times: Times, settings: DynamicsOptions) -> list[int]:
@@ -145,7 +142,7 @@ def _waiting(spec: Spec, times: Times, settings: DynamicsOptions) -> list[int]:
 def _measure(
     cell: Cell, times: Times, settings: DynamicsOptions, pool: Pool, progress: Progress
 ) -> OutputDynamics:
-    members, spec, windows = cell.members, cell.spec, settings.positions(cell.spec.length)
+    members, spec, windows = cell.members, cell.spec, settings.positions(cell.spec.positions)
     try:
         cell.require_one_training_set()
         shared = True
@@ -185,7 +182,7 @@ def _measure(
     by_window = {name: means(rows) for name, rows in zip(windows, found, strict=False)}
     seeds = tuple(member.seed for member in members)
     return OutputDynamics(
-        seeds, times, len(_inputs(members[0].replica.spec)), shared, by_window, two_time.result(), None
+        seeds, times, len(_inputs(members[0].replica)), shared, by_window, two_time.result(), None
     )
 
 
@@ -200,8 +197,9 @@ def _stretches(
 ) -> Iterator[tuple[int, list[NDArray[np.float32]], NDArray[np.intp]]]:
     """Each stretch's first index, each replica's spins `[time, input, position]`, and their regimes."""
     if not members[0].replica.is_recorded:
+        members[0].replica.spec.require_plugins()
         progress(0, max(int(times[-1]), 1), "replaying")
-    inputs = [_inputs(member.replica.spec) for member in members]
+    inputs = [_inputs(member.replica) for member in members]
     # A regime is judged on the whole history, even if `times` holds only some of its evaluations.
     rows = [np.searchsorted(member.history["update"], times) for member in members]
     curves = [trained_accuracy(member.history) for member in members]

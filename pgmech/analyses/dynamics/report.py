@@ -103,7 +103,7 @@ def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
             plots.gap_figure, [(cell.label, runs, scale)], settings.band, settings.thresholds
         ),
     }
-    if result.retreat and cell.spec.length > 1:
+    if result.retreat and cell.spec.positions > 1:
         figures["retreat_profiles"] = partial(
             plots.retreat_figure, result.retreat, scale, settings.thresholds, cell.label
         )
@@ -135,7 +135,7 @@ def _summary(result: CellDynamics, replicas: pd.DataFrame) -> dict[str, Any]:
 def _outputs(result: CellDynamics) -> dict[str, Any] | None:
     if not (outputs := result.outputs):
         return None
-    windows = result.settings.positions(result.cell.spec.length)
+    windows = result.settings.positions(result.cell.spec.positions)
     return {
         "seeds": outputs.seeds,
         "n_inputs": outputs.n_inputs,

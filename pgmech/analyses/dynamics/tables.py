@@ -29,7 +29,7 @@ def cell_tables(result: CellDynamics) -> Tables:
     }
     if result.crossing:
         tables["crossing"] = _trajectories(spec, result.crossing, "tau")
-    if result.retreat and spec.length > 1:
+    if result.retreat and spec.positions > 1:
         tables |= _retreat(result, result.retreat)
     if result.outputs:
         tables |= _outputs(spec, result.outputs)
@@ -61,7 +61,7 @@ def _joined(parts: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def _trajectories(spec: Spec, aligned: Aligned, time: str) -> pd.DataFrame:
-    means = {name: aligned.mean(name) for name in OBSERVED}
+    means = {name: aligned.mean(name) for name in (*OBSERVED, *["train_block_acc"] * spec.track_train)}
     return pd.DataFrame({time: _epochs(spec, aligned.tau), "n": aligned.n, **_columns(**means)})
 
 
@@ -83,7 +83,11 @@ def _replicas(result: CellDynamics) -> pd.DataFrame:
                 "gap_peaks": len(gap_peaks(member.history, settings.band)),
             }
         )
-    return pd.DataFrame(rows).astype({"crossing_epoch": "Float64", "retreat_epoch": "Float64"})
+    table = pd.DataFrame(rows).astype({"crossing_epoch": "Float64", "retreat_epoch": "Float64"})
+    if result.fit:
+        fits = {i: result.cell.spec.epoch(update) for i, update in result.fit.origins.items()}
+        table["fit_epoch"] = pd.Series(fits, dtype="Float64")
+    return table
 
 
 def _gap(result: CellDynamics) -> pd.DataFrame:
@@ -115,7 +119,7 @@ def _retreat(result: CellDynamics, aligned: Aligned) -> Tables:
     group = {f"j_{name}": aligned.group_frontier(profile) for name, profile in profiles.items()}
     means = {name: aligned.mean(name) for name in ("block_acc", "delta_n")}
     m, q_self = map(aligned.mean, profiles.values())
-    places = {"tau": tau.repeat(spec.length), "position": np.tile(np.arange(spec.length), len(tau))}
+    places = {"tau": tau.repeat(spec.positions), "position": np.tile(np.arange(spec.positions), len(tau))}
     present = aligned.rows >= 0
     replica, time = np.nonzero(present)
     own = {f"j_{name}": aligned.frontiers(profile) for name, profile in profiles.items()}

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.data import training_set
-from pgmech.observables.spins import soft_spins
+from pgmech.observables.spins import class_spins
+from pgmech.training.evaluation import answers
 from pgmech.training.loop import Trainer, evaluator_for
 from pgmech.training.replay import Replay
 from pgmech.training.state import State
@@ -17,7 +18,7 @@ _BATCH = 256
 
 @dataclass(frozen=True)
 class Replayed:
-    spins: NDArray[np.float32]  # `[time, input, position]`
+    spins: NDArray[np.float32]  # `[time, row, position]`, as `class_spins` lays them out.
     memorizing: NDArray[np.bool_]  # `[time]`
     last: State
 
@@ -28,20 +29,18 @@ def replay_stretch(order: Replay, inputs: NDArray[np.intp], candidates: NDArray[
     `candidates` marks the times by which it has never generalized. At those it is memorizing if it gets the
     whole training set right.
     """
-    trainer, seen = evaluator_for(order.spec), training_set(order.spec)
-    spins = np.empty((len(order.updates), len(inputs), order.spec.length), np.float32)
-    memorizing = candidates.copy()
+    trainer, spins, memorizing = evaluator_for(order.spec), [], candidates.copy()
     for time, state in enumerate(order.states()):
-        spins[time] = soft_spins(trainer.logits([state])[0, inputs])
-        memorizing[time] = candidates[time] and _interpolates(trainer, state, seen)
-    return Replayed(spins, memorizing, state)
+        spins.append(class_spins(trainer.logits([state])[0, inputs]).astype(np.float32))
+        memorizing[time] = candidates[time] and _interpolates(trainer, state)
+    return Replayed(np.stack(spins), memorizing, state)
 
 
-def _interpolates(trainer: Trainer, state: State, seen: NDArray[Any]) -> bool:
+def _interpolates(trainer: Trainer, state: State) -> bool:
     """Whether every training bit is right. It works in batches, so that it can stop at the first error."""
-    engine, task = trainer.engine, trainer.specs[0].problem
-    weights = engine.place(state.weights[None])
+    [seen] = trainer.training_sets
+    batches = (slice(start, start + _BATCH) for start in range(0, len(seen.labels), _BATCH))
     return all(
-        np.array_equal(engine.logits(weights, task.encode(batch))[0] > 0, task.targets(batch))
-        for batch in np.split(seen, range(_BATCH, len(seen), _BATCH))
+        np.array_equal(answers(trainer.logits_on([state], seen.encoded[rows])[0]), seen.labels[rows])
+        for rows in batches
     )

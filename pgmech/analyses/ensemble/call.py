@@ -1,7 +1,7 @@
 """Training many replicas under one name."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -11,6 +11,7 @@ from pgmech.analyses.ensemble.options import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.ensemble.report import class_table, ensemble_report, replica_table
 from pgmech.analyses.ensemble.roster import enrolled, pin
 from pgmech.analyses.ensemble.shares import post_shares
+from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import members_of, select_cells
 from pgmech.progress import Progress
@@ -20,6 +21,7 @@ from pgmech.results.report import Report
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import open_pool
 from pgmech.runner.request import check_device
+from pgmech.settings import completed, dotted
 from pgmech.store.client import StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.text import counted, first_line
@@ -56,7 +58,7 @@ def ensemble(
         >>> sweep.replicas["lr"].tolist(), sweep.replicas["seed"].tolist()
         ([0.001, 0.001, 0.002, 0.002], [0, 1, 0, 1])
     """
-    grid = Grid(options.seeds, dict(options.vary or {}), {"keep": "events", **settings}, options.own_data)
+    grid = Grid(options.seeds, dict(options.vary or {}), {"keep": "events", **dotted(settings)}, options.own_data)
     planned, name = grid.requests, options.name or _default_name(grid)
     on_gpu = any(request.spec.device == "cuda" for _, request in planned)
     if on_gpu and not options.scheduler:
@@ -84,7 +86,7 @@ def ensemble(
         follow_replicas(opened, [member.replica for member in members_of(cells)])
         post_shares(opened, [opened.get(enrolment.run.info.run_id)])
     classes, replicas = class_table(cells), replica_table(cells)
-    report = ensemble_report(name, cells, classes, replicas, failures)
+    report = with_optima(ensemble_report(name, cells, classes, replicas, failures), cells)
     report = publish(
         report, opened, "classes", name, {}, options.out, members=members_of(cells), ensembles=[name]
     )
@@ -93,8 +95,12 @@ def ensemble(
 
 def _default_name(grid: Grid) -> str:
     """`L12-N1280`, and a digest if anything else departs from the defaults. Seeds and budget don't count."""
-    fixed = {key: value for key, value in grid.options.items() if key not in ("keep", *grid.budget)}
     spec = grid.cell_requests({name: values[0] for name, values in grid.axes.items()}, [0])[0].spec
+    if spec.seal:
+        identity = [sorted(grid.axes), grid.own_data, replace(spec, eval_every="epoch").key]
+        return f"{spec.task}-{spec.model}-{fingerprint(repr(identity))[:6]}"
+    given = completed(grid.options)
+    fixed = {key: value for key, value in given.items() if key not in ("keep", *grid.budget)}
     others = {
         key: value
         for key, value in spec.changes().items()

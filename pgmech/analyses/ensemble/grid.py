@@ -11,7 +11,7 @@ from pgmech.analyses.options import MAX_REPLICAS
 from pgmech.errors import UsageError
 from pgmech.options import flag
 from pgmech.runner.request import Request, check_feasible, make_requests
-from pgmech.spec import RecordedSpec
+from pgmech.spec import RecordedSpec, difference_text
 from pgmech.store.ensembles import Entry, Roster
 
 _BUDGETS = ("epochs", "updates")
@@ -91,10 +91,8 @@ class Grid:
 
 def _require_same(entry: Entry, request: Request, refusal: str, finished: bool) -> None:
     """Refuse a request that would change a stored replica's spec, or shorten its finished training."""
-    if names := entry.spec.differences(request.spec):
-        changes = "; ".join(
-            f"{flag(name)} {getattr(entry.spec, name)}, not {getattr(request.spec, name)}" for name in names
-        )
+    if found := entry.spec.differences(request.spec):
+        changes = "; ".join(difference_text(name, *values) for name, values in found.items())
         changes = changes.replace("--horizon", "a schedule that ends at update")
         raise UsageError(f"{refusal} with {changes} (seed {entry.seed}). Choose another --name.")
     if finished and request.budget < entry.update:  # An interrupted extension may be undone.

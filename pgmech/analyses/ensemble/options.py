@@ -16,9 +16,9 @@ from pgmech.analyses.options import (
 )
 from pgmech.errors import UsageError
 from pgmech.options import ASSIGNMENTS, REQUIRED, SWITCH, Options, option
-from pgmech.spec import TRAINING_OPTIONS, parse_option
+from pgmech.settings import TRAINING_KEYWORDS, parse_option
 
-REPLICA_SETTINGS = TRAINING_OPTIONS | {"keep": replace(TRAINING_OPTIONS["keep"], default="events")}
+REPLICA_SETTINGS = TRAINING_KEYWORDS | {"keep": replace(TRAINING_KEYWORDS["keep"], default="events")}
 
 
 def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from pgmech.analyses.ensemble.counts import class_counts
@@ -11,9 +12,11 @@ from pgmech.analyses.selection import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.results.figures import Figures
 from pgmech.results.report import Report
-from pgmech.results.wording import at_most, share
+from pgmech.results.wording import at_most, share, stated, with_interval
+from pgmech.stats.estimate import mean_of
 from pgmech.stats.intervals import proportion
 from pgmech.text import counted
+from pgmech.training.engines import engine_note
 from pgmech.training.history import class_of
 
 
@@ -55,6 +58,7 @@ def ensemble_report(
         "Classes of Table C1, with 95% Wilson intervals. The class `stable` reached the rule and never fell. "
         "`returning` is of the replicas that ever fell.",
         *(note for cell in cells for note in cell.notes()),
+        *dict.fromkeys(engine_note(cell.spec) for cell in cells if cell.spec.seal),
     ]
     values = {"name": name, "classes": counts, "shares": classes, "replicas": replicas, "failures": failures}
     values["notes"] = notes
@@ -76,6 +80,9 @@ def class_findings(cells: Sequence[Cell]) -> list[str]:
         learned, fell = total - counts["never"], total - counts["never"] - counts["stable"]
         text = f"{learned:,} of {counted(total, 'replica')} learned the rule: {share(learned, total)}."
         text += f" Of these, {fell:,} lost it at least once: {share(fell, learned)}." if learned else ""
+        if cell.spec.seal:
+            final = mean_of(np.array([member.history["block_acc"][-1] for member in cell.members]))
+            text += f" They end at a block accuracy of {stated(with_interval(final, total, 0, 1))}."
         return f"In {cell.label}, {text}" if cell.values else text
 
     sentences = [sentence(cell) for cell in cells if cell.members]

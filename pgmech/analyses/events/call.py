@@ -168,4 +168,6 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
 def _set_name(spec: Spec) -> str:
     if isinstance(spec, RecordedSpec):
         return " ".join([spec.ensemble, *(f"{name}={value}" for name, value in spec.params)])
+    if spec.seal:  # Its defaults are not known without its plugins.
+        return f"{spec.task}-{spec.model}-{spec.key[:6]}"
     return name_suffix(spec, Spec()).lstrip("-") or "default"

@@ -19,12 +19,14 @@ from pgmech.analyses.selection import (
     run_member,
     select_cell,
 )
-from pgmech.data import named_inputs, training_set
+from pgmech.data import GROUPS, named_inputs, training_set
 from pgmech.errors import UsageError
 from pgmech.files import write_output
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.report import Report, to_csv
+from pgmech.spec import Spec
+from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.store.client import StoreLike, open_store
 from pgmech.store.formats import encode_arrays, named_weights
 from pgmech.text import counted
@@ -84,14 +86,15 @@ def export(
         what = f"the curves of {replica.name}"
         write_output(path, to_csv(curves(replica.spec, members[0].history)))
     else:
-        from pgmech.store.weights_files import write_weights  # The one case that needs torch.
+        from pgmech.models import build_model  # The one case that needs torch.
+        from pgmech.store.weights_files import write_weights
 
         what, values["run_id"] = f"the weights of {replica.name}", replica.run_id
         if replica.is_recorded:
             write_weights(path, replica.recorded_weights(update))
         else:
             state = replica.state(update)
-            write_weights(path, named_weights(replica.spec, state.weights), replica.spec)
+            write_weights(path, build_model(replica.spec, state.weights, state.buffers).state_dict(), replica.spec)
             values["weights_digest"] = state.digest
     if len({member.update for member in members}) > 1:
         values["epoch"] = epoch
@@ -103,12 +106,14 @@ def _predictions(members: Sequence[Member], jobs: int | None, progress: Progress
     replica, spec = members[0].replica, members[0].replica.spec
     logits, rows = outputs(members, jobs=jobs, progress=progress)
     arrays: dict[str, Any] = {"logits": logits, "seeds": [member.seed for member in members]}
-    if replica.is_recorded:
-        arrays |= {name: array for name, array in replica.evaluation_set().items() if name != "inputs"}
-        if spec.length == 1:
+    if spec.task != Spec.task:
+        stored = replica.evaluation_set()
+        arrays = {key.removeprefix(GROUPS): one for key, one in stored.items() if key.startswith(GROUPS)} | arrays
+        arrays |= {name: stored[name] for name in ("labels", "unseen", "groups") if name in stored}
+        if spec.positions == 1:
             arrays |= {"labels": arrays["labels"][:, 0], "logits": logits[:, :, 0]}
     else:
-        truth = spec.problem.truth(named_inputs(spec, "eval"))
+        truth = PrefixParity(spec.length).truth(named_inputs(spec, "eval"))
         arrays |= {"truth": truth, "train_inputs": training_set(spec), "task": spec.task}
     optional = {"train_acc": rows["train_bit_acc"]}
     if members[0].update and (curves := common_history(members)) is not None:
@@ -151,4 +156,5 @@ def load_model(
         )
     if model is not None:
         return with_weights(model, member.replica.recorded_weights(update))
-    return build_model(spec, member.replica.state(update).weights)
+    state = member.replica.state(update)
+    return build_model(spec, state.weights, state.buffers).eval()

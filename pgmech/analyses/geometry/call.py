@@ -16,6 +16,7 @@ from pgmech.analyses.geometry.reading.classes import FORMS
 from pgmech.analyses.geometry.report import comparison_report, set_report
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.geometry.sources import Subject, gather
+from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.publish import publish
 from pgmech.errors import UsageError
 from pgmech.observables.windows import window_of
@@ -146,6 +147,8 @@ def geometry(
     cells = [source.cell for source in sources if source.cell]
     members = [member for cell in cells for member in cell.members]
     ensembles = [cell.ensemble for cell in cells]
+    if options.inputs == "eval" and common.window == "all":
+        report = with_optima(report, cells)
     report = publish(
         report, opened, "geometry", subject, question, options.out, members=members, ensembles=ensembles
     )

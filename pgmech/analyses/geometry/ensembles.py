@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
-from pgmech.analyses.geometry.reading.groups import task_groups
+from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.selection import Cell, Member, common_history, outputs, select_cells
-from pgmech.data import named_inputs, training_set, unseen
+from pgmech.data import GROUPS, evaluation_set, parities_of, training_set
 from pgmech.errors import UsageError
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.progress import Progress
@@ -26,8 +26,7 @@ from pgmech.training.replay import Replay
 def _evaluate(order: Replay, name: str) -> NDArray[Any]:
     """In a worker: the logits of one checkpoint on the inputs called `name`."""
     [state], inputs = order.states(), InputSet(order.spec, name)
-    engine = evaluator_for(order.spec).engine
-    return np.asarray(engine.logits(engine.place(state.weights[None]), inputs.encoded)[0, inputs.rows])
+    return evaluator_for(order.spec).logits_on([state], inputs.encoded)[0, inputs.rows]
 
 
 def _logits(
@@ -63,64 +62,51 @@ def _notes(cell: Cell) -> tuple[str, ...]:
     return (*cell.notes(), *["Each replica is observed at an epoch of its own."] * apart)
 
 
-def _recorded(cell: Cell, options: GeometryOptions) -> Replicas:
-    """Replicas from a user's own loop, of which the store has the logits on one set of inputs."""
-    members = cell.members
-    if options.inputs != "eval" or options.group_by not in (None, "groups"):
-        raise UsageError(
-            f"{cell.label} was recorded on one set of inputs, so --inputs and --group-by don't apply. To "
-            "group "
-            "them, give `groups` to `record` or here."
-        )
-    stored, first = members[0].replica.evaluation_set(), members[0].replica.recorded_logits(members[0].update)
-    train_acc = np.array([member.history["train_bit_acc"][-1] for member in members])
-    return Replicas(
-        name=cell.label,
-        seeds=np.array([member.seed for member in members]),
-        labels=stored["labels"],
-        n_classes=first.shape[2] if first.ndim == 3 else 2,
-        output_of=lambda index: members[index].replica.recorded_logits(members[index].update),
-        groups=stored.get("groups"),
-        inputs="recorded",
-        history=_history(cell, options, train_acc if np.isfinite(train_acc).all() else None),
-        notes=_notes(cell),
-    )
+def _groups(cell: Cell, known: dict[str, NDArray[Any]], name: str | None) -> NDArray[Any] | None:
+    """A recorded run's groups, or else the task's grouping of that name."""
+    if name is None or (name == "groups" and name in known):
+        return known.get("groups")
+    if GROUPS + name not in known:
+        listed = ", ".join(key.removeprefix(GROUPS) for key in known if key.startswith("groups")) or "none"
+        raise UsageError(f"{cell.label} has no groups called {name!r}. It has: {listed}. --groups takes yours.")
+    return checked_groups(known[GROUPS + name], len(known["labels"]))
 
 
 def _replicas(cell: Cell, options: GeometryOptions, progress: Progress) -> Replicas:
-    if cell.members[0].replica.is_recorded:
-        return _recorded(cell, options)
+    spec, members, first = cell.spec, cell.members, cell.members[0].replica
     cell.require_one_training_set()
-    spec, members = cell.spec, cell.members
+    if first.is_recorded and options.inputs != "eval":
+        raise UsageError(f"{cell.label} was recorded on one set of inputs, so --inputs does not apply.")
     name = spec.eval_inputs if options.inputs in ("eval", "unseen") else options.inputs
-    bits, known = named_inputs(spec, name), dict[int, NDArray[Any]]()
+    known = first.evaluation_set() if name == spec.eval_inputs else evaluation_set(spec, name)
+    fetched: dict[int, NDArray[Any]] = {}
 
-    train_acc = None
-    if "memorization" in options.endpoint_class:
+    train_acc = np.array([member.history["train_bit_acc"][-1] for member in members])
+    if "memorization" in options.endpoint_class and not first.is_recorded:
         logits, rows = outputs(members, jobs=options.jobs, progress=progress)
-        known.update(enumerate(logits) if name == spec.eval_inputs else ())
+        fetched.update(enumerate(logits) if name == spec.eval_inputs else ())
         train_acc = rows["train_bit_acc"]
 
     def prefetch(chosen: list[int]) -> None:
-        if missing := [index for index in chosen if index not in known]:
-            known.update(
+        if missing := [index for index in chosen if index not in fetched]:
+            fetched.update(
                 zip(missing, _logits([members[i] for i in missing], name, options, progress), strict=True)
             )
 
-    labels = spec.problem.targets(bits)
+    task = None if first.is_recorded else parities_of(spec)
     return Replicas(
         name=cell.label,
         seeds=np.array([member.seed for member in members]),
-        labels=labels,
-        n_classes=2,
-        output_of=known.pop,
+        labels=known["labels"],
+        n_classes=first.logit_classes() or 2,
+        output_of=fetched.pop,
         prefetch=prefetch,
-        groups=task_groups(spec.problem, bits, labels, options.group_by) if options.group_by else None,
+        groups=_groups(cell, known, options.group_by),
         inputs=name,
-        history=_history(cell, options, train_acc),
-        unseen=unseen(spec, bits),
-        task=spec.problem,
-        train_inputs=training_set(spec),
+        history=_history(cell, options, train_acc if np.isfinite(train_acc).all() else None),
+        unseen=known.get("unseen"),
+        task=task,
+        train_inputs=training_set(spec) if task else None,
         notes=_notes(cell),
     )
 

@@ -49,7 +49,7 @@ def probe(
     """Look inside a network: a checkpoint, several epochs of a run, an ensemble, or any torch module.
 
     Arguments:
-        kind: `gradient`, `hessian`, `sharpness`, `ablation`, `walsh`, `attribution` or `lens`.
+        kind: `gradient`, `hessian`, `sharpness`, `ablation`, `walsh`, `attribution`, `lens` or yours.
         source: A run, an ensemble, the path of a weights file, or an `nn.Module`, which is left as it is.
         model: For a recorded run or ensemble: your module, into a copy of which its weights are loaded.
         inputs: `heldout`, `train`, `eval`, `all` or `draws:N:SEED`; each kind has its default. For a module,

@@ -42,7 +42,7 @@ class Reading:
     def values(self) -> dict[str, Any]:
         return {
             **{name: value for name, value in vars(self).items() if name != "result"},
-            **asdict(self.result),
+            **self.result.to_dict(),
         }
 
 
@@ -67,7 +67,7 @@ class ProbeResult(Displayed):
 
 def described(settings: ProbeOptions) -> list[str]:
     """A note of the settings, if the probe has any."""
-    shown = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in asdict(settings).items()}
+    shown = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in settings.keywords().items()}
     return [f"Settings: {' '.join(f'--{name} {value}' for name, value in shown.items())}"] if shown else []
 
 
@@ -117,7 +117,7 @@ def single_report(settings: ProbeOptions, reading: Reading, notes: Sequence[str]
     title = f"{kind} of {reading.name}{when}, on {counted(result.n_inputs, 'input')} ({reading.inputs})"
     numbers = {
         name: value
-        for name, value in vars(result).items()
+        for name, value in result.to_dict().items()
         if name in result.SCALARS or (isinstance(value, int | float) and name != "n_inputs")
     }
     tables = {kind: pd.DataFrame(numbers.items(), columns=["quantity", "value"], dtype=object)}
@@ -128,7 +128,7 @@ def single_report(settings: ProbeOptions, reading: Reading, notes: Sequence[str]
     }
     return Report(
         title,
-        {"probe": kind, "settings": asdict(settings), **reading.values()},
+        {"probe": kind, "settings": settings.keywords(), **reading.values()},
         tables | _lists(result, result.TABLES),
         figures=Figures({kind: lambda: result.figure(title)}),
         notes=[*described(settings), *_remarks([result]), *notes],
@@ -169,7 +169,7 @@ def sweep_report(
         title,
         {
             "probe": kind,
-            "settings": asdict(settings),
+            "settings": settings.keywords(),
             "name": source,
             "results": [r.values() for r in readings],
             "notes": list(notes),

@@ -93,6 +93,7 @@ class Prober:
         missing: list[tuple[Replica, list[int]]] = []
         witnesses: dict[Point, str] = {}
         for replica, updates in wanted:
+            replica.spec.require_plugins()
             shelf, digests, absent = self.shelf(replica), replica.witness().digests, []
             evaluated = sorted(digests)
             for update in sorted(set(updates)):

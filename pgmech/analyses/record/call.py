@@ -18,7 +18,7 @@ from pgmech.analyses.geometry.reading.classes import with_labels
 from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.options import NEW_NAME
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
-from pgmech.analyses.record.observing import logits_of, random_streams_kept, weights_of
+from pgmech.analyses.record.observing import logits_of, weights_of
 from pgmech.analyses.record.options import RecordOptions
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, SignatureError, UsageError
@@ -31,6 +31,7 @@ from pgmech.store.ensembles import training_lock
 from pgmech.store.following import follow_replicas
 from pgmech.store.recorded import Writer, logits_digest
 from pgmech.store.recording import record_end
+from pgmech.generators import random_streams_kept
 from pgmech.text import first_line
 from pgmech.training.evaluation import scores
 from pgmech.training.history import TRAIN_SCORES, blank_history
@@ -58,7 +59,7 @@ class Recorder:
         self, store: Store, spec: RecordedSpec, arrays: dict[str, NDArray[Any]], options: RecordOptions
     ) -> None:
         self._store, self._spec, self._arrays, self._options = store, spec, arrays, options
-        self._history = blank_history(spec.length)
+        self._history = blank_history(spec.positions)
         self._logits: NDArray[Any] | None = None
         self._locks = ExitStack()
         self._writer: Writer | None = None
@@ -105,7 +106,7 @@ class Recorder:
         with np.errstate(all="ignore"):
             labels, logits = self._read(logits, epoch)
             measured = scores(logits, labels)
-        row = blank_history(self._spec.length, 1)
+        row = blank_history(self._spec.positions, 1)
         stamps = {"update": epoch, "time_ms": time.time_ns() // 10**6, "digest": logits_digest(logits)}
         for name, value in (measured | own | stamps).items():
             row[name] = value

@@ -16,7 +16,7 @@ from pgmech.store.ensembles import (
     write_roster,
 )
 from pgmech.store.recording import create_replica
-from pgmech.store.replicas import Replica, find_runs, replicas_of
+from pgmech.store.replicas import Replica, replicas_of, unused_name
 
 log = logging.getLogger("pgmech")
 
@@ -33,9 +33,7 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
         spec = replace(spec, ensemble=stored.name)  # Its first name, if it was renamed.
         earlier = replicas_of(store, spec)
         generation = max((one.generation for one in earlier), default=0) + 1
-        name = f"{spec.ensemble}-seed-{spec.init_seed}"
-        if any(one.data.tags.get("pgmech.key") != spec.key for one in find_runs(store, "replicas", name)):
-            name += f"-{spec.key[:6]}"
+        name = unused_name(store, f"{spec.ensemble}-seed-{spec.init_seed}", spec)
         name += f"-v{generation}" if generation > 1 else ""
         replica = create_replica(
             store, spec, seed=spec.init_seed, name=name, generation=generation, parent=None

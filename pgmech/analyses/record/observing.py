@@ -1,28 +1,13 @@
 """Reads a user's torch module in the midst of their training, and leaves no trace on it."""
 
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import UsageError
-
-
-@contextmanager
-def random_streams_kept() -> Iterator[None]:
-    """Put back the global generators of Python, NumPy and, if it is in use, torch."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        if torch := sys.modules.get("torch"):
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-            if torch.cuda.is_initialized():
-                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        yield
+from pgmech.generators import random_streams_kept
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pgmech.analyses.events.report import event_rows
+from pgmech.analyses.optimum import Optimum, optimum_of
 from pgmech.analyses.runs.options import RunsOptions
 from pgmech.analyses.selection import Member, cadence_notes
 from pgmech.errors import DamagedError
@@ -23,11 +24,13 @@ from pgmech.results.display import Displayed
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
 from pgmech.runner.figures import trajectory_figure
+from pgmech.runner.request import changed_settings
 from pgmech.spec import DERIVED, RecordedSpec, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
+from pgmech.training.engines import engine_note
 from pgmech.training.history import PROFILES, SCALARS, History, class_of, ending_with, own_retreats
 
 log = logging.getLogger("pgmech")
@@ -55,6 +58,7 @@ class RunResult(Displayed):
     events: pd.DataFrame
     stored_epochs: tuple[float, ...]
     provenance: dict[str, Any]
+    optimum: Optimum | None = None  # Where the task knows the best possible answers.
 
     @property
     def report(self) -> Report:
@@ -81,6 +85,9 @@ class RunResult(Displayed):
                 ("training", "train_"),
             ]
         )
+        if self.optimum:
+            values["optimum"] = self.optimum.values()
+            scores.loc[len(scores)] = {"inputs": "evaluation, best possible", **self.optimum.sampled}
         tables = {
             "scores": scores,
             "overlaps": pd.DataFrame([{k: last.get(k) for k in ("m", "q_self", "delta_n")}]),
@@ -90,6 +97,7 @@ class RunResult(Displayed):
                 columns=lambda name: name.removesuffix("_epoch")
             )
         notes = [
+            *map(str, filter(None, [self.optimum])),
             *self._origin(),
             f"Stored epochs: {spans(self.stored_epochs)}.",
             *cadence_notes("It", self.spec),
@@ -131,12 +139,14 @@ class RunResult(Displayed):
                 f"Run {self.run_id}, on {counted(self.spec.n_inputs, 'input')}. Settings: "
                 f"{settings or 'none'}."
             ]
-        plain = Spec(init_seed=self.seed, order_seed=self.seed + 1)
-        changed = [name for name in self.spec.differences(plain) if name not in ("parent", *DERIVED)]
-        settings = " ".join(f"{flag(name)} {getattr(self.spec, name)}" for name in changed)
+        changed = changed_settings(self.spec, Spec(init_seed=self.seed, order_seed=self.seed + 1))
+        settings = " ".join(
+            f"{flag(name)}{'=' if '.' in name else ' '}{value}" for name, value in changed.items() if name not in DERIVED
+        )
         return [
             f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
-            f"Settings apart from --seed {self.seed} and the defaults: {settings or 'none'}.",
+            f"Settings apart from --seed {self.seed} and the paper's: {settings or 'none'}.",
+            *[engine_note(self.spec)] * bool(self.spec.seal),
         ]
 
     def _findings(self) -> list[str]:
@@ -191,6 +201,7 @@ def run_result(replica: Replica, update: int) -> RunResult:
         events=event_rows([Member(replica.seed, replica, history)]),
         stored_epochs=tuple(map(spec.epoch, replica.stored_updates())),
         provenance=provenance,
+        optimum=optimum_of(replica),
     )
 
 
@@ -203,7 +214,7 @@ def show(run: str, *, store: StoreLike = None, project: str | None = None) -> Ru
 
     Example:
         >>> run = pgmech.show(pgmech.runs()["run_id"][0])
-        >>> run.spec.length, run.profiles["m_by_position"].shape
+        >>> run.spec.positions, run.profiles["m_by_position"].shape
         (5, (61, 5))
     """
     replica = find_replica(open_store(store, project), run)

@@ -14,7 +14,7 @@ from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request, check_device, check_feasible, make_request
-from pgmech.spec import TRAINING_OPTIONS
+from pgmech.settings import TRAINING_KEYWORDS
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, find_runs
@@ -24,7 +24,7 @@ log = logging.getLogger("pgmech")
 _DEFAULT_THREADS = 4
 
 
-@public(TrainOptions, TRAINING_OPTIONS)
+@public(TrainOptions, TRAINING_KEYWORDS)
 def train(
     options: TrainOptions,
     *,
@@ -54,7 +54,7 @@ def train(
     opened = opened or open_store(store, project, create=True)
     if options.new:
         request = renewed(opened, request)
-    elif "eval_every" not in settings:
+    elif "eval_every" not in settings and request.spec.eval_every == "log":
         request = _keeping_cadence(opened, request)
     if name is not None:
         own = stored_run(opened, request)

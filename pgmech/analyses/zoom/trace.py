@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.context import own_context
+from pgmech.data import encode
 from pgmech.models import build_model
 from pgmech.probes.layers import layer_norms, layer_slices
 from pgmech.progress import Progress, silent
@@ -13,7 +14,7 @@ from pgmech.spec import Spec
 from pgmech.training.history import History
 from pgmech.training.loop import advance, evaluator_for, trainer_for
 from pgmech.training.replay import Witness
-from pgmech.training.state import State
+from pgmech.training.state import Carried, State
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,14 @@ def trace_updates(
     spec: Spec, start: State, until: int, witness: Witness, progress: Progress = silent
 ) -> Trace:
     """Replay from `start` to update `until` with the run's own engine, checked against its digests."""
-    model, task, state = build_model(spec), spec.problem, start
+    model, state = build_model(spec), start
     rows, losses, gradients, steps = [_evaluate(spec, state)], [], [], []
     for update in range(start.update + 1, until + 1):
         trainer = trainer_for([spec.at(update)])
         engine, batch, weights = trainer.engine, trainer.batches[0][update - 1], state.weights
+        carried = [Carried.into(spec.at(update), update - 1, state.buffers)]
         loss, gradient = engine.gradients(
-            engine.place(weights[None].copy()), task.encode(batch)[None], task.targets(batch)[None]
+            engine.place(weights[None].copy()), encode(spec, batch.inputs)[None], batch.labels[None], carried
         )
         losses.append(float(engine.fetch(loss)[0]))
         gradients.append(layer_norms(model, engine.fetch(gradient)[0]))
@@ -71,15 +73,16 @@ def trace_updates(
 def swap_layers(spec: Spec, before: State, after: State) -> list[Swap]:
     """Score each state with one layer taken from the other, for every layer in turn."""
 
-    def scores(host: State, donor: State, part: slice) -> tuple[float, float]:
+    def scores(host: State, donor: State, layer: str, part: slice) -> tuple[float, float]:
         weights = host.weights.copy()
         weights[part] = donor.weights[part]
-        [row] = _evaluate(spec, replace(host, weights=weights))
+        own = {name: value for name, value in donor.buffers.items() if name.rpartition(".")[0] == layer}
+        [row] = _evaluate(spec, replace(host, weights=weights, buffers={**host.buffers, **own}))
         return float(row["block_acc"]), float(row["loss"])
 
     model = build_model(spec)
     distances = layer_norms(model, after.weights.astype(np.float64) - before.weights)
     return [
-        Swap(layer, distance, *scores(before, after, part), *scores(after, before, part))
+        Swap(layer, distance, *scores(before, after, layer, part), *scores(after, before, layer, part))
         for (layer, part), distance in zip(layer_slices(model).items(), distances, strict=True)
     ]

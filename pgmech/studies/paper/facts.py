@@ -9,6 +9,7 @@ from pgmech.analyses.geometry.maths.memorization import Memorization, memorizati
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
+from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.studies.cost import parameters
 from pgmech.studies.lab import Lab, Runs
 from pgmech.studies.paper.protocols import LARGE, MAIN, SMALL
@@ -25,7 +26,7 @@ def _spec(runs: Runs) -> Spec:
 def _determined(spec: Spec) -> Memorization:
     """The training set's GF(2) rank and coverage. They need no predictions, so perfect ones stand in."""
     train = training_set(spec)
-    return memorization(spec.problem, train, train, np.ones((1, len(train), spec.length), np.bool_))
+    return memorization(PrefixParity(spec.length), train, train, np.ones((1, len(train), spec.length), np.bool_))
 
 
 def _protocol(runs: Runs) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from numba.core import config, event, types
 from numba.core.registry import cpu_target
 
 from pgmech.locks import Lock
-from pgmech.tasks.prefix_parity import CHANNELS
 from pgmech.training.simd import fused_adamw, network
 
 _SOURCE = Path(__file__).parent
@@ -43,7 +42,7 @@ def _candidates() -> Iterator[Path]:
 def cache_folder() -> Path | None:
     """Named after the sources, because Numba notices an edit only to the file of the function it caches."""
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCE.glob("*.py")))
-    name = f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-{CHANNELS}-numba-{numba.__version__}"
+    name = f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-numba-{numba.__version__}"
     for parent in _candidates():
         with contextlib.suppress(OSError):
             (parent / name).mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """The network's two ends, the embedding and the readout, and the loss."""
 
-from pgmech.tasks.prefix_parity import CHANNELS
 from pgmech.training.simd.extension import kernel
 from pgmech.training.simd.functions import cross_entropy
 from pgmech.training.simd.layout import LANES, Layout
@@ -17,9 +16,9 @@ def embed(layout: Layout, weights: Pointer, encoded: Pointer, count: int, work: 
     for t in range(sizes.length):
         for panel in range(panels):
             for lane in range(LANES):
-                first = (min(lane, count - 1) * sizes.length + t) * CHANNELS
+                first = (min(lane, count - 1) * sizes.length + t) * sizes.channels
                 row = weights[layers.embedding_bias + panel]
-                for c in range(CHANNELS):
+                for c in range(sizes.channels):
                     row = fma(weights[layers.embedding + c * panels + panel], number(encoded, first + c), row)
                 rows[lane] = row + weights[layers.positions + t * panels + panel]
             transpose(rows, work + (scratch.hidden + t * sizes.width + panel * LANES))
@@ -32,10 +31,10 @@ def embed_back(layout: Layout, encoded: Pointer, count: int, work: Pointer, grad
     for t in range(sizes.length):
         for panel in range(panels):
             transpose(work + (scratch.d_hidden + t * sizes.width + panel * LANES), rows)
-            for c in range(CHANNELS):
+            for c in range(sizes.channels):
                 d_column, at = as_vector(0.0), layers.embedding + c * panels + panel
                 for lane in range(count):
-                    given = number(encoded, (lane * sizes.length + t) * CHANNELS + c)
+                    given = number(encoded, (lane * sizes.length + t) * sizes.channels + c)
                     d_column = fma(rows[lane], given, d_column)
                 gradient[at] = gradient[at] + d_column
             d_position = as_vector(0.0)
@@ -79,9 +78,12 @@ def summed_loss(layout: Layout, targets: Pointer, count: int, work: Pointer) -> 
     """The cross-entropy (Eq. 15) summed over `count` inputs. Also sets d_logits, to 0 in the spare lanes."""
     length, scratch, loss = layout.sizes.length, layout.scratch, as_vector(0.0)
     target, used = work + scratch.transposed, work + (scratch.transposed + 1)
-    for t in range(length):
+    first = length - layout.sizes.positions  # The tokens before it give no answer.
+    for t in range(first):
+        work[scratch.d_logits + t] = 0.0
+    for t in range(first, length):
         for lane in range(LANES):
-            set_number(target, lane, number(targets, min(lane, count - 1) * length + t))
+            set_number(target, lane, number(targets, min(lane, count - 1) * (length - first) + t - first))
             set_number(used, lane, lane < count)
         value, slope = cross_entropy(work[scratch.logits + t], target[0])
         loss, work[scratch.d_logits + t] = fma(value, used[0], loss), slope * used[0]

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from pgmech.errors import UsageError
 from pgmech.options import checked_integer
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import CHANNELS
 from pgmech.training.simd.layout import LANES, flattened, layout_of, packed_places
 from pgmech.training.simd.support import unsupported
 
@@ -72,7 +71,7 @@ class Kernel:
         from pgmech.training.simd import network
 
         sizes, weights, tape, scratch = layout = layout_of(spec)
-        self._network, self._length = network, spec.length
+        self._network, self._shape = network, spec.shape
         self._layout, self._places = flattened(layout), packed_places(spec)
         self._packed, self._folded, self._sum = (_aligned(weights.size) for _ in range(3))
         self._round = max(_ROUND, threads)
@@ -82,10 +81,10 @@ class Kernel:
         self._lock = threading.Lock()
 
     def logits(self, weights: Floats, encoded: Floats) -> Floats:
-        """`[input, position]`, from `encoded[input, position, channel]`."""
+        """`[input, position]`, from the encoded inputs."""
         weights, encoded = self._checked(weights, encoded)
-        logits = np.full(encoded.shape[:2], np.nan, np.float32)
-        no_targets, step = np.empty((0, self._length), np.float32), 16 * self._round * LANES
+        logits = np.full((len(encoded), self._shape.positions), np.nan, np.float32)
+        no_targets, step = np.empty((0, self._shape.positions), np.float32), 16 * self._round * LANES
         with self._lock:
             if self._network.pack(self._layout, weights, self._places, self._packed, self._folded):
                 for first in range(0, len(encoded), step):  # Python hears Ctrl-C only between calls.
@@ -95,7 +94,7 @@ class Kernel:
     def gradient(self, weights: Floats, encoded: Floats, targets: NDArray[Any]) -> tuple[float, Floats]:
         """The mean binary cross-entropy over inputs and positions, and its gradient."""
         weights, encoded = self._checked(weights, encoded)
-        _check("targets", targets, encoded.shape[:2])
+        _check("targets", targets, (len(encoded), self._shape.positions))
         if not len(encoded):
             raise UsageError("A gradient needs at least one input.")
         loss, gradient, step = 0.0, np.empty_like(weights), self._round * LANES
@@ -117,8 +116,14 @@ class Kernel:
 
     def _checked(self, weights: Floats, encoded: Floats) -> tuple[Floats, Floats]:
         _check("weights", weights, self._places.shape, np.float32)
-        _check("encoded inputs", encoded, (*np.shape(encoded)[:1], self._length, CHANNELS), np.float32)
-        return _contiguous(weights), _contiguous(encoded)
+        _check("encoded inputs", encoded, (*np.shape(encoded)[:1], *self._shape.inputs), np.float32)
+        shape = self._shape
+        tokens = encoded.reshape(len(encoded), shape.tokens, shape.channels)
+        if shape.sequence > shape.tokens:
+            tokens = np.concatenate(
+                [tokens, np.zeros((len(tokens), shape.positions, shape.channels), np.float32)], 1
+            )
+        return _contiguous(weights), _contiguous(tokens)
 
     def _run(self, encoded: Floats, targets: Floats, results: Floats) -> None:
         """Each thread takes the next tile when it is free, so none waits for a helper that found no core."""

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import CHANNELS
 
 LANES = 16
 # How many sums a product keeps in registers. Heads are padded to a multiple of it.
@@ -82,7 +81,9 @@ class Scratch(NamedTuple):
 class Sizes(NamedTuple):
     """Padded, unless called true."""
 
-    length: int
+    length: int  # Tokens, of which the last `positions` answer.
+    positions: int
+    channels: int
     depth: int
     true_width: int
     width: int
@@ -124,7 +125,9 @@ def _linears(start: int, *shapes: tuple[int, int]) -> tuple[list[Linear], int]:
 def _sizes(spec: Spec) -> Sizes:
     head_width = _padded(spec.width // spec.heads, GROUP)
     return Sizes(
-        length=spec.length,
+        length=spec.shape.sequence,
+        positions=spec.positions,
+        channels=spec.shape.channels,
         depth=spec.depth,
         true_width=spec.width,
         width=_padded(spec.width),
@@ -135,13 +138,13 @@ def _sizes(spec: Spec) -> Sizes:
         # Attention walks down columns. Rows of an odd length spread those over the cache's sets.
         qkv_row=_padded(3 * spec.heads * head_width) + GROUP,
         mixed_row=_padded(spec.heads * head_width) + GROUP,
-        map_row=spec.length | 1,
+        map_row=spec.shape.sequence | 1,
     )
 
 
 def _weights(sizes: Sizes) -> Weights:
     width, panels, attended = sizes.width, sizes.width // LANES, sizes.heads * sizes.head_width
-    embedding, bias, positions, end = _offsets(CHANNELS * panels, panels, sizes.length * panels)
+    embedding, bias, positions, end = _offsets(sizes.channels * panels, panels, sizes.length * panels)
     (readout,), blocks = _linears(end, (width, 1))
     (qkv, out, up, down), block_size = _linears(
         0, (width, _padded(3 * attended)), (_padded(attended), width), (width, sizes.ffn), (sizes.ffn, width)
@@ -204,8 +207,8 @@ def packed_places(spec: Spec) -> NDArray[np.uint32]:
         + linear(weights.down, units, channels)
     )
     parts = [
-        LANES * weights.positions + np.add.outer(np.arange(spec.length) * sizes.width, channels),
-        LANES * weights.embedding + np.add.outer(channels, np.arange(CHANNELS) * sizes.width),
+        LANES * weights.positions + np.add.outer(np.arange(sizes.length) * sizes.width, channels),
+        LANES * weights.embedding + np.add.outer(channels, np.arange(sizes.channels) * sizes.width),
         LANES * weights.embedding_bias + channels,
         np.add.outer(LANES * (weights.blocks + np.arange(spec.depth) * weights.block_size), block),
         *norm(weights.readout),

@@ -73,8 +73,9 @@ def run_tiles(
             _backward(layout, weights, inputs, work, pointer(parts) + tile * layout.weights.size)
         else:
             for lane in range(len(inputs)):
-                for t in range(layout.sizes.length):
-                    results[first + lane, t] = number(work + (layout.scratch.logits + t), lane)
+                answers = layout.scratch.logits + layout.sizes.length - layout.sizes.positions
+                for t in range(layout.sizes.positions):
+                    results[first + lane, t] = number(work + (answers + t), lane)
 
 
 @entry

@@ -14,6 +14,8 @@ def unsupported(spec: Spec) -> str | None:
     """Why the kernel can't run this spec, if it can't."""
     if spec.model != "transformer":
         return "the simd kernel is for the Transformer only"
+    if spec.shape.classes != 2:
+        return "the simd kernel is for two classes only"
     if spec.dtype != "float32":
         return "the simd kernel computes in float32 only"
     if spec.device != "cpu":

@@ -16,6 +16,7 @@ from pgmech.stats.replica_means import Masked, Mean, masked, replica_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History
 
+FITTED = 0.99  # The block accuracy on the training set at which that counts as fitted.
 _ACCURACIES = ("block_acc", "heldout_block_acc", "bit_acc", "acc_product")
 OBSERVED = (*_ACCURACIES, "m", "q_self", "delta_n", "certainty_0.5", "certainty_0.2")
 
@@ -87,6 +88,12 @@ def first_crossings(
     """The update t_0.8 at which each replica first crosses, by its index. Some may have none."""
     rows = [first_reach(trained_accuracy(history), thresholds) for history in histories]
     return {i: int(histories[i]["update"][row]) for i, row in enumerate(rows) if row is not None}
+
+
+def first_fits(histories: Sequence[History]) -> dict[int, int]:
+    """The update at which each replica first fits its training set, for those that were seen to."""
+    fitted = [history["update"][history["train_block_acc"] >= FITTED] for history in histories]
+    return {i: int(updates[0]) for i, updates in enumerate(fitted) if len(updates)}
 
 
 def first_retreats(histories: Sequence[History], thresholds: Thresholds = PAPER_THRESHOLDS) -> dict[int, int]:

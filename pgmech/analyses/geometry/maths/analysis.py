@@ -120,7 +120,7 @@ class _Set:
 
     def memorization(self) -> Memorization:
         if self.replicas.task is None or self.replicas.train_inputs is None:
-            raise Undefined("the training inputs are not known")
+            raise Undefined("GF(2) needs a task of known parities, and its training inputs")
         task = self.replicas.task
         inputs = task.inputs_of((1 - 2 * self.outputs.labels).astype(np.int8))
         return memorization(task, self.replicas.train_inputs, inputs, self.outputs.right)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmech.stats.estimate import Estimate, Mask, Measured, mean_of
-from pgmech.tasks.prefix_parity import Bits, PrefixParity
+from pgmech.tasks.parities import Bits, Parities
 
 
 def eliminate(matrix: Bits, n_columns: int) -> tuple[Bits, list[int]]:
@@ -49,11 +49,11 @@ class Memorization:
     coverage: list[Coverage]
 
 
-def memorization(task: PrefixParity, train_inputs: Bits, inputs: Bits, right: Mask) -> Memorization:
+def memorization(task: Parities, train_inputs: Bits, inputs: Bits, right: Mask) -> Memorization:
     """`right` is `[replica, input, position]`, and says which outputs on `inputs` are right."""
     train = train_inputs[np.unique(task.index(train_inputs), return_index=True)[1]]
     reduced, pivots = eliminate(np.hstack([train, task.targets(train)]), task.n_bits)
-    rule = np.zeros((task.length, task.n_bits), np.uint8)
+    rule = np.zeros(task.dependence.shape, np.uint8)
     rule[:, pivots] = reduced[:, task.n_bits :].T
     # Both the rule and the target are linear, so they agree on the null space of their difference, which
     # holds a share 2^−rank of all inputs.
@@ -76,5 +76,5 @@ def memorization(task: PrefixParity, train_inputs: Bits, inputs: Bits, right: Ma
         counts = (int(group.sum()) for group in groups.values())
         return Coverage(estimates, position, len(known), 2 ** int(bits.sum()), *counts)
 
-    rows = [coverage(position) for position in range(task.length) if task.dependence[position].any()]
+    rows = [coverage(position) for position in range(len(rule)) if task.dependence[position].any()]
     return Memorization(len(train), task.n_bits, len(pivots), 0.5**wrong_rank, rows)

@@ -12,7 +12,7 @@ from pgmech.errors import UsageError
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import endpoint_class, endpoint_only_class
 from pgmech.stats.estimate import Array, Indices, Mask, Undefined
-from pgmech.tasks.prefix_parity import Bits, PrefixParity
+from pgmech.tasks.parities import Bits, Parities
 from pgmech.text import counted
 from pgmech.thresholds import Thresholds
 
@@ -81,7 +81,7 @@ class Replicas:
     history: AccuracyHistory | None = None
     unseen: Mask | None = None  # [input]: absent from the training set.
     groups: NDArray[Any] | None = None  # [input]: names or numbers, for `by_group`.
-    task: PrefixParity | None = None
+    task: Parities | None = None
     train_inputs: Bits | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # Signs that the data may not be what the user meant.

@@ -12,7 +12,7 @@ from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Indices
-from pgmech.tasks.prefix_parity import MAX_LENGTH, MIN_LENGTH, TASKS
+from pgmech.tasks.prefix_parity import MAX_LENGTH, MIN_LENGTH, PrefixParity
 
 EXTRAS = ("block_acc", "heldout_block_acc", "epochs", "train_acc", "seeds", "unseen", "train_inputs", "task")
 KEYS = ("truth", "labels", *FORMS, "groups", *EXTRAS)
@@ -57,10 +57,10 @@ def _training(arrays: Mapping[str, Any], labels: Indices) -> dict[str, Any]:
         labels.shape[1],
         np.where(labels, -1, 1).astype(np.int8),
     )
-    task = TASKS[name](length) if name in TASKS and MIN_LENGTH <= length <= MAX_LENGTH else None
+    task = PrefixParity(length) if name == Spec.task and MIN_LENGTH <= length <= MAX_LENGTH else None
     if task is None or (task.targets(task.inputs_of(signs)) != labels).any():
         ignored = (
-            f"`train_inputs` is ignored: `truth` is not of the task {' or '.join(TASKS)}. Give `unseen`."
+            f"`train_inputs` is ignored: `truth` is not of the task {Spec.task}. Give `unseen`."
         )
         return given or {"warnings": (ignored,)}
     train = bits("train_inputs", arrays["train_inputs"], input=None, bit=task.n_bits)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import UsageError
-from pgmech.tasks.prefix_parity import Bits
+from pgmech.tasks.parities import Bits
 
 # How far a value may lie outside its range, to allow for rounding in single precision.
 SLACK = 1e-6

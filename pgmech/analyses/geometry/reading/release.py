@@ -15,6 +15,7 @@ from pgmech.analyses.geometry.reading.containers import naming
 from pgmech.data import named_inputs, training_set
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
+from pgmech.tasks.prefix_parity import PrefixParity
 
 RELEASE_KEYS = ("final_xhat", "yspin", "seeds", "block_acc")
 _REVERSED = "Read as the paper's release, with both signs reversed."
@@ -46,7 +47,7 @@ def _training_set(folder: Path, truth: Any, inputs: str) -> dict[str, Any]:
     if not sizes or int(sizes[1]) < 2:
         return {}
     spec = Spec(length=int(sizes[1]), train_size=int(sizes[2]))
-    if not np.array_equal(spec.problem.truth(named_inputs(spec, inputs)), truth):
+    if not np.array_equal(PrefixParity(spec.length).truth(named_inputs(spec, inputs)), truth):
         return {}
     return {"train_inputs": training_set(spec), "task": spec.task}
 

@@ -13,6 +13,7 @@ from pgmech.analyses.geometry.reading.containers import opening
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
+from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.text import spans
 
 EVALUATION_DRAWS = 4000  # The inputs behind the test scores in their metrics.json.
@@ -67,8 +68,8 @@ def read_small_data(folder: Path, inputs: str) -> Replicas:
             raise UsageError(f"{other} and {first} differ in their data or model. Keep them apart.")
     spec = replace(Spec(), **protocol)
     name = spec.eval_inputs if inputs in ("eval", "unseen") else inputs
-    bits = named_inputs(spec, name)
-    encoded = spec.problem.encode(bits)
+    bits, task = named_inputs(spec, name), PrefixParity(spec.length)
+    encoded = task.encode(bits)
 
     notes = [
         f"Read as the paper's release, with {spec.train_size:,} training draws of seed {spec.data_seed}."
@@ -78,12 +79,12 @@ def read_small_data(folder: Path, inputs: str) -> Replicas:
     return Replicas(
         folder.resolve().name,
         np.array(list(folders)),
-        spec.problem.targets(bits),
+        task.targets(bits),
         2,
         lambda index: _logits(paths[index] / "model.pt", protocol, encoded),
         inputs=name,
         unseen=unseen(spec, bits),
-        task=spec.problem,
+        task=task,
         train_inputs=training_set(spec),
         notes=tuple(notes),
     )

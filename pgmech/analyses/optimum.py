@@ -1,0 +1,58 @@
+"""The best that any network could do, for a task that knows its labels' true probabilities."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pgmech.analyses.selection import Cell
+from pgmech.results.report import Report
+from pgmech.store.replicas import Replica
+from pgmech.training.evaluation import scores
+
+_SHOWN = ("block_acc", "bit_acc", "loss", "m", "q_self", "delta_n")
+
+
+@dataclass(frozen=True)
+class Optimum:
+    sampled: dict[str, float]  # The scores of the true probabilities on the run's own evaluation set.
+    exact: dict[str, float]  # Those over all inputs, as far as the task gives them.
+
+    def values(self) -> dict[str, Any]:
+        return {**self.sampled, "exact": self.exact}
+
+    def __str__(self) -> str:
+        shown = ", ".join(f"{name} = {self.sampled[name]:.4f}" for name in ("block_acc", "m", "q_self"))
+        exact = ", ".join(f"{name} = {value:.5f}" for name, value in self.exact.items())
+        return f"The best possible answers have {shown} on the evaluation set" + (
+            f"; over all inputs, exactly {exact}." if exact else "."
+        )
+
+
+def optimum_of(replica: Replica) -> Optimum | None:
+    if not replica.spec.seal or replica.done < 0 or "posterior" not in (stored := replica.evaluation_set()):
+        return None
+    found = scores(np.log(np.maximum(stored["posterior"], np.finfo(float).tiny)), stored["labels"])
+    return Optimum({name: float(found[name]) for name in _SHOWN}, json.loads(stored["optimum"].item()))
+
+
+def optima(cells: Sequence[Cell]) -> dict[str, Optimum]:
+    """By the label of each cell that has one, and one evaluation set for all its replicas."""
+    found = {}
+    for cell in cells:
+        sets = {one.replica.spec.seal.data[1] for one in cell.members if one.replica.spec.seal}
+        if len(sets) == 1 and (optimum := optimum_of(cell.members[0].replica)):
+            found[cell.label] = optimum
+    return found
+
+
+def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
+    """The report with each cell's optimum, as a note and under `optimum` in its JSON."""
+    if not (found := optima(cells)):
+        return report
+    notes = [f"{label}: {optimum}" for label, optimum in found.items()]
+    brief = replace(report.brief, notes=[*notes, *report.brief.notes]) if report.brief else None
+    listed = [{"cell": label, **optimum.values()} for label, optimum in found.items()]
+    return replace(report, values={**report.values, "optimum": listed}, notes=[*notes, *report.notes], brief=brief)

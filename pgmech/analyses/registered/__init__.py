@@ -1,0 +1,1 @@
+"""`tasks` and `models`: what can be trained."""

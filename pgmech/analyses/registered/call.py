@@ -1,0 +1,55 @@
+"""Listing the tasks, models and probes that are at hand."""
+
+from importlib import import_module
+from typing import Any
+
+import pandas as pd
+
+from pgmech.options import flag, word
+from pgmech.plugins.declared import summary
+from pgmech.plugins.registry import Plugin, every
+from pgmech.public import public
+from pgmech.results.report import Report
+from pgmech.text import counted
+
+
+def _row(plugin: Plugin) -> dict[str, Any]:
+    declared = plugin.code.declared() if plugin.is_built_in and plugin.kind == "probe" else plugin.options
+    row = {
+        "name": plugin.name,
+        "about": summary(plugin.code),
+        "options": {name: one.default for name, one in declared.items()},
+        "built_in": plugin.is_built_in,
+    }
+    if plugin.kind == "task":
+        with plugin.blamed():
+            task = plugin.code()
+            row |= {"classes": task.classes, "reach": task.reach, "fall": task.fall, "defaults": dict(task.defaults)}
+    return row
+
+
+@public()
+def registered(kind: str) -> pd.DataFrame:
+    """A table of pgmech's and your own tasks, models or probes, with each one's options and their defaults.
+
+    Arguments:
+        kind: `tasks`, `models` or `probes`.
+
+    Example:
+        >>> pgmech.registered("tasks").set_index("name").loc["sparse-parity", "options"]
+        {'bits': 30, 'k': 3}
+    """
+    import_module("pgmech.probes.kinds")
+    return pd.DataFrame(map(_row, every(word("tasks", "models", "probes").check("kind", kind).removesuffix("s"))))
+
+
+def listing(kind: str) -> Report:
+    """What the commands `tasks` and `models` print."""
+    table, notes = registered(f"{kind}s"), []
+    for row in table.to_dict("records"):
+        options = ", ".join(f"{kind}.{name}={value}" for name, value in row["options"].items()) or "none"
+        usual = ", ".join(f"{flag(name)} {value}" for name, value in row.get("defaults", {}).items())
+        parts = [f"{row['name']}{' (yours)' * (not row['built_in'])}:", row["about"], f"Options: {options}."]
+        notes.append(" ".join(filter(None, [*parts, usual and f"Trains with {usual}."])))
+    how = f"Choose one with --{kind} NAME, and its options with --set {kind}.OPTION=VALUE. --plugin FILE adds yours."
+    return Report(counted(len(table), kind), {f"{kind}s": table}, notes=[*notes, how])

@@ -1,0 +1,130 @@
+"""A digest of a plugin's source, with all of the user's code and constants that it reaches."""
+
+import dis
+import hashlib
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property, partial
+from importlib import import_module
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from pgmech.options import plain
+from pgmech.plugins.blame import is_users
+from pgmech.plugins.source import nested, source_of
+
+_PLAIN = int | float | complex | str | bytes | range | Enum | None
+
+
+class Reach:
+    """Walks from a plugin through the names that its code uses. A library's objects count by their names.
+
+    The digest does not depend on the file's name, nor on what else the file holds.
+    """
+
+    def __init__(self, code: Any) -> None:
+        self._home = code.__module__
+        self.modules: set[str] = set()  # Those of the user's that it reaches.
+        self._seen: dict[int, Any] = {}
+        self._variables: list[tuple[str, Any]] = []
+        self._written: set[str] = set()
+        self._parts: list[Any] = []
+        self._parts.append(self._describe(code))
+        # Variables come last, when it is known which of them the code writes to. Those are no constants.
+        for name, value in self._variables:
+            if name not in self._written:
+                self._parts.append((name, self._describe(value)))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self._parts).encode()).hexdigest()[:16]
+
+    def _is_users(self, module: str | None) -> bool:
+        if found := is_users(module, self._home):
+            self.modules.add(module or "__main__")
+        return found
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, _PLAIN):
+            return plain(value)
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self._describe(item)) for item in value)
+        if isinstance(value, tuple):
+            return list(map(self._describe, value))
+        if id(value) in self._seen:
+            return getattr(value, "__qualname__", "again") if callable(value) else "again"
+        self._seen[id(value)] = value
+        if isinstance(value, list | Mapping):
+            return self._describe(tuple(value.items() if isinstance(value, Mapping) else value))
+        if isinstance(value, ModuleType):
+            return "own module" if self._is_users(value.__name__) else value.__name__
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, FunctionType) and self._is_users(value.__globals__.get("__name__")):
+            return self._function(value)
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        match value:
+            case property():
+                return self._describe(value.fget)
+            case cached_property():
+                return self._describe(value.func)
+            case partial():
+                return self._describe((value.func, value.args, value.keywords))
+            case MethodType():
+                return self._describe((value.__func__, value.__self__))
+        if hasattr(value, "__wrapped__"):
+            return self._describe(value.__wrapped__)
+        if hasattr(value, "__array__"):
+            array = (value.detach().cpu().double() if hasattr(value, "detach") else value).__array__()
+            content = repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes()
+            return array.shape, hashlib.sha256(content).hexdigest()
+        if hasattr(value, "named_parameters"):
+            return repr(value), self._describe((type(value), value.state_dict()))
+        if self._is_users(type(value).__module__):
+            return self._describe((type(value), getattr(value, "__dict__", None)))
+        return getattr(value, "__name__", type(value).__name__)
+
+    def _class(self, kind: type) -> Any:
+        if not self._is_users(kind.__module__):
+            return kind.__name__
+        members = []
+        for name, member in vars(kind).items():
+            written = isinstance(member, FunctionType) and "__create_fn__" not in member.__code__.co_qualname
+            if name.startswith(("__", "_abc_")) and (not written or hasattr(member, "__wrapped__")):
+                continue
+            if hasattr(member, "__get__"):
+                members.append((name, self._describe(member)))
+            else:
+                self._variables.append((f".{name}", member))
+        return self._describe(kind.__bases__), members
+
+    def _function(self, function: FunctionType) -> Any:
+        code = function.__code__
+        text, written = source_of(code)
+        steps = [step for one in nested(code) for step in dis.get_instructions(one)]
+        names = sorted({name for one in nested(code) for name in one.co_names if not name.startswith("__")})
+        loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        used = {
+            name: function.__globals__[name] for name in names if name in loaded & function.__globals__.keys()
+        }
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It has no value yet.
+                used[name] = cell.cell_contents
+        for name in sorted({step.argval for step in steps if step.opname == "IMPORT_NAME"}):
+            with suppress(ImportError, ValueError):
+                used[name] = sys.modules.get(name) or import_module(name)
+        self._written |= {name for name in written if name in used or name.startswith(".")}
+        pending = list(used.items())
+        for name, value in pending:
+            if isinstance(value, ModuleType) and self._is_users(value.__name__):
+                inner = [(one, vars(value)[one]) for one in names if one in vars(value)]
+                pending += [pair for pair in inner if not any(pair[1] is known for _, known in pending)]
+            elif callable(value):
+                self._parts.append((name, self._describe(value)))
+            else:
+                self._variables.append((name, value))
+        return text, self._describe((function.__defaults__, function.__kwdefaults__))

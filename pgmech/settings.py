@@ -1,0 +1,152 @@
+"""From the options of `train`, and the task's own defaults, to a spec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pgmech.errors import PluginError, UsageError
+from pgmech.options import (
+    ASSIGNMENTS,
+    PLUGIN_PREFIXES,
+    Option,
+    Options,
+    flag,
+    literal,
+    option,
+    option_name,
+    whole,
+    word,
+)
+from pgmech.plugins.registry import find
+from pgmech.spec import DEFAULTS, DERIVED, KEEP, MAX_UPDATES, ONLY_WITH, RELEASED, SETTINGS, Spec
+from pgmech.text import did_you_mean
+
+
+@dataclass(frozen=True)
+class Training(Options):
+    """The options of `train` that shape a spec or its run without being settings of the spec."""
+
+    epochs: int | None = option(None, whole(1, MAX_UPDATES), "The budget in epochs.", shown="150")
+    updates: int | None = option(None, whole(1, MAX_UPDATES), "The budget in updates, instead.")
+    keep: str = option("all", KEEP, "Checkpoints to store.")
+    seeding: str = option(
+        "standard", word("standard", "formula"), "How a seed gives the initialization and order seeds."
+    )
+    engine: str = option(
+        "auto", word("auto", "simd", "torch"), "Engine.", shown="auto, which is simd where it applies"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs is not None and self.updates is not None:
+            raise UsageError("Give the budget as --epochs or as --updates, not both.")
+
+
+# Everything that `train` takes to say what to train.
+TRAINING_OPTIONS: dict[str, Option] = Training.declared() | {
+    name: one for name, one in SETTINGS.items() if name not in (*DERIVED, "engine")
+}
+# The same with the plugins' options, as Python takes them. The command line has --set for both.
+TRAINING_KEYWORDS = TRAINING_OPTIONS | {
+    f"{kind}_options": Option(f"{kind}_options", None, ASSIGNMENTS, f"The {kind}'s own options, as a dict.")
+    for kind in RELEASED
+}
+_BUDGETS = {"epochs", "updates"}
+
+
+def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with `task_options` and `model_options` spread out, under names such as `task.bits`."""
+    found = dict(settings)
+    for kind in RELEASED:
+        own = found.pop(f"{kind}_options", {})
+        if not isinstance(own, Mapping):
+            raise UsageError(f"`{kind}_options` must be a dict, not {type(own).__name__}.")
+        found |= {f"{kind}.{name}": value for name, value in own.items()}
+    return found
+
+
+def _chosen(kind: str, settings: Mapping[str, Any]) -> str:
+    return str(SETTINGS[kind].check(settings.get(kind, DEFAULTS[kind])))
+
+
+def _one_spelling(settings: Mapping[str, Any], kind: str, name: str) -> dict[str, Any]:
+    """`--width` and `--set model.width` are one option, for any model that has it. So is `--length`."""
+    flat, found = RELEASED[kind].get(name), {}
+    for key, value in settings.items():
+        own = key.removeprefix(f"{kind}.")
+        if flat is not None and own != key:
+            if own not in flat:
+                find(kind, name).settings({own: value})  # It raises, and lists the options.
+            key, value = own, SETTINGS[own].parse(value)
+        elif flat is None and ONLY_WITH.get(key, [None])[0] == kind and key in find(kind, name).options:
+            key = f"{kind}.{key}"
+        if key in found:
+            raise UsageError(f"{flag(own)} and {flag(f'{kind}.{own}')} are one option. Give it once.")
+        found[key] = value
+    return found
+
+
+def _own(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key.removeprefix(f"{kind}."): value for key, value in settings.items() if key.startswith(f"{kind}.")
+    }
+
+
+def _task_defaults(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the user's settings leave room for."""
+    plugin = find("task", name)
+    options = plugin.settings(_own("task", given))
+    with plugin.blamed():
+        defaults = dotted(plugin.code(**options).defaults)
+    for key in defaults:
+        if key == "task" or not (key in TRAINING_OPTIONS or key.startswith("model.")):
+            raise PluginError(
+                f"In the task {name}, `defaults` must hold options of `train`, not {key!r}."
+                + did_you_mean(key, TRAINING_OPTIONS.keys() - {"task"})
+            )
+    model, merged = _chosen("model", defaults), DEFAULTS | defaults | dict(given)
+
+    def applies(key: str) -> bool:
+        other, values = ONLY_WITH.get(key, ("", ()))
+        if key.startswith("model.") or other == "model":
+            return _chosen("model", merged) == model
+        if key in _BUDGETS:
+            return not _BUDGETS & given.keys()
+        if key == "eval_inputs":
+            return bool(merged["split"] == defaults.get("split", DEFAULTS["split"]))
+        return not values or merged[other] in values
+
+    return _one_spelling({key: value for key, value in defaults.items() if applies(key)}, "model", model)
+
+
+def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's settings over their task's defaults, each under one name."""
+    given = dotted(settings)
+    for name in given.keys() - TRAINING_OPTIONS.keys():
+        if not name.startswith(PLUGIN_PREFIXES):
+            raise UsageError(f"There is no option {flag(name)}.{did_you_mean(name, TRAINING_OPTIONS, flag)}")
+    task = _chosen("task", given)
+    given = _one_spelling(given, "task", task)
+    defaults = {} if task in RELEASED["task"] else _task_defaults(task, given)
+    return defaults | _one_spelling(given, "model", _chosen("model", defaults | given))
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
+    """Options of `train`, checked together. The spec still lacks its engine, horizon, seeds and seal."""
+    settings = completed(settings)
+    rest = {name: value for name, value in settings.items() if name in TRAINING_OPTIONS}
+    asked = Training(**{name: rest.pop(name) for name in Training.declared() if name in rest})
+    scheduled = SETTINGS["schedule"].check(rest.get("schedule", "constant")) != "constant"
+    rest |= {f"{kind}_options": _own(kind, settings) for kind in RELEASED}
+    return asked, Spec(**rest, horizon=int(scheduled))
+
+
+def parse_option(name: str, value: Any) -> tuple[str, Any]:
+    """An option of `train` and its value, as `--vary` and `--where` spell them, in canonical form."""
+    name = option_name(name)
+    if name.startswith(PLUGIN_PREFIXES):
+        return name, literal(value)
+    if name not in TRAINING_OPTIONS or name == "keep":
+        hint = "Use --seeds." if name == "seed" else "`pgmech train --help` lists the options."
+        raise UsageError(f"{name!r} is not an option that can be varied. {hint}")
+    return name, TRAINING_OPTIONS[name].parse(value)

@@ -1,0 +1,1 @@
+"""Studies that go beyond the paper. They have findings, and no claims on its scorecard."""

@@ -1,0 +1,191 @@
+"""Learned decoders of the surface code, as Sec. 5.3 proposes. Each question has its measure fixed here.
+
+- Do they memorize? Their accuracy on the training set, less that of the best possible decoder on it.
+- Do they fragment? χ_SG at the end.
+- Do they retreat? The share that falls, among those that reach the task's level.
+- Does fragmentation lie on long strings? χ_SG by the length of the shortest correction.
+- Does Δ_N tell a bad decoder? Its rank correlation with the failure rate at the end, and the worst failure
+  rate that a replica has at any evaluation with |Δ_N| within `BAND`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy import stats
+
+from pgmech.analyses.ensemble.counts import class_counts
+from pgmech.analyses.geometry.call import geometry
+from pgmech.analyses.geometry.maths.analysis import Geometry
+from pgmech.analyses.optimum import optimum_of
+from pgmech.analyses.selection import Cell
+from pgmech.data import evaluation_set
+from pgmech.results import style
+from pgmech.results.wording import share, stated, with_interval
+from pgmech.stats.estimate import Array, Estimate, mean_of
+from pgmech.studies.lab import Ensemble, Lab, Runs
+from pgmech.studies.study import Findings, Study
+from pgmech.training.evaluation import answers
+
+BAND = 0.02
+SIZES = (256, 1024, 4096, 16384)
+_LEAST_GROUP = 30  # Inputs. A longer correction is too rare to say much.
+_FULL = {"task": "surface-code", "task_options": {"distance": 5}, "track_train": False, "keep": "last"}
+DECODERS = [
+    Ensemble(
+        Runs(f"decoders-N{size}", 32, _FULL | {"train_size": size, "updates": 4000, "eval_every": "100"}),
+        Runs(f"decoders-N{size // 16}", 5, _FULL | {"train_size": size // 16, "updates": 60, "eval_every": "20"}),
+    )
+    for size in SIZES
+]
+
+
+@dataclass(frozen=True)
+class Decoders:
+    """The replicas of one training-set size."""
+
+    cell: Cell
+    at_the_end: Geometry
+    best: float  # The failure rate of the best possible decoder on the evaluation set.
+
+    @property
+    def size(self) -> int:
+        return self.cell.spec.train_size
+
+    def curves(self, name: str) -> Array:
+        """`[replica, evaluation]`"""
+        return np.array([member.history[name] for member in self.cell.members])
+
+    @property
+    def excess(self) -> Array:
+        """How much more often than the best decoder each fails, `[replica, evaluation]`."""
+        return 1 - self.curves("block_acc") - self.best
+
+    @property
+    def memorized(self) -> Estimate:
+        seen = evaluation_set(self.cell.spec, "train")
+        fitted = [one.replica.endpoint(one.update)["train_block_acc"][0] for one in self.cell.members]
+        return _mean(np.array(fitted) - (answers(seen["posterior"]) == seen["labels"]).mean())
+
+    @property
+    def falls(self) -> tuple[int, int]:
+        """How many fell, and how many reached the level."""
+        counts = {name: count for name, (count, _) in class_counts(self.cell).items()}
+        reached = len(self.cell.members) - counts["never"]
+        return reached - counts["stable"], reached
+
+    @property
+    def worst_calibrated(self) -> Array:
+        """For each replica that has a trained evaluation within the band, the largest excess at one."""
+        within = np.ma.masked_where(np.abs(self.curves("delta_n")) > BAND, self.excess)[:, 1:]
+        return np.asarray(within.max(1).compressed())
+
+    def estimate(self, name: str) -> Estimate:
+        return with_interval(self.at_the_end.estimates[name], len(self.cell.members))
+
+    @property
+    def by_length(self) -> pd.DataFrame:
+        rows = [
+            {"train_size": self.size, "correction": one.group, "n_inputs": one.n_inputs}
+            | one.estimates["chi_sg"].columns("chi_sg", ci=False)
+            for one in self.at_the_end.by_group or ()
+        ]
+        return pd.DataFrame(rows).query(f"n_inputs >= {_LEAST_GROUP}")
+
+
+def _mean(values: Array) -> Estimate:
+    return with_interval(mean_of(values), len(values))
+
+
+def _measure(lab: Lab, ensemble: Ensemble) -> Decoders:
+    cell, where = lab.cell(ensemble), {"store": lab.store, "progress": lab.progress(ensemble)}
+    optimum = optimum_of(cell.members[0].replica)
+    assert optimum
+    [at_the_end] = geometry(cell.ensemble, group_by="correction", **where).sets
+    return Decoders(cell, at_the_end, 1 - optimum.sampled["block_acc"])
+
+
+def _row(one: Decoders) -> dict[str, object]:
+    estimates = {"excess_failure": _mean(one.excess[:, -1]), "memorized": one.memorized}
+    estimates |= {name: one.estimate(name) for name in ("m", "q_self", "delta_n", "chi_sg")}
+    row: dict[str, object] = {"train_size": one.size, "replicas": len(one.cell.members)}
+    row |= dict(zip(("fell", "reached"), one.falls, strict=True))
+    for name, estimate in estimates.items():
+        row |= estimate.columns(name, se=False)
+    return row
+
+
+def _rank_correlation(one: Decoders) -> float:
+    return float(stats.spearmanr(one.curves("delta_n")[:, -1], one.excess[:, -1]).statistic)
+
+
+def _sentences(sets: list[Decoders]) -> list[str]:
+    small, large = sets[0], sets[-1]
+    count, levels = len(small.cell.members), small.cell.spec.thresholds
+
+    def ends(first: Estimate, last: Estimate) -> str:
+        return f"{stated(first)} at N = {small.size:,} and {stated(last)} at N = {large.size:,}"
+
+    def at_length(row: pd.Series) -> str:
+        chi = with_interval(Estimate(row["chi_sg"], row["chi_sg_se"]), count, 0)
+        return f"{stated(chi)} at length {row['correction']:g}"
+
+    fell, reached = map(sum, zip(*(one.falls for one in sets), strict=True))
+    lengths = large.by_length.query("correction > 0")
+    pooled = stats.spearmanr(
+        *(np.concatenate([one[:, -1] for one in part]) for part in ([s.curves("delta_n") for s in sets], [s.excess for s in sets]))
+    )
+    within, worst = list(map(_rank_correlation, sets)), np.concatenate([one.worst_calibrated for one in sets])
+    return [
+        f"The best possible decoder fails on {small.best:.4f} of the evaluation set. Learned ones, {count} of each "
+        f"size N, fail on a further {ends(_mean(small.excess[:, -1]), _mean(large.excess[:, -1]))}.",
+        f"Memorizing: on its own training set, a learned decoder's accuracy less the best one's is "
+        f"{ends(small.memorized, large.memorized)}.",
+        f"Fragmenting: χ_SG is {ends(small.estimate('chi_sg'), large.estimate('chi_sg'))}.",
+        f"Retreating: {reached} of {count * len(sets)} reached an accuracy of {levels.reach:g}"
+        + (f", and {fell} of these then fell below {levels.fall:g}: {share(fell, reached)}." if reached else "."),
+        f"By the shortest correction, at N = {large.size:,}, χ_SG is {at_length(lengths.iloc[0])} and "
+        f"{at_length(lengths.iloc[-1])}.",
+        f"At the end, Δ_N has a rank correlation with the failure rate of {pooled.statistic:.2f} over all sizes, "
+        f"and {min(within):.2f} to {max(within):.2f} within one."
+        + (
+            f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further {stated(_mean(worst))}, "
+            f"over {len(worst)}."
+            if len(worst)
+            else ""
+        ),
+    ]
+
+
+def _figure(sets: list[Decoders]) -> Figure:
+    figure, (time, sizes, lengths, gap) = style.panels(2, 2, title="Decoders at distance 5, noise 0.1")
+    for one, colour in zip(sets, style.CYCLE, strict=False):
+        updates, failure = one.curves("update")[0], one.excess + one.best
+        time.plot(updates, failure.mean(0), color=colour, label=f"N = {one.size:,}")
+        time.fill_between(updates, failure.min(0), failure.max(0), color=colour, alpha=0.15, lw=0)
+        table = one.by_length
+        lengths.errorbar(table["correction"], table["chi_sg"], table["chi_sg_se"], color=colour, marker="o")
+        gap.plot(one.curves("delta_n")[:, 1:-1].ravel(), one.excess[:, 1:-1].ravel(), ".", color=colour, ms=1.5, alpha=0.25, rasterized=True)
+        gap.plot(one.curves("delta_n")[:, -1], one.excess[:, -1], "o", color=colour, ms=3, mec="white", mew=0.3, zorder=3)
+    time.axhline(sets[0].best, color=style.BLACK, lw=0.8, ls="--", label="best possible")
+    time.set(title="(a) mean and range of the replicas", xlabel="update", ylabel="failure rate", ylim=(0.1, 0.4))
+    for name, marker in (("delta_n", "s"), ("chi_sg", "o")):
+        found = [one.estimate(name) for one in sets]
+        look = {"color": style.BLACK, "marker": marker, "mfc": "white" if marker == "s" else None}
+        sizes.errorbar([one.size for one in sets], [e.value for e in found], [e.se or 0 for e in found], label=style.SYMBOLS[name], **look)
+    sizes.set(title="(b) at the end", xscale="log", xlabel="training inputs N", ylabel="gap")
+    lengths.set(title="(c) at the end", xlabel="length of the shortest correction", ylabel=style.SYMBOLS["chi_sg"])
+    gap.set(title="(d) at the end (large), and before", xlabel=style.SYMBOLS["delta_n"], ylabel="failure rate above the best")
+    style.legend(sizes)
+    style.legend_below(figure, *time.get_legend_handles_labels(), ncols=5)
+    return figure
+
+
+def _read(lab: Lab) -> Findings:
+    sets = [_measure(lab, ensemble) for ensemble in DECODERS]
+    tables = {"by_size": pd.DataFrame(map(_row, sets)), "by_correction": pd.concat(one.by_length for one in sets)}
+    return Findings({}, {"Decoders": _figure(sets)}, tables, sentences=_sentences(sets))
+
+
+STUDY = Study("decoders", "Beyond the paper", "Do learned quantum decoders memorize, fragment and retreat?", DECODERS, _read)

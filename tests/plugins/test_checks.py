@@ -1,0 +1,143 @@
+"""What a faulty plugin or a wrong option is told, before any run is made."""
+
+import shutil
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import pgmech
+from pgmech.plugins.digest import Reach
+from pgmech.runner.request import make_request
+
+MINE = Path(__file__).with_name("mine.py")
+RETURN = "return inputs, np.searchsorted(boundaries(), inputs.sum(1))"
+LAST = "nn.Linear(hidden, shape.outputs))"
+
+
+def line_of(text):
+    return next(number for number, line in enumerate(MINE.read_text().splitlines(), 1) if text in line)
+
+
+def wrapped(expression):
+    """The model with a last layer that computes this."""
+    layer = f"type('Last', (nn.Module,), {{'calls': 1, 'forward': lambda self, x: {expression}}})()"
+    return LAST, f"nn.Linear(hidden, shape.outputs), {layer})"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (RETURN, "return inputs", "a pair (inputs, labels), not a ndarray"),
+        (RETURN, f"{RETURN}[1:]", "labels with 64 rows, not the shape (63,)"),
+        (RETURN, f"{RETURN} + 1", "labels from 0 to 2, since `classes` is 3, not from 1 to 3"),
+        (RETURN, f"{RETURN} / 2", "labels that are whole numbers, not 0.5"),
+        (RETURN, RETURN.replace("inputs,", "inputs * np.nan,"), "finite inputs"),
+        (RETURN, "return inputs, missing", f"mine.py, line {line_of(RETURN)}, in sample: NameError"),
+        ("rng.standard", "np.random.default_rng().standard", "the same data from the same seed"),
+        ("rng.standard", "np.random.default_rng(0).standard", "other data from another seed"),
+        ("size: int = 4", "size: int", "`size` of the task thirds needs a default"),
+        ("3, 0.7, 0.6", "3, 0.5, 0.6", "`reach` and `fall` don't fit"),
+        ('"lr": 0.05', '"lrr": 0.05', "not 'lrr'. Did you mean lr?"),
+        ("inputs[:, 0] > 0", "inputs > 0", "`groups` must give one value for each input"),
+        ("(pgmech.Task)", "", "must be a subclass of pgmech.Task"),
+        ('"thirds"', '"prefix-parity"', "pgmech's own"),
+        ("DROPOUT = 0.2", "DROPOUT = (", "SyntaxError"),
+        ("DROPOUT = 0.2", "DROPOUT = 1 / 0", f"mine.py, line {line_of('DROPOUT =')}"),
+        (LAST, "nn.Linear(hidden, 2))", "`shape.outputs` = 3 logits for each input, such as the shape (8, 3)"),
+        (LAST, "nn.Linear(hidden + 1, 3))", "mine.py, line"),
+        (*wrapped("x.detach()"), "must pass a gradient to its weights"),
+        (*wrapped("x * (setattr(self, 'calls', self.calls + 1) or self.calls)"), "the same gradient"),
+        ('"train_size": 30', '"train_size": 33', "more than 1 value per channel"),
+        ("power: float", "epoch: float", "Every probe has an option `epoch`"),
+    ],
+)
+def test_a_fault_is_named(old, new, words, cli, tmp_path):
+    assert old in MINE.read_text()
+    (tmp_path / "mine.py").write_text(MINE.read_text().replace(old, new))
+    result = cli("--plugin", "mine.py", "train", "--task", "thirds", "--store", "store")
+    assert result.code == 2 and words in result.err, result.err
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--task third", "Unknown task 'third'. Did you mean thirds?"),
+        ("--task thirds --set task.siez=3", "no option 'siez'. Did you mean size? It has size."),
+        ("--task thirds --set task.size=big", "--set task.size must be a whole number, not 'big'"),
+        ("--task thirds --set size=3", "Write --set as task.NAME=VALUE"),
+        ("--task thirds --length 3", "--length applies only with --task prefix-parity"),
+        ("--task thirds --eval-inputs all", "no `all()`"),
+        ("--task thirds --engine simd", "for the Transformer only"),
+        ("--model mlp --width 3 --set model.width=4", "are one option"),
+        ("--set model.hidden=4", "It has depth, width, heads, ffn"),
+        ("--task sparse-parity --set task.k=31", "k <= bits"),
+        ("--plugin absent.py", "There is no file absent.py"),
+    ],
+)
+def test_a_wrong_option_is_named(options, words, cli, tmp_path):
+    result = cli("--plugin", shutil.copy(MINE, tmp_path), "train", *options.split(), "--store", "store")
+    assert result.code == 2 and words in result.err, result.err
+
+
+def test_each_spelling_of_an_option_gives_one_spec():
+    def spec(**options):
+        return make_request(0, **options).spec
+
+    assert spec(task_options={"length": "6"}, model_options={"depth": 2}) == spec(length=6, depth=2)
+    assert spec(model="mlp", width=8) == spec(model="mlp", model_options={"width": "8"})
+    own = spec(task="modular-addition", task_options={"modulus": 5}, optimizer="sgd", updates=3)
+    assert (own.train_size, own.eval_inputs, own.beta2) == (15, "test", pgmech.Spec.beta2)
+    assert pgmech.Spec.from_dict(own.to_dict()) == own == pgmech.Spec.from_dict(own.changes())
+
+
+SOURCE = """
+import helpers
+from functools import partial
+SIZES, CALLS, UNUSED = {"wide": 4}, [], 1
+class Block:
+    scale, _cache = 2, {}
+    def __call__(self, x):
+        self._cache[x] = x
+        return self.scale * helpers.act(x)
+def make(shape, act=partial(max, 0)):
+    '''About.'''
+    import late
+    CALLS.append(shape)
+    return Block()(SIZES["wide"]) + late.OFFSET
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ('"wide": 4', '"wide": 5', True),
+        ("scale, _cache = 2", "scale, _cache = 3", True),
+        ("self.scale *", "self.scale +", True),
+        ("max, 0", "max, 1", True),
+        ("return x", "return -x", True),
+        ("OFFSET = 0", "OFFSET = 1", True),
+        ("[], 1", "[], 2", False),
+        ("About.", "Other words.", False),
+        ("def other(): pass", "def other(): return 1", False),
+    ],
+)
+def test_a_digest_covers_what_the_code_reaches_and_no_more(old, new, matters, tmp_path, monkeypatch):
+    def digest(folder, *change):
+        folder.mkdir()
+        files = {"main": SOURCE, "helpers": "def act(x): return x\ndef other(): pass", "late": "OFFSET = 0"}
+        for name, text in files.items():
+            (folder / f"{name}.py").write_text(text.replace(*change))
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(folder)
+            make = import_module("main").make
+            found = Reach(make).digest
+            make(1)
+            assert Reach(make).digest == found
+        for name in files:
+            del sys.modules[name]
+        return found
+
+    assert (digest(tmp_path / "a", "", "") != digest(tmp_path / "b", old, new)) == matters
