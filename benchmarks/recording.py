@@ -21,7 +21,9 @@ X, Y = torch.tensor(IMAGES / 16, dtype=torch.float32), torch.tensor(DIGITS)
 def train(epochs, after_epoch):
     """The final weights, and the milliseconds of each call of `after_epoch`."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
+    model = nn.Sequential(
+        nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10)
+    )
     optimizer, times = torch.optim.Adam(model.parameters(), lr=0.01), []
     for epoch in range(1, epochs + 1):
         for batch in torch.randperm(1000).split(50):

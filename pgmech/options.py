@@ -148,9 +148,9 @@ class Options:
                 for inner in one.default.declared().values():
                     name, help = one.metadata["prefix"] + inner.name, one.metadata["help"]
                     help = help.format(flag=inner.flag) if help else inner.help
-                    found[name] = replace(
-                        inner, name=name, help=help, default=one.default.keywords()[inner.name]
-                    )
+                    default = one.default.keywords()[inner.name]
+                    shown = inner.shown if default == inner.default and not one.metadata["prefix"] else None
+                    found[name] = replace(inner, name=name, help=help, default=default, shown=shown)
         return found
 
     @classmethod

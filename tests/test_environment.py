@@ -211,7 +211,7 @@ def test_operators_that_need_a_compiler_are_off_inside(cuda_in_use, monkeypatch)
 def test_a_gpus_ensemble_is_analysed_without_one(store, monkeypatch):
     with monkeypatch.context() as gpu:
         gpu.setattr(torch_engine, "torch_device", lambda name: torch.device("cpu"))
-        gpu.setattr("pgmech.analyses.ensemble.call.torch_device", str)
+        gpu.setattr("pgmech.analyses.ensemble.call.check_device", str)
         gpu.setattr(worker, "hardware", lambda spec: "a GPU")
         pgmech.ensemble("0-2", name="gpu", device="cuda", keep="all", epochs=2, store=store, **TINY)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

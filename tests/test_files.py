@@ -29,7 +29,7 @@ def test_a_used_folder_holds_one_call_and_the_users_own_files(tmp_path, caplog):
 
 
 def test_a_pdf_embeds_real_fonts():
-    pdf = style.render(style.panels(size=(1, 1), title="χ")[0], "pdf")
+    pdf = style.render(style.panels(height=1, title="χ")[0], "pdf")
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
 
 

@@ -41,7 +41,7 @@ def stated(estimate: Estimate, *, scale: float = 1.0) -> str:
     low, high = (None if end is None else end * scale for end in estimate.ci or (None, None))
     width = 0.0 if low is None or high is None else high - low
     # Digits enough to keep an end that is near zero from reading as zero, since its sign decides a claim.
-    least = min([10 * abs(end) for end in (low, high) if end and abs(end) > 1e-6 * width] + [width])
+    least = min([10 * abs(end) for end in (low, high) if end and abs(end) > 1e-12 * width] + [width])
 
     def number(x: float | None) -> str:
         if x is None:
@@ -71,7 +71,7 @@ def share(count: int, total: int) -> str:
     """`count` out of `total` as a percentage, with Wilson's interval. Only all is 100%, and only none 0%.
 
     >>> share(5, 8), share(1, 1200)
-    ('62% [31%, 86%]', '0.1% [0.01%, 0.5%]')
+    ('62% [31%, 86%]', '0.08% [0.01%, 0.5%]')
     """
     found = proportion(count, total)
     assert found.value is not None and found.ci

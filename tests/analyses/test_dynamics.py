@@ -42,7 +42,8 @@ def analyse(cli, store, *options, name="x"):
 
 
 def test_the_command_prints_writes_and_logs(cli, trained_store, tmp_path, no_figures):
-    result = cli("dynamics", "small", "--store", trained_store, "--jobs", 1, "--replicas", 3, "--out", "out")
+    options = ["--jobs", 1, "--replicas", 3, "--out", "out", "--full"]
+    result = cli("dynamics", "small", "--store", trained_store, *options)
     assert result.code == 0, result.err
     assert all(part in result.out for part in ("hidden progress:", "frontiers at retreat:", "persistence:"))
     assert "nan" not in result.out.lower() and "seeds 0-2 at 61 times" in result.out
@@ -104,7 +105,7 @@ def test_memorization_persists_and_has_nothing_to_align(store, no_figures):
     assert row.lag == 50 and row.c > row.cross_cosine + 0.2 and row.decay_lag is pd.NA
     figures = cell_figures(result.cells[0])
     assert list(figures) == ["hidden_progress", "nishimori_gap", "overlaps", "two_time"]
-    assert "none crosses" in figures["hidden_progress"].axes[1].get_title()
+    assert "none crosses" in figures["hidden_progress"]().axes[1].get_title()
     # The regime needs every training bit right, which the store has recorded for the end.
     members, regimes = result.cells[0].cell.members, result.cells[0].outputs.two_time["all"].regimes
     learnt = [member.replica.endpoint(300)["train_bit_acc"][0] == 1 for member in members]
@@ -122,7 +123,10 @@ def test_a_sweep_goes_cell_by_cell_and_evaluations_may_split_epochs(cli, store, 
     assert {(row["n"], row["m_se"]) for row in fine["crossing"]} == {(1, None)}
     assert all(row["q_cross"] is None and row["q_self"] > 0 for row in fine["overlaps"])
     assert analyse(cli, store, "--reach", 0.1, "--fall", 0.1, "--where", "eval-every=20") == [coarse]
-    assert "eval_every=20" in cli("dynamics", "x", "--store", store, "--replicas", 0).out.split("gap:")[1]
+    assert (
+        "eval_every=20"
+        in cli("dynamics", "x", "--store", store, "--replicas", 0, "--full").out.split("gap:")[1]
+    )
 
 
 def test_own_training_sets_have_no_overlaps_between_replicas(cli, store, no_figures):
@@ -136,6 +140,8 @@ def test_own_training_sets_have_no_overlaps_between_replicas(cli, store, no_figu
 def test_gpu_runs_are_read_at_their_stored_epochs(cli, store, no_figures, monkeypatch):
     pgmech.ensemble("0-2", name="x", keep="every:2", jobs=1, store=store, **SHORT)
     [replayed] = analyse(cli, store)
+    [kept] = store.glob("artifacts/**/replays/*.npz")
+    kept.unlink()
     monkeypatch.setattr(stored, "replayable", lambda spec: False)
     result = cli("dynamics", "x", "--store", store, "--jobs", 1, "--json")
     [cell] = result.json["cells"]
@@ -189,7 +195,7 @@ def test_the_narrowest_windows_and_an_untrained_ensemble(trained_store):
 
 def test_the_figures_draw_the_tables(trained_store):
     result = cell_dynamics(select_cell(open_store(trained_store), "small"), DynamicsOptions(replicas=1))
-    tables, figures = cell_tables(result), cell_figures(result)
+    tables, figures = cell_tables(result), {name: draw() for name, draw in cell_figures(result).items()}
     drawn = {
         ("hidden_progress", 1, "bit"): tables["crossing"][["tau", "bit_acc"]],
         ("retreat_profiles", 1, r"$j^\star_q$"): tables["frontiers"][["tau", "j_q"]],

@@ -178,7 +178,7 @@ def test_events_agree_with_the_curves_and_with_their_runs(cli, trained_store, mo
         for key in ("depth", "duration", "retreat_epoch", "delta_n_peak", "frontier_loss"):
             assert run.data.metrics[key] == row[key]
         assert row["run_id"] in run.data.tags["mlflow.note.content"]
-        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["heatmap.png"]
+        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["heatmap.png", "images"]
         member, event = find_event(opened, run.info.run_id[:10])
         assert event == find_event(opened, row["event"])[1]
         curve = {

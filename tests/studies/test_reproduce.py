@@ -38,7 +38,7 @@ def figures(monkeypatch):
 
     def read(lab):
         cell = lab.cell(TINY)
-        drawn.append(style.panels(size=(2, 1))[0])
+        drawn.append(style.panels(height=1)[0])
         values = {"reached": share(*class_counts(cell)["never"])}
         return Findings(values, {"Fig. 4": drawn[-1]}, {"Table <1>": class_table([cell])}) | THE_REST
 

@@ -144,7 +144,10 @@ def check_the_regimes(summary, lab):
 
     def gap(ensemble):
         replicas = lab.replicas(ensemble)
-        aligned = replicas.spins(np.arange(16)) * replicas.truth
+        logits = np.stack(
+            [member.replica.endpoint_logits(member.update) for member in lab.cell(ensemble).members]
+        )
+        aligned = np.tanh(logits.astype(float) / 2) * (2.0 * replicas.labels - 1)
         return (aligned - aligned.mean((1, 2), keepdims=True)).var(0, ddof=1).mean()
 
     small, large = np.reshape([gap(one) for one in ensembles], (2, 2))
