@@ -156,7 +156,7 @@ def test_the_last_thread_to_leave_puts_the_settings_back():
 
 FIGURE = """
 from pgmech.results import style
-picture = style.render(style.panels(size=(1, 1), title="a_b")[0], dpi=20)
+picture = style.render(style.panels(height=1, title="a_b")[0], dpi=20)
 """
 
 
@@ -166,7 +166,7 @@ def test_a_figure_ignores_settings_that_matplotlib_reads_on_import(tmp_path):
     environment = os.environ | {"MPLBACKEND": "absent", "PATH": ""}
     printed = subprocess.check_output([sys.executable, "-c", FIGURE + check], cwd=tmp_path, env=environment)
     with every_setting():
-        expected = style.render(style.panels(size=(1, 1), title="a_b")[0], dpi=20)
+        expected = style.render(style.panels(height=1, title="a_b")[0], dpi=20)
     assert printed.decode().split() == ["True", expected.hex()]
 
 
