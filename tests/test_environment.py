@@ -156,7 +156,7 @@ def test_the_last_thread_to_leave_puts_the_settings_back():
 
 FIGURE = """
 from pgmech.results import style
-picture = style.render(style.panels(size=(1, 1), title="a_b")[0], dpi=20)
+picture = style.render(style.panels(height=1, title="a_b")[0], dpi=20)
 """
 
 
@@ -166,7 +166,7 @@ def test_a_figure_ignores_settings_that_matplotlib_reads_on_import(tmp_path):
     environment = os.environ | {"MPLBACKEND": "absent", "PATH": ""}
     printed = subprocess.check_output([sys.executable, "-c", FIGURE + check], cwd=tmp_path, env=environment)
     with every_setting():
-        expected = style.render(style.panels(size=(1, 1), title="a_b")[0], dpi=20)
+        expected = style.render(style.panels(height=1, title="a_b")[0], dpi=20)
     assert printed.decode().split() == ["True", expected.hex()]
 
 
@@ -211,7 +211,7 @@ def test_operators_that_need_a_compiler_are_off_inside(cuda_in_use, monkeypatch)
 def test_a_gpus_ensemble_is_analysed_without_one(store, monkeypatch):
     with monkeypatch.context() as gpu:
         gpu.setattr(torch_engine, "torch_device", lambda name: torch.device("cpu"))
-        gpu.setattr("pgmech.analyses.ensemble.call.torch_device", str)
+        gpu.setattr("pgmech.analyses.ensemble.call.check_device", str)
         gpu.setattr(worker, "hardware", lambda spec: "a GPU")
         pgmech.ensemble("0-2", name="gpu", device="cuda", keep="all", epochs=2, store=store, **TINY)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
