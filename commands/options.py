@@ -77,7 +77,9 @@ def training_flags(options: Mapping[str, Option]) -> Decorator:
             for key, value in _SET.check(values.pop("set")).items():
                 kind, _, name = key.partition(".")
                 if not key.startswith(PLUGIN_PREFIXES):
-                    raise UsageError(f"Write --set as task.NAME=VALUE or model.NAME=VALUE, not {key}={value}.")
+                    raise UsageError(
+                        f"Write --set as task.NAME=VALUE or model.NAME=VALUE, not {key}={value}."
+                    )
                 own.setdefault(f"{kind}_options", {})[name] = value
             return function(**values, **own)
 

@@ -25,7 +25,9 @@ class Kinds(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """A --plugin that comes after the kind may be what defines it."""
-        words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--plugin=") else [arg])]
+        words = [
+            word for arg in args for word in (arg.split("=", 1) if arg.startswith("--plugin=") else [arg])
+        ]
         ctx.ensure_object(Session).load(value for flag, value in pairwise(words) if flag == "--plugin")
         return super().resolve_command(ctx, args)
 

@@ -169,7 +169,9 @@ def shared_options(function: F) -> F:
         },
     }
     for name, details in options.items():
-        function = click.option(name, expose_value=False, callback=_remember, is_eager=name == "--debug", **details)(function)
+        function = click.option(
+            name, expose_value=False, callback=_remember, is_eager=name == "--debug", **details
+        )(function)
     return function
 
 

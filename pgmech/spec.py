@@ -373,7 +373,9 @@ class RecordedSpec(Spec):
 def difference_text(name: str, ours: Any, theirs: Any) -> str:
     """One of `Spec.differences` in words, as in `--lr 0.001, not 0.002`."""
     edited = {"task_code": "other code of its task", "model_code": "other code of its model"}
-    return (edited | {"task_data": "other data from its task"}).get(name, f"{flag(name)} {ours}, not {theirs}")
+    return (edited | {"task_data": "other data from its task"}).get(
+        name, f"{flag(name)} {ours}, not {theirs}"
+    )
 
 
 SETTINGS = Spec.declared()

@@ -10,9 +10,9 @@ import pgmech.probes
 from pgmech.errors import UsageError
 from pgmech.options import Option, flag
 from pgmech.plugins.registry import find
-from pgmech.probes.own import OwnOptions
 from pgmech.probes.options import KINDS as KINDS
 from pgmech.probes.options import ProbeOptions
+from pgmech.probes.own import OwnOptions
 from pgmech.spec import SETTINGS
 
 # What the shapes in a weights file do not tell.

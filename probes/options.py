@@ -52,7 +52,9 @@ class ProbeOptions(Options):
 
     def changes(self) -> dict[str, Any]:
         """What sets a result apart from one with the default options."""
-        return {name: value for name, value in self.keywords().items() if value != self.declared()[name].default}
+        return {
+            name: value for name, value in self.keywords().items() if value != self.declared()[name].default
+        }
 
     def measure(self, subject: Subject) -> Result:
         module = import_module(f"pgmech.probes.{self.kind}.measure")

@@ -19,10 +19,28 @@ if TYPE_CHECKING:
     from pgmech.probes.subject import Subject
 
 # What a result is listed beside.
-_TAKEN = (
-    "probe settings name inputs weights_digest reused run_id seed epoch moment cell eval_block_acc n_inputs "
-    "undefined notes findings converged values scalars figure"
-).split()
+_TAKEN = [
+    "probe",
+    "settings",
+    "name",
+    "inputs",
+    "weights_digest",
+    "reused",
+    "run_id",
+    "seed",
+    "epoch",
+    "moment",
+    "cell",
+    "eval_block_acc",
+    "n_inputs",
+    "undefined",
+    "notes",
+    "findings",
+    "converged",
+    "values",
+    "scalars",
+    "figure",
+]
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,9 @@ class OwnOptions(ProbeOptions):
         with seeded_streams(0), plugin.blamed():
             given = plugin.code(subject, **self.keywords())
         if not isinstance(given, Mapping) or not given:
-            raise PluginError(f"The probe {self.name} must give a dict of numbers, not {reprlib.repr(given)}.")
+            raise PluginError(
+                f"The probe {self.name} must give a dict of numbers, not {reprlib.repr(given)}."
+            )
         values = {self._key(key): self._numbers(key, plain(value)) for key, value in given.items()}
         undefined = {key: "the probe gave no finite number" for key, value in values.items() if value is None}
         return self.restored({"n_inputs": len(subject.inputs), "undefined": undefined, "notes": [], **values})
@@ -62,7 +82,8 @@ class OwnOptions(ProbeOptions):
     def _key(self, key: Any) -> str:
         if not isinstance(key, str) or not re.fullmatch(r"\w[\w.-]{0,59}", key, re.ASCII) or key in _TAKEN:
             raise PluginError(
-                f"The probe {self.name} can't call a number {key!r}. Use letters, digits, _, . and -, and none "
+                f"The probe {self.name} can't call a number {key!r}. Use letters, digits, _, . and -, and "
+                "none "
                 f"of {', '.join(_TAKEN)}."
             )
         return key
@@ -72,7 +93,8 @@ class OwnOptions(ProbeOptions):
             return [self._numbers(key, plain(item)) for item in value]
         if not isinstance(value, int | float | None):
             raise PluginError(
-                f"In the probe {self.name}, `{key}` must be a number or a list of them, not {reprlib.repr(value)}."
+                f"In the probe {self.name}, `{key}` must be a number or a list of them, not "
+                f"{reprlib.repr(value)}."
             )
         return float(value) if value is not None and math.isfinite(value) else None
 

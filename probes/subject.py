@@ -37,8 +37,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Subject:
     """A private copy of a model, in evaluation mode, and the inputs `[input, ...]` to try it on.
 
-    With a `spec` whose task is of parities, the inputs are bits, which that task encodes and labels. Otherwise
-    the model takes the inputs as they are and `labels` are needed; `modules.module_subject` checks a user's.
+    With a `spec` whose task is of parities, the inputs are bits, which that task encodes and labels.
+    Otherwise the model takes the inputs as they are and `labels` are needed; `modules.module_subject` checks
+    a user's.
     """
 
     spec: Spec | None

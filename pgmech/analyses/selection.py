@@ -3,7 +3,6 @@
 The observation is the update at which the replicas are read: the ensemble's own, or an earlier `--epoch`.
 """
 
-import ast
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress

@@ -9,10 +9,10 @@ from torch import nn
 
 from pgmech.context import own_context
 from pgmech.errors import PluginError, UsageError
+from pgmech.generators import seeded_streams
 from pgmech.models.flat import Shapes, free_weights, load_buffers, load_weights, shapes_of
 from pgmech.models.network import Network
 from pgmech.spec import Spec
-from pgmech.generators import seeded_streams
 
 __all__ = ["Network", "build_model", "torch_device", "weight_shapes"]
 

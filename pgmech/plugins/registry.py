@@ -129,7 +129,8 @@ def find(kind: str, name: str) -> Plugin:
     if found is None or not (found.is_built_in or sent is None):
         known = names(kind)
         raise MissingPluginError(
-            f"Unknown {kind} {name!r}.{did_you_mean(name, known)} Use {', '.join(known)}, or one of your own: "
+            f"Unknown {kind} {name!r}.{did_you_mean(name, known)} Use {', '.join(known)}, or one of your "
+            "own: "
             "give its file with --plugin FILE or, in Python, import it."
         )
     return found

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 from contextlib import suppress
-from dataclasses import asdict, fields
 
 from mlflow.entities import Run
 
@@ -107,7 +106,9 @@ def sealed_numbers(content: bytes | None, label: str) -> dict[str, float]:
         saved, kind = json.loads(content or b""), KINDS.get(label.partition(".")[0])
         settings = kind() if kind else OwnOptions("", "", (), ())
         question, digest, result = saved["settings"], saved["weights_digest"], saved["result"]
-        if question["version"] == settings.version and saved["seal"] == _seal(question, digest, digest, result):
+        if question["version"] == settings.version and saved["seal"] == _seal(
+            question, digest, digest, result
+        ):
             return {name: one for name, one in settings.restored(result).scalars().items() if one is not None}
     return {}
 

@@ -197,7 +197,11 @@ class Replica:
 
     def logit_classes(self) -> int:
         """The length of its logits' class axis, or 0 if two classes share one logit."""
-        shape = self.recorded_logits(self.stored_updates()[-1]).shape[1:] if self.is_recorded else self.spec.shape.logits
+        shape = (
+            self.recorded_logits(self.stored_updates()[-1]).shape[1:]
+            if self.is_recorded
+            else self.spec.shape.logits
+        )
         return shape[1] if len(shape) > 1 else 0
 
     def recorded_logits(self, update: int) -> NDArray[Any]:

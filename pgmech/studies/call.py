@@ -210,6 +210,8 @@ def _of_further(report: Report, summaries: Sequence[Summary]) -> Report:
         report,
         title=" ".join(FURTHER[one.study].title for one in summaries),
         findings=[sentence for one in summaries for sentence in one.findings],
-        tables={name: pd.DataFrame(rows) for one in summaries for name, rows in islice(one.tables.items(), 1)},
+        tables={
+            name: pd.DataFrame(rows) for one in summaries for name, rows in islice(one.tables.items(), 1)
+        },
         notes=[*filter(None, (one.caveat for one in summaries)), *report.notes],
     )

@@ -32,7 +32,7 @@ class ModularAddition(Task):
         seen = round(self.share * pairs)
         data = {"train_size": seen, "split": f"disjoint:{pairs - seen}", "batch_size": pairs}
         optimizer = {"lr": 0.01, "weight_decay": 1.0, "beta2": 0.98}
-        watching = {"epochs": 1000, "eval_every": "10", "track_train": True, "keep": "every:50"}
+        watching = {"epochs": 700, "eval_every": "10", "track_train": True, "keep": "every:50"}
         return {"model": "mlp", **data, **optimizer, **watching}
 
     def sample(self, count: int, rng: np.random.Generator) -> Pair:

@@ -26,7 +26,7 @@ class SparseParity(Task):
     @property
     def defaults(self) -> dict[str, Any]:
         optimizer = {"lr": 0.01, "weight_decay": 1.0}
-        return {"model": "mlp", "train_size": 1000, "epochs": 100, "track_train": True, **optimizer}
+        return {"model": "mlp", "train_size": 1000, "epochs": 80, "track_train": True, **optimizer}
 
     def sample(self, count: int, rng: np.random.Generator) -> Pair:
         bits = rng.integers(0, 2, (count, self.bits), np.int8)

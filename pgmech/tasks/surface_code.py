@@ -28,7 +28,7 @@ class SurfaceCode(Task):
     @property
     def defaults(self) -> dict[str, Any]:
         data = {"train_size": 4096, "eval_inputs": "draws:8192:777", "track_train": True}
-        return {"depth": 4, "epochs": 30, **data}
+        return {"depth": 4, "lr": 1e-3, "epochs": 60, **data}
 
     @property
     def reach(self) -> float:

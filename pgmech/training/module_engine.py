@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from torch import Tensor
 from pgmech.context import own_context
 from pgmech.data import encode, named_examples
 from pgmech.errors import PluginError
+from pgmech.generators import seeded_streams
 from pgmech.models import build_model, torch_device
 from pgmech.models.flat import buffers_of, flat_weights, free_weights, load_buffers, load_weights
 from pgmech.spec import Spec
-from pgmech.generators import seeded_streams
 from pgmech.training.state import Buffers, Carried
 from pgmech.training.torch_engine import mean_losses, one_thread
 
@@ -40,6 +41,16 @@ class ModuleEngine:
     def fetch(self, array: Tensor) -> NDArray[Any]:
         return array.cpu().numpy()
 
+    @contextmanager
+    def _running(self, seed: int) -> Iterator[None]:
+        """Subnormal numbers count as 0. A confident softmax is full of them, and they are many times slower."""
+        torch.set_flush_denormal(True)
+        try:
+            with seeded_streams(seed), one_thread(), self._plugin.blamed():
+                yield
+        finally:
+            torch.set_flush_denormal(False)
+
     def _forward(self, encoded: NDArray[Any]) -> Tensor:
         count, expected = len(encoded), self._shape.outputs
         output = self._model(torch.tensor(encoded, device=self._device))  # A copy: it may work in place.
@@ -61,7 +72,7 @@ class ModuleEngine:
         for row, inputs, labels, own in zip(weights, encoded, targets, carried, strict=True):
             load_weights(self._model, row)
             load_buffers(self._model, own.buffers)
-            with seeded_streams(own.seed), one_thread(), torch.enable_grad(), self._plugin.blamed():
+            with self._running(own.seed), torch.enable_grad():
                 self._model.train()
                 loss = mean_losses(self._forward(inputs)[None], self.place(labels)[None])[0]
                 gradients.append(self._gradient(loss))
@@ -88,7 +99,7 @@ class ModuleEngine:
         for row, own in zip(weights, buffers, strict=True):
             load_weights(self._model, row)
             load_buffers(self._model, own)
-            with seeded_streams(0), one_thread(), torch.no_grad(), self._plugin.blamed():
+            with self._running(0), torch.no_grad():
                 self._model.eval()
                 chunks = np.array_split(encoded, math.ceil(len(encoded) / _INPUTS_AT_ONCE))
                 found.append(torch.cat(list(map(self._forward, chunks))))

@@ -146,7 +146,9 @@ def _readouts(subject: Subject, fitted: NDArray[np.intp]) -> tuple[dict[str, Rea
         del sizes[wide[-1]]
         if isinstance(subject.model, Network) or not sizes:
             raise UsageError("This model is too wide for the lens: stages × positions × width² exceeds 2²⁶.")
-    readouts = {name: Readout(_answering(subject, first[name])[0], subject.require_classes("lens")) for name in sizes}
+    readouts = {
+        name: Readout(_answering(subject, first[name])[0], subject.require_classes("lens")) for name in sizes
+    }
     for rows in subject.chunks(fitted):
         states = hidden_states(subject, subject.inputs[rows])
         for name, readout in readouts.items():

@@ -45,7 +45,11 @@ def wrapped(expression):
         ('"thirds"', '"prefix-parity"', "pgmech's own"),
         ("DROPOUT = 0.2", "DROPOUT = (", "SyntaxError"),
         ("DROPOUT = 0.2", "DROPOUT = 1 / 0", f"mine.py, line {line_of('DROPOUT =')}"),
-        (LAST, "nn.Linear(hidden, 2))", "`shape.outputs` = 3 logits for each input, such as the shape (8, 3)"),
+        (
+            LAST,
+            "nn.Linear(hidden, 2))",
+            "`shape.outputs` = 3 logits for each input, such as the shape (8, 3)",
+        ),
         (LAST, "nn.Linear(hidden + 1, 3))", "mine.py, line"),
         (*wrapped("x.detach()"), "must pass a gradient to its weights"),
         (*wrapped("x * (setattr(self, 'calls', self.calls + 1) or self.calls)"), "the same gradient"),

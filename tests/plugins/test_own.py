@@ -94,7 +94,9 @@ def test_a_killed_run_resumes_extends_and_replays(mine, store):
 def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
     monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
-    sweep = "--task thirds --set task.size=3 --vary model.hidden=4,6 --seeds 0-2 --name s --epochs 30 --jobs 1"
+    sweep = (
+        "--task thirds --set task.size=3 --vary model.hidden=4,6 --seeds 0-2 --name s --epochs 30 --jobs 1"
+    )
     result = cli("--plugin", mine, "ensemble", *sweep.split(), "--json")
     assert [row["model.hidden"] for row in result.json["replicas"]] == [4, 4, 4, 6, 6, 6]
     assert "torch engine: the simd kernel is for the Transformer only" in " ".join(result.json["notes"])
@@ -165,7 +167,11 @@ def test_an_edit_retrains_only_what_it_touches(mine, store):
 
     runs = {first.run_id: first.name}
     pgmech.ensemble(0, task="thirds", epochs=1, name="e", store=store)
-    for old, new in [("DROPOUT = 0.2", "DROPOUT = 0.3"), ("nn.ReLU()", "nn.Tanh()"), ("-0.5, 0.5", "-0.4, 0.5")]:
+    for old, new in [
+        ("DROPOUT = 0.2", "DROPOUT = 0.3"),
+        ("nn.ReLU()", "nn.Tanh()"),
+        ("-0.5, 0.5", "-0.4, 0.5"),
+    ]:
         edit(mine, old, new)
         run = trained()
         assert run.run_id not in runs and run.name not in runs.values()

@@ -12,9 +12,9 @@ import pgmech
 from pgmech.plugins.loading import load
 from pgmech.runner import cluster
 from pgmech.runner.request import make_request
+from pgmech.store.server import HOST, free_port
 from pgmech.training.loop import advance
 from pgmech.training.state import initial_state
-from pgmech.store.server import HOST, free_port
 
 distributed = pytest.importorskip("distributed")
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -27,7 +27,9 @@ class Noise(pgmech.Task):
     classes: int = 2
 
     def sample(self, count, rng):
-        return rng.integers(0, 2, (count, *self.inputs)), rng.integers(0, self.classes, (count, self.positions))
+        return rng.integers(0, 2, (count, *self.inputs)), rng.integers(
+            0, self.classes, (count, self.positions)
+        )
 
 
 def spec_of(inputs, positions, classes=2, **settings):
@@ -39,7 +41,15 @@ def spec_of(inputs, positions, classes=2, **settings):
 
 @pytest.mark.parametrize(
     ("inputs", "positions", "classes"),
-    [((1,), 1, 2), ((7,), 1, 2), ((5,), 5, 2), ((4, 3), 4, 2), ((2, 19), 3, 2), ((2, 3, 5), 2, 2), ((4, 3), 2, 5)],
+    [
+        ((1,), 1, 2),
+        ((7,), 1, 2),
+        ((5,), 5, 2),
+        ((4, 3), 4, 2),
+        ((2, 19), 3, 2),
+        ((2, 3, 5), 2, 2),
+        ((4, 3), 2, 5),
+    ],
 )
 def test_the_engines_equal_stock_torch(inputs, positions, classes):
     spec = spec_of(inputs, positions, classes)
@@ -52,7 +62,11 @@ def test_the_engines_equal_stock_torch(inputs, positions, classes):
     model.in_proj, model.out_proj = nn.Linear(x.shape[2], 16), nn.Linear(16, 1 if classes == 2 else classes)
     nn.utils.vector_to_parameters(torch.tensor(state.weights).double(), model.double().parameters())
     logits, labels = model(x)[:, -positions:], torch.tensor(batch.labels)
-    loss = F.cross_entropy(logits.mT, labels) if classes > 2 else F.binary_cross_entropy_with_logits(logits, labels.double())
+    loss = (
+        F.cross_entropy(logits.mT, labels)
+        if classes > 2
+        else F.binary_cross_entropy_with_logits(logits, labels.double())
+    )
     gradient = nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters()))).numpy()
 
     encoded = batch.inputs.astype(np.float32)

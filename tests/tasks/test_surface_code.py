@@ -28,7 +28,12 @@ def test_the_posterior_and_groups_at_distance_3_equal_a_sum_over_all_errors():
 
 @pytest.mark.parametrize(
     ("distance", "noise", "failure", "overlap"),
-    [(3, 0.05, 0.03686, 0.86850), (3, 0.1, 0.11969, 0.61792), (5, 0.05, 0.02453, 0.91544), (5, 0.1, 0.12390, 0.62662)],
+    [
+        (3, 0.05, 0.03686, 0.86850),
+        (3, 0.1, 0.11969, 0.61792),
+        (5, 0.05, 0.02453, 0.91544),
+        (5, 0.1, 0.12390, 0.62662),
+    ],
 )
 def test_the_exact_optimum(distance, noise, failure, overlap):
     found = SurfaceCode(distance, noise).optimum()
@@ -38,9 +43,14 @@ def test_the_exact_optimum(distance, noise, failure, overlap):
 def stims_matching(distance, noise):
     """Stim's own rotated code, with one round of bit flips on the data and perfect measurements."""
     circuit = stim.Circuit.generated(
-        "surface_code:rotated_memory_z", distance=distance, rounds=1, before_round_data_depolarization=1.5 * noise
+        "surface_code:rotated_memory_z",
+        distance=distance,
+        rounds=1,
+        before_round_data_depolarization=1.5 * noise,
     )
-    return circuit, pymatching.Matching.from_detector_error_model(circuit.detector_error_model(decompose_errors=True))
+    return circuit, pymatching.Matching.from_detector_error_model(
+        circuit.detector_error_model(decompose_errors=True)
+    )
 
 
 @pytest.mark.parametrize("distance", [3, 5, 7])
@@ -64,7 +74,9 @@ def test_it_is_stims_code_and_matching_decodes_it_alike(distance):
     ]:
         assert abs(ours.mean() - stims.mean()) < 4 * np.sqrt((ours.var() + stims.var()) / count)
     wrong = guesses[:, 0] != labels
-    assert wrong.mean() == pytest.approx((theirs.decode_batch(lit) != flipped).mean(), abs=4 * np.sqrt(2 * wrong.var() / count))
+    assert wrong.mean() == pytest.approx(
+        (theirs.decode_batch(lit) != flipped).mean(), abs=4 * np.sqrt(2 * wrong.var() / count)
+    )
 
     best = task.posterior(syndromes[:20_000])
     assert abs(best[:, 1].mean() - labels[:20_000].mean()) < 4 * np.sqrt(0.25 / 20_000)
@@ -72,8 +84,10 @@ def test_it_is_stims_code_and_matching_decodes_it_alike(distance):
 
 
 def test_a_trained_decoder_comes_near_the_optimum_and_is_shown_beside_it(cli, store):
-    run = cli("train", "--task", "surface-code", "--epochs", 10, "--store", store, "--json").json
-    assert run["engine"] == "simd" and run["optimum"]["exact"]["block_acc"] == pytest.approx(1 - 0.11969, abs=5e-6)
+    run = cli("train", "--task", "surface-code", "--keep", "last", "--store", store, "--json").json
+    assert run["engine"] == "simd" and run["optimum"]["exact"]["block_acc"] == pytest.approx(
+        1 - 0.11969, abs=5e-6
+    )
     assert run["final"]["block_acc"] > run["optimum"]["block_acc"] - 0.015
     assert run["final"]["loss"] > run["optimum"]["loss"] - 0.002
     assert "best possible" in cli("show", run["run_id"], "--store", store).out

@@ -57,7 +57,9 @@ class _StockModel(nn.Module):
         shape = self.shape
         if shape.sequence == shape.tokens and encoded.ndim == 3:
             return self.rest(self.embed(encoded) + self.positions).squeeze(-1)
-        tokens = F.pad(encoded.view(-1, shape.tokens, shape.channels), (0, 0, 0, shape.sequence - shape.tokens))
+        tokens = F.pad(
+            encoded.view(-1, shape.tokens, shape.channels), (0, 0, 0, shape.sequence - shape.tokens)
+        )
         return self.rest(self.embed(tokens) + self.positions)[:, -shape.positions :, 0]
 
 

@@ -37,7 +37,13 @@ COMPARISONS = ("events", "classes", "peak")
 
 @dataclass(frozen=True, kw_only=True)
 class ContrastOptions(Options):
-    probe: str = option(REQUIRED, WORDS, f"The probe to compare: {', '.join(KINDS)} or yours.", positional=True, metavar="KIND")
+    probe: str = option(
+        REQUIRED,
+        WORDS,
+        f"The probe to compare: {', '.join(KINDS)} or yours.",
+        positional=True,
+        metavar="KIND",
+    )
     compare: Sequence[str] = option(
         COMPARISONS,
         several(word(*COMPARISONS), commas=True),

@@ -12,7 +12,6 @@ from pgmech.analyses.crossover.figures import bit_block_figure, probability_figu
 from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
 from pgmech.analyses.crossover.maths.curves import Curve, TailPoint
 from pgmech.analyses.selection import Cell
-from pgmech.data import named_inputs, unseen
 from pgmech.observables.windows import window_of
 from pgmech.results.figures import Drawing, Figures
 from pgmech.results.report import Brief, Report

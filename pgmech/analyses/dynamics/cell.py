@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from pgmech.analyses.dynamics.maths.alignment import Aligned, align, first_crossings, first_fits, first_retreats
+from pgmech.analyses.dynamics.maths.alignment import (
+    Aligned,
+    align,
+    first_crossings,
+    first_fits,
+    first_retreats,
+)
 from pgmech.analyses.dynamics.maths.nishimori import GapPool, gap_pools
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import OutputDynamics, output_dynamics
@@ -25,7 +31,9 @@ class CellDynamics:
     span: tuple[int, int]  # The first and last update of the pool `gap["span"]`.
     gap: dict[str, GapPool]
     outputs: OutputDynamics | None  # None if `settings.replicas` is 0.
-    fit: Aligned | None  # At the fit of the training set alone. None if that is not tracked, or no replica fits.
+    fit: (
+        Aligned | None
+    )  # At the fit of the training set alone. None if that is not tracked, or no replica fits.
 
     def __repr__(self) -> str:
         return f"CellDynamics({self.cell.label}, {counted(len(self.cell.members), 'replica')})"

@@ -104,7 +104,9 @@ def progress_figure(
         every.plot(scale.epochs(history["update"]), history["block_acc"], **look)
     tracked = over_time.values("train_block_acc")[:, 0].count()  # Otherwise only the end has it.
     if tracked:
-        _draw_mean(every, scale.epochs(over_time.tau), over_time.mean("train_block_acc"), *_LINES["train_block_acc"])
+        _draw_mean(
+            every, scale.epochs(over_time.tau), over_time.mean("train_block_acc"), *_LINES["train_block_acc"]
+        )
     _levels(every, thresholds.reach, thresholds.fall)
     drawn = f"the first {_MOST_DRAWN} of " * (len(runs) > _MOST_DRAWN) + counted(len(runs), "replica")
     every.set(title=f"(a) {drawn}", ylabel="block accuracy", ylim=_ACCURACY)

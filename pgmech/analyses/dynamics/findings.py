@@ -54,7 +54,8 @@ def _delay(result: CellDynamics) -> Iterator[str]:
     name, accuracy = ("on unseen inputs", unseen) if unseen.n else ("otherwise", fit.mean("block_acc")[0])
     text = (
         f"{counted(len(fit.origins), 'replica')} fitted {FITTED:.0%} of the training set, at epoch "
-        f"{epochs(list(fit.origins.values()))}, with a block accuracy {name} of {stated(_mean(accuracy, 0, 1))}."
+        f"{epochs(list(fit.origins.values()))}, with a block accuracy {name} of "
+        f"{stated(_mean(accuracy, 0, 1))}."
     )
     crossings = result.crossing.origins if result.crossing else {}
     if delays := [crossings[i] - update for i, update in fit.origins.items() if i in crossings]:

@@ -17,14 +17,13 @@ from pgmech.analyses.dynamics.maths.two_time import REGIMES, TwoTime, TwoTimeOve
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.worker import Replayed, replay_stretch
 from pgmech.analyses.selection import Cell, Member
-from pgmech.data import named_inputs
 from pgmech.errors import MissingPluginError, ReplayError, UsageError
 from pgmech.observables.overlaps import OBSERVABLES, overlaps
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.observables.spins import class_spins
 from pgmech.progress import Progress
 from pgmech.runner.pool import Pool
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.spec import Spec
 from pgmech.stats.replica_means import Mean, masked
 from pgmech.store.replays import KeptReplay
 from pgmech.store.replicas import Replica
@@ -72,8 +71,8 @@ def output_dynamics(
 ) -> OutputDynamics | None:
     """Replay the cell's first replicas. If that fails, use only the checkpoints that all have stored.
 
-    Recorded replicas have their outputs stored, and give None if no epoch is stored by all. So do replicas whose
-    task or model is not at hand.
+    Recorded replicas have their outputs stored, and give None if no epoch is stored by all. So do replicas
+    whose task or model is not at hand.
     """
     cell = replace(cell, members=cell.members[: settings.replicas])
     times = _evaluated(cell.members)

@@ -1,12 +1,10 @@
 """What a worker does for `dynamics`. Kept apart, so that workers need not import MLflow."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.data import training_set
 from pgmech.observables.spins import class_spins
 from pgmech.training.evaluation import answers
 from pgmech.training.loop import Trainer, evaluator_for

@@ -58,7 +58,9 @@ def ensemble(
         >>> sweep.replicas["lr"].tolist(), sweep.replicas["seed"].tolist()
         ([0.001, 0.001, 0.002, 0.002], [0, 1, 0, 1])
     """
-    grid = Grid(options.seeds, dict(options.vary or {}), {"keep": "events", **dotted(settings)}, options.own_data)
+    grid = Grid(
+        options.seeds, dict(options.vary or {}), {"keep": "events", **dotted(settings)}, options.own_data
+    )
     planned, name = grid.requests, options.name or _default_name(grid)
     on_gpu = any(request.spec.device == "cuda" for _, request in planned)
     if on_gpu and not options.scheduler:

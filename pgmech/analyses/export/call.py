@@ -26,9 +26,9 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.report import Report, to_csv
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.store.client import StoreLike, open_store
-from pgmech.store.formats import encode_arrays, named_weights
+from pgmech.store.formats import encode_arrays
+from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.text import counted
 
 if TYPE_CHECKING:
@@ -94,7 +94,9 @@ def export(
             write_weights(path, replica.recorded_weights(update))
         else:
             state = replica.state(update)
-            write_weights(path, build_model(replica.spec, state.weights, state.buffers).state_dict(), replica.spec)
+            write_weights(
+                path, build_model(replica.spec, state.weights, state.buffers).state_dict(), replica.spec
+            )
             values["weights_digest"] = state.digest
     if len({member.update for member in members}) > 1:
         values["epoch"] = epoch
@@ -108,7 +110,9 @@ def _predictions(members: Sequence[Member], jobs: int | None, progress: Progress
     arrays: dict[str, Any] = {"logits": logits, "seeds": [member.seed for member in members]}
     if spec.task != Spec.task:
         stored = replica.evaluation_set()
-        arrays = {key.removeprefix(GROUPS): one for key, one in stored.items() if key.startswith(GROUPS)} | arrays
+        arrays = {
+            key.removeprefix(GROUPS): one for key, one in stored.items() if key.startswith(GROUPS)
+        } | arrays
         arrays |= {name: stored[name] for name in ("labels", "unseen", "groups") if name in stored}
         if spec.positions == 1:
             arrays |= {"labels": arrays["labels"][:, 0], "logits": logits[:, :, 0]}

@@ -26,7 +26,7 @@ from pgmech.training.replay import Replay
 def _evaluate(order: Replay, name: str) -> NDArray[Any]:
     """In a worker: the logits of one checkpoint on the inputs called `name`."""
     [state], inputs = order.states(), InputSet(order.spec, name)
-    return evaluator_for(order.spec).logits_on([state], inputs.encoded)[0, inputs.rows]
+    return np.asarray(evaluator_for(order.spec).logits_on([state], inputs.encoded)[0, inputs.rows])
 
 
 def _logits(
@@ -68,7 +68,9 @@ def _groups(cell: Cell, known: dict[str, NDArray[Any]], name: str | None) -> NDA
         return known.get("groups")
     if GROUPS + name not in known:
         listed = ", ".join(key.removeprefix(GROUPS) for key in known if key.startswith("groups")) or "none"
-        raise UsageError(f"{cell.label} has no groups called {name!r}. It has: {listed}. --groups takes yours.")
+        raise UsageError(
+            f"{cell.label} has no groups called {name!r}. It has: {listed}. --groups takes yours."
+        )
     return checked_groups(known[GROUPS + name], len(known["labels"]))
 
 

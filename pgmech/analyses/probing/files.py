@@ -34,7 +34,9 @@ def probe_file(
         )
     shown = [name for name in FILE_SETTINGS if spec.uses(name)]
     taken = " ".join(f"{flag(name)} {getattr(spec, name)}" for name in shown)
-    notes = [f"The file was read as {taken}. Pass these if the model was trained otherwise."] * spec.is_released
+    notes = [
+        f"The file was read as {taken}. Pass these if the model was trained otherwise."
+    ] * spec.is_released
 
     shelf, opened = None, _store_to_log_to(store, project)
     if opened is None:

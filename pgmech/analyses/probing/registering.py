@@ -11,7 +11,9 @@ from pgmech.probes.kinds import FILE_SETTINGS
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What `probe` and its command take themselves.
-_SHARED = "kind source model inputs labels loss optimizer store project progress plugin json full quiet debug help"
+_SHARED = (
+    "kind source model inputs labels loss optimizer store project progress plugin json full quiet debug help"
+)
 
 
 def register_probe(name: str) -> Callable[[F], F]:

@@ -1,7 +1,7 @@
 """What `probe` returns, and how it is shown."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd

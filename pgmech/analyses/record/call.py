@@ -22,6 +22,7 @@ from pgmech.analyses.record.observing import logits_of, weights_of
 from pgmech.analyses.record.options import RecordOptions
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, SignatureError, UsageError
+from pgmech.generators import random_streams_kept
 from pgmech.options import plain
 from pgmech.public import public
 from pgmech.runner.figures import draw_history
@@ -31,7 +32,6 @@ from pgmech.store.ensembles import training_lock
 from pgmech.store.following import follow_replicas
 from pgmech.store.recorded import Writer, logits_digest
 from pgmech.store.recording import record_end
-from pgmech.generators import random_streams_kept
 from pgmech.text import first_line
 from pgmech.training.evaluation import scores
 from pgmech.training.history import TRAIN_SCORES, blank_history

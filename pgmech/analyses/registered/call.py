@@ -24,7 +24,12 @@ def _row(plugin: Plugin) -> dict[str, Any]:
     if plugin.kind == "task":
         with plugin.blamed():
             task = plugin.code()
-            row |= {"classes": task.classes, "reach": task.reach, "fall": task.fall, "defaults": dict(task.defaults)}
+            row |= {
+                "classes": task.classes,
+                "reach": task.reach,
+                "fall": task.fall,
+                "defaults": dict(task.defaults),
+            }
     return row
 
 
@@ -40,7 +45,9 @@ def registered(kind: str) -> pd.DataFrame:
         {'bits': 30, 'k': 3}
     """
     import_module("pgmech.probes.kinds")
-    return pd.DataFrame(map(_row, every(word("tasks", "models", "probes").check("kind", kind).removesuffix("s"))))
+    return pd.DataFrame(
+        map(_row, every(word("tasks", "models", "probes").check("kind", kind).removesuffix("s")))
+    )
 
 
 def listing(kind: str) -> Report:
@@ -51,5 +58,8 @@ def listing(kind: str) -> Report:
         usual = ", ".join(f"{flag(name)} {value}" for name, value in row.get("defaults", {}).items())
         parts = [f"{row['name']}{' (yours)' * (not row['built_in'])}:", row["about"], f"Options: {options}."]
         notes.append(" ".join(filter(None, [*parts, usual and f"Trains with {usual}."])))
-    how = f"Choose one with --{kind} NAME, and its options with --set {kind}.OPTION=VALUE. --plugin FILE adds yours."
+    how = (
+        f"Choose one with --{kind} NAME, and its options with --set {kind}.OPTION=VALUE. --plugin FILE adds "
+        "yours."
+    )
     return Report(counted(len(table), kind), {f"{kind}s": table}, notes=[*notes, how])

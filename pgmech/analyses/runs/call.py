@@ -141,7 +141,9 @@ class RunResult(Displayed):
             ]
         changed = changed_settings(self.spec, Spec(init_seed=self.seed, order_seed=self.seed + 1))
         settings = " ".join(
-            f"{flag(name)}{'=' if '.' in name else ' '}{value}" for name, value in changed.items() if name not in DERIVED
+            f"{flag(name)}{'=' if '.' in name else ' '}{value}"
+            for name, value in changed.items()
+            if name not in DERIVED
         )
         return [
             f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",

@@ -29,13 +29,18 @@ from pgmech.studies.study import Findings, Study
 from pgmech.training.evaluation import answers
 
 BAND = 0.02
-SIZES = (256, 1024, 4096, 16384)
+SIZES = (1024, 4096, 16384)
 _LEAST_GROUP = 30  # Inputs. A longer correction is too rare to say much.
-_FULL = {"task": "surface-code", "task_options": {"distance": 5}, "track_train": False, "keep": "last"}
+_TASK = {"task": "surface-code", "task_options": {"distance": 5}, "track_train": False, "keep": "last"}
+_FULL = _TASK | {"lr": 2e-3}  # The paper's, at which parity retreats.
 DECODERS = [
     Ensemble(
         Runs(f"decoders-N{size}", 32, _FULL | {"train_size": size, "updates": 4000, "eval_every": "100"}),
-        Runs(f"decoders-N{size // 16}", 5, _FULL | {"train_size": size // 16, "updates": 60, "eval_every": "20"}),
+        Runs(
+            f"decoders-N{size // 16}",
+            5,
+            _FULL | {"train_size": size // 16, "updates": 60, "eval_every": "20"},
+        ),
     )
     for size in SIZES
 ]
@@ -134,23 +139,33 @@ def _sentences(sets: list[Decoders]) -> list[str]:
     fell, reached = map(sum, zip(*(one.falls for one in sets), strict=True))
     lengths = large.by_length.query("correction > 0")
     pooled = stats.spearmanr(
-        *(np.concatenate([one[:, -1] for one in part]) for part in ([s.curves("delta_n") for s in sets], [s.excess for s in sets]))
+        *(
+            np.concatenate([one[:, -1] for one in part])
+            for part in ([s.curves("delta_n") for s in sets], [s.excess for s in sets])
+        )
     )
     within, worst = list(map(_rank_correlation, sets)), np.concatenate([one.worst_calibrated for one in sets])
     return [
-        f"The best possible decoder fails on {small.best:.4f} of the evaluation set. Learned ones, {count} of each "
+        f"The best possible decoder fails on {small.best:.4f} of the evaluation set. Learned ones, {count} "
+        "of each "
         f"size N, fail on a further {ends(_mean(small.excess[:, -1]), _mean(large.excess[:, -1]))}.",
         f"Memorizing: on its own training set, a learned decoder's accuracy less the best one's is "
         f"{ends(small.memorized, large.memorized)}.",
         f"Fragmenting: χ_SG is {ends(small.estimate('chi_sg'), large.estimate('chi_sg'))}.",
         f"Retreating: {reached} of {count * len(sets)} reached an accuracy of {levels.reach:g}"
-        + (f", and {fell} of these then fell below {levels.fall:g}: {share(fell, reached)}." if reached else "."),
+        + (
+            f", and {fell} of these then fell below {levels.fall:g}: {share(fell, reached)}."
+            if reached
+            else "."
+        ),
         f"By the shortest correction, at N = {large.size:,}, χ_SG is {at_length(lengths.iloc[0])} and "
         f"{at_length(lengths.iloc[-1])}.",
-        f"At the end, Δ_N has a rank correlation with the failure rate of {pooled.statistic:.2f} over all sizes, "
+        f"At the end, Δ_N has a rank correlation with the failure rate of {pooled.statistic:.2f} over all "
+        "sizes, "
         f"and {min(within):.2f} to {max(within):.2f} within one."
         + (
-            f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further {stated(_mean(worst))}, "
+            f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further "
+            f"{stated(_mean(worst))}, "
             f"over {len(worst)}."
             if len(worst)
             else ""
@@ -166,17 +181,48 @@ def _figure(sets: list[Decoders]) -> Figure:
         time.fill_between(updates, failure.min(0), failure.max(0), color=colour, alpha=0.15, lw=0)
         table = one.by_length
         lengths.errorbar(table["correction"], table["chi_sg"], table["chi_sg_se"], color=colour, marker="o")
-        gap.plot(one.curves("delta_n")[:, 1:-1].ravel(), one.excess[:, 1:-1].ravel(), ".", color=colour, ms=1.5, alpha=0.25, rasterized=True)
-        gap.plot(one.curves("delta_n")[:, -1], one.excess[:, -1], "o", color=colour, ms=3, mec="white", mew=0.3, zorder=3)
+        gap.plot(
+            one.curves("delta_n")[:, 1:-1].ravel(),
+            one.excess[:, 1:-1].ravel(),
+            ".",
+            color=colour,
+            ms=1.5,
+            alpha=0.25,
+            rasterized=True,
+        )
+        gap.plot(
+            one.curves("delta_n")[:, -1],
+            one.excess[:, -1],
+            "o",
+            color=colour,
+            ms=3,
+            mec="white",
+            mew=0.3,
+            zorder=3,
+        )
     time.axhline(sets[0].best, color=style.BLACK, lw=0.8, ls="--", label="best possible")
-    time.set(title="(a) mean and range of the replicas", xlabel="update", ylabel="failure rate", ylim=(0.1, 0.4))
+    time.set(
+        title="(a) mean and range of the replicas", xlabel="update", ylabel="failure rate", ylim=(0.1, 0.4)
+    )
     for name, marker in (("delta_n", "s"), ("chi_sg", "o")):
         found = [one.estimate(name) for one in sets]
         look = {"color": style.BLACK, "marker": marker, "mfc": "white" if marker == "s" else None}
-        sizes.errorbar([one.size for one in sets], [e.value for e in found], [e.se or 0 for e in found], label=style.SYMBOLS[name], **look)
+        sizes.errorbar(
+            [one.size for one in sets],
+            [e.value for e in found],
+            [e.se or 0 for e in found],
+            label=style.SYMBOLS[name],
+            **look,
+        )
     sizes.set(title="(b) at the end", xscale="log", xlabel="training inputs N", ylabel="gap")
-    lengths.set(title="(c) at the end", xlabel="length of the shortest correction", ylabel=style.SYMBOLS["chi_sg"])
-    gap.set(title="(d) at the end (large), and before", xlabel=style.SYMBOLS["delta_n"], ylabel="failure rate above the best")
+    lengths.set(
+        title="(c) at the end", xlabel="length of the shortest correction", ylabel=style.SYMBOLS["chi_sg"]
+    )
+    gap.set(
+        title="(d) at the end (large), and before",
+        xlabel=style.SYMBOLS["delta_n"],
+        ylabel="failure rate above the best",
+    )
     style.legend(sizes)
     style.legend_below(figure, *time.get_legend_handles_labels(), ncols=5)
     return figure
@@ -184,8 +230,17 @@ def _figure(sets: list[Decoders]) -> Figure:
 
 def _read(lab: Lab) -> Findings:
     sets = [_measure(lab, ensemble) for ensemble in DECODERS]
-    tables = {"by_size": pd.DataFrame(map(_row, sets)), "by_correction": pd.concat(one.by_length for one in sets)}
+    tables = {
+        "by_size": pd.DataFrame(map(_row, sets)),
+        "by_correction": pd.concat(one.by_length for one in sets),
+    }
     return Findings({}, {"Decoders": _figure(sets)}, tables, sentences=_sentences(sets))
 
 
-STUDY = Study("decoders", "Beyond the paper", "Do learned quantum decoders memorize, fragment and retreat?", DECODERS, _read)
+STUDY = Study(
+    "decoders",
+    "Beyond the paper",
+    "Do learned quantum decoders memorize, fragment and retreat?",
+    DECODERS,
+    _read,
+)

@@ -9,7 +9,6 @@ from pgmech.analyses.geometry.maths.memorization import Memorization, memorizati
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.studies.cost import parameters
 from pgmech.studies.lab import Lab, Runs
 from pgmech.studies.paper.protocols import LARGE, MAIN, SMALL
@@ -17,6 +16,7 @@ from pgmech.studies.paper.scans import TAIL
 from pgmech.studies.paper.trajectories import LONG, PROFILED
 from pgmech.studies.study import Findings, Study
 from pgmech.studies.values import Value
+from pgmech.tasks.prefix_parity import PrefixParity
 
 
 def _spec(runs: Runs) -> Spec:
@@ -26,7 +26,9 @@ def _spec(runs: Runs) -> Spec:
 def _determined(spec: Spec) -> Memorization:
     """The training set's GF(2) rank and coverage. They need no predictions, so perfect ones stand in."""
     train = training_set(spec)
-    return memorization(PrefixParity(spec.length), train, train, np.ones((1, len(train), spec.length), np.bool_))
+    return memorization(
+        PrefixParity(spec.length), train, train, np.ones((1, len(train), spec.length), np.bool_)
+    )
 
 
 def _protocol(runs: Runs) -> dict[str, Any]:

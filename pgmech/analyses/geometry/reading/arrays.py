@@ -59,9 +59,7 @@ def _training(arrays: Mapping[str, Any], labels: Indices) -> dict[str, Any]:
     )
     task = PrefixParity(length) if name == Spec.task and MIN_LENGTH <= length <= MAX_LENGTH else None
     if task is None or (task.targets(task.inputs_of(signs)) != labels).any():
-        ignored = (
-            f"`train_inputs` is ignored: `truth` is not of the task {Spec.task}. Give `unseen`."
-        )
+        ignored = f"`train_inputs` is ignored: `truth` is not of the task {Spec.task}. Give `unseen`."
         return given or {"warnings": (ignored,)}
     train = bits("train_inputs", arrays["train_inputs"], input=None, bit=task.n_bits)
     unseen = ~np.isin(task.index(task.inputs_of(signs)), task.index(train))
