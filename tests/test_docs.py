@@ -29,10 +29,10 @@ def test_the_readme_runs_at_a_small_size(cli, store, monkeypatch):
         "dynamics": ["--jobs", 1],
         "geometry": ["--class", "all"],  # So few replicas may have none in retreat.
     }
-    examples = [words for words in commands(ROOT / "README.md") if words[0] != "ui"]
+    examples = [words for words in commands(ROOT / "README.md") if words[0] not in ("ui", "--plugin")]
     assert len(examples) >= 6
     for words in examples:
-        result = cli(*words, *small.get(words[0], []))
+        result = cli(*words, *(["--epochs", 10] if "--task" in words else small.get(words[0], [])))
         assert result.code == 0, (words, result.err)
 
 

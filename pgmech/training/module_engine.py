@@ -43,7 +43,7 @@ class ModuleEngine:
 
     @contextmanager
     def _running(self, seed: int) -> Iterator[None]:
-        """Subnormal numbers count as 0. A confident softmax is full of them, and they are many times slower."""
+        """Subnormal numbers count as 0. A confident softmax is full of them, and they are slow."""
         torch.set_flush_denormal(True)
         try:
             with seeded_streams(seed), one_thread(), self._plugin.blamed():

@@ -72,7 +72,11 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
     epochs = spec.epoch(abs(aligned.tau[row]))
     if result.crossing and not epochs:
         return
-    when = f"{epochs:g} epochs before they first reach it" if result.crossing else f"At epoch {epochs:g}"
+    when = (
+        f"{epochs:g} epoch{'s' * (epochs != 1)} before they first reach it"
+        if result.crossing
+        else f"At epoch {epochs:g}"
+    )
     block, bit = (stated(_mean(aligned.mean(name)[row], 0, 1)) for name in ("block_acc", "bit_acc"))
     if spec.positions == 1:
         yield f"{when}, the accuracy is {block}, over {counted(aligned.n[row], 'replica')}."

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pgmech.options import flag, word
+from pgmech.options import word
 from pgmech.plugins.declared import summary
 from pgmech.plugins.registry import Plugin, every
 from pgmech.public import public
@@ -54,12 +54,10 @@ def listing(kind: str) -> Report:
     """What the commands `tasks` and `models` print."""
     table, notes = registered(f"{kind}s"), []
     for row in table.to_dict("records"):
-        options = ", ".join(f"{kind}.{name}={value}" for name, value in row["options"].items()) or "none"
-        usual = ", ".join(f"{flag(name)} {value}" for name, value in row.get("defaults", {}).items())
-        parts = [f"{row['name']}{' (yours)' * (not row['built_in'])}:", row["about"], f"Options: {options}."]
-        notes.append(" ".join(filter(None, [*parts, usual and f"Trains with {usual}."])))
-    how = (
-        f"Choose one with --{kind} NAME, and its options with --set {kind}.OPTION=VALUE. --plugin FILE adds "
-        "yours."
-    )
+        options = " ".join(f"{kind}.{name}={value}" for name, value in row["options"].items())
+        usual = " ".join(f"{name}={value}" for name, value in row.get("defaults", {}).items())
+        lines = [row["about"], options and f"Options: {options}", usual and f"Trains with: {usual}"]
+        notes.append("\n".join([row["name"] + " (yours)" * (not row["built_in"]), *filter(None, lines), ""]))
+    how = f"Choose one with --{kind} NAME, and its options with --set {kind}.OPTION=VALUE."
+    how += " --plugin FILE adds yours."
     return Report(counted(len(table), kind), {f"{kind}s": table}, notes=[*notes, how])
