@@ -14,9 +14,11 @@ from pgmech.spec import MAX_INPUTS, MAX_SEED, Spec
 from pgmech.streams import Stream
 from pgmech.tasks.examples import CheckedTask, Examples
 from pgmech.tasks.parities import Parities
+from pgmech.tasks.task import Task
 
 # Where not every input can be listed, `heldout` is the unseen part of these draws.
 HELDOUT_DRAWS, HELDOUT_SEED = 4096, 777
+_ENCODED_AT_ONCE = 4096
 GROUPS = "groups."  # Before the name of each of a task's groupings, in an evaluation set.
 
 
@@ -27,7 +29,8 @@ def task_of(spec: Spec) -> CheckedTask:
 def parities_of(spec: Spec) -> Parities | None:
     """The task, if it is at hand and its outputs are known parities."""
     with suppress(MissingPluginError):
-        return spec.problem if isinstance(spec.problem, Parities) else None
+        task = spec.problem
+        return task if isinstance(task, Parities) and task.is_exact else None
     return None
 
 
@@ -94,10 +97,14 @@ def _made(spec: Spec, name: str) -> Examples:
     )
 
 
-def digest_of(examples: Examples) -> str:
+def digest_of(spec: Spec, examples: Examples) -> str:
+    """Of the inputs, the labels and any encoding, which may read a file of its own."""
     digest = hashlib.sha256(repr(examples.inputs.shape).encode())
     for array in (examples.inputs, examples.labels):
         digest.update(np.ascontiguousarray(array, "<f8").data)
+    if type(spec.problem).encode is not Task.encode:
+        for inputs in np.array_split(examples.inputs, -(-len(examples) // _ENCODED_AT_ONCE)):
+            digest.update(np.ascontiguousarray(task_of(spec).encode(inputs), "<f8").data)
     return digest.hexdigest()[:16]
 
 
@@ -106,7 +113,7 @@ def named_examples(spec: Spec, name: str) -> Examples:
     name = spec.eval_inputs if name == "eval" else name
     examples = _made(spec, name)
     sealed = dict(zip(("train", spec.eval_inputs), spec.seal.data, strict=False)) if spec.seal else {}
-    if name in sealed and sealed[name] != digest_of(examples):
+    if name in sealed and sealed[name] != digest_of(spec, examples):
         raise MissingPluginError(
             f"The task {spec.task} gives other data here than this run was made with. If it reads a file, "
             "that has changed; or NumPy's version has. Put it back, or train anew."

@@ -40,19 +40,22 @@ def declared_options(kind: str, name: str, code: Any) -> dict[str, Option]:
 
 def _rule(default: Any, annotation: Any) -> Rule:
     """Values of the annotated type, or else of the default's. Any other option takes what JSON can hold."""
-    written = getattr(annotation, "__name__", str(annotation)).removesuffix(" | None")
+    written = annotation.__name__ if isinstance(annotation, type) else str(annotation).replace("typing.", "")
+    optional = default is None or bool(re.search(r"\bNone\b|Optional", written))
+    written = re.sub(r" \| None$|^Optional\[(.*)\]$", r"\1", written)
     by_name = {one.__name__: one for one in _WORDS}
     kind = by_name.get(written, type(default) if written in ("_empty", "Any") else None)
 
     def check(name: str, value: Any) -> Any:
-        if kind is not str:
+        value = frozen(value)
+        if kind is not str or (optional and value == "None"):
             value = literal(value)
         elif isinstance(value, int | float):  # --vary reads a value that looks like a number as one.
             value = str(value)
         if kind is float and type(value) is int:
             value = float(value)
         right = type(value) is kind if kind in _WORDS else True
-        if not (value is default is None or (right and _is_plain(value))):
+        if not ((optional and value is None) or (right and _is_plain(value))):
             wanted = _WORDS.get(kind or tuple, "a number, text, true, false, None or a list of those")
             raise UsageError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}.")
         if len(repr(value)) > _LONGEST:

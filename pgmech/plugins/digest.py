@@ -2,12 +2,17 @@
 
 import dis
 import hashlib
+import inspect
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
+from operator import attrgetter
+from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,23 +24,29 @@ _PLAIN = int | float | complex | str | bytes | range | Enum | None
 
 
 class Reach:
-    """Walks from a plugin through the names that its code uses. A library's objects count by their names.
+    """Walks from a plugin through the names that its code uses. A library's code counts by its name.
 
-    The digest does not depend on the file's name, nor on what else the file holds.
+    The digest does not depend on the file's name, nor on what else the file holds. A variable that the code
+    writes to, such as a cache, counts as it was when it was entered in `first_seen`.
     """
 
-    def __init__(self, code: Any) -> None:
-        self._home = code.__module__
+    def __init__(self, code: Any, first_seen: dict[str, str] | None = None, home: str | None = None) -> None:
+        self._home = home or code.__module__
         self.modules: set[str] = set()  # Those of the user's that it reaches.
         self._seen: dict[int, Any] = {}
         self._variables: list[tuple[str, Any]] = []
         self._written: set[str] = set()
         self._parts: list[Any] = []
         self._parts.append(self._describe(code))
-        # Variables come last, when it is known which of them the code writes to. Those are no constants.
-        for name, value in self._variables:
-            if name not in self._written:
+        first_seen = {} if first_seen is None else first_seen
+        for name, value in self._variables:  # Last, when it is known which of them are written to.
+            if re.sub(r".*\.", ".", name) not in self._written:
                 self._parts.append((name, self._describe(value)))
+                continue
+            if name not in first_seen:
+                first_seen[name] = ""  # It may hold a function that refers to it.
+                first_seen[name] = Reach(value, first_seen, self._home).digest
+            self._parts.append((name, first_seen[name]))
 
     @property
     def digest(self) -> str:
@@ -84,23 +95,48 @@ class Reach:
             return array.shape, hashlib.sha256(content).hexdigest()
         if hasattr(value, "named_parameters"):
             return repr(value), self._describe((type(value), value.state_dict()))
-        if self._is_users(type(value).__module__):
-            return self._describe((type(value), getattr(value, "__dict__", None)))
-        return getattr(value, "__name__", type(value).__name__)
+        return self._opaque(value)
+
+    def _opaque(self, value: Any) -> Any:
+        """Any other object, by what pickle would keep of it."""
+        if isinstance(value, PurePath):  # Its folder may differ from one machine to the next.
+            return value.name
+        for inner in ("pyfunc", "code", "bit_generator.seed_seq.entropy"):  # Vectorized, scripted, random.
+            if not self._is_users(type(value).__module__):
+                with suppress(AttributeError):
+                    return self._describe(attrgetter(inner)(value))
+        if callable(value) and hasattr(value, "__name__"):
+            return value.__name__
+        try:
+            reduced = value.__reduce_ex__(2)
+        except Exception:  # A lock or an open file, say.
+            return getattr(value, "__name__", type(value).__name__)
+        if isinstance(reduced, str):
+            return reduced
+        return self._describe(tuple(list(one) if isinstance(one, Iterator) else one for one in reduced))
 
     def _class(self, kind: type) -> Any:
         if not self._is_users(kind.__module__):
             return kind.__name__
         members = []
         for name, member in vars(kind).items():
-            written = isinstance(member, FunctionType) and "__create_fn__" not in member.__code__.co_qualname
-            if name.startswith(("__", "_abc_")) and (not written or hasattr(member, "__wrapped__")):
+            if name.startswith(("__", "_abc_")) and not self._is_own_method(member):
                 continue
             if hasattr(member, "__get__"):
                 members.append((name, self._describe(member)))
             else:
-                self._variables.append((f".{name}", member))
+                self._variables.append((f"{kind.__name__}.{name}", member))
+        for one in fields(kind) if is_dataclass(kind) else ():
+            default = one.default if one.default_factory is MISSING else one.default_factory
+            members.append((one.name, None if default is MISSING else self._describe(default)))
         return self._describe(kind.__bases__), members
+
+    def _is_own_method(self, member: Any) -> bool:
+        """False also for one that `dataclass` wrote."""
+        function = inspect.unwrap(member) if isinstance(member, FunctionType) else None
+        if not isinstance(function, FunctionType) or "__create_fn__" in function.__code__.co_qualname:
+            return False
+        return self._is_users(function.__globals__.get("__name__"))
 
     def _function(self, function: FunctionType) -> Any:
         code = function.__code__

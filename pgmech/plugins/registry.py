@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -32,6 +32,7 @@ class Plugin:
     name: str
     code: Any  # A class or a function.
     known_digest: str | None = None  # A worker has the code without its source.
+    first_seen: dict[str, str] = field(default_factory=dict)  # See `Reach`.
 
     @property
     def is_built_in(self) -> bool:
@@ -49,11 +50,16 @@ class Plugin:
                 f"The {self.kind} {self.name} has no option {name!r}.{did_you_mean(name, self.options)} "
                 f"{offer}"
             )
-        return {name: one.parse(given.get(name, one.default)) for name, one in self.options.items()}
+        return {
+            name: one.rule.check(one.name, given.get(name, one.default)) for name, one in self.options.items()
+        }
+
+    def reach(self) -> Reach:
+        return Reach(self.code, self.first_seen)
 
     def digest(self) -> str:
         """Of the source. Ours is left out, so that an upgrade keeps the runs; replay checks their weights."""
-        return "built in" if self.is_built_in else self.known_digest or Reach(self.code).digest
+        return "built in" if self.is_built_in else self.known_digest or self.reach().digest
 
     def require_digest(self, digest: str | None) -> None:
         if digest not in (None, self.digest()):
@@ -89,6 +95,7 @@ def add(kind: str, name: str, code: Any) -> None:
         if name in (*_BUILT_IN.get(kind, ()), "recorded") or (earlier and earlier.is_built_in):
             raise UsageError(f"The name {name} is pgmech's own. Give your {kind} another.")
         plugin.settings({})  # A fault in its options shows now, at the line that registers it.
+        plugin.reach()  # Before it has run, and written to any variable.
     _registered[kind, name] = plugin
 
 

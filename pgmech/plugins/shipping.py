@@ -10,7 +10,6 @@ from typing import Any
 
 from pgmech.errors import PluginError
 from pgmech.plugins.blame import blamed
-from pgmech.plugins.digest import Reach
 from pgmech.plugins.registry import Plugin, received, users_plugins
 from pgmech.text import first_line
 
@@ -23,7 +22,7 @@ _Cached = type(functools.cache(len))
 def _pickled(plugin: Plugin) -> bytes:
     import cloudpickle
 
-    reach = Reach(plugin.code)
+    reach = plugin.reach()
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:

@@ -46,7 +46,7 @@ def _assigned(function: _Function) -> Iterator[str]:
                 yield _name(target)
             case ast.Call(ast.Attribute(target, method)) if method in _MUTATORS:
                 yield _name(target)
-            case ast.Attribute(ast.Name(owner), _, ast.Store()) if owner != "self":
+            case ast.Attribute(owner, _, ast.Store()) if _name(owner) != "self":
                 yield _name(node)
 
 

@@ -15,13 +15,13 @@ def with_code(spec: Spec) -> Spec:
     if spec.is_released:
         return spec
     task = task_of(spec)
+    digests = task.plugin.digest(), spec.plugin("model").digest()
     task.check()
     try:
         with task.plugin.blamed():
             levels = Thresholds(task.task.reach, task.task.fall)
     except UsageError as error:
         raise PluginError(f"In the task {spec.task}, `reach` and `fall` don't fit. {error}") from error
-    digests = task.plugin.digest(), spec.plugin("model").digest()
     return replace(spec, seal=Seal(*digests, task.shape(), levels.reach, levels.fall))
 
 
@@ -30,5 +30,5 @@ def with_data(spec: Spec) -> Spec:
     if not spec.seal:
         return spec
     check_memory(spec)
-    data = tuple(digest_of(named_examples(spec, name)) for name in ("train", "eval"))
+    data = tuple(digest_of(spec, named_examples(spec, name)) for name in ("train", "eval"))
     return replace(spec, seal=replace(spec.seal, data=data))

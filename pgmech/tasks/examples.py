@@ -73,6 +73,10 @@ class CheckedTask:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise self._fault(method, "a pair (inputs, labels)", f"a {type(pair).__name__}")
         inputs = self._array(method, "inputs", pair[0], count)
+        if inputs.dtype.kind in "iu" and max(int(inputs.max()), -int(inputs.min())) > 2**53:
+            raise self._fault(
+                method, "inputs within ±2⁵³, which floats tell apart", "larger ones. Split them"
+            )
         labels, classes = self._array(method, "labels", pair[1], len(inputs)), self.classes
         if labels.ndim > 2:
             raise self._fault(method, "labels [input] or [input, position]", f"the shape {labels.shape}")
@@ -138,6 +142,15 @@ class CheckedTask:
         if first.equals(other):
             raise self._fault("sample", "other data from another seed", "the same. Draw from `rng`")
         expected = first.inputs.shape[1:], first.labels.shape[1:]
-        for method, some in (("sample", self.drawn(1, 0)), ("all", self.all())):
+        every = self.all()
+        for method, some in (("sample", self.drawn(1, 0)), ("all", every)):
             if some and (shapes := (some.inputs.shape[1:], some.labels.shape[1:])) != expected:
                 raise self._fault(method, f"inputs and labels that each have the shapes {expected}", shapes)
+        if every:
+            listed = every[np.isin(self.task.index(every.inputs), self.task.index(first.inputs))]
+            if not self._pairs(first) <= self._pairs(listed):
+                raise self._fault("all", "every input and label that `sample` gives", "other ones")
+
+    def _pairs(self, examples: Examples) -> set[Any]:
+        keys = self.task.index(examples.inputs).tolist() if len(examples) else []
+        return set(zip(keys, map(tuple, examples.labels.tolist()), strict=True))

@@ -47,11 +47,18 @@ class Parities(Task):
         return Stream(seed).bits(count * self.n_bits).reshape(count, self.n_bits)
 
     def seeded(self, count: int, seed: int) -> Pair:
-        inputs = self.draws(count, seed)
-        return inputs, self.targets(inputs)
+        return self._labelled(self.draws(count, seed)) if self.is_exact else super().seeded(count, seed)
 
     def sample(self, count: int, rng: np.random.Generator) -> Pair:
-        return self.seeded(count, int(rng.integers(2**32)))
+        return self._labelled(rng.integers(0, 2, (count, self.n_bits), np.uint8))
+
+    def _labelled(self, inputs: Bits) -> Pair:
+        return inputs, self.targets(inputs)
+
+    @property
+    def is_exact(self) -> bool:
+        """False for a subclass with a `sample` of its own, which may add noise or bias."""
+        return type(self).sample is Parities.sample
 
     def cube(self) -> Bits:
         """Every input (the Boolean cube). Row k holds the binary digits of k, lowest first."""
@@ -60,13 +67,12 @@ class Parities(Task):
         return np.unpackbits(digits, axis=1, count=self.n_bits, bitorder="little")
 
     def all(self) -> Pair | None:
-        if not self.enumerable:
-            return None
-        inputs = self.cube()
-        return inputs, self.targets(inputs)
+        return self._labelled(self.cube()) if self.enumerable and self.is_exact else None
 
     def index(self, inputs: Bits) -> NDArray[np.uint64]:
         """Each input as one integer, which is its row in `cube()`."""
+        if not self.is_exact:
+            return super().index(inputs)
         packed = np.zeros((len(inputs), 8), np.uint8)
         packed[:, : (self.n_bits + 7) // 8] = np.packbits(inputs, axis=1, bitorder="little")
         return packed.view("<u8")[:, 0]

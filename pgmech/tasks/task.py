@@ -62,7 +62,7 @@ class Task:
 
     def index(self, inputs: NDArray[Any]) -> NDArray[Any]:
         """A key for each input, equal for equal inputs."""
-        rows = np.ascontiguousarray(inputs.reshape(len(inputs), -1), np.float32) + np.float32(0)  # No −0.
+        rows = np.ascontiguousarray(inputs.reshape(len(inputs), -1), np.float64) + 0.0  # No −0.
         return rows.view(f"S{rows.itemsize * rows.shape[1]}")[:, 0]
 
 

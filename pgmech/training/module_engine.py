@@ -51,6 +51,10 @@ class ModuleEngine:
         finally:
             torch.set_flush_denormal(False)
 
+    def holds(self, weights: Tensor) -> bool:
+        """Whether the module has these weights now."""
+        return np.array_equal(flat_weights(self._model), self.fetch(weights), equal_nan=True)
+
     def _forward(self, encoded: NDArray[Any]) -> Tensor:
         count, expected = len(encoded), self._shape.outputs
         output = self._model(torch.tensor(encoded, device=self._device))  # A copy: it may work in place.
@@ -122,6 +126,10 @@ def check_model(spec: Spec) -> None:
         return float(loss), gradient
 
     loss, gradient = step(spec.batch_size)
+    if not engine.holds(weights[0]):
+        raise PluginError(
+            f"{who} must leave its weights to the optimizer, and changes them, as `max_norm` does."
+        )
     if not math.isfinite(loss):
         raise PluginError(f"{who} must give finite logits, and its first loss is {loss}.")
     if not gradient.any():

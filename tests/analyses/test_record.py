@@ -285,3 +285,22 @@ def test_disk_use_is_bounded(options, expected, store):
     with pytest.raises(pgmech.PgmechError, match=r"no logits of epoch 39.*: .*40"):
         pgmech.geometry("mine", epoch=39)
     assert json.loads(mlflow_runs(store, "replicas")[1][0].data.tags["pgmech.progress"])["done"] == 40
+
+
+def test_an_own_loss_gets_the_labels_as_they_were_given(store):
+    def hinge(outputs, labels):
+        return (1 - outputs[:, 0] * labels).relu()
+
+    model, spins = nn.Linear(5, 1), 2 * (Y % 2) - 1
+    with pgmech.record("mine", seed=0, inputs=X, labels=spins, store=store) as run:
+        run.log(1, model)
+    found = pgmech.probe("gradient", run, model=model, loss=hinge, store=store).result
+    assert found.loss == pytest.approx(hinge(model(X), spins).mean().item())
+
+
+def test_logging_undoes_what_a_forward_pass_writes_into_the_weights(store):
+    model = nn.Embedding(3, 3, max_norm=0.1)
+    before = model.weight.detach().clone()
+    with pgmech.record("mine", seed=0, inputs=Y, labels=Y, store=store) as run:
+        run.log(1, model)
+    assert torch.equal(model.weight, before)

@@ -99,7 +99,7 @@ def test_each_link_opens_the_page_that_it_names(trained_store):
         expect(follow(table, "its heatmap").get_by_text("/artifacts/heatmap.png")).to_be_visible()
         figure = follow(table, "gradient.inputs-all at retreat", replica)
         expect(
-            figure.get_by_text(f"gradient.inputs-all/epoch-{probed.readings[0].epoch:04}.png")
+            figure.get_by_text(f"gradient.inputs-all/epoch-{probed.readings[0].epoch:04}.png").first
         ).to_be_visible()
         zoom = follow(table, "zoom", f"zoom {event['event']}")
         expect(zoom.get_by_text(zoomed.report.findings[0])).to_be_visible()

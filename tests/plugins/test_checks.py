@@ -5,15 +5,25 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pgmech
-from pgmech.plugins.digest import Reach
+from pgmech.data import named_examples, unseen
+from pgmech.plugins.registry import Plugin
 from pgmech.runner.request import make_request
+from pgmech.tasks.modular_addition import ModularAddition
+from pgmech.tasks.prefix_parity import PrefixParity
 
 MINE = Path(__file__).with_name("mine.py")
 RETURN = "return inputs, np.searchsorted(boundaries(), inputs.sum(1))"
 LAST = "nn.Linear(hidden, shape.outputs))"
+BOUNDED = """
+class Bounded(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+def unused(shape, hidden):"""
 
 
 def line_of(text):
@@ -53,6 +63,7 @@ def wrapped(expression):
         (LAST, "nn.Linear(hidden + 1, 3))", "mine.py, line"),
         (*wrapped("x.detach()"), "must pass a gradient to its weights"),
         (*wrapped("x * (setattr(self, 'calls', self.calls + 1) or self.calls)"), "the same gradient"),
+        ("hidden: int = 8):", "hidden: int = 8):\n    return Bounded(4, 3)\n" + BOUNDED, "leave its weights"),
         ('"train_size": 30', '"train_size": 33', "more than 1 value per channel"),
         ("power: float", "epoch: float", "Every probe has an option `epoch`"),
     ],
@@ -97,13 +108,79 @@ def test_each_spelling_of_an_option_gives_one_spec():
     assert pgmech.Spec.from_dict(own.to_dict()) == own == pgmech.Spec.from_dict(own.changes())
 
 
+def test_an_option_takes_none_where_its_annotation_does():
+    def model(shape, rate: float | None = 0.1, sizes=(4, 4), word: "str | None" = "a"):
+        pass
+
+    plugin = Plugin("model", "mine", model)
+    assert plugin.settings({"rate": "None", "sizes": "2,3", "word": None}) == {
+        "rate": None,
+        "sizes": (2, 3),
+        "word": None,
+    }
+    assert plugin.settings({"rate": 1, "word": "007"}) == {"rate": 1.0, "sizes": (4, 4), "word": "007"}
+
+
+def test_a_subclass_of_our_tasks_is_never_trained_on_our_labels():
+    @pgmech.register_task("flipped")
+    class Flipped(PrefixParity):
+        def sample(self, count, rng):
+            inputs, labels = super().sample(count, rng)
+            return inputs, 1 - labels
+
+    @pgmech.register_task("shifted")
+    class Shifted(ModularAddition):
+        def sample(self, count, rng):
+            inputs, labels = super().sample(count, rng)
+            return inputs, (labels + 1) % self.modulus
+
+    for name in ("train", "heldout"):
+        examples = named_examples(make_request(task="flipped").spec, name)
+        assert (examples.labels != PrefixParity().targets(examples.inputs)).all()
+    with pytest.raises(pgmech.UsageError, match="every input and label that `sample` gives"):
+        make_request(task="shifted")
+
+
+def test_large_inputs_stay_distinct_and_an_encodings_file_counts(tmp_path):
+    file = str(tmp_path / "features.npy")
+
+    @pgmech.register_task("rows")
+    class Rows(pgmech.Task):
+        def sample(self, count, rng):
+            rows = rng.integers(0, 100, count)
+            return 2**40 + rows, rows % 2
+
+        def encode(self, inputs):
+            return np.load(file)[inputs - 2**40]
+
+    np.save(file, np.eye(100))
+    spec = make_request(task="rows", train_size=20).spec
+    train, inputs = (named_examples(spec, name).inputs for name in ("train", "eval"))
+    assert unseen(spec, inputs).tolist() == [one not in train for one in inputs]
+    np.save(file, 2 * np.eye(100))
+    assert make_request(task="rows", train_size=20).spec.key != spec.key
+
+
 SOURCE = """
 import helpers
 from functools import partial
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+import numpy as np, torch
 SIZES, CALLS, UNUSED = {"wide": 4}, [], 1
+@dataclass(slots=True)
+class Config:
+    deep: int = 3
+    units: list = field(default_factory=lambda: [8])
+OBJECTS = SimpleNamespace(rate=1), Path("a.pt"), torch.float16, Config(5), np.random.default_rng(6)
+double = np.vectorize(lambda x: 2 * x)
 class Block:
-    scale, _cache = 2, {}
+    scale, _cache, lazy = 2, {}, None
+    @torch.no_grad()
     def __call__(self, x):
+        type(self).lazy = double(OBJECTS[-1].random())
+        SIZES["last"] = x
         self._cache[x] = x
         return self.scale * helpers.act(x)
 def make(shape, act=partial(max, 0)):
@@ -120,6 +197,14 @@ def make(shape, act=partial(max, 0)):
         ('"wide": 4', '"wide": 5', True),
         ("scale, _cache = 2", "scale, _cache = 3", True),
         ("self.scale *", "self.scale +", True),
+        ("rate=1", "rate=2", True),
+        ("a.pt", "b.pt", True),
+        ("float16", "float32", True),
+        ("Config(5)", "Config(4)", True),
+        ("deep: int = 3", "deep: int = 2", True),
+        ("[8]", "[9]", True),
+        ("default_rng(6)", "default_rng(7)", True),
+        ("2 * x", "3 * x", True),
         ("max, 0", "max, 1", True),
         ("return x", "return -x", True),
         ("OFFSET = 0", "OFFSET = 1", True),
@@ -137,9 +222,10 @@ def test_a_digest_covers_what_the_code_reaches_and_no_more(old, new, matters, tm
         with monkeypatch.context() as patch:
             patch.syspath_prepend(folder)
             make = import_module("main").make
-            found = Reach(make).digest
+            plugin = Plugin("model", "mine", make)
+            found = plugin.digest()
             make(1)
-            assert Reach(make).digest == found
+            assert plugin.digest() == found
         for name in files:
             del sys.modules[name]
         return found

@@ -149,6 +149,26 @@ def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
         result = cli(*words)
         assert result.code == 2 and "--plugin" in result.err, (words, result.err)
     assert len(pgmech.runs()) == 3
+    chosen = [cli("geometry", one, "--class", "recovery", "--json").json["seeds"] for one in ("e", "p.npz")]
+    assert chosen[0] == chosen[1]
+
+
+def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store, monkeypatch):
+    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+
+    @pgmech.register_model("layers")
+    def layers(shape, sizes=(4, 4)):
+        return torch.nn.Sequential(torch.nn.Linear(*shape.inputs, sum(sizes)), torch.nn.Linear(sum(sizes), 1))
+
+    vary = {"model.sizes": [(4, 4), (4, 6)], "task.noise": [0.02, 0.15]}
+    pgmech.ensemble(
+        0, task="surface-code", model="layers", vary=vary, updates=2, name="v", jobs=1, store=store
+    )
+    assert len(pgmech.events("v", store=store).summary) == 4
+    probed = pgmech.probe("gradient", "v", where={"model.sizes": "4,6"}, store=store)
+    assert set(probed.report.data["by_layer"]["model.sizes"]) == {(4, 6)}
+    with pytest.raises(pgmech.UsageError, match="different levels"):
+        pgmech.crossover("v", store=store)
 
 
 def test_an_edit_retrains_only_what_it_touches(mine, store):

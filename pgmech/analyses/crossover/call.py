@@ -89,7 +89,9 @@ def crossover(
         for name in ensembles
         for label, cells in _scans(opened, name, options.where, options.epoch).items()
     }
-    reach = options.reach or next(iter(scans.values()))[0].spec.thresholds.reach
+    reach, *others = {options.reach or cells[0].spec.thresholds.reach for cells in scans.values()}
+    if others and not tail:
+        raise UsageError("These scans' tasks count as learned at different levels. Give --reach, or --where.")
     curves, points = list[Curve](), list[TailPoint]()
     if tail:
         for label, cells in scans.items():

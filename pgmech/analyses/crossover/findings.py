@@ -34,7 +34,7 @@ def _lag_and_independence(curve: Curve) -> Iterator[str]:
             0: "The data can't tell whether the test set is learned after the training set",
         }[side(lag)]
         yield f"{claim}: the lag is {stated(lag)} epochs, over {counted(curve.lag.runs, 'run')}."
-    if (found := curve.bit_block.estimates["correlation"]).value is not None:
+    if curve.length > 1 and (found := curve.bit_block.estimates["correlation"]).value is not None:
         yield (
             f"Block accuracy and the bit accuracy to the power {curve.length} have a correlation of "
             f"{stated(with_interval(found, curve.n_seeds, -1, 1))}, over {counted(curve.n_seeds, 'seed')}."

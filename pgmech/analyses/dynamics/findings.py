@@ -68,7 +68,9 @@ def _delay(result: CellDynamics) -> Iterator[str]:
 
 def _hidden_progress(result: CellDynamics) -> Iterator[str]:
     spec, aligned = result.cell.spec, result.crossing or result.over_time
-    row = _nearest(aligned, -_LOOK_BACK * spec.updates_per_epoch) if result.crossing else -1
+    # Where only the slowest replicas have been trained at all, their mean would mislead.
+    earliest = aligned.tau[(aligned.rows > 0).all(0)].min(initial=0)
+    row = _nearest(aligned, max(-_LOOK_BACK * spec.updates_per_epoch, earliest)) if result.crossing else -1
     epochs = spec.epoch(abs(aligned.tau[row]))
     if result.crossing and not epochs:
         return

@@ -82,7 +82,10 @@ def class_findings(cells: Sequence[Cell]) -> list[str]:
         text += f" Of these, {fell:,} lost it at least once: {share(fell, learned)}." if learned else ""
         if cell.spec.seal:
             final = mean_of(np.array([member.history["block_acc"][-1] for member in cell.members]))
-            text += f" They end at a block accuracy of {stated(with_interval(final, total, 0, 1))}."
+            text += (
+                f" All {total:,} together end at a block accuracy of "
+                f"{stated(with_interval(final, total, 0, 1))}."
+            )
         return f"In {cell.label}, {text}" if cell.values else text
 
     sentences = [sentence(cell) for cell in cells if cell.members]

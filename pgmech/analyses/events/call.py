@@ -4,6 +4,8 @@ import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -99,7 +101,10 @@ def events(
     tables = [
         # A varied `depth` is the model's, not the retreat's.
         event_rows(cell.members, thresholds).assign(
-            **{f"model_{name}" if name in COLUMNS else name: value for name, value in cell.values.items()}
+            **{
+                f"model_{name}" if name in COLUMNS else name: partial(_repeated, value)
+                for name, value in cell.values.items()
+            }
         )
         for cell in cells
     ]
@@ -163,6 +168,11 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
                 left_out[replica.seed] = str(error).rstrip(".")
         cells.append(Cell(_set_name(spec), {}, spec, tuple(members), left_out))
     return cells
+
+
+def _repeated(value: Any, table: pd.DataFrame) -> list[Any]:
+    """As a column. pandas would spread a tuple over the rows."""
+    return [value] * len(table)
 
 
 def _set_name(spec: Spec) -> str:

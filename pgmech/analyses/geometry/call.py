@@ -101,7 +101,7 @@ def geometry(
             replace(
                 one,
                 unseen_only=source.unseen_only,
-                thresholds=one.thresholds.of(source.cell.spec if source.cell else None),
+                thresholds=one.thresholds.of(source.replicas),
             ),
         )
         for source in sources

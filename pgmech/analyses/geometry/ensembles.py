@@ -107,6 +107,7 @@ def _replicas(cell: Cell, options: GeometryOptions, progress: Progress) -> Repli
         inputs=name,
         history=_history(cell, options, train_acc if np.isfinite(train_acc).all() else None),
         unseen=known.get("unseen"),
+        thresholds=spec.thresholds,
         task=task,
         train_inputs=training_set(spec) if task else None,
         notes=_notes(cell),

@@ -1,5 +1,6 @@
 """A probe of a recorded run, whose weights are loaded into a copy of the user's module."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,9 @@ from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.store.replicas import Replica
 
+log = logging.getLogger("pgmech")
+
+_LABELS = "labels", "given_labels"  # As class numbers, and as the user's own loss expects them.
 _CHECKED = 64  # Inputs on which the module must give the recorded logits.
 _TOLERANCE = 0.03  # Of the largest logit. The user's loop may have run in half precision.
 
@@ -43,14 +47,16 @@ def measure_recorded(
     from pgmech.probes.subject import array
 
     stored, weights = replica.evaluation_set(), replica.recorded_weights(update)
-    classes = stored["labels"][:, 0] if stored["labels"].shape[1] == 1 else stored["labels"]
+    classes, given = (one[:, 0] if one.shape[1] == 1 else one for one in map(stored.__getitem__, _LABELS))
     if own.inputs is None and "inputs" not in stored:
         raise UsageError(
             f"The inputs of {replica.name} were not given, or too large to store. Give `inputs` and `labels`."
         )
     if (own.inputs is None) != (own.labels is None):
         raise UsageError("Give both `inputs` and `labels`, or neither to use the recorded ones.")
-    inputs, labels = (stored["inputs"], classes) if own.inputs is None else (own.inputs, own.labels)
+    inputs, labels = own.inputs, own.labels
+    if inputs is None:
+        inputs, labels = stored["inputs"], classes if own.loss is None else given
     reading = measure_module(settings, own.module, inputs, labels, own.loss, weights=weights, device=device)
 
     result, as_recorded = reading.result, own.inputs is None and own.loss is None
@@ -68,5 +74,6 @@ def measure_recorded(
                 "With these weights your module does not give the recorded logits. Is it the same "
                 "architecture?"
             )
+            log.warning("%s: %s", replica.name, doubt)
             result, as_recorded = replace(result, notes=[doubt, *result.notes]), False
     return reading.weights_digest, result, as_recorded

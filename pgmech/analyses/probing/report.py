@@ -147,7 +147,8 @@ def sweep_report(
     for names in first.result.TABLES:
         parts = [
             pd.DataFrame(
-                {**r.cell, "seed": r.seed, "epoch": r.epoch, **{n: getattr(r.result, n) for n in names}}
+                {key: [value] * len(getattr(r.result, names[0])) for key, value in r.cell.items()}
+                | {"seed": r.seed, "epoch": r.epoch, **{n: getattr(r.result, n) for n in names}}
             )
             for r in readings
             if getattr(r.result, names[0]) is not None

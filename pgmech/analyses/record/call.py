@@ -98,11 +98,11 @@ class Recorder:
         if self._writer is None:
             raise UsageError("Log within `with pgmech.record(...) as run:`.")
         epoch, own = self._checked_epoch(plain(epoch)), _checked_curves(curves)
-        if logits is None:
-            if model is None or "inputs" not in self._arrays:
-                raise UsageError("Give log() the `logits`, or a `model` after giving record() the `inputs`.")
-            logits = logits_of(model, self._arrays["inputs"], self._options.batch_size)
         weights = None if model is None else weights_of(model)
+        if logits is None:
+            if weights is None or "inputs" not in self._arrays:
+                raise UsageError("Give log() the `logits`, or a `model` after giving record() the `inputs`.")
+            logits = logits_of(model, weights, self._arrays["inputs"], self._options.batch_size)
         with np.errstate(all="ignore"):
             labels, logits = self._read(logits, epoch)
             measured = scores(logits, labels)
@@ -144,7 +144,9 @@ class Recorder:
                     for name, one in self._arrays.items()
                     if name != "inputs" or one.nbytes <= _MOST_INPUT_BYTES
                 }
-                self._writer.write_evaluation_set(kept | {"labels": found.labels})
+                self._writer.write_evaluation_set(
+                    kept | {"labels": found.labels, "given_labels": kept["labels"]}
+                )
             for doubt in found.warnings:
                 log.warning("%s: %s", self.name, doubt)
         elif logits.shape != self._logits.shape:

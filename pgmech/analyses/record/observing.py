@@ -24,23 +24,26 @@ def _evaluating(model: Any) -> Iterator[None]:
         yield
 
 
-def logits_of(model: Any, inputs: NDArray[Any], batch_size: int) -> Any:
-    """The module's outputs as one tensor on the CPU. It runs in the user's precision and threads."""
+@contextmanager
+def _restoring(model: Any, saved: dict[str, Any]) -> Iterator[None]:
+    """Undo what a forward pass writes into the parameters, as `nn.Embedding` does under `max_norm`."""
+    versions = {name: (value, value._version) for name, value in model.named_parameters()}
+    try:
+        yield
+    finally:
+        for name, (value, version) in versions.items():
+            if value._version != version:
+                value.data.copy_(saved[name])
+
+
+def logits_of(model: Any, saved: dict[str, Any], inputs: NDArray[Any], batch_size: int) -> Any:
+    """The module's outputs as one tensor on the CPU, in the user's precision. `saved` is its `weights_of`."""
     import torch
 
-    if not isinstance(model, torch.nn.Module):
-        raise UsageError(
-            f"`model` must be a torch module, not {type(model).__name__}. From any other framework, give "
-            "log(epoch, logits=...)."
-        )
     weights = [*model.parameters(), *model.buffers()]
-    if any(map(torch.nn.parameter.is_lazy, weights)):
-        raise UsageError(
-            "The model has lazy layers that are not initialized yet. Log it after its first step."
-        )
     like = next((one for one in weights if one.is_floating_point()), torch.empty(0, device="cpu"))
     parts = []
-    with random_streams_kept(), torch.no_grad(), _evaluating(model):
+    with random_streams_kept(), torch.no_grad(), _evaluating(model), _restoring(model, saved):
         for start in range(0, len(inputs), batch_size):
             batch = torch.tensor(inputs[start : start + batch_size], device=like.device)
             output = model(batch.to(like.dtype) if batch.is_floating_point() else batch)
@@ -60,7 +63,14 @@ def weights_of(model: Any) -> dict[str, Any]:
     import torch
 
     if not isinstance(model, torch.nn.Module):
-        raise UsageError(f"`model` must be a torch module, not {type(model).__name__}. Give only `logits`.")
+        raise UsageError(
+            f"`model` must be a torch module, not {type(model).__name__}. From any other framework, give "
+            "log(epoch, logits=...)."
+        )
+    if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise UsageError(
+            "The model has lazy layers that are not initialized yet. Log it after its first step."
+        )
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in model.state_dict().items()

@@ -59,13 +59,14 @@ def zoom_figure(
         axis.axvline(high["update"], color=style.VERMILION, lw=1, ls=":")
         axis.axvline(low["update"], color=style.VERMILION, lw=1.4)
         axis.set(xlabel="update", xlim=(time.iloc[0] - 0.5, time.iloc[-1] + 0.5))
-        axis.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     _swaps(swap, swaps, high, low)
     return figure
 
 
 def _legend_above(axis: Any, **options: Any) -> None:
-    style.legend(axis, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, **options)
+    look = {"ncols": 4, "borderaxespad": 0, "handlelength": 1.2, "columnspacing": 1}
+    style.legend(axis, loc="lower right", bbox_to_anchor=(1, 1), **look, **options)
 
 
 def _heatmap(axis: Any, table: pd.DataFrame, label: str, **scale: Any) -> None:
@@ -102,7 +103,7 @@ def _losses(axis: Any, updates: pd.DataFrame) -> None:
         right.set_ylabel("preconditioned sharpness", color=style.BLUE)
         right.set_yscale("log")
         right.spines["top"].set_visible(False)
-    _legend_above(axis, handles=lines, columnspacing=1)
+    _legend_above(axis, handles=lines)
 
 
 def _swaps(axis: Any, swaps: pd.DataFrame, high: Any, low: Any) -> None:

@@ -14,7 +14,7 @@ from pgmech.observables.retreats import endpoint_class, endpoint_only_class
 from pgmech.stats.estimate import Array, Indices, Mask, Undefined
 from pgmech.tasks.parities import Bits, Parities
 from pgmech.text import counted
-from pgmech.thresholds import Thresholds
+from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Replicas:
     history: AccuracyHistory | None = None
     unseen: Mask | None = None  # [input]: absent from the training set.
     groups: NDArray[Any] | None = None  # [input]: names or numbers, for `by_group`.
+    thresholds: Thresholds = PAPER_THRESHOLDS  # For the classes, unless others are asked for.
     task: Parities | None = None
     train_inputs: Bits | None = None
     notes: tuple[str, ...] = ()

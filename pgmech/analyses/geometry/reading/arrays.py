@@ -13,8 +13,20 @@ from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Indices
 from pgmech.tasks.prefix_parity import MAX_LENGTH, MIN_LENGTH, PrefixParity
+from pgmech.thresholds import Thresholds
 
-EXTRAS = ("block_acc", "heldout_block_acc", "epochs", "train_acc", "seeds", "unseen", "train_inputs", "task")
+EXTRAS = (
+    "reach",
+    "fall",
+    "block_acc",
+    "heldout_block_acc",
+    "epochs",
+    "train_acc",
+    "seeds",
+    "unseen",
+    "train_inputs",
+    "task",
+)
 KEYS = ("truth", "labels", *FORMS, "groups", *EXTRAS)
 
 
@@ -106,6 +118,9 @@ def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int 
         form=form,
         history=_history(arrays, count),
         groups=checked_groups(arrays["groups"], len(found.labels)) if "groups" in arrays else None,
+        thresholds=Thresholds(
+            **{key: np.ravel(arrays[key])[0] for key in ("reach", "fall") if key in arrays}
+        ),
         notes=tuple(found.notes),
         warnings=tuple(warnings),
         **training,
