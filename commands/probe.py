@@ -21,7 +21,7 @@ class Kinds(click.Group):
         return [plugin.name for plugin in every("probe")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        return _command(find("probe", cmd_name.lower()))
+        return _command(find("probe", cmd_name))
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """A --plugin that comes after the kind may be what defines it."""
@@ -29,7 +29,7 @@ class Kinds(click.Group):
             word for arg in args for word in (arg.split("=", 1) if arg.startswith("--plugin=") else [arg])
         ]
         ctx.ensure_object(Session).load(value for flag, value in pairwise(words) if flag == "--plugin")
-        return super().resolve_command(ctx, args)
+        return super().resolve_command(ctx, [args[0].lower(), *args[1:]])
 
 
 @click.group("probe", cls=Kinds)

@@ -60,10 +60,13 @@ class ProbeOptions(Options):
         module = import_module(f"pgmech.probes.{self.kind}.measure")
         return cast("Result", getattr(module, self.kind)(subject, self))
 
+    def result_type(self) -> type[Result]:
+        module = import_module(f"pgmech.probes.{self.kind}.result")
+        return cast("type[Result]", getattr(module, self.kind.capitalize()))
+
     def restored(self, saved: Mapping[str, Any]) -> Result:
         """The result whose `to_dict` this is."""
-        module = import_module(f"pgmech.probes.{self.kind}.result")
-        return cast("Result", getattr(module, self.kind.capitalize())(**saved))
+        return self.result_type()(**saved)
 
 
 def seed_option(of: str) -> Any:

@@ -15,7 +15,7 @@ from pgmech.plugins.registry import Plugin, find
 from pgmech.probes.options import ProbeOptions
 
 if TYPE_CHECKING:
-    from pgmech.probes.result import Result
+    from pgmech.probes.result import OwnResult, Result
     from pgmech.probes.subject import Subject
 
 # What a result is listed beside.
@@ -98,8 +98,11 @@ class OwnOptions(ProbeOptions):
             )
         return float(value) if value is not None and math.isfinite(value) else None
 
-    def restored(self, saved: Mapping[str, Any]) -> Result:
+    def result_type(self) -> type[OwnResult]:
         from pgmech.probes.result import OwnResult
 
+        return OwnResult
+
+    def restored(self, saved: Mapping[str, Any]) -> Result:
         values = {key: value for key, value in saved.items() if key not in _TAKEN}
-        return OwnResult(**{key: saved[key] for key in saved.keys() - values.keys()}, values=values)
+        return self.result_type()(**{key: saved[key] for key in saved.keys() - values.keys()}, values=values)

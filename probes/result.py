@@ -67,6 +67,8 @@ class Result:
 class OwnResult(Result):
     """Of a user's probe. Each of its `values` is an attribute too."""
 
+    SCALARS = ()
+
     values: dict[str, Any]
 
     def __post_init__(self) -> None:

@@ -36,7 +36,6 @@ class Stepping:
 
 
 def stepping_of_state(spec: Spec, state: State, model: nn.Module) -> Stepping:
-    _refuse_batch_norm(model)
     # Around a branch point, the moments were gathered under one spec and the next update follows another.
     past, coming = spec.at(state.update), spec.at(state.update + 1)
     rate = learning_rate(coming, state.update, state.reached_at)
@@ -89,10 +88,10 @@ def _check(optimizer: Any, module: nn.Module) -> None:
     held = {value for group in groups for value in group["params"]}
     if not held <= set(module.parameters()) or not held & set(free_weights(module).values()):
         raise UsageError("`optimizer` must hold this module's own parameters, and not all of them frozen.")
-    _refuse_batch_norm(module)
+    refuse_batch_norm(module)
 
 
-def _refuse_batch_norm(module: nn.Module) -> None:
+def refuse_batch_norm(module: nn.Module) -> None:
     if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules()):
         raise UsageError(
             "With BatchNorm, the optimizer descends another loss than the one of evaluation mode, so that "

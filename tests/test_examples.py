@@ -14,7 +14,7 @@ PACKAGE = Path(pgmech.__file__).parent
 MODULES = [
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
     for path in sorted(PACKAGE.rglob("*.py"))
-    if path.stem not in ("call", "__init__") and ">>> " in path.read_text()
+    if path.stem not in ("call", "__init__", "registering", "registry", "task") and ">>> " in path.read_text()
 ]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pgmech.models.network import Network, initialize_affine
+from pgmech.models.network import TokenNetwork, initialize_affine
 from pgmech.plugins.registry import register_model
 from pgmech.plugins.seal import Shape
 
@@ -20,7 +20,7 @@ class ConvolutionBlock(nn.Module):
 
 
 @register_model("cnn")
-class CNN(Network):
+class CNN(TokenNetwork):
     """The paper's residual convolutional network."""
 
     def __init__(self, shape: Shape, depth: int = 16, width: int = 16) -> None:

@@ -11,24 +11,14 @@ from pgmech.plugins.seal import Shape
 class Network(nn.Module):
     """Maps inputs to logits `[input, position]` or `[input, position, class]`: embed, blocks, readout.
 
-    Each residual block maps a hidden state `[input, token, width]` to the next. The last tokens answer.
+    Each residual block maps a hidden state `[input, token, width]` to the next.
     """
 
     blocks: nn.ModuleList
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape
-
-    def tokens(self, encoded: Tensor) -> Tensor:
-        """`[input, token, channel]`, with any blank tokens."""
-        tokens = encoded.reshape(len(encoded), self.shape.tokens, self.shape.channels)
-        blank = self.shape.sequence - self.shape.tokens
-        return nn.functional.pad(tokens, (0, 0, 0, blank)) if blank else tokens
-
     def answering(self, hidden: Tensor) -> Tensor:
         """The part of a hidden state that belongs to the output positions."""
-        return hidden if self.shape.sequence == self.shape.tokens else hidden[:, self.shape.tokens :]
+        return hidden
 
     def embed(self, encoded: Tensor) -> Tensor:
         raise NotImplementedError
@@ -45,6 +35,23 @@ class Network(nn.Module):
         for block in self.blocks:
             hidden = block(hidden)
         return self.readout(hidden)
+
+
+class TokenNetwork(Network):
+    """Reads the inputs of any task as tokens. The last tokens answer."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def tokens(self, encoded: Tensor) -> Tensor:
+        """`[input, token, channel]`, with any blank tokens."""
+        tokens = encoded.reshape(len(encoded), self.shape.tokens, self.shape.channels)
+        blank = self.shape.sequence - self.shape.tokens
+        return nn.functional.pad(tokens, (0, 0, 0, blank)) if blank else tokens
+
+    def answering(self, hidden: Tensor) -> Tensor:
+        return hidden if self.shape.sequence == self.shape.tokens else hidden[:, self.shape.tokens :]
 
 
 def initialize_affine(layer: nn.Linear | nn.Conv1d, generator: torch.Generator) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pgmech.models.network import Network, initialize_affine
+from pgmech.models.network import TokenNetwork, initialize_affine
 from pgmech.plugins.registry import register_model
 from pgmech.plugins.seal import Shape
 
@@ -65,7 +65,7 @@ class Block(nn.Module):
 
 
 @register_model("transformer")
-class Transformer(Network):
+class Transformer(TokenNetwork):
     """The paper's pre-norm Transformer. With two classes it runs on the simd engine."""
 
     def __init__(self, shape: Shape, depth: int = 8, width: int = 16, heads: int = 4, ffn: int = 64) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pgmech
 from pgmech.errors import ClusterError, UsageError
-from pgmech.runner.pool import Pool, Task
+from pgmech.runner.pool import Pool, Submitted
 from pgmech.text import first_line
 from pgmech.training import simd
 
@@ -90,7 +90,7 @@ class ClusterPool(Pool):
                 raise self._gone() from error
         return self._threads + self._threads // 4 + 2
 
-    def _start(self, task: Task) -> Future[Any]:
+    def _start(self, task: Submitted) -> Future[Any]:
         try:
             future: Future[Any] = self._executor.submit(self._guarded, task.function, *task.arguments)
         except self._lost as error:

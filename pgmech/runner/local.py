@@ -18,7 +18,7 @@ import loky
 
 from pgmech.errors import PgmechError
 from pgmech.runner.cluster import ClusterPool
-from pgmech.runner.pool import Pool, Task
+from pgmech.runner.pool import Pool, Submitted
 from pgmech.training.memory import cgroup_numbers
 
 log = logging.getLogger("pgmech")
@@ -65,12 +65,12 @@ class LocalPool(Pool):
     def capacity(self) -> int:
         return self._jobs + 1
 
-    def _start(self, task: Task) -> Future[Any]:
+    def _start(self, task: Submitted) -> Future[Any]:
         # Ctrl-C raises in the main thread alone, so in another it can't leave a worker half started.
         with ThreadPoolExecutor(1) as starter:
             return starter.submit(self._hand_over, task).result()
 
-    def _hand_over(self, task: Task) -> Future[Any]:
+    def _hand_over(self, task: Submitted) -> Future[Any]:
         """Submit a task with Ctrl-C blocked. New workers inherit that block until `_serve` has run."""
         resource_tracker.ensure_running()  # loky would start it later, and starting it clears the mask.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -19,7 +19,7 @@ def _in_own_context(plugins: Parcel | None, function: Callable[..., T], *argumen
 
 
 @dataclass
-class Task:
+class Submitted:
     tag: Any
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -32,7 +32,7 @@ class Pool:
     in_process = True
 
     def __init__(self) -> None:
-        self._tasks: dict[Future[Any], Task] = {}
+        self._tasks: dict[Future[Any], Submitted] = {}
 
     @cached_property
     def _plugins(self) -> Parcel | None:
@@ -48,10 +48,10 @@ class Pool:
 
     def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """Start `function(*arguments)`. `take` returns the `tag` with the result."""
-        task = Task(tag, _in_own_context, (self._plugins, function, *arguments))
+        task = Submitted(tag, _in_own_context, (self._plugins, function, *arguments))
         self._tasks[self._start(task)] = task
 
-    def _start(self, task: Task) -> Future[Any]:
+    def _start(self, task: Submitted) -> Future[Any]:
         future: Future[Any] = Future()
         try:
             future.set_result(task.function(*task.arguments))

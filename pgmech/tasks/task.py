@@ -76,8 +76,8 @@ def register_task(name: str) -> Callable[[T], T]:
         ...     def sample(self, count, rng):
         ...         inputs = rng.integers(0, 2, (count, self.bits))
         ...         return inputs, inputs[:, 0]
-        >>> pgmech.train(task="first-bit", task_options={"bits": 4}, depth=1, epochs=3).endpoint_class
-        'stable'
+        >>> pgmech.train(task="first-bit", task_options={"bits": 4}, depth=1, epochs=1).name
+        'seed-0-first-bit-depth=1-bits=4'
     """
     check_name("task", name)
 

@@ -9,7 +9,7 @@ from pgmech.probes.objective import Objective, Vector
 from pgmech.probes.sharpness.options import SharpnessOptions
 from pgmech.probes.sharpness.result import Sharpness
 from pgmech.probes.spectrum import NOT_CONVERGED, Solver
-from pgmech.probes.stepping import Stepping, stepping_of_state
+from pgmech.probes.stepping import Stepping, refuse_batch_norm, stepping_of_state
 from pgmech.probes.subject import Subject
 
 GUIDE_ONLY = "The threshold is a full-batch result, so for minibatches it is a guide only."
@@ -69,4 +69,5 @@ def _stepping(subject: Subject) -> Stepping:
             "Sharpness needs the optimizer's state, which weights alone lack. Probe a run, or pass "
             "`optimizer` with a module."
         )
+    refuse_batch_norm(subject.model)
     return stepping_of_state(spec, state, subject.model)

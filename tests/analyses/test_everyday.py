@@ -210,7 +210,7 @@ def test_every_wrong_argument_gets_a_usage_error_that_names_it(name, small, tmp_
         words = str(error.value).replace("-", "_")
         assert any(part[:3] in words for part in one.name.split("_")), (one.name, words)
         assert one.name in function.__doc__
-    with pytest.raises(pgmech.UsageError, match="stoer"):
+    with pytest.raises(TypeError if name.startswith("register_") else pgmech.UsageError, match="stoer"):
         function(*first, **needed, stoer="here")
 
 

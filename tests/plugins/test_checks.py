@@ -195,7 +195,7 @@ def make(shape, act=partial(max, 0)):
     ("old", "new", "matters"),
     [
         ('"wide": 4', '"wide": 5', True),
-        ("scale, _cache = 2", "scale, _cache = 3", True),
+        ("lazy = 2", "lazy = 3", True),
         ("self.scale *", "self.scale +", True),
         ("rate=1", "rate=2", True),
         ("a.pt", "b.pt", True),
@@ -217,6 +217,7 @@ def test_a_digest_covers_what_the_code_reaches_and_no_more(old, new, matters, tm
     def digest(folder, *change):
         folder.mkdir()
         files = {"main": SOURCE, "helpers": "def act(x): return x\ndef other(): pass", "late": "OFFSET = 0"}
+        assert any(old in text for text in files.values())
         for name, text in files.items():
             (folder / f"{name}.py").write_text(text.replace(*change))
         with monkeypatch.context() as patch:

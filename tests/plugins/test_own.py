@@ -149,8 +149,8 @@ def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
         result = cli(*words)
         assert result.code == 2 and "--plugin" in result.err, (words, result.err)
     assert len(pgmech.runs()) == 3
-    chosen = [cli("geometry", one, "--class", "recovery", "--json").json["seeds"] for one in ("e", "p.npz")]
-    assert chosen[0] == chosen[1]
+    exported = pgmech.geometry("p.npz", bootstrap=0).settings.thresholds
+    assert (exported.reach, exported.fall) == (0.7, 0.6)
 
 
 def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store, monkeypatch):
@@ -167,8 +167,12 @@ def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store, monkeypa
     assert len(pgmech.events("v", store=store).summary) == 4
     probed = pgmech.probe("gradient", "v", where={"model.sizes": "4,6"}, store=store)
     assert set(probed.report.data["by_layer"]["model.sizes"]) == {(4, 6)}
+    scans = {"train_size": [8], "task.noise": [0.02, 0.15]}
+    pgmech.ensemble(
+        0, task="surface-code", model="layers", vary=scans, updates=2, name="s", jobs=1, store=store
+    )
     with pytest.raises(pgmech.UsageError, match="different levels"):
-        pgmech.crossover("v", store=store)
+        pgmech.crossover("s", store=store)
 
 
 def test_an_edit_retrains_only_what_it_touches(mine, store):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest.mock import MagicMock
 
 import numpy as np
+import pandas as pd
 import pytest
 import synthetic
 from common import RETREATING
@@ -14,18 +15,22 @@ from pgmech.analyses.geometry import figures as geometry_figures
 from pgmech.analyses.geometry.maths.decomposition import position_gaps
 from pgmech.analyses.geometry.maths.matched import matched
 from pgmech.analyses.geometry.reading.arrays import from_arrays
+from pgmech.data import named_examples
 from pgmech.progress import silent
 from pgmech.results.report import Report
 from pgmech.spec import Spec
 from pgmech.store.client import open_store
-from pgmech.studies.catalogue import STUDIES
+from pgmech.studies.catalogue import FURTHER, STUDIES
 from pgmech.studies.folder import run_study
-from pgmech.studies.lab import Lab, Runs, Scale
+from pgmech.studies.further import decoders
+from pgmech.studies.lab import Ensemble, Lab, Runs, Scale
 from pgmech.studies.paper import sets
 from pgmech.studies.paper.protocols import MAIN
 from pgmech.studies.paper.signatures import FOR_HESSIANS
 from pgmech.studies.scorecard import claims
 from pgmech.studies.summary import ANY_OTHER, NOT_MEASURABLE, read_summary
+
+FILES = Report.files
 
 
 class Tiny(Scale):
@@ -144,10 +149,7 @@ def check_the_regimes(summary, lab):
 
     def gap(ensemble):
         replicas = lab.replicas(ensemble)
-        logits = np.stack(
-            [member.replica.endpoint_logits(member.update) for member in lab.cell(ensemble).members]
-        )
-        aligned = np.tanh(logits.astype(float) / 2) * (2.0 * replicas.labels - 1)
+        aligned = np.stack([replicas.output_of(index) for index in range(16)]) * (1 - 2.0 * replicas.labels)
         return (aligned - aligned.mean((1, 2), keepdims=True)).var(0, ddof=1).mean()
 
     small, large = np.reshape([gap(one) for one in ensembles], (2, 2))
@@ -188,3 +190,33 @@ def test_studies_finish_on_one_replica_that_learns_nothing(store, run):
     assert lab.summaries["memorization-12-64"].values["interpolate"].value == 0
     [cell] = pgmech.dynamics("untrained", replicas=0, store=store).report.values["cells"]
     assert cell["crossing"] is cell["frontiers"] is cell["decay"] is None
+
+
+def test_the_decoders_study_states_its_own_numbers_and_stays_off_the_scorecard(store, monkeypatch):
+    monkeypatch.setattr(Report, "files", FILES)
+    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+    small = {
+        "task": "surface-code",
+        "depth": 1,
+        "updates": 20,
+        "eval_every": "10",
+        "eval_inputs": "draws:900:1",
+    }
+    runs = [Runs(f"d{size}", 3, small | {"train_size": size, "track_train": False}) for size in (16, 64)]
+    ensembles = [Ensemble(one, one) for one in runs]
+    monkeypatch.setattr(decoders, "DECODERS", ensembles)
+    monkeypatch.setitem(FURTHER, "decoders", replace(decoders.STUDY, ensembles=ensembles))
+    out = store.parent / "out"
+    result = pgmech.reproduce("decoders", out=out, store=store, jobs=1)
+    assert not result.failures and "decoders" not in set(result.scorecard["study"])
+    assert len(result.report.findings) == 6 and "Fragmenting" in (out / "report.html").read_text()
+
+    shown = [
+        pgmech.show(run, store=store) for run in pgmech.runs(ensemble="quick-d16-x3", store=store)["run_id"]
+    ]
+    seen = named_examples(shown[0].spec, "train")
+    best = (shown[0].spec.problem.posterior(seen.inputs).argmax(1) == seen.labels[:, 0]).mean()
+    final = pd.DataFrame([run.history.iloc[-1] for run in shown]).mean()
+    row = result.report.tables["by_size"].iloc[0]
+    assert row["memorized"] == pytest.approx(final["train_block_acc"] - best)
+    assert row["excess_failure"] == pytest.approx(shown[0].optimum.sampled["block_acc"] - final["block_acc"])

@@ -83,7 +83,7 @@ def contrast(
     found = prober.measure(wanted for plan in plans for wanted in plan.wanted())
     if prober.logged:
         link_results(opened, [member.replica for member in members_of(cells)])
-    compared = tuple(plan.compare(found) for plan in plans)
+    compared = tuple(plan.compare(prober.settings.result_type(), found) for plan in plans)
 
     notes = [
         *described(prober.settings),

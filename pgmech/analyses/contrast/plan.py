@@ -101,9 +101,9 @@ class Plan:
             updates[one.member.seed].append(one.update)
         return [(one.replica, updates[one.seed]) for one in self.cell.members if one.seed in updates]
 
-    def compare(self, found: Mapping[Point, Probed]) -> CellContrast:
-        results = [probed.result for probed in found.values()]
-        scalars = list(dict.fromkeys(name for result in results for name in result.SCALARS))
+    def compare(self, kind: type[Result], found: Mapping[Point, Probed]) -> CellContrast:
+        given = (name for probed in found.values() for name in probed.result.SCALARS)  # A user's probe's.
+        scalars = list(dict.fromkeys([*kind.SCALARS, *given]))
 
         def values(group: Sequence[ComparedCheckpoint], name: str) -> list[Any]:
             return [getattr(found[one.point].result, name, None) for one in group]
@@ -119,7 +119,7 @@ class Plan:
                 classes[name] = class_contrast({k: values(group, name) for k, group in self._classes.items()})
             if self._peaks:
                 peak[name] = peak_contrast([values(pair, name) for pair in self._peaks])
-        for name in results[0].PROFILES if self._peaks else ():
+        for name in kind.PROFILES if self._peaks else ():
             pairs = [values(pair, name) for pair in self._peaks]
             profiles[name] = [
                 peak_contrast([(before[position], after[position]) for before, after in pairs])
