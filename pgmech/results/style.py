@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,12 +81,22 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def _fitted(make: Callable[..., Any], inches: float, ncols: int = 1, **options: Any) -> None:
+    """A legend of up to `ncols` columns, as many as fit. A wider one would squeeze the panels, or be cut."""
+    for columns in range(ncols, 0, -1):
+        made = make(ncols=columns, **{"frameon": False, **options})
+        with _rendering:
+            if columns == 1 or made.get_window_extent().width <= inches * made.figure.dpi:
+                return
+        made.remove()
+
+
 def legend(axis: Any, **options: Any) -> None:
-    axis.legend(**{"frameon": False, **options})
+    _fitted(axis.legend, 0.8 * axis.figure.get_figwidth() / axis.get_gridspec().ncols, **options)
 
 
 def legend_below(figure: Figure, *entries: Any, **options: Any) -> None:
-    figure.legend(*entries, loc="outside lower center", frameon=False, **options)
+    _fitted(partial(figure.legend, *entries), figure.get_figwidth(), loc="outside lower center", **options)
 
 
 def label_points(axis: Any, places: Mapping[str, tuple[float, float]]) -> None:

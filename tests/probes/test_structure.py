@@ -12,7 +12,6 @@ from stock import stock_batch, stock_model
 
 from pgmech.errors import UsageError
 from pgmech.models import build_model
-from pgmech.models.flat import flat_weights
 from pgmech.probes import subject
 from pgmech.probes.ablation.measure import ablation
 from pgmech.probes.ablation.options import AblationOptions
@@ -212,7 +211,7 @@ def test_every_probe_is_plain_data_whatever_the_chunks_and_leaves_the_model_alon
         result = settings.measure(Subject(SMALL, model, CUBE, state))
     assert settings.result_type()(**json.loads(json.dumps(asdict(result), allow_nan=False))) == result
     assert all(value is not None or name in result.undefined for name, value in result.scalars().items())
-    np.testing.assert_array_equal(flat_weights(model), weights)
+    np.testing.assert_array_equal(torch.nn.utils.parameters_to_vector(model.parameters()), weights)
     assert not any(p.requires_grad or p.grad is not None for p in model.parameters())
     assert not any(module._forward_pre_hooks for module in model.modules())
 

@@ -29,3 +29,17 @@ def test_a_contrast_names_its_quantities_in_symbols_or_words():
     figure = contrast_figure([], [], rows, "hessian")
     figure.draw_without_rendering()
     assert [axis.get_xlabel() for axis in figure.axes] == [r"$\lambda_\min$", "a new probes number"]
+
+
+def test_a_long_legend_wraps_to_stay_within_its_panel_and_the_page():
+    figure, axes = style.panels(1, 2)
+    for axis in axes:
+        for number in range(8):
+            axis.plot([0, number], label=f"a rather long label, number {number}")
+        style.legend(axis, ncols=8, loc="upper center", bbox_to_anchor=(0.5, -0.2))
+    style.legend_below(figure, ncols=16)
+    figure.draw_without_rendering()
+    left, right, whole = (
+        one.get_window_extent() for one in (*(axis.get_legend() for axis in axes), *figure.legends)
+    )
+    assert 0 <= left.x0 < left.x1 < right.x0 < right.x1 <= figure.bbox.width >= whole.width

@@ -65,8 +65,8 @@ def zoom_figure(
 
 
 def _legend_above(axis: Any, **options: Any) -> None:
-    look = {"ncols": 4, "borderaxespad": 0, "handlelength": 1.2, "columnspacing": 1}
-    style.legend(axis, loc="lower right", bbox_to_anchor=(1, 1), **look, **options)
+    look = {"ncols": 3, "borderaxespad": 0, "handlelength": 1.2, "columnspacing": 1}
+    style.legend(axis, loc="lower right", bbox_to_anchor=(1, 1), **look | options)
 
 
 def _heatmap(axis: Any, table: pd.DataFrame, label: str, **scale: Any) -> None:
@@ -103,7 +103,7 @@ def _losses(axis: Any, updates: pd.DataFrame) -> None:
         right.set_ylabel("preconditioned sharpness", color=style.BLUE)
         right.set_yscale("log")
         right.spines["top"].set_visible(False)
-    _legend_above(axis, handles=lines)
+    _legend_above(axis, handles=lines, ncols=2)
 
 
 def _swaps(axis: Any, swaps: pd.DataFrame, high: Any, low: Any) -> None:
