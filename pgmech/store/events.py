@@ -96,8 +96,8 @@ def write_heatmap(store: Store, event: Run, png: bytes | None) -> None:
         with suppress(UnidentifiedImageError):
             small, preview = Image.open(io.BytesIO(png)), io.BytesIO()
             small.thumbnail(_PREVIEW_PIXELS)
-            small.save(preview, "webp", quality=90)
-            files = {HEATMAP: png, f"{_CHARTED}.png": png, f"{_CHARTED}+compressed.webp": preview.getvalue()}
+            small.save(preview, "png")
+            files = {HEATMAP: png, f"{_CHARTED}.png": png, f"{_CHARTED}+compressed.png": preview.getvalue()}
             Artifacts(store, event).write(files)
             store.log(event.info.run_id, tags={"mlflow.loggedImages": "True"})
 

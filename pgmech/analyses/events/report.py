@@ -97,6 +97,7 @@ def events_report(
         for name, one in levels.items()
         if one != thresholds
     )
+    where = f" in {cells[0].label}" if len(cells) == 1 else ""
     unit = "epoch" if all(isinstance(cell.spec, RecordedSpec) for cell in cells) else "update"
     cautions = [
         f"A retreat falls from at least {thresholds.reach:g} to below {thresholds.fall:g}. {others}"
@@ -117,7 +118,7 @@ def events_report(
     if len(rows) > 1:  # One row is all in the findings.
         main["summary"] = summary[list(_MAIN_SUMMARY)]
     return Report(
-        counted(total, "retreat") + (f", {len(table):,} shown" if len(table) < total else ""),
+        counted(total, "retreat") + where + (f", {len(table):,} shown" if len(table) < total else ""),
         {"thresholds": vars(thresholds), "events": table, "summary": summary, "notes": notes},
         {"retreats": shown, "summary": summary.drop(columns="classes", errors="ignore")},
         figures=Figures({"durations": partial(survival_figure, survival)} if len(survival) else {}),
