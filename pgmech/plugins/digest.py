@@ -109,11 +109,10 @@ class Reach:
             return value.__name__
         try:
             reduced = value.__reduce_ex__(2)
-        except Exception:  # A lock or an open file, say.
+            parts = [reduced] if isinstance(reduced, str) else reduced
+            return self._describe(tuple(list(one) if isinstance(one, Iterator) else one for one in parts))
+        except Exception:  # A lock, an open file, or a structure that is too deep.
             return getattr(value, "__name__", type(value).__name__)
-        if isinstance(reduced, str):
-            return reduced
-        return self._describe(tuple(list(one) if isinstance(one, Iterator) else one for one in reduced))
 
     def _class(self, kind: type) -> Any:
         if not self._is_users(kind.__module__):
