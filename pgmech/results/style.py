@@ -81,22 +81,22 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def _fitted(make: Callable[..., Any], inches: float, ncols: int = 1, **options: Any) -> None:
+def _fitted(make: Callable[..., Any], pixels: float, ncols: int = 1, **options: Any) -> None:
     """A legend of up to `ncols` columns, as many as fit. A wider one would squeeze the panels, or be cut."""
     for columns in range(ncols, 0, -1):
         made = make(ncols=columns, **{"frameon": False, **options})
         with _rendering:
-            if columns == 1 or made.get_window_extent().width <= inches * made.figure.dpi:
+            if columns == 1 or made.get_window_extent().width <= pixels:
                 return
         made.remove()
 
 
 def legend(axis: Any, **options: Any) -> None:
-    _fitted(axis.legend, 0.8 * axis.figure.get_figwidth() / axis.get_gridspec().ncols, **options)
+    _fitted(axis.legend, 0.8 * axis.figure.bbox.width / axis.get_gridspec().ncols, **options)
 
 
 def legend_below(figure: Figure, *entries: Any, **options: Any) -> None:
-    _fitted(partial(figure.legend, *entries), figure.get_figwidth(), loc="outside lower center", **options)
+    _fitted(partial(figure.legend, *entries), figure.bbox.width, loc="outside lower center", **options)
 
 
 def label_points(axis: Any, places: Mapping[str, tuple[float, float]]) -> None:

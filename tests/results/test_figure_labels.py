@@ -32,7 +32,7 @@ def test_a_contrast_names_its_quantities_in_symbols_or_words():
 
 
 def test_a_long_legend_wraps_to_stay_within_its_panel_and_the_page():
-    figure, axes = style.panels(1, 2)
+    figure, axes = style.panels(1, 2, height=7)
     for axis in axes:
         for number in range(8):
             axis.plot([0, number], label=f"a rather long label, number {number}")

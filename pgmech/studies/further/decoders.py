@@ -121,8 +121,11 @@ def _row(one: Decoders) -> dict[str, object]:
     return row
 
 
-def _rank_correlation(one: Decoders) -> float:
-    return float(stats.spearmanr(one.curves("delta_n")[:, -1], one.excess[:, -1]).statistic)
+def _rank_correlation(sets: list[Decoders]) -> str:
+    """Between Δ_N and the failure rate at the end, over the replicas of these sets."""
+    gaps = np.concatenate([one.curves("delta_n")[:, -1] for one in sets])
+    failures = np.concatenate([one.excess[:, -1] for one in sets])
+    return f"{stats.spearmanr(gaps, failures).statistic:.2f}" if np.ptp(gaps) and np.ptp(failures) else "none"
 
 
 def _sentences(sets: list[Decoders]) -> list[str]:
@@ -138,13 +141,8 @@ def _sentences(sets: list[Decoders]) -> list[str]:
 
     fell, reached = map(sum, zip(*(one.falls for one in sets), strict=True))
     lengths = large.by_length.query("correction > 0")
-    pooled = stats.spearmanr(
-        *(
-            np.concatenate([one[:, -1] for one in part])
-            for part in ([s.curves("delta_n") for s in sets], [s.excess for s in sets])
-        )
-    )
-    within, worst = list(map(_rank_correlation, sets)), np.concatenate([one.worst_calibrated for one in sets])
+    within = ", ".join(_rank_correlation([one]) for one in sets)
+    worst = np.concatenate([one.worst_calibrated for one in sets])
     return [
         f"The best possible decoder fails on {small.best:.4f} of the evaluation set. Learned ones, {count} "
         "of each "
@@ -160,9 +158,8 @@ def _sentences(sets: list[Decoders]) -> list[str]:
         ),
         f"By the shortest correction, at N = {large.size:,}, χ_SG is {at_length(lengths.iloc[0])} and "
         f"{at_length(lengths.iloc[-1])}.",
-        f"At the end, Δ_N has a rank correlation with the failure rate of {pooled.statistic:.2f} over all "
-        "sizes, "
-        f"and {min(within):.2f} to {max(within):.2f} within one."
+        f"At the end, Δ_N has a rank correlation with the failure rate of {_rank_correlation(sets)} over all "
+        f"sizes, and within each of {within}."
         + (
             f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further "
             f"{stated(_mean(worst))}, "
