@@ -65,6 +65,22 @@ def _split(spec: Spec) -> tuple[Examples, Examples]:
     return every[order[: spec.test_size]], every[order[spec.test_size :][: spec.train_size]]
 
 
+def _balanced(spec: Spec) -> Examples:
+    """Each draw takes one of the groups of the task's first grouping, and then one of its inputs."""
+    task = task_of(spec)
+    every = task.all()
+    groups = next(iter(task.groups(every).values()), None) if every else None
+    if every is None or groups is None:
+        raise UsageError(
+            "--split balanced needs a task that has `groups`, and whose inputs can be listed. With these "
+            f"options, {spec.task} is no such task."
+        )
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    stream, rows, starts = Stream(spec.data_seed), np.argsort(group_of, kind="stable"), sizes.cumsum() - sizes
+    chosen = stream.integers(len(sizes), spec.train_size)
+    return every[rows[starts[chosen] + stream.integers(MAX_SEED, spec.train_size) % sizes[chosen]]]
+
+
 def _heldout(spec: Spec) -> Examples:
     task = task_of(spec)
     candidates = task.all() or task.drawn(HELDOUT_DRAWS, HELDOUT_SEED)
@@ -78,6 +94,8 @@ def _heldout(spec: Spec) -> Examples:
 
 
 def _made(spec: Spec, name: str) -> Examples:
+    if name == "train" and spec.split == "balanced":
+        return _balanced(spec)
     if name == "train":
         return _split(spec)[1] if spec.test_size else task_of(spec).drawn(spec.train_size, spec.data_seed)
     if name == "all":

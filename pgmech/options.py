@@ -113,6 +113,7 @@ class Option:
     spelling: str | None = None  # Its flag, where that is not the keyword: `class` for `endpoint_class`.
     positional: bool = False  # Whether Python callers may leave the keyword out.
     logged: bool = True  # False for what can't change an answer, such as `jobs`.
+    has_flag: bool = True  # False for a keyword that the command line can't spell.
 
     @property
     def flag(self) -> str:
@@ -143,9 +144,10 @@ class Option:
         return self.check(value)
 
 
-def option(default: Any, rule: Rule, help: str, **details: Any) -> Any:
+def option(default: Any, rule: Rule, help: str, *, kw_only: Any = MISSING, **details: Any) -> Any:
     """A field that is an option. `details` are the other fields of `Option`."""
-    return field(default=default, metadata={"option": Option("", default, rule, help, **details)})
+    declared = Option("", default, rule, help, **details)
+    return field(default=default, kw_only=kw_only, metadata={"option": declared})
 
 
 def group(default: "Options", prefix: str = "", help: str | None = None) -> Any:

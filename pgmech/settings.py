@@ -18,7 +18,17 @@ from pgmech.options import (
     word,
 )
 from pgmech.plugins.registry import find
-from pgmech.spec import DEFAULTS, DERIVED, KEEP, MAX_UPDATES, ONLY_WITH, RELEASED, SETTINGS, Spec
+from pgmech.spec import (
+    DEFAULTS,
+    DERIVED,
+    KEEP,
+    MAX_UPDATES,
+    ONLY_WITH,
+    RELEASED,
+    SETTINGS,
+    TO_THE_BUDGET,
+    Spec,
+)
 from pgmech.text import did_you_mean
 
 
@@ -63,6 +73,12 @@ def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
             raise UsageError(f"`{kind}_options` must be a dict, not {type(own).__name__}.")
         found |= {f"{kind}.{name}": value for name, value in own.items()}
     return found
+
+
+def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with these changes. A budget in epochs replaces one in updates, and the reverse."""
+    dropped = _BUDGETS if _BUDGETS & changes.keys() else ()
+    return {name: value for name, value in settings.items() if name not in dropped} | dict(changes)
 
 
 def _chosen(kind: str, settings: Mapping[str, Any]) -> str:
@@ -136,7 +152,7 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
     settings = completed(settings)
     rest = {name: value for name, value in settings.items() if name in TRAINING_OPTIONS}
     asked = Training(**{name: rest.pop(name) for name in Training.declared() if name in rest})
-    scheduled = SETTINGS["schedule"].check(rest.get("schedule", "constant")) != "constant"
+    scheduled = SETTINGS["schedule"].check(rest.get("schedule", "constant")) in TO_THE_BUDGET
     rest |= {f"{kind}_options": _own(kind, settings) for kind in RELEASED}
     return asked, Spec(**rest, horizon=int(scheduled))
 

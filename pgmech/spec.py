@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from pgmech.errors import MissingPluginError, UsageError
-from pgmech.options import SWITCH, WORDS, Options, flag, frozen, option, pattern, real, whole, word
+from pgmech.options import SWITCH, WORDS, Options, Rule, flag, frozen, option, pattern, real, whole, word
 from pgmech.plugins.registry import Plugin, find
 from pgmech.plugins.seal import Seal, Shape
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
@@ -35,6 +35,7 @@ RELEASED: dict[str, dict[str, tuple[str, ...]]] = {
     "task": {"prefix-parity": ("length",)},
     "model": {"transformer": ("depth", "width", "heads", "ffn"), "cnn": ("depth", "width")},
 }
+TO_THE_BUDGET = ("cosine", "cosine-after-reach")  # The schedules that end at a horizon.
 # The settings that have an effect only if another has one of these values.
 ONLY_WITH = {
     "length": ("task", ("prefix-parity",)),
@@ -42,12 +43,18 @@ ONLY_WITH = {
     **dict.fromkeys(("heads", "ffn"), ("model", ("transformer",))),
     **dict.fromkeys(("beta1", "beta2", "eps", "amsgrad"), ("optimizer", ("adamw",))),
     "momentum": ("optimizer", ("sgd",)),
-    **dict.fromkeys(("lr_floor", "horizon"), ("schedule", ("cosine-after-reach",))),
+    **dict.fromkeys(("lr_floor", "horizon"), ("schedule", TO_THE_BUDGET)),
+    **dict.fromkeys(("step_every", "step_factor"), ("schedule", ("step",))),
 }
 _OF_THE_DATA = ("length", "train_size", "data_seed", "split", "eval_inputs")
 PLUGIN_FIELDS = ("task_options", "model_options", "seal")
 # The settings whose default may follow from another, each with the default that it has otherwise.
 _IMPLIED = {"depth": 8, "eval_inputs": "draws:2048:777"}
+
+
+def _added(default: Any, rule: Rule, help: str, **details: Any) -> Any:
+    """A setting that the first release lacks. It is stored only where it is not at its default."""
+    return option(default, rule, help, kw_only=True, **details)
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,9 @@ class Spec(Options):
     data_seed: int = option(12345, SEED, "Seed of the training set.")
     split: str = option(
         "draws",
-        pattern("draws|disjoint:K", r"draws|disjoint:[1-9]\d{0,8}"),
-        "Training set: independent draws, or distinct inputs beside a test set of K.",
+        pattern("draws|balanced|disjoint:K", r"draws|balanced|disjoint:[1-9]\d{0,8}"),
+        "Training set: independent draws; draws in which each of the task's groups is as likely; or distinct "
+        "inputs beside a test set of K.",
     )
 
     model: str = option("transformer", _NAME, "Architecture; `pgmech models` lists them.")
@@ -93,13 +101,25 @@ class Spec(Options):
     eps: float = option(1e-8, real(least=1e-30), "AdamW's denominator offset.")
     amsgrad: bool = option(False, SWITCH, "Divide by the largest second moment so far.")
     momentum: float = option(0.9, _SHARE, "SGD's momentum.")
+    clip: float = _added(0.0, real(least=0), "Scale a longer gradient down to this norm.", shown="0, for off")
+    label_smoothing: float = _added(0.0, _SHARE, "The share of each label that is spread over all classes.")
+    average: float = _added(
+        0.0,
+        _SHARE,
+        "Evaluate a moving average of the weights, with this decay an update.",
+        shown="0, for off",
+    )
 
     schedule: str = option(
         "constant",
-        word("constant", "cosine-after-reach"),
-        "Learning rate: constant, or Sec. 5.2's cosine decay from the first block accuracy of 0.8.",
+        word("constant", "cosine", "step", "cosine-after-reach"),
+        "Learning rate: constant; a cosine decay over the budget; a fall in steps; or Sec. 5.2's cosine "
+        "decay from the first block accuracy of 0.8.",
     )
-    lr_floor: float = option(0.02, _SHARE, "Where the decay ends, as a share of --lr.")
+    warmup: int = _added(0, whole(0, MAX_UPDATES), "The updates over which the learning rate first rises.")
+    step_every: int = _added(500, whole(1, MAX_UPDATES), "The updates between two steps of --schedule step.")
+    step_factor: float = _added(0.1, real(above=0, most=1), "What each step multiplies the learning rate by.")
+    lr_floor: float = option(0.02, _SHARE, "Where a cosine decay ends, as a share of --lr.")
     horizon: int = option(0, whole(0, MAX_UPDATES), "The update at which the decay ends.")
 
     eval_inputs: str = option(
@@ -150,7 +170,7 @@ class Spec(Options):
             raise UsageError(
                 f"--heads {self.heads} does not divide --width {self.width}. Change one of them."
             )
-        if self.schedule != "constant" and not self.horizon:
+        if self.uses("horizon") and not self.horizon:
             raise UsageError(f"--schedule {self.schedule} needs a horizon: the budget in updates.")
         if self.eval_inputs == "test" and not self.test_size:
             raise UsageError("--eval-inputs test needs --split disjoint:K, which sets a test set aside.")
@@ -258,6 +278,7 @@ class Spec(Options):
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in SETTINGS if self.is_released or self.uses(name)}
+        values = {name: one for name, one in values.items() if name not in _ADDED or one != DEFAULTS[name]}
         return {**values, **self._of_plugins(), "parent": self.parent and self.parent.to_dict()}
 
     def _of_plugins(self) -> dict[str, Any]:
@@ -382,10 +403,11 @@ SETTINGS = Spec.declared()
 DEFAULTS: dict[str, Any] = {name: _IMPLIED.get(name, one.default) for name, one in SETTINGS.items()}
 for _name, _default in _IMPLIED.items():  # So that `Spec.depth` reads as its other defaults do.
     setattr(Spec, _name, _default)
+_ADDED = {one.name for one in fields(Spec) if one.kw_only}
 DERIVED = ("horizon", "branch_at")
 # What a branch may change. Any other setting would alter the meaning of the parent's state or history.
 BRANCH_SETTINGS = (
-    *("lr", "schedule", "lr_floor"),
-    *("weight_decay", "beta1", "beta2", "eps", "amsgrad", "momentum"),
+    *("lr", "schedule", "warmup", "step_every", "step_factor", "lr_floor"),
+    *("weight_decay", "beta1", "beta2", "eps", "amsgrad", "momentum", "clip", "label_smoothing", "average"),
     *("sampling", "order_seed"),
 )

@@ -50,6 +50,7 @@ class Subject:
     loss: Loss | None = None  # In place of cross-entropy.
     classes: int | None = 2  # Labels are 0 to `classes` − 1. None if they are no classes, under own `loss`.
     stepping: Stepping | None = None  # For `sharpness`, in place of `state`.
+    smoothing: float = 0.0  # Of the labels, in the cross-entropy.
 
     @own_context()
     def __post_init__(self) -> None:
@@ -66,7 +67,7 @@ class Subject:
     @own_context()
     def of(cls, spec: Spec, state: State, inputs: str = "heldout", device: str = "cpu") -> Subject:
         """The model that a training state holds, on the spec's inputs of that name."""
-        model = build_model(spec, state.weights, state.buffers).to(torch_device(device))
+        model = build_model(spec, state.evaluated, state.buffers).to(torch_device(device))
         examples = named_examples(spec, inputs)
         if parities_of(spec):
             return cls(spec, model, examples.inputs, state)
@@ -152,8 +153,13 @@ class Subject:
             return self.own_loss(outputs, rows).expand(len(outputs))
         logits, labels = self.logits(outputs), self.labels_at(rows)
         if logits.shape[-1] == 1:
-            return bit_losses(logits[..., 0], self.tensor(labels)).mean(1)
-        return class_losses(logits, self._native(labels).long()).mean(1)
+            losses = bit_losses(logits[..., 0], self.tensor(labels))
+        else:
+            losses = class_losses(logits, self._native(labels).long())
+        if self.smoothing:
+            every_class = F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
+            losses = losses.lerp(-every_class.log_softmax(-1).mean(-1), self.smoothing)
+        return losses.mean(1)
 
     def own_loss(self, outputs: Tensor, rows: Rows) -> Tensor:
         assert self.loss is not None

@@ -23,9 +23,9 @@ def suits(subject: Subject) -> bool:
     spec, model = subject.spec, subject.model
     if spec is None or not subject.parity or type(model) is not Transformer or subject.loss is not None:
         return False
-    if spec.model != "transformer" or spec.width > WIDEST_HEAD * spec.heads or not subject.weight.is_cpu:
+    if subject.smoothing or spec.width > WIDEST_HEAD * spec.heads or not subject.weight.is_cpu:
         return False
-    return _outline(model) == _outline(build_model(spec))
+    return spec.model == "transformer" and _outline(model) == _outline(build_model(spec))
 
 
 def _outline(model: nn.Module) -> list[Any]:

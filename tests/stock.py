@@ -1,8 +1,13 @@
 """The independent oracle: the paper's Transformer from torch's stock layers."""
 
+import math
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from pgmech.models import weight_shapes
 
 
 class StockBlock(nn.Module):
@@ -50,3 +55,12 @@ def stock_batch(walls, dtype=torch.float32):
 def stock_loss(model, walls):
     x, y = stock_batch(walls, model.pos_embed.dtype)
     return F.binary_cross_entropy_with_logits(model(x), y)
+
+
+def without_key_bias(spec, weights):
+    """Its true gradient is zero, and Adam amplifies the rounding."""
+    masks = {name: np.ones(math.prod(shape), bool) for name, shape in weight_shapes(spec).items()}
+    for name, mask in masks.items():
+        if name.endswith("in_proj_bias"):
+            mask[spec.width : 2 * spec.width] = False
+    return weights[np.concatenate(list(masks.values()))].astype(np.float64)

@@ -8,7 +8,7 @@ from typing import Any
 from pgmech.errors import UsageError
 from pgmech.options import flag
 from pgmech.runner.request import Request, branch_suffix
-from pgmech.spec import BRANCH_SETTINGS, MAX_SEED, MAX_UPDATES, Spec
+from pgmech.spec import BRANCH_SETTINGS, MAX_SEED, MAX_UPDATES, ONLY_WITH, TO_THE_BUDGET, Spec
 from pgmech.store.replicas import Replica
 
 
@@ -23,8 +23,8 @@ def branch_spec(parent: Spec, start: int, budget: int, changes: Mapping[str, Any
         )
     implied: dict[str, Any] = {}
     if changes.get("schedule", parent.schedule) != parent.schedule:
-        decays = changes["schedule"] != "constant"
-        implied = {"horizon": budget if decays else 0, "lr_floor": Spec.lr_floor}
+        implied = {name: getattr(Spec, name) for name, (other, _) in ONLY_WITH.items() if other == "schedule"}
+        implied["horizon"] = budget if changes["schedule"] in TO_THE_BUDGET else 0
     spec = replace(parent, **{**implied, **changes}, parent=parent, branch_at=start)
     for name in changes:  # `Spec` lets a setting that has no effect pass at its default value.
         if reason := spec.why_unused(name):

@@ -27,7 +27,10 @@ class Engine(Protocol):
     def gradients(
         self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
     ) -> tuple[Array, Array]:
-        """Each replica's loss (Eq. 15) and gradient on a minibatch of its own, `[replica, input, ...]`."""
+        """Each replica's loss (Eq. 15) and gradient on a minibatch of its own, `[replica, input, ...]`.
+
+        The spec's label smoothing applies.
+        """
 
     def logits(self, weights: Array, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
         """`[replica, input, position]`, with any class after that, on inputs that the replicas share."""
@@ -35,7 +38,7 @@ class Engine(Protocol):
 
 class SimdEngine:
     def __init__(self, spec: Spec, threads: int) -> None:
-        self._kernel = simd.Kernel(spec, threads)
+        self._kernel, self._smoothing = simd.Kernel(spec, threads), spec.label_smoothing
 
     def place(self, array: NDArray[Any]) -> Array:
         return array
@@ -46,6 +49,8 @@ class SimdEngine:
     def gradients(
         self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
     ) -> tuple[Array, Array]:
+        if self._smoothing:
+            targets = targets * (1 - self._smoothing) + self._smoothing / 2
         losses, gradients = zip(*map(self._kernel.gradient, weights, encoded, targets), strict=True)
         return np.array(losses), np.array(gradients)
 

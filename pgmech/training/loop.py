@@ -18,9 +18,9 @@ from pgmech.training.batches import Batches
 from pgmech.training.engines import make_engine, make_optimizer
 from pgmech.training.evaluation import InputSet
 from pgmech.training.history import TRAIN_SCORES, History, blank_history
-from pgmech.training.optimizers import moment_names
+from pgmech.training.optimizers import Array, moment_names
 from pgmech.training.schedules import is_evaluated, learning_rate, next_evaluation
-from pgmech.training.state import Carried, State, Vector
+from pgmech.training.state import AVERAGE, Carried, State, Vector
 
 DIVERGED_LOSS = 1e4  # For comparison, guessing at random gives a loss of 0.69.
 _INPUTS_AHEAD = 4096  # How many inputs are encoded at once, over all replicas of a stack.
@@ -93,6 +93,8 @@ class Trainer:
             name: engine.place(np.array([state.moments.get(name, zeros) for state in states]))
             for name in moment_names(spec)
         }
+        if spec.average:
+            moments[AVERAGE] = engine.place(np.array([state.evaluated for state in states]))
         buffers = [state.buffers for state in states]
         for update, encoded, targets in self._minibatches(range(states[0].update, until)):
             carried = [Carried.into(own, update, buffers[i]) for i, own in enumerate(self.specs)]
@@ -101,7 +103,9 @@ class Trainer:
             self._check_losses(engine.fetch(losses), update)
             lanes = zip(self.specs, states, strict=True)
             rates = np.array([[learning_rate(own, update, s.reached_at)] for own, s in lanes], spec.dtype)
-            self._optimizer(spec, update + 1, engine.place(rates), weights, moments, gradients)
+            self._optimizer(spec, update + 1, engine.place(rates), weights, moments, self._clipped(gradients))
+            if spec.average:
+                moments[AVERAGE] += (weights - moments[AVERAGE]) * (1 - spec.average)
 
         weights, gradients = engine.fetch(weights), engine.fetch(gradients)
         moments = {name: engine.fetch(value) for name, value in moments.items()}
@@ -117,6 +121,14 @@ class Trainer:
             for i, state in enumerate(states)
         ]
 
+    def _clipped(self, gradients: Array) -> Array:
+        """As torch's `clip_grad_norm_`, for each replica."""
+        spec = self.specs[0]
+        if not spec.clip:
+            return gradients
+        factors = [[min(1, spec.clip / (_norm(row) + 1e-6))] for row in self.engine.fetch(gradients)]
+        return gradients * self.engine.place(np.array(factors, spec.dtype))
+
     def _check_losses(self, losses: NDArray[Any], update: int) -> None:
         for i, loss in enumerate(losses.tolist()):
             if not loss < DIVERGED_LOSS:
@@ -127,7 +139,7 @@ class Trainer:
                 )
 
     def logits_on(self, states: Sequence[State], encoded: NDArray[Any]) -> NDArray[Any]:
-        weights = self.engine.place(np.array([state.weights for state in states]))
+        weights = self.engine.place(np.array([state.evaluated for state in states]))
         return self.engine.logits(weights, encoded, [state.buffers for state in states])
 
     @own_context()
@@ -151,7 +163,7 @@ class Trainer:
                 "update": state.update,
                 "time_ms": time.time_ns() // 10**6,
                 "digest": state.digest,
-                "weight_norm": _norm(state.weights),
+                "weight_norm": _norm(state.evaluated),
                 "grad_norm": np.nan if state.grad_norm is None else state.grad_norm,
                 "lr": learning_rate(self.specs[i], state.update, state.reached_at),
             }

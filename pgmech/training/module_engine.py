@@ -32,7 +32,7 @@ class ModuleEngine:
     def __init__(self, spec: Spec) -> None:
         self._device, self._shape, self._plugin = torch_device(spec.device), spec.shape, spec.plugin("model")
         self._model = build_model(spec).to(self._device)
-        self._weights = free_weights(self._model)
+        self._weights, self._smoothing = free_weights(self._model), spec.label_smoothing
         self.unreached: list[str] = []  # The weights that the last gradient did not reach.
 
     def place(self, array: NDArray[Any]) -> Tensor:
@@ -78,7 +78,7 @@ class ModuleEngine:
             load_buffers(self._model, own.buffers)
             with self._running(own.seed), torch.enable_grad():
                 self._model.train()
-                loss = mean_losses(self._forward(inputs)[None], self.place(labels)[None])[0]
+                loss = mean_losses(self._forward(inputs)[None], self.place(labels)[None], self._smoothing)[0]
                 gradients.append(self._gradient(loss))
             losses.append(loss.detach())
             own.buffers = buffers_of(self._model)

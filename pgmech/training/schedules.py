@@ -31,21 +31,29 @@ def is_evaluated(spec: Spec, update: int) -> bool:
     return update == 0 or next_evaluation(spec, update - 1) == update
 
 
-def _scheduled_from(spec: Spec) -> int:
-    """The update at which a branch turned the schedule on, so that the rate makes no jump there."""
-    if spec.parent and spec.parent.schedule == spec.schedule:
-        return _scheduled_from(spec.parent)
+def _since(spec: Spec, setting: str) -> int:
+    """The update since which a setting has had its value: 0, unless a branch changed it."""
+    if spec.parent and getattr(spec.parent, setting) == getattr(spec, setting):
+        return _since(spec.parent, setting)
     return spec.branch_at
 
 
 def learning_rate(spec: Spec, update: int, reached_at: int | None) -> float:
-    """η(t) of Sec. 5.2 after `update` updates, which is the rate of the next one."""
+    """The rate after `update` updates, which is that of the next one. A warm-up multiplies the schedule."""
     if spec.parent and update < spec.branch_at:
         return learning_rate(spec.parent, update, reached_at)
-    if spec.schedule == "constant" or reached_at is None:
-        return spec.lr
-    start = max(reached_at, _scheduled_from(spec))
-    if update <= start:
+    warmed = min(1, (update - _since(spec, "warmup") + 1) / spec.warmup) if spec.warmup else 1
+    return warmed * _scheduled_rate(spec, update, reached_at)
+
+
+def _scheduled_rate(spec: Spec, update: int, reached_at: int | None) -> float:
+    """A schedule that a branch turns on starts there, so that the rate makes no jump."""
+    start = _since(spec, "schedule")
+    if spec.schedule == "step":
+        return spec.lr * spec.step_factor ** ((update - start) // spec.step_every)
+    if spec.schedule == "cosine-after-reach":  # η(t) of Sec. 5.2.
+        start = update if reached_at is None else max(reached_at, start)
+    if spec.schedule == "constant" or update <= start:
         return spec.lr
     floor = spec.lr_floor * spec.lr
     progress = (update - start) / (spec.horizon - start) if update < spec.horizon else 1

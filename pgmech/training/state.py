@@ -12,6 +12,8 @@ from pgmech.spec import Spec
 Vector = NDArray[Any]
 Buffers = Mapping[str, NDArray[Any]]
 
+AVERAGE = "average"  # Among the moments: the moving average of the weights, under `--average`.
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -25,9 +27,15 @@ class State:
     buffers: Buffers = field(default_factory=dict)  # With frozen weights. Only a user's model has any.
 
     @property
+    def evaluated(self) -> Vector:
+        """The weights that are scored, probed and exported: their average, if the run keeps one."""
+        return self.moments.get(AVERAGE, self.weights)
+
+    @property
     def digest(self) -> str:
-        """A hash of the exact bytes of the weights and buffers."""
+        """A hash of the exact bytes of the weights, the buffers and any average."""
         arrays = [self.weights, *(self.buffers[name] for name in sorted(self.buffers))]
+        arrays += [self.moments[AVERAGE]] if AVERAGE in self.moments else []
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
 
 

@@ -29,18 +29,22 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def mean_losses(logits: Tensor, targets: Tensor) -> Tensor:
+def mean_losses(logits: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
     """Each replica's cross-entropy (Eq. 15), for targets `[replica, input, position]`."""
     if logits.ndim == targets.ndim:
-        terms = F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
+        soft = targets.to(logits.dtype) * (1 - smoothing) + smoothing / 2
+        terms = F.binary_cross_entropy_with_logits(logits, soft, reduction="none")
     else:
-        terms = -logits.log_softmax(-1).gather(-1, targets.long()[..., None])[..., 0]
+        logs = logits.log_softmax(-1)
+        terms = -logs.gather(-1, targets.long()[..., None])[..., 0]
+        if smoothing:
+            terms = (1 - smoothing) * terms - smoothing * logs.mean(-1)
     return terms.mean((1, 2))
 
 
 class TorchEngine:
     def __init__(self, spec: Spec) -> None:
-        self._device = torch_device(spec.device)
+        self._device, self._smoothing = torch_device(spec.device), spec.label_smoothing
         self._model = build_model(spec)
         self._shapes = weight_shapes(spec)
         tokens = spec.shape.sequence
@@ -67,7 +71,7 @@ class TorchEngine:
     def _differentiate(self, weights: Tensor, encoded: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
-            losses = mean_losses(self._forward(weights, encoded), targets)
+            losses = mean_losses(self._forward(weights, encoded), targets, self._smoothing)
             return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
 
     @own_context()

@@ -1,9 +1,12 @@
 """The curvature that the optimizer feels, beside the threshold above which it would oscillate."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
+from pgmech.models import build_model
 from pgmech.probes.layers import layer_slices, layer_sums
 from pgmech.probes.objective import Objective, Vector
 from pgmech.probes.sharpness.options import SharpnessOptions
@@ -21,6 +24,7 @@ BASIS = 10
 def sharpness(subject: Subject, settings: SharpnessOptions | None = None) -> Sharpness:
     """The top eigenvalue of P⁻¹H, with P = √v̂ + ε for Adam and 1 for SGD. Pass the training inputs."""
     settings = settings or SharpnessOptions()
+    subject = as_trained(subject)
     stepping, model = _stepping(subject), subject.model
     scale, threshold = stepping.scale, stepping.threshold
     objective = Objective(subject, keep_graphs=scale is not None)
@@ -58,6 +62,19 @@ def sharpness(subject: Subject, settings: SharpnessOptions | None = None) -> Sha
         undefined=undefined,
         notes=notes,
     )
+
+
+def as_trained(subject: Subject) -> Subject:
+    """The weights and the loss that the optimizer has: not their average, and with any label smoothing."""
+    spec, state = subject.spec, subject.state
+    if not spec or not state:
+        return subject
+    if state.evaluated is not state.weights:
+        subject = replace(
+            subject, model=build_model(spec, state.weights, state.buffers).to(subject.weight.device)
+        )
+    smoothing = spec.at(state.update + 1).label_smoothing
+    return replace(subject, smoothing=smoothing) if smoothing else subject
 
 
 def _stepping(subject: Subject) -> Stepping:

@@ -7,11 +7,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from stock import stock_batch, stock_loss, stock_model
+from stock import stock_batch, stock_loss, stock_model, without_key_bias
 
 from pgmech.data import named_inputs, training_set
 from pgmech.errors import DivergedError
-from pgmech.models import weight_shapes
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
 from pgmech.training.batches import Batches
@@ -46,15 +45,6 @@ def stock_updates(spec, weights, count, dtype):
         stock_loss(model, inputs[batch.numpy()]).backward()
         optimizer.step()
     return flat_weights(model)
-
-
-def without_key_bias(spec, weights):
-    """Its true gradient is zero, and Adam amplifies the rounding."""
-    masks = {name: np.ones(math.prod(shape), bool) for name, shape in weight_shapes(spec).items()}
-    for name, mask in masks.items():
-        if name.endswith("in_proj_bias"):
-            mask[spec.width : 2 * spec.width] = False
-    return weights[np.concatenate(list(masks.values()))].astype(np.float64)
 
 
 def assert_ten_updates_match(spec, start):

@@ -96,7 +96,7 @@ def export(
         else:
             state = replica.state(update)
             write_weights(
-                path, build_model(replica.spec, state.weights, state.buffers).state_dict(), replica.spec
+                path, build_model(replica.spec, state.evaluated, state.buffers).state_dict(), replica.spec
             )
             values["weights_digest"] = state.digest
     if len({member.update for member in members}) > 1:
@@ -164,4 +164,4 @@ def load_model(
     if model is not None:
         return with_weights(model, member.replica.recorded_weights(update))
     state = member.replica.state(update)
-    return build_model(spec, state.weights, state.buffers).eval()
+    return build_model(spec, state.evaluated, state.buffers).eval()

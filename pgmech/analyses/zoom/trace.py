@@ -74,14 +74,14 @@ def swap_layers(spec: Spec, before: State, after: State) -> list[Swap]:
     """Score each state with one layer taken from the other, for every layer in turn."""
 
     def scores(host: State, donor: State, layer: str, part: slice) -> tuple[float, float]:
-        weights = host.weights.copy()
-        weights[part] = donor.weights[part]
+        weights = host.evaluated.copy()
+        weights[part] = donor.evaluated[part]
         own = {name: value for name, value in donor.buffers.items() if name.rpartition(".")[0] == layer}
-        [row] = _evaluate(spec, replace(host, weights=weights, buffers={**host.buffers, **own}))
+        [row] = _evaluate(spec, replace(host, weights=weights, moments={}, buffers={**host.buffers, **own}))
         return float(row["block_acc"]), float(row["loss"])
 
     model = build_model(spec)
-    distances = layer_norms(model, after.weights.astype(np.float64) - before.weights)
+    distances = layer_norms(model, after.evaluated.astype(np.float64) - before.evaluated)
     return [
         Swap(layer, distance, *scores(before, after, layer, part), *scores(after, before, layer, part))
         for (layer, part), distance in zip(layer_slices(model).items(), distances, strict=True)
