@@ -1,0 +1,25 @@
+"""Is it the optimizer? Fixed before the runs:
+
+Hypothesis: a retreat is a spike that comes when Adam's second moment lags behind the gradient. So a shorter
+memory (β₂ = 0.95) and clipping lower the rate of retreats, and so does averaging, which hides a brief spike.
+AMSGrad, a larger ε and no decay leave it as it is. SGD retreats too, if it learns.
+
+Measure: `compare`'s ratio of retreats per update at risk, against AdamW, with Holm's adjustment over the
+seven arms at 5%. Seeds: 0 to 99 in each arm, for 150 epochs.
+"""
+
+from pgmech.studies.further.protocols import with_arms
+
+ARMS = with_arms(
+    "optimizers",
+    {
+        "adamw": {},
+        "beta2-0.95": {"beta2": 0.95},
+        "amsgrad": {"amsgrad": True},
+        "eps-1e-4": {"eps": 1e-4},
+        "no-decay": {"weight_decay": 0},
+        "clip-1": {"clip": 1},
+        "sgd": {"optimizer": "sgd", "lr": 0.03},
+        "average-0.99": {"average": 0.99},
+    },
+)

@@ -1,0 +1,17 @@
+"""The ensembles of the studies of why networks retreat. They share the runs of the paper's own settings."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pgmech.studies.lab import Ensemble
+from pgmech.studies.paper.protocols import LARGE, MAIN
+
+SEEDS, QUICK_SEEDS = 100, 8
+PLAIN = MAIN.first(SEEDS, QUICK_SEEDS)  # At (L, N) = (12, 1280), for 150 epochs.
+LONGER = LARGE[16, 2048].first(50, QUICK_SEEDS // 2)
+
+
+def with_arms(name: str, arms: Mapping[str, dict[str, Any]]) -> Ensemble:
+    """`PLAIN` in each of these arms."""
+    return Ensemble(*(replace(runs, name=name, arms=arms) for runs in (PLAIN.paper, PLAIN.quick)))
