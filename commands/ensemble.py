@@ -7,6 +7,7 @@ from pgmech.analyses.ensemble.options import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.commands.options import check_together, flags, training_flags
 from pgmech.commands.session import Session, with_session
 from pgmech.errors import PgmechError
+from pgmech.files import user_path
 from pgmech.text import counted
 
 
@@ -17,9 +18,12 @@ from pgmech.text import counted
 def command(session: Session, **options: Any) -> None:
     """Train many replicas, and count their endpoint classes.
 
-    Asking again under the same name resumes the ensemble, or extends it by seeds, values or epochs.
+    Asking again under the same name resumes the ensemble, or extends it by seeds, arms, values or epochs.
     """
-    if not options["vary"]:
+    if options["file"]:
+        if (path := user_path(options["file"])).is_file():  # A pipe can be read only once.
+            EnsembleOptions(file=path, seeds=options["seeds"]).with_file({})
+    elif not options["vary"]:
         check_together(options)
     session.resumable(options["new"])
     result = session.run("training", pgmech.ensemble, **options)
@@ -28,4 +32,9 @@ def command(session: Session, **options: Any) -> None:
         raise PgmechError(
             f"{counted(len(result.failures), 'replica')} failed. Seed {first['seed']}: {first['error']}."
         )
-    session.suggest(["events", result.name], ["dynamics", result.name], ["geometry", result.name], ["ui"])
+    analyses = ["compare"] * (len(result.classes.query("`class` == 'never'")) > 1) + [
+        "events",
+        "dynamics",
+        "geometry",
+    ]
+    session.suggest(*([analysis, result.name] for analysis in analyses), ["ui"])

@@ -37,7 +37,8 @@ def flags(options: type[Options] | Iterable[Option]) -> Decorator:
 
     They are checked before the command's body runs, since that begins with seconds of imports.
     """
-    listed = list(options.declared().values() if isinstance(options, type) else options)
+    every = options.declared().values() if isinstance(options, type) else options
+    listed = [one for one in every if one.has_flag]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)

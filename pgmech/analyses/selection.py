@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from pgmech.analyses.epochs import MissingEpochError, names_a_number, resolve_epoch
 from pgmech.analyses.options import Epochs, Where
 from pgmech.errors import DamagedError, UsageError
-from pgmech.options import flag, literal, option_name
+from pgmech.options import literal, option_name
 from pgmech.progress import Progress, silent
 from pgmech.runner.local import open_pool
 from pgmech.settings import parse_option
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store
-from pgmech.store.ensembles import Entry, entry_runs, find_ensemble, require_roster
+from pgmech.store.ensembles import ARM, Entry, entry_runs, find_ensemble, require_roster, varied_words
 from pgmech.store.replicas import Replica, find_replica, find_runs
 from pgmech.text import counted, spans
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
@@ -217,12 +217,16 @@ def matching_entries(
         wanted = {spelled.get(name, name): literal(value) for name, value in where.items()}
         order = [spelled.get(option_name(name), name) for name in by]
     else:
-        wanted = dict(parse_option(name, value) for name, value in where.items())
+        wanted = dict(
+            (ARM, str(value).strip()) if name == ARM else parse_option(name, value)
+            for name, value in where.items()
+        )
         order = list(map(option_name, by))
     for name in [*wanted, *order]:
         if name not in varied:
-            options = ", ".join(map(flag, varied)) or "nothing"
-            raise UsageError(f"The ensemble does not vary {flag(name)}; it varies {options}.")
+            raise UsageError(
+                f"The ensemble does not vary {varied_words([name])}; it varies {varied_words(varied)}."
+            )
     for name, value in wanted.items():
         known = list(dict.fromkeys(entry.cell[name] for entry in entries))
         if value not in known:

@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
 
-from pgmech.data import named_inputs
+from pgmech.data import encode, named_inputs
 from pgmech.models import weight_shapes
 from pgmech.runner.request import Request
 from pgmech.spec import Spec
 from pgmech.training.history import blank_history
-from pgmech.training.loop import Trainer
+from pgmech.training.loop import Trainer, stack_key
+from pgmech.training.optimizers import moment_names
 from pgmech.training.schedules import next_evaluation
-from pgmech.training.state import initial_state
+from pgmech.training.state import Carried, initial_state
 
 _BATCHES = 16, 128  # Timing two batch sizes separates the cost of an update from that of its inputs.
 # The store's overhead, for a store in a local folder.
@@ -34,13 +35,13 @@ class _Speed:
     scored_input: float
 
 
-def _timed(work: Callable[[], object]) -> float:
+def _timed(work: Callable[[], object], times: int = 4) -> float:
     def once() -> float:
         start = time.process_time()
         work()
         return time.process_time() - start
 
-    return min(once() for _ in range(4))
+    return min(once() for _ in range(times))
 
 
 @cache
@@ -80,6 +81,31 @@ def replica_seconds(request: Request) -> float:
     )
 
 
+def _measured_seconds(request: Request) -> float:
+    """From timing this very spec. That suits any task and model, and takes longer than `replica_seconds`."""
+    spec = replace(request.spec, device="cpu")
+    trainer, state = Trainer([spec]), initial_state(spec)
+    batch, weights = trainer.batches[0][0], trainer.engine.place(state.weights[None])
+    minibatch = encode(spec, batch.inputs)[None], batch.labels[None], [Carried(state.buffers, 0)]
+    update = _timed(partial(trainer.engine.gradients, weights, *minibatch))
+    scoring = _timed(partial(trainer.evaluate, [state]), 2)
+    return (
+        _SECONDS_A_RUN + request.budget * update + _evaluations(request) * (scoring + _SECONDS_AN_EVALUATION)
+    )
+
+
+def measured_cost(missing: Sequence[tuple[Request, float]]) -> tuple[float, int]:
+    """The processor seconds and the bytes for these shares of these requests."""
+    costs: dict[object, tuple[float, float]] = {}
+    total = np.zeros(2)
+    for request, share in missing:
+        kind = stack_key(request.spec), request.budget, request.keep
+        if kind not in costs:
+            costs[kind] = _measured_seconds(request), replica_bytes(request)
+        total += share * np.array(costs[kind])
+    return float(total[0]), int(total[1])
+
+
 def hessian_seconds(spec: Spec) -> float:
     return _HESSIAN_GRADIENTS * _distinct(spec, "eval") * _speed_of(spec).trained_input
 
@@ -91,16 +117,18 @@ def parameters(spec: Spec) -> int:
 
 def replica_bytes(request: Request) -> float:
     spec, evaluations = request.spec, _evaluations(request)
-    network = Spec(model=spec.model, depth=spec.depth, length=spec.shape.sequence)
-    checkpoint = 3 * 4 * parameters(network)  # The weights and AdamW's two moments, in float32.
+    vectors = 1 + len(moment_names(spec)) + bool(spec.average)
+    checkpoint = vectors * np.dtype(spec.dtype).itemsize * parameters(stack_key(spec))
+    stride = int(request.keep.partition(":")[2] or 0)
     kept = {"all": evaluations, "events": _EVENT_CHECKPOINTS}.get(request.keep, 2)
+    kept += int(spec.epoch(request.budget) // stride) if stride else 0
     logits = 4 * spec.shape.outputs * len(named_inputs(spec, "eval"))
     row = blank_history(spec.positions).itemsize + _BYTES_AN_EVALUATION
     return float(_BYTES_A_RUN + kept * checkpoint + logits + evaluations * row)
 
 
-def duration(seconds: float) -> str:
-    """Processor time in words, to two digits: `3.5 core-hours`."""
-    unit, size = ("hour", 3600) if seconds >= 3600 else ("minute", 60)
+def duration(seconds: float, kind: str = "core-") -> str:
+    """Time in words, to two digits: `3.5 core-hours`."""
+    unit, size = ("hour", 3600) if seconds >= 3600 else ("minute", 60) if seconds >= 60 else ("second", 1)
     amount = float(f"{seconds / size:.2g}")
-    return f"{amount:g} core-{unit}{'' if amount == 1 else 's'}"
+    return f"{amount:g} {kind}{unit}{'' if amount == 1 else 's'}"

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlflow.entities import Run
 
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
-from pgmech.options import frozen
+from pgmech.options import flag, frozen
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
@@ -21,6 +21,7 @@ _FILE, _NAME_TAG, LABEL_TAG = "ensemble.json", "pgmech.name", "ensembles"
 EXACT_PREFIX = "ensemble."  # Of the tags by which the UI picks one ensemble's runs.
 EXACT_TAG = "pgmech.filter"  # Of an ensemble's own run: the key of that tag.
 UNREADABLE = "its tags can't be read"
+ARM = "arm"  # In a cell: the name of its arm.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Roster:
     entries: tuple[Entry, ...]
     budget: dict[str, int]  # As it was asked for: `epochs` or `updates`.
     finished: bool = False  # Whether the last command for it ran to its end.
+    arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each one's own options.
+
+
+def varied_words(cell: Iterable[str]) -> str:
+    """What an ensemble with such cells varies, for a message."""
+    return ", ".join("its arm" if name == ARM else flag(name) for name in cell) or "nothing"
 
 
 def find_ensemble(store: Store, name: str, *, deleted: bool = False) -> Run | None:
@@ -81,7 +88,9 @@ def roster_of(store: Store, run: Run) -> Roster:
     try:
         saved = json.loads(content or b"")
         entries = tuple(map(_entry, saved["replicas"]))
-        return Roster(saved["name"], entries, saved["budget"], bool(saved.get("finished")))
+        return Roster(
+            saved["name"], entries, saved["budget"], bool(saved.get("finished")), saved.get("arms", {})
+        )
     except (ValueError, KeyError, TypeError) as error:
         problem = "missing" if content is None else "damaged, or from a later pgmech"
         raise DamagedError(
@@ -104,6 +113,7 @@ def write_roster(store: Store, roster: Roster, run: Run | None) -> Run:
     run = run or store.create_run("ensembles", roster.name, {_NAME_TAG: fingerprint(roster.name)})
     rows = [{**vars(entry), "spec": entry.spec.changes()} for entry in roster.entries]
     document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
+    document |= {"arms": roster.arms} if roster.arms else {}
     try:
         Artifacts(store, run).write({_FILE: json.dumps(document).encode()})
         store.log(

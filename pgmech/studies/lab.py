@@ -25,10 +25,11 @@ class Runs:
     options: Mapping[str, Any]
     vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     own_data: bool = False
+    arms: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def replicas(self) -> int:
-        """The number of replicas at each training-set size."""
+        """The number of replicas in each arm, at each training-set size."""
         return self.seeds * len(self.vary.get("data_seed", [0]))
 
     def at_most(self, replicas: int) -> "Runs":
@@ -89,14 +90,17 @@ class Lab:
         runs = self.scale.runs(ensemble)
         if runs.name not in self._cells:
             keywords = {"name": runs.name, "vary": runs.vary, "own_data": runs.own_data, **runs.options}
-            keywords |= self.running(ensemble) | {"progress": progress}
+            keywords |= self.running(ensemble) | {"progress": progress, "arms": runs.arms or None}
             require_no_failure(train_ensemble(range(runs.seeds), **keywords))
             self._cells[runs.name] = select_cells(self.store, runs.name)
         return runs.name
 
+    def cells(self, ensemble: Ensemble) -> list[Cell]:
+        return self._cells[self.train(ensemble)]
+
     def cell(self, ensemble: Ensemble) -> Cell:
         """The spec and the trained replicas of an ensemble that varies no option."""
-        [cell] = self._cells[self.train(ensemble)]
+        [cell] = self.cells(ensemble)
         return cell
 
     def replicas(self, ensemble: Ensemble) -> Replicas:

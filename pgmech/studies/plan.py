@@ -2,15 +2,14 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 from pgmech.analyses.ensemble.grid import Grid
 from pgmech.progress import Progress
+from pgmech.runner.cost import hessian_seconds, replica_bytes, replica_seconds
 from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.replicas import all_replicas, current_replicas
-from pgmech.studies.cost import hessian_seconds, replica_bytes, replica_seconds
 from pgmech.studies.lab import Ensemble, Scale
 from pgmech.studies.study import Study
 
@@ -59,9 +58,12 @@ class Planner:
     def _runs(self, ensemble: Ensemble) -> dict[Hashable, _Run]:
         runs = self._scale.runs(ensemble)
         if runs.name not in self._known:
-            grid = Grid(range(runs.seeds), {}, {"keep": "events", **runs.options}, runs.own_data)
-            cells = (dict(zip(runs.vary, values, strict=True)) for values in product(*runs.vary.values()))
-            self._known[runs.name] = {key: run for cell in cells for key, run in self._cell(grid, cell)}
+            axes, options = (
+                {name: list(own) for name, own in runs.vary.items()},
+                {"keep": "events", **runs.options},
+            )
+            grid = Grid(range(runs.seeds), axes, options, runs.own_data, dict(runs.arms))
+            self._known[runs.name] = {key: run for cell in grid.cells for key, run in self._cell(grid, cell)}
         return self._known[runs.name]
 
     def need(self, studies: Sequence[Study]) -> Need:

@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import product
 
 from pgmech.errors import UsageError
-from pgmech.options import flag
 from pgmech.spec import SETTINGS, RecordedSpec, difference_text
-from pgmech.store.ensembles import Entry, Roster
+from pgmech.store.ensembles import ARM, Entry, Roster, varied_words
 from pgmech.store.location import Location
 from pgmech.store.replicas import Replica
 from pgmech.text import spans
@@ -49,6 +48,8 @@ def _differences(one: Entry, other: Entry) -> list[str]:
         spellings = {name, f"task.{name}", f"model.{name}", name.rpartition(".")[2]}
         if varied & {*spellings, *_IMPLIED_BY.get(name, ())} or (varied and name == "params"):
             return True
+        if ARM in varied:
+            return True
         if name in SETTINGS and one.spec.seal and any(key.startswith("task") for key in varied):
             return True  # A task's defaults may follow its options.
         return name in _FOLLOW_THE_SEED and (
@@ -65,8 +66,7 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
         "Nothing was merged. Rename the one to be copied in the MLflow UI, or copy into another --to-project."
     )
     if there.entries[0].cell.keys() != arriving.entries[0].cell.keys():
-        varied = ", ".join(map(flag, there.entries[0].cell)) or "nothing"
-        raise UsageError(f"{refusal}, which varies {varied}. {remedy}")
+        raise UsageError(f"{refusal}, which varies {varied_words(there.entries[0].cell)}. {remedy}")
     cells = _cells(there.entries)
     for key, entries in _cells(arriving.entries).items():
         ours, theirs = list(entries.values()), list(cells.get(key, next(iter(cells.values()))).values())
@@ -115,4 +115,6 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
             there.name,
             spans(behind, 40),
         )
-    return Roster(there.name, tuple(entries), budget, there.finished and not behind)
+    return Roster(
+        there.name, tuple(entries), budget, there.finished and not behind, there.arms | arriving.arms
+    )

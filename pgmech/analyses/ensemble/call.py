@@ -1,6 +1,8 @@
 """Training many replicas under one name."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,13 +20,16 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
+from pgmech.runner.claim import stored_run
 from pgmech.runner.coordinator import train_requests
-from pgmech.runner.local import open_pool
-from pgmech.runner.request import check_device
-from pgmech.settings import completed, dotted
-from pgmech.store.client import StoreLike, fingerprint, open_store
+from pgmech.runner.cost import duration, measured_cost
+from pgmech.runner.local import allowed_cores, open_pool
+from pgmech.runner.request import Request, check_device
+from pgmech.settings import completed
+from pgmech.store.client import Store, StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
-from pgmech.text import counted, first_line
+from pgmech.store.replicas import Replica, all_replicas
+from pgmech.text import counted, disk_size, first_line
 
 log = logging.getLogger("pgmech")
 
@@ -47,10 +52,10 @@ def ensemble(
     progress: Progress,
     **settings: Any,
 ) -> EnsembleResult:
-    """Train a replica for each seed and, with `vary`, for each combination of the varied options.
+    """Train a replica for each seed: in each of the `arms`, and for each combination of the values in `vary`.
 
-    Asking again under the same name resumes the ensemble, or extends it by seeds, values or epochs. A replica
-    that fails does not stop the others, and is listed in the result's `failures`.
+    Asking again under the same name resumes the ensemble, or extends it by seeds, arms, values or epochs. A
+    replica that fails does not stop the others, and is listed in the result's `failures`.
 
     Example:
         >>> quick = {"length": 5, "depth": 2, "train_size": 24, "epochs": 1, "jobs": 1}
@@ -58,8 +63,11 @@ def ensemble(
         >>> sweep.replicas["lr"].tolist(), sweep.replicas["seed"].tolist()
         ([0.001, 0.001, 0.002, 0.002], [0, 1, 0, 1])
     """
+    options, settings = options.with_file(settings)
+    assert options.seeds
+    arms = {arm: dict(own) for arm, own in (options.arms or {}).items()}
     grid = Grid(
-        options.seeds, dict(options.vary or {}), {"keep": "events", **dotted(settings)}, options.own_data
+        options.seeds, dict(options.vary or {}), {"keep": "events", **settings}, options.own_data, arms
     )
     planned, name = grid.requests, options.name or _default_name(grid)
     on_gpu = any(request.spec.device == "cuda" for _, request in planned)
@@ -71,6 +79,8 @@ def ensemble(
     ) as pool:
         opened = open_store(store, project, create=True)
         with enrolled(opened, name, grid, options.new) as enrolment:
+            if arms:
+                _say_cost(opened, enrolment.requests, options)
             outcomes = train_requests(opened, enrolment.requests, pool, progress=progress)
             pin(opened, enrolment, outcomes)
 
@@ -95,9 +105,31 @@ def ensemble(
     return EnsembleResult(name, classes, replicas, failures, report)
 
 
+def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOptions) -> None:
+    stored: dict[str, list[Replica]] = defaultdict(list)
+    for replica in all_replicas(store):
+        stored[replica.spec.key].append(replica)
+    runs = [stored_run(store, request, stored[request.spec.key]) for request in requests]
+    shares = [
+        1 - max(run.done, 0) / one.budget if run else 1 for one, run in zip(requests, runs, strict=True)
+    ]
+    missing = [(request, share) for request, share in zip(requests, shares, strict=True) if share > 0]
+    if not missing:
+        return
+    seconds, size = measured_cost(missing)
+    cores = min(options.jobs or allowed_cores(), len(missing))
+    wait = "" if options.scheduler else f", or {duration(seconds / cores, '')} on {counted(cores, 'core')}"
+    log.info(
+        "%d of %s to train: about %s of this processor%s, and %s.",
+        *(len(missing), counted(len(requests), "replica"), duration(seconds), wait, disk_size(size)),
+    )
+
+
 def _default_name(grid: Grid) -> str:
     """`L12-N1280`, and a digest if anything else departs from the defaults. Seeds and budget don't count."""
-    spec = grid.cell_requests({name: values[0] for name, values in grid.axes.items()}, [0])[0].spec
+    spec = grid.cell_requests(grid.cells[0], [0])[0].spec
+    if grid.arms:
+        return f"arms-{fingerprint(repr([sorted(grid.choices), grid.own_data, spec.key]))[:6]}"
     if spec.seal:
         identity = [sorted(grid.axes), grid.own_data, replace(spec, eval_every="epoch").key]
         return f"{spec.task}-{spec.model}-{fingerprint(repr(identity))[:6]}"

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pgmech.analyses.ensemble.design import ARMS, Arms, read_design
 from pgmech.analyses.options import (
     NEW_NAME,
+    PATH,
     SEEDS,
     Where,
     jobs_option,
@@ -15,8 +17,10 @@ from pgmech.analyses.options import (
     scheduler_option,
 )
 from pgmech.errors import UsageError
-from pgmech.options import ASSIGNMENTS, REQUIRED, SWITCH, Options, option
-from pgmech.settings import TRAINING_KEYWORDS, parse_option
+from pgmech.options import ASSIGNMENTS, SWITCH, Options, option
+from pgmech.settings import TRAINING_KEYWORDS, dotted, overridden, parse_option
+
+_IN_A_FILE = ("name", "seeds", "arms", "vary", "own_data")
 
 REPLICA_SETTINGS = TRAINING_KEYWORDS | {"keep": replace(TRAINING_KEYWORDS["keep"], default="events")}
 
@@ -37,7 +41,15 @@ def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class EnsembleOptions(Options):
-    seeds: Sequence[int] = option(REQUIRED, SEEDS, "One replica for each.", positional=True)
+    seeds: Sequence[int] | None = option(None, SEEDS, "One replica for each.", positional=True)
+    file: Path | None = option(
+        None,
+        PATH,
+        "An experiment in TOML: a name, seeds, options, and a table [arms.NAME] for each arm. What is given "
+        "here overrides its shared options.",
+        metavar="FILE.toml",
+    )
+    arms: Arms | None = option(None, ARMS, "Each arm's own options, by its name.", has_flag=False)
     name: str | None = option(
         None, NEW_NAME, "The ensemble's name.", shown="L12-N1280, and a digest of what else differs"
     )
@@ -53,3 +65,15 @@ class EnsembleOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "vary", parse_vary(self.vary or {}))
+        if self.seeds is None and self.file is None:
+            raise UsageError("Give --seeds, such as 0-39, or a --file that has `seeds`.")
+
+    def with_file(self, settings: Mapping[str, Any]) -> tuple["EnsembleOptions", dict[str, Any]]:
+        """These options and these settings of `train`, with the file's for those that are not given."""
+        if self.file is None:
+            return self, dotted(settings)
+        shared = read_design(self.file, {name: self.declared()[name] for name in _IN_A_FILE})
+        shared.setdefault("name", self.file.stem)
+        filed = {name: shared.pop(name) for name in _IN_A_FILE if name in shared}
+        lacking = {name: value for name, value in filed.items() if not getattr(self, name)}
+        return replace(self, file=None, **lacking), overridden(dotted(shared), dotted(settings))

@@ -56,7 +56,7 @@ def enrolled(store: Store, name: str, grid: Grid, new: bool) -> Iterator[Enrolme
                 entries.append(
                     Entry(asked.seed, cell, asked.spec, asked.budget, asked.generation, asked.run_id)
                 )
-            roster = Roster(name, tuple(entries), joined.budget)
+            roster = Roster(name, tuple(entries), joined.budget, arms=joined.arms)
             run = write_roster(store, roster, run)
             training.enter_context(training_lock(store, run, shared=True))
         yield Enrolment(run, roster, requests)
@@ -107,5 +107,6 @@ def pin(store: Store, enrolment: Enrolment, outcomes: Sequence[Outcome]) -> None
         latest = roster_of(store, enrolment.run)  # Another command may have added to it meanwhile.
         entries = tuple(map(pinned, latest.entries))
         raised = any(new.update > old.update for new, old in zip(entries, latest.entries, strict=True))
-        roster = Roster(latest.name, entries, enrolment.roster.budget if raised else latest.budget, True)
+        budget = enrolment.roster.budget if raised else latest.budget
+        roster = replace(latest, entries=entries, budget=budget, finished=True)
         write_roster(store, roster, enrolment.run)

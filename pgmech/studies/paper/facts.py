@@ -7,9 +7,9 @@ import pandas as pd
 
 from pgmech.analyses.geometry.maths.memorization import Memorization, memorization
 from pgmech.data import named_inputs, training_set, unseen
+from pgmech.runner.cost import parameters
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.studies.cost import parameters
 from pgmech.studies.lab import Lab, Runs
 from pgmech.studies.paper.protocols import LARGE, MAIN, SMALL
 from pgmech.studies.paper.scans import TAIL
