@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pgmech.context import own_context
-from pgmech.data import encode, named_examples, parities_of
+from pgmech.data import encode, named_examples, parities_of, task_of
 from pgmech.errors import PgmechError, UsageError
 from pgmech.models import Network, build_model, torch_device
 from pgmech.probes.copies import private_copy
@@ -51,6 +51,7 @@ class Subject:
     classes: int | None = 2  # Labels are 0 to `classes` − 1. None if they are no classes, under own `loss`.
     stepping: Stepping | None = None  # For `sharpness`, in place of `state`.
     smoothing: float = 0.0  # Of the labels, in the cross-entropy.
+    groups: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Ways to sort the inputs, by name.
 
     @own_context()
     def __post_init__(self) -> None:
@@ -69,11 +70,20 @@ class Subject:
         """The model that a training state holds, on the spec's inputs of that name."""
         model = build_model(spec, state.evaluated, state.buffers).to(torch_device(device))
         examples = named_examples(spec, inputs)
+        groups = task_of(spec).groups(examples)
         if parities_of(spec):
-            return cls(spec, model, examples.inputs, state)
+            return cls(spec, model, examples.inputs, state, groups=groups)
         labels = examples.labels.astype(np.int64)
         labels = labels[:, 0] if spec.positions == 1 else labels
-        return cls(spec, model, encode(spec, examples.inputs), state, labels, classes=spec.shape.classes)
+        return cls(
+            spec,
+            model,
+            encode(spec, examples.inputs),
+            state,
+            labels,
+            classes=spec.shape.classes,
+            groups=groups,
+        )
 
     @cached_property
     def parity(self) -> Parities | None:

@@ -41,6 +41,7 @@ def probe(
     labels: Any = None,
     loss: Loss | None = None,
     optimizer: Optimizer | None = None,
+    groups: Any = None,
     store: StoreLike = None,
     project: str | None = None,
     progress: Progress,
@@ -49,7 +50,8 @@ def probe(
     """Look inside a network: a checkpoint, several epochs of a run, an ensemble, or any torch module.
 
     Arguments:
-        kind: `gradient`, `hessian`, `sharpness`, `ablation`, `walsh`, `attribution`, `lens` or yours.
+        kind: `gradient`, `hessian`, `sharpness`, `ablation`, `walsh`, `attribution`, `lens`, `errors`, or
+            yours.
         source: A run, an ensemble, the path of a weights file, or an `nn.Module`, which is left as it is.
         model: For a recorded run or ensemble: your module, into a copy of which its weights are loaded.
         inputs: `heldout`, `train`, `eval`, `all` or `draws:N:SEED`; each kind has its default. For a module,
@@ -58,6 +60,7 @@ def probe(
         loss: For a module, in place of cross-entropy: `loss(outputs, labels)` gives a tensor, either one
             number or numbers to average.
         optimizer: For `sharpness` of a module: its SGD, Adam or AdamW.
+        groups: For `errors` of a module: a name or a number for each input.
 
     Example:
         >>> run = pgmech.runs()["run_id"][0]
@@ -72,7 +75,7 @@ def probe(
     about_file = {name: settings.pop(name) for name in FILE_SETTINGS if name in settings}
     own = probe_options(kind.lower(), settings)
     of_file = [*about_file, *(["key"] if options.key is not None else [])]
-    of_module = {"labels": labels, "loss": loss, "optimizer": optimizer}
+    of_module = {"labels": labels, "loss": loss, "optimizer": optimizer, "groups": groups}
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
         if model is not None:
             raise UsageError("`model` goes with a recorded run, and the source is a module already.")
@@ -92,7 +95,7 @@ def probe(
     arrays = model is not None and not isinstance(inputs, str)
     named, given = (
         NAMED_INPUTS.check(None if arrays else inputs),
-        OwnModel(model, inputs if arrays else None, labels, loss),
+        OwnModel(model, inputs if arrays else None, labels, loss, groups),
     )
     prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress, given)
     if _is_file(name, path := user_path(name)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.probing.report import Reading
 from pgmech.context import own_context
 from pgmech.errors import UsageError
@@ -27,6 +28,7 @@ def measure_module(
     *,
     weights: Mapping[str, Any] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    groups: Any = None,
     device: str = "cpu",
 ) -> Reading:
     """Run a probe on a copy of `module`, into which the state dict `weights` is loaded if it is given.
@@ -41,6 +43,8 @@ def measure_module(
         subject, notes = module_subject(
             module, inputs, labels, loss, weights=weights, optimizer=optimizer, device=device
         )
+        if groups is not None:
+            subject = replace(subject, groups={"groups": checked_groups(groups, len(subject.inputs))})
         result = settings.measure(subject)
     digest = hashlib.sha256()
     for value in (*subject.model.parameters(), *subject.model.buffers()):

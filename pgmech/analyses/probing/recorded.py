@@ -26,6 +26,7 @@ class OwnModel:
     inputs: Any = None
     labels: Any = None
     loss: Any = None
+    groups: Any = None
 
 
 def measure_recorded(
@@ -54,12 +55,15 @@ def measure_recorded(
         )
     if (own.inputs is None) != (own.labels is None):
         raise UsageError("Give both `inputs` and `labels`, or neither to use the recorded ones.")
-    inputs, labels = own.inputs, own.labels
+    inputs, labels, groups = own.inputs, own.labels, own.groups
     if inputs is None:
+        groups = stored.get("groups") if groups is None else groups
         inputs, labels = stored["inputs"], classes if own.loss is None else given
-    reading = measure_module(settings, own.module, inputs, labels, own.loss, weights=weights, device=device)
+    reading = measure_module(
+        settings, own.module, inputs, labels, own.loss, weights=weights, groups=groups, device=device
+    )
 
-    result, as_recorded = reading.result, own.inputs is None and own.loss is None
+    result, as_recorded = reading.result, own.inputs is None and own.loss is None and own.groups is None
     if "inputs" in stored:
         sample, _ = module_subject(
             own.module, stored["inputs"][:_CHECKED], classes[:_CHECKED], weights=weights

@@ -12,7 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # What `probe` and its command take themselves.
 _SHARED = (
-    "kind source model inputs labels loss optimizer store project progress plugin json full quiet debug help"
+    "kind source model inputs labels loss optimizer groups store project progress plugin json full quiet "
+    "debug help"
 )
 
 
