@@ -26,6 +26,7 @@ _EXPORTS = {
     "UsageError": "pgmech.errors",
     "bench": "pgmech.analyses.bench.call",
     "branch": "pgmech.analyses.branch.call",
+    "compare": "pgmech.analyses.compare.call",
     "copy": "pgmech.analyses.copy.call",
     "delete": "pgmech.analyses.delete.call",
     "dynamics": "pgmech.analyses.dynamics.call",
@@ -46,6 +47,7 @@ _EXPORTS = {
     "reproduce": "pgmech.studies.call",
     "runs": "pgmech.analyses.runs.call",
     "show": "pgmech.analyses.runs.call",
+    "similarity": "pgmech.analyses.similarity.call",
     "train": "pgmech.analyses.train.call",
     "zoom": "pgmech.analyses.zoom.call",
 }

@@ -5,16 +5,25 @@ SciPy on first use.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import scipy
+from numpy.typing import NDArray
 
 from pgmech.stats.estimate import Estimate
 
 
-def wilson(successes: int, trials: int) -> tuple[float, float]:
-    """The Wilson score interval of a proportion."""
-    interval = scipy.stats.binomtest(successes, trials).proportion_ci(0.95, method="wilson")
-    return float(interval.low), float(interval.high)
+def wilson(successes: float, trials: float) -> tuple[float, float]:
+    """The Wilson score interval of a proportion. The counts need not be whole, as SciPy's must."""
+    share, z = successes / trials, float(scipy.special.ndtri(0.975))
+    scale = 2 * (trials + z**2)
+    centre, half = (
+        (2 * trials * share + z**2) / scale,
+        z / scale * math.sqrt(4 * trials * share * (1 - share) + z**2),
+    )
+    return centre - half if successes > 0 else 0.0, centre + half if successes < trials else 1.0
 
 
 def proportion(successes: int, trials: int) -> Estimate:
@@ -34,9 +43,46 @@ def newcombe(first: tuple[int, int], second: tuple[int, int]) -> tuple[float, fl
 
     It combines their two Wilson intervals: method 10 of Newcombe (1998).
     """
-    p, (p_low, p_high) = first[0] / first[1], wilson(*first)
-    q, (q_low, q_high) = second[0] / second[1], wilson(*second)
-    return p - q - math.hypot(p - p_low, q_high - q), p - q + math.hypot(p_high - p, q - q_low)
+    return _combined(proportion(*first), proportion(*second), 0)
+
+
+def _combined(first: Estimate, second: Estimate, correlation: float) -> tuple[float, float]:
+    (p, p_low, p_high), (q, q_low, q_high) = (
+        np.array([one.value, *(one.ci or ())]).tolist() for one in (first, second)
+    )
+
+    def margin(ours: float, theirs: float) -> float:
+        return math.sqrt(max(ours**2 + theirs**2 - 2 * correlation * ours * theirs, 0))
+
+    return p - q - margin(p - p_low, q_high - q), p - q + margin(p_high - p, q - q_low)
+
+
+def difference_of(
+    first: Estimate, second: Estimate, pairs: tuple[NDArray[Any], NDArray[Any]], overlap: float = 1
+) -> Estimate:
+    """One share less another, with Newcombe's (1998) interval for paired data, his method 10.
+
+    `pairs` holds the two outcomes of each unit that has both, and `overlap` is the share of such units.
+    """
+    assert first.value is not None and second.value is not None
+    ours, theirs = (np.asarray(one, np.float64) for one in pairs)
+    correlation = 0.0
+    if len(ours) and np.ptp(ours) and np.ptp(theirs):
+        correlation = float(np.corrcoef(ours, theirs)[0, 1])
+        if correlation > 0:  # His correction for continuity, which keeps equal outcomes from a width of 0.
+            correlation = max(correlation - 1 / (2 * len(ours) * ours.std() * theirs.std()), 0)
+    return Estimate(first.value - second.value, ci=_combined(first, second, correlation * overlap))
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """The p-values adjusted for their number by Holm's method. A test that could not be made has None.
+
+    >>> holm([0.04, None, 0.01])
+    [0.04, None, 0.02]
+    """
+    made = sorted(p for p in p_values if p is not None)
+    scaled = [(p, min(1.0, (len(made) - rank) * p)) for rank, p in enumerate(made)]
+    return [None if own is None else max(one for p, one in scaled if p <= own) for own in p_values]
 
 
 def fisher_p(first: tuple[int, int], second: tuple[int, int]) -> float:
@@ -44,7 +90,7 @@ def fisher_p(first: tuple[int, int], second: tuple[int, int]) -> float:
     return float(scipy.stats.fisher_exact([(k, n - k) for k, n in (first, second)]).pvalue)
 
 
-def poisson_rate(count: int, exposure: float) -> Estimate:
+def poisson_rate(count: float, exposure: float) -> Estimate:
     """The rate of `count` events in a time `exposure`, with the exact (Garwood) interval."""
     if not exposure:
         return Estimate(None, reason="there is no time at risk")

@@ -89,4 +89,4 @@ def class_findings(cells: Sequence[Cell]) -> list[str]:
         return f"In {cell.label}, {text}" if cell.values else text
 
     sentences = [sentence(cell) for cell in cells if cell.members]
-    return at_most(sentences, "The table has {} more cells, and no difference between cells is tested.")
+    return at_most(sentences, "The table has {} more cells. `pgmech compare` tests their differences.")

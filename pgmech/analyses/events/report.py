@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pgmech.analyses.events.figures import survival_figure
@@ -17,6 +18,7 @@ from pgmech.observables.retreats import first_reach, retreat_size, trained_accur
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
 from pgmech.spec import RecordedSpec
+from pgmech.stats.by_seed import Events, Waits
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import poisson_rate
 from pgmech.text import counted
@@ -58,9 +60,15 @@ def summarize(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """A cell's row of the summary, and the rows of its survival curve. `found` holds its retreats."""
     histories, thresholds = [member.history for member in cell.members], thresholds.of(cell.spec)
-    exposure = sum(_exposure(history, thresholds) for history in histories)
+    exposures = np.array([_exposure(history, thresholds) for history in histories], np.float64)
     if cell.spec.branch_at:  # The time before the branch point belongs to the parent.
-        exposure -= sum(_exposure(h[h["update"] <= cell.spec.branch_at], thresholds) for h in histories)
+        exposures -= [_exposure(h[h["update"] <= cell.spec.branch_at], thresholds) for h in histories]
+    exposure = int(exposures.sum())
+    places = pd.Index([member.replica.run_id for member in cell.members]).get_indexer(
+        pd.Index(found["run_id"])
+    )
+    by_seed = Events(np.bincount(places, minlength=len(histories)).astype(np.float64), exposures)
+    durations = Waits(places, found["duration"].to_numpy(np.float64), found["open"].to_numpy(np.bool_))
     classes = Counter(class_of(cell.spec, history, thresholds) for history in histories if len(history))
     curve = kaplan_meier(found["duration"], found["open"]) if len(found) else None
     median = curve.median if curve else Estimate(None, reason="there is no retreat")
@@ -70,8 +78,10 @@ def summarize(
         "retreats": len(found),
         "open": int(found["open"].sum()),
         **median.columns("median_duration", se=False),
+        "median_duration_seed_ci": durations.median_interval(),
         "updates_at_risk": exposure,
         **poisson_rate(len(found), exposure).columns("rate_per_update", se=False),
+        "rate_per_update_seed_ci": by_seed.rate.ci if len(histories) > 1 else None,
         "replicas_retreated": int(found["run_id"].nunique()),
         "classes": {name: classes[name] for name in CLASSES},
     }
@@ -101,15 +111,15 @@ def events_report(
     unit = "epoch" if all(isinstance(cell.spec, RecordedSpec) for cell in cells) else "update"
     cautions = [
         f"A retreat falls from at least {thresholds.reach:g} to below {thresholds.fall:g}. {others}"
-        "Durations are in epochs; an open one is a lower bound. Intervals of the rate and the median take "
-        "retreats as independent, also those of one replica.",
+        "Durations are in epochs; an open one is a lower bound.",
         *(note for cell in cells for note in cell.notes()),
     ]
     notes = [
         *cautions,
         "The summary covers every retreat, whatever the filters: the Kaplan–Meier median (blank where half "
         "outlast their runs), and the rate per update spent neither before the first reach nor in retreat, "
-        "with 95% intervals.",
+        "with 95% intervals. A `_seed_ci` takes the replica as the unit. A plain `_ci` takes retreats as "
+        "independent, also those of one replica.",
         "In the JSON and CSV, `stable_start` and `stable_end` bound the matched stable interval.",
     ]
     shown = table[[name for name in (*_SHOWN, *table.columns[len(COLUMNS) :]) if name != "duration_updates"]]

@@ -1,0 +1,170 @@
+"""Arms from a file, and `compare`, against a real store."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from common import RETREATING, TINY, expected_digest
+from conftest import made_once
+
+import pgmech
+from pgmech.analyses.ensemble.options import EnsembleOptions
+from pgmech.errors import UsageError
+
+
+def toml(options):
+    return "".join(f"{name} = {value!r}\n" for name, value in options.items())
+
+
+ARMS = """
+[arms.plain]
+[arms.clipped]
+clip = 0.05
+average = 0.5
+[arms.frozen]
+lr = 0
+"""
+FILE = f'name = "arms"\nseeds = "0-7"\n{toml(RETREATING)}{ARMS}'
+
+
+@pytest.fixture
+def arms_store(tmp_path, tmp_path_factory, trained_store_template):
+    def make(path):
+        shutil.copytree(trained_store_template, path)
+        (path / "arms.toml").write_text(FILE)
+        pgmech.ensemble(file=path / "arms.toml", jobs=1, store=path)
+
+    return shutil.copytree(made_once(tmp_path_factory, "arms-store", make), tmp_path / "arms")
+
+
+def test_a_file_trains_its_arms_as_one_ensemble_that_where_picks_from(cli, arms_store):
+    done = cli("ensemble", "--file", arms_store / "arms.toml", "--store", arms_store, "--json")
+    replicas = pd.DataFrame(done.json["replicas"]).set_index(["arm", "seed"])
+    assert list(replicas.index.unique("arm")) == ["plain", "clipped", "frozen"] and "to train" not in done.err
+    assert replicas.loc[("clipped", 3), "weights_digest"] == expected_digest(3, clip=0.05, average=0.5)
+    assert len(pgmech.runs(store=arms_store)) == 24  # The plain arm's runs are those of `small`.
+    for command in (["events"], ["probe", "errors"]):
+        picked = cli(*command, "arms", "--where", "arm=plain", "--store", arms_store, "--json").json
+        assert "clipped" not in str(picked) and "plain" in str(picked)
+    assert "plain, clipped, frozen" in cli("events", "arms", "--where", "arm=sgd", "--store", arms_store).err
+
+
+def test_an_experiment_says_its_cost_grows_by_arms_and_refuses_a_changed_one(cli, store, tmp_path):
+    path = tmp_path / "study.toml"
+    path.write_text(f'seeds = "0-9"\n{toml(TINY)}[arms.a]\n[arms.b]\nupdates = 3\n')
+    first = cli("ensemble", "--file", path, "--seeds", "0", "--jobs", 1, "--store", store, "--json")
+    assert first.json["name"] == "study" and "2 of 2 replicas to train: about" in first.err
+    assert [row["epochs"] for row in first.json["replicas"]] == [2, 1.5]
+
+    path.write_text(f"seeds = [0]\n{toml(TINY)}[arms.c]\nlabel-smoothing = 0.1\n")
+    grown = cli("ensemble", "--file", path, "--jobs", 1, "--store", store, "--json")
+    assert [row["arm"] for row in grown.json["replicas"]] == ["a", "b", "c"] and "1 of 3" in grown.err
+    pgmech.copy("study", to=tmp_path / "other", store=store)
+    assert len(pgmech.ensemble(file=path, jobs=1, store=tmp_path / "other").replicas) == 3
+
+    for arms, message in [
+        ({"c": {"label_smoothing": 0.2}}, r"--label-smoothing 0.1, not 0.2 \(arm c, seed 0\)"),
+        ({"d": {}}, "The arms a and d train the same replicas"),
+        ({"d": {"optimizer": "sgd", "beta2": 0.5}}, "In the arm d: --beta2 applies only with"),
+        (None, "varies its arm, not nothing"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            pgmech.ensemble([0], name="study", arms=arms, store=store, **TINY)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'seeds = "0"\n\nepohcs = 3', r"x.toml, line 3: there is no option 'epohcs'. Did you mean epochs\?"),
+        (b'seeds = "0"\n[arm.a]', r"line 2: .* Did you mean arms\?"),
+        (b'seeds = "0"\n[arms.a]\n[arms.b]\nbeta_2 = 0.9', r"In the arm b: .*'beta_2'. Did you mean beta2\?"),
+        (b'seeds = "0"\n[arms.a]\nlr = "fast"', "In the arm a: --lr must be a finite number"),
+        (b'[arms.a]\nseeds = "0"', "All arms share `seeds`"),
+        (b'seeds = "0"\n[arms.lr-0.01]\nlr = 0.01', r'needs quotes, as in \[arms."lr-0.01"\]'),
+        (b'seeds = "0"\n[[arms]]\nlr = 1', "a table of options for each arm"),
+        (b'seeds = "0"\n[arms."a b"]', "An arm's name"),
+        (b'seeds = "0"\ntask.bits = 3', "task_options"),
+        (b'seeds = "0"\nlabel-smoothing = 0\nlabel_smoothing = 0', "line 3: label_smoothing is given twice"),
+        (b"seeds = 0-9", "not valid TOML: .*line 1"),
+        (b"epochs = 3", "Give --seeds"),
+        ('seeds = "0"'.encode("utf-16"), "not UTF-8"),
+        (b"#" * 2_000_000, "larger than the limit"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
+    (tmp_path / "x.toml").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        EnsembleOptions(file=tmp_path / "x.toml").with_file({})
+
+
+def test_a_file_as_windows_saves_it_reads_alike(tmp_path):
+    def read(content):
+        (tmp_path / "x.toml").write_bytes(content)
+        return EnsembleOptions(file=tmp_path / "x.toml").with_file({"updates": 5})
+
+    options, settings = read(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (options, settings) == read(FILE.encode())
+    assert options.arms["frozen"] == {"lr": 0} and settings["updates"] == 5 and "epochs" not in settings
+
+
+def by_hand(history):
+    """Retreats and updates at risk, by walking along the curve."""
+    count, at_risk, has_rule = 0, 0, False
+    for step, accuracy in zip(np.diff(history["update"]), history["block_acc"][1:], strict=True):
+        at_risk += step * has_rule
+        count += has_rule and accuracy < 0.5
+        has_rule = accuracy >= (0.5 if has_rule else 0.8)
+    return count, at_risk
+
+
+def test_compare_counts_as_a_walk_along_each_curve_does(cli, arms_store, tmp_path):
+    found = cli("compare", "arms", "--store", arms_store, "--json", "--out", tmp_path / "out").json
+    plain, clipped, frozen = found["arms"]
+    replicas = pgmech.ensemble(file=arms_store / "arms.toml", store=arms_store).replicas
+    walked = {}
+    for arm in (plain, clipped):
+        runs = replicas.loc[replicas["arm"] == arm["name"], "run_id"]
+        walked[arm["name"]] = own = np.array(
+            [by_hand(pgmech.show(run, store=arms_store).history) for run in runs]
+        )
+        assert [arm["n_events"], arm["updates_at_risk"]] == own.sum(0).tolist()
+        assert (arm["n_replicas"], arm["n_retreated"]) == (8, (own[:, 0] > 0).sum())
+    first, second = found["differences"]
+    rates = {name: own[:, 0].sum() / own[:, 1].sum() for name, own in walked.items()}
+    assert first["rate_ratio"] == pytest.approx(rates["clipped"] / rates["plain"])
+    assert (first["against"], first["n_pairs"], first["p_adjusted"]) == ("plain", 8, first["p"])
+
+    events = pgmech.events("small", store=arms_store)
+    [summary] = events.summary.to_dict("records")
+    assert plain["mean_depth"] == pytest.approx(events.events["depth"].mean())
+    assert plain["median_duration"] == 6 * summary["median_duration"]
+    assert plain["rate_per_update_ci"] == pytest.approx(summary["rate_per_update_seed_ci"])
+    reaches = events.events.query("number == 1")["reach_epoch"]
+    if len(reaches) == 8:
+        assert second["time_to_learn_difference"] == pytest.approx(6 * (60 - reaches.mean()))
+
+    assert (frozen["n_learned"], frozen["rate_per_update"], second["rate_ratio"]) == (0, None, None)
+    assert any("no sign of safety: for frozen" in sentence for sentence in found["findings"])
+    assert second["share_learned_difference_ci"][1] < 0
+    assert {"forest.pdf", "survival.png", "differences.csv"} <= {p.name for p in (tmp_path / "out").iterdir()}
+
+
+def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store):
+    def compared(*names, **options):
+        return pgmech.compare(*names, store=arms_store, **options)
+
+    same = compared("small", "arms", where={"arm": "plain"})
+    [row] = same.differences.to_dict("records")
+    assert (row["arm"], row["against"], row["rate_ratio"], row["p"]) == ("arms", "small", 1, pytest.approx(1))
+    assert "ruling out below" in same.report.findings[1]
+    assert set(compared("arms", against="arm=clipped").differences["against"]) == {"clipped"}
+    with pytest.raises(UsageError, match="Did you mean clipped"):
+        compared("arms", against="cliped")
+    with pytest.raises(UsageError, match="Only small has replicas"):
+        compared("small")
+    pgmech.ensemble([0], name="rates", vary={"lr": [0.002, 0.001]}, jobs=1, store=arms_store, **TINY)
+    mixed = compared("small", "rates", against="lr=1e-3")
+    assert mixed.differences["arm"].tolist() == ["small", "rates lr=0.002"]
+    assert any("not evaluated equally often" in note for note in mixed.report.notes)
