@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pgmech.analyses.options import (
     Epochs,
@@ -52,6 +53,17 @@ FILE_FLAGS = (
 )
 
 
+def class_option() -> Any:
+    return option(
+        ("all",),
+        several(word(*SELECTIONS), commas=True),
+        "Table C1's never, stable, retreat, recovery, neither; memorization; App. A.2's endpoint-retreat, "
+        "endpoint-stable, endpoint-other; or all.",
+        spelling="class",
+        metavar="CLASS,...",
+    )
+
+
 @dataclass(frozen=True)
 class SetOptions(Options):
     """For one set of replicas. The three plain fields are filled in for each set, from `GeometryOptions`."""
@@ -84,14 +96,7 @@ class SetOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class GeometryOptions(Options):
-    endpoint_class: Sequence[str] = option(
-        ("all",),
-        several(word(*SELECTIONS), commas=True),
-        "Table C1's never, stable, retreat, recovery, neither; memorization; App. A.2's endpoint-retreat, "
-        "endpoint-stable, endpoint-other; or all.",
-        spelling="class",
-        metavar="CLASS,...",
-    )
+    endpoint_class: Sequence[str] = class_option()
     inputs: str = option(
         "eval",
         WORDS,

@@ -1,0 +1,183 @@
+"""Do replicas that agree in their answers agree inside?"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from pgmech.analyses.geometry.ensembles import cell_sources
+from pgmech.analyses.geometry.maths.selection import select
+from pgmech.analyses.geometry.options import GeometryOptions, SetOptions
+from pgmech.analyses.publish import publish
+from pgmech.analyses.selection import Member
+from pgmech.analyses.similarity.maths import (
+    LEAST_INPUTS,
+    Features,
+    Similarity,
+    chosen_pairs,
+    likeness,
+    loaded_pairs,
+)
+from pgmech.analyses.similarity.options import SimilarityOptions
+from pgmech.analyses.similarity.report import similarity_report
+from pgmech.errors import UsageError
+from pgmech.observables.classes import class_label
+from pgmech.probes.lens.stages import hidden_states
+from pgmech.probes.modules import module_subject
+from pgmech.probes.subject import Subject, array
+from pgmech.probes.worker import replay_states
+from pgmech.progress import Progress
+from pgmech.public import public
+from pgmech.results.display import Displayed
+from pgmech.results.report import Report
+from pgmech.runner.local import open_pool
+from pgmech.stats.estimate import Undefined
+from pgmech.store.client import StoreLike, open_store
+from pgmech.text import disk_size
+from pgmech.training.memory import memory_limit
+
+_Inside = tuple[dict[str, Features], NDArray[Any]]  # Each layer's state, and the answers.
+
+
+@dataclass(frozen=True)
+class SimilarityResult(Displayed):
+    layers: pd.DataFrame  # A row for each layer of each set.
+    pairs: pd.DataFrame  # A row for each pair and layer.
+    report: Report
+
+
+@public(SimilarityOptions)
+def similarity(
+    ensemble: str,
+    options: SimilarityOptions,
+    *,
+    model: Any = None,
+    store: StoreLike = None,
+    project: str | None = None,
+    progress: Progress,
+) -> SimilarityResult:
+    """Measure how alike replicas are inside: CKA and Procrustes similarity of each layer, over pairs.
+
+    Each class of each cell is a set of its own.
+
+    Arguments:
+        ensemble: An ensemble's name, or the result of `ensemble`.
+        model: For a recorded ensemble: your module, as for `probe`.
+
+    Example:
+        >>> pgmech.similarity("small", inputs="all").layers["layer"].tolist()
+        ['embed', 'blocks.0', 'blocks.1']
+    """
+    opened = open_store(store, project)
+    shared = {name: getattr(options, name) for name in ("endpoint_class", "epoch", "where", "by", "jobs")}
+    selection = GeometryOptions(**shared, each_set=SetOptions(thresholds=options.thresholds))
+    sources, skipped = cell_sources(opened, ensemble, selection, progress)
+    sets, used, notes = [], [], list[str]()
+    for source in sources:
+        assert source.cell
+        cell, notes = source.cell, [*notes, *source.replicas.notes]
+        for name in options.endpoint_class:
+            label = cell.label if name == "all" else f"{cell.label}, {class_label(name)}"
+            try:
+                members = [
+                    cell.members[i] for i in select(source.replicas, name, options.thresholds.of(cell.spec))
+                ]
+                if len(members) < 2:
+                    raise Undefined("it has one replica, and a pair needs two")
+            except Undefined as reason:
+                skipped.append(f"{label} is left out: {reason}.")
+                continue
+            sets.append(
+                _measure(label, members, _subjects(members, options, model, progress), options, progress)
+            )
+            used += members
+    if not sets:
+        raise UsageError(" ".join(skipped))
+    report = similarity_report(ensemble, sets, options.inputs, [*skipped, *notes])
+    report = publish(
+        report,
+        opened,
+        "similarity",
+        ensemble,
+        options.question(),
+        options.out,
+        members=used,
+        ensembles=[ensemble],
+    )
+    return SimilarityResult(report.tables["layers"], report.data["pairs"], report)
+
+
+def _subjects(
+    members: Sequence[Member], options: SimilarityOptions, model: Any, progress: Progress
+) -> Callable[[int], Subject]:
+    """From a member's place to its network on the inputs."""
+    first = members[0].replica
+    if first.is_recorded:
+        stored = first.evaluation_set()
+        if model is None or "inputs" not in stored or options.inputs != "eval":
+            raise UsageError(
+                "A recorded ensemble needs its recorded inputs and your module. In Python: "
+                "pgmech.similarity(NAME, model=module)."
+            )
+        labels = stored["labels"][:, 0] if stored["labels"].shape[1] == 1 else stored["labels"]
+        return lambda i: module_subject(
+            model, stored["inputs"], labels, weights=members[i].replica.recorded_weights(members[i].update)
+        )[0]
+    if model is not None:
+        raise UsageError("`model` goes with a recorded ensemble, and this one has its own.")
+    states, replayed = {}, sum(one.update not in one.replica.endpoints for one in members)
+    with open_pool(options.jobs, tasks=replayed // 8 + 1) as pool:
+        for place, [state] in pool.map(
+            replay_states, ((one.replica.replay([one.update]),) for one in members)
+        ):
+            states[place] = state
+            progress(len(states), len(members), "loading")
+    return lambda i: Subject.of(members[i].replica.spec, states[i], options.inputs)
+
+
+@torch.no_grad()
+def _inside(subject: Subject, most_held: int) -> _Inside:
+    if len(subject.inputs) < LEAST_INPUTS:
+        raise UsageError(f"CKA needs at least {LEAST_INPUTS} inputs, and there are {len(subject.inputs)}.")
+    widths = [state.numel() for state in hidden_states(subject, subject.inputs[:1]).values()]
+    if not widths:
+        raise UsageError("The model has no layers of its own whose outputs could be compared.")
+    count = len(subject.inputs)
+    if (size := 8 * count * sum(width + most_held * min(width, count) for width in widths)) > memory_limit():
+        raise UsageError(
+            f"The hidden states need about {disk_size(size)}, more than there is memory. Use fewer --inputs, "
+            "such as draws:1000:0, or fewer --pairs."
+        )
+    chunks = [hidden_states(subject, rows) for rows in subject.chunks()]
+    answers = [subject.answers(subject.outputs(subject.encode(rows))) for rows in subject.chunks()]
+    layers = {
+        name: Features(array(torch.cat([chunk[name] for chunk in chunks]).flatten(1))) for name in chunks[0]
+    }
+    return layers, np.concatenate(answers)
+
+
+def _measure(
+    name: str,
+    members: Sequence[Member],
+    subject_of: Callable[[int], Subject],
+    options: SimilarityOptions,
+    progress: Progress,
+) -> Similarity:
+    pairs = chosen_pairs(len(members), options.pairs)
+    most_held = min(len(members), 2 * len(pairs) // len(members) + 1)
+    values, agreement, layers = [], [], []
+    for (ours, our_answers), (theirs, their_answers) in loaded_pairs(
+        pairs, lambda i: _inside(subject_of(i), most_held)
+    ):
+        layers = list(ours)
+        values.append([likeness(ours[layer], theirs[layer]) for layer in layers])
+        agreement.append((our_answers == their_answers).all(1).mean())
+        progress(len(values), len(pairs), name)
+    cka, procrustes = np.moveaxis(np.array(values), -1, 0)
+    return Similarity(
+        name, [one.seed for one in members], layers, pairs, cka, procrustes, np.array(agreement)
+    )

@@ -1,0 +1,119 @@
+"""Linear CKA with the unbiased HSIC, Procrustes similarity, and their means over pairs of replicas."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy
+from numpy.typing import NDArray
+
+from pgmech.stats.estimate import Array, Estimate, Mask, checked
+from pgmech.stats.intervals import student
+from pgmech.stats.jackknife import jackknife_se
+
+T = TypeVar("T")
+Pair = tuple[int, int]
+
+LEAST_INPUTS = 4  # Of the unbiased HSIC.
+LEAST_FOR_INTERVAL = 4  # Replicas.
+
+
+class Features:
+    """One layer's state `[input, feature]`, centred and scaled to norm 1. Neither changes a measure."""
+
+    def __init__(self, hidden: NDArray[Any]) -> None:
+        values = hidden.astype(np.float64)
+        values -= values.mean(0)
+        if values.shape[1] > len(values):  # Both measures depend on the Gram matrix alone.
+            values = np.asarray(np.linalg.qr(values.T, "r")).T
+        self.varies = bool(np.ptp(hidden, axis=0).any())
+        self.values = values / np.linalg.norm(values) if self.varies else values
+        self.diagonal = np.square(self.values).sum(1)  # Of the Gram matrix.
+        self.own_hsic = self.hsic(self, self.values.T @ self.values)
+
+    def hsic(self, other: "Features", cross: Array) -> float:
+        """Song et al.'s (2012) unbiased estimate, times n(n − 3). `cross` is XᵀY, which spares n × n."""
+        n, ours, theirs = len(self.values), self.diagonal, other.diagonal
+        return float(
+            np.square(cross).sum()
+            - n / (n - 2) * (ours @ theirs)
+            + ours.sum() * theirs.sum() / ((n - 1) * (n - 2))
+        )
+
+
+def likeness(first: Features, second: Features) -> tuple[float, float]:
+    """CKA, and the cosine between the two states after the best rotation. NaN for a constant state."""
+    if not (first.varies and second.varies):
+        return math.nan, math.nan
+    cross, scale = first.values.T @ second.values, first.own_hsic * second.own_hsic
+    cka = (
+        first.hsic(second, cross) / math.sqrt(scale)
+        if min(first.own_hsic, second.own_hsic) > 1e-12
+        else math.nan
+    )
+    return cka, float(np.linalg.norm(cross, "nuc"))
+
+
+def chosen_pairs(count: int, most: int) -> list[Pair]:
+    """All pairs or, if they are too many, each replica with the next few on a ring.
+
+    Seeds are in no meaningful order, so the mean over those has the expectation of the mean over all.
+    """
+    reach = max(most // count, 1)
+    if count * (count - 1) // 2 <= max(most, count):
+        return list(combinations(range(count), 2))
+    return [(first, (first + step) % count) for first in range(count) for step in range(1, reach + 1)]
+
+
+def loaded_pairs(pairs: Sequence[Pair], load: Callable[[int], T]) -> Iterator[tuple[T, T]]:
+    """Each replica is loaded once, and let go after its last pair."""
+    left, held = Counter(one for pair in pairs for one in pair), dict[int, T]()
+    for pair in pairs:
+        held |= {one: load(one) for one in pair if one not in held}
+        yield held[pair[0]], held[pair[1]]
+        left.subtract(pair)
+        held = {one: loaded for one, loaded in held.items() if left[one]}
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """A set of replicas, pair by pair."""
+
+    name: str
+    seeds: Sequence[int]
+    layers: Sequence[str]
+    pairs: Sequence[Pair]  # Places among the seeds.
+    cka: Array  # `[pair, layer]`
+    procrustes: Array
+    agreement: Array  # `[pair]`: the share of inputs with the same answer at every position.
+
+    def _over_replicas(self, statistic: Callable[[Mask], float], most: float = 1) -> Estimate:
+        """Pairs that share a replica are not independent, so the jackknife leaves out a replica."""
+        count, pairs = len(self.seeds), np.array(self.pairs)
+        value = statistic(np.ones(len(pairs), np.bool_))
+        enough = count >= LEAST_FOR_INTERVAL
+        deleted = [statistic((pairs != one).all(1)) for one in range(count)] if enough else [math.nan]
+        found = checked(
+            value, jackknife_se(deleted), no_value="it does not vary", no_error="needs more replicas"
+        )
+        if found.se is None:
+            return found
+        low, high = student(value, found.se, count - 1)
+        return Estimate(value, found.se, (max(low, -most), min(high, most)))
+
+    def mean(self, values: Array) -> Estimate:
+        return self._over_replicas(lambda kept: float(values[kept].mean()))
+
+    def with_agreement(self, values: Array) -> Estimate:
+        """Spearman's correlation, over pairs, between these values and the agreement of the answers."""
+
+        def correlation(kept: Mask) -> float:
+            ours, theirs = values[kept], self.agreement[kept]
+            defined = np.ptp(ours) > 0 and np.ptp(theirs) > 0
+            return float(scipy.stats.spearmanr(ours, theirs).statistic) if defined else math.nan
+
+        return self._over_replicas(correlation)

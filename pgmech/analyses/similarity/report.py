@@ -1,0 +1,113 @@
+"""What `similarity` prints, draws and logs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from pgmech.analyses.similarity.maths import Similarity
+from pgmech.results import style
+from pgmech.results.figures import Figures
+from pgmech.results.panels import floats
+from pgmech.results.report import Brief, Report
+from pgmech.results.wording import at_most, percent, side, stated
+from pgmech.text import counted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _layer_table(one: Similarity) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"layer": layer}
+        | one.mean(cka).columns("cka", se=False)
+        | one.mean(procrustes).columns("procrustes", se=False)
+        | one.with_agreement(cka).columns("agreement_correlation", se=False)
+        for layer, cka, procrustes in zip(one.layers, one.cka.T, one.procrustes.T, strict=True)
+    )
+
+
+def _pair_table(sets: Sequence[Similarity]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"set": one.name, "seed": one.seeds[first], "other_seed": one.seeds[second], "layer": layer}
+        | {"cka": one.cka[row, k], "procrustes": one.procrustes[row, k], "agreement": one.agreement[row]}
+        for one in sets
+        for row, (first, second) in enumerate(one.pairs)
+        for k, layer in enumerate(one.layers)
+    )
+
+
+def _sentences(one: Similarity) -> Iterator[str]:
+    first, last = one.mean(one.cka[:, 0]), one.mean(one.cka[:, -1])
+    over = f"{counted(len(one.seeds), 'replica')} in {counted(len(one.pairs), 'pair')}"
+    layers = {one.layers[0]: first, one.layers[-1]: last}
+    values = " and ".join(
+        f"{'undefined' if cka.value is None else stated(cka)} after {layer}" for layer, cka in layers.items()
+    )
+    yield (
+        f"In {one.name} ({over}), CKA is {values}. Two replicas answer alike on "
+        f"{percent(one.mean(one.agreement))} of the inputs."
+    )
+    correlation = one.with_agreement(one.cka[:, -1])
+    if correlation.value is not None:
+        claim = {
+            1: "Pairs there that answer more alike are also more alike",
+            -1: "Pairs there that answer more alike are less alike",
+            0: "The data can't tell whether pairs there that answer more alike are also more alike",
+        }[side(correlation)]
+        yield f"{claim} after {one.layers[-1]}: the rank correlation is {stated(correlation)}."
+
+
+def _figure(sets: Sequence[Similarity], tables: Sequence[pd.DataFrame], title: str) -> Figure:
+    figure, (left, middle, right) = style.panels(1, 3, height=2.7 + 0.1 * len(sets), title=title)
+    for one, table, colour in zip(sets, tables, cycle(style.CYCLE)):
+        for axis, name in ((left, "cka"), (middle, "procrustes")):
+            label = style.plain(one.name) if axis is left else None
+            axis.plot(floats(table[name]), "o-", color=colour, ms=3, lw=1.2, label=label)
+            band = floats([interval or (None, None) for interval in table[f"{name}_ci"]])
+            axis.fill_between(table.index, *band.T, color=colour, alpha=0.15, lw=0)
+        right.plot(one.agreement, one.cka[:, -1], ".", color=colour, ms=3, alpha=0.5, mew=0)
+    layers = max((one.layers for one in sets), key=len)
+    stride = -(-len(layers) // 10)
+    for axis, label in ((left, "CKA"), (middle, "Procrustes similarity")):
+        axis.set_xticks(range(0, len(layers), stride), map(style.plain, layers[::stride]), rotation=90)
+        axis.set(ylabel=label, ylim=(min(axis.get_ylim()[0], 0), 1.02))
+    right.set(xlabel="share of answers alike", ylabel="a pair's CKA, last layer")
+    style.legend_below(figure, ncols=3)
+    return figure
+
+
+def similarity_report(
+    ensemble: str, sets: Sequence[Similarity], inputs: str, cautions: Sequence[str]
+) -> Report:
+    tables = list(map(_layer_table, sets))
+    documents: list[dict[str, Any]] = [
+        {"name": one.name, "n_replicas": len(one.seeds), "n_pairs": len(one.pairs), "seeds": list(one.seeds)}
+        | one.mean(one.agreement).columns("agreement", se=False)
+        | {str(name): column.tolist() for name, column in table.items()}
+        for one, table in zip(sets, tables, strict=True)
+    ]
+    named = [table.assign(set=one.name)[["set", *table]] for one, table in zip(sets, tables, strict=True)]
+    layers = pd.concat(named, ignore_index=True)
+    notes = [
+        "Both measures are 1 for states that differ only by a rotation and a scale. Networks that share "
+        "their inputs are alike even untrained: --epoch 0 shows how much. The 95% intervals are over "
+        "replicas.",
+        *cautions,
+    ]
+    title = f"Inside {ensemble}, on the inputs `{inputs}`"
+    shown = ["set"] * (len(sets) > 1) + ["layer", "cka", "cka_ci", "procrustes"]
+    return Report(
+        title,
+        {**(documents[0] if len(sets) == 1 else {}), "inputs": inputs, "sets": documents, "notes": notes},
+        {"layers": layers},
+        {"pairs": _pair_table(sets)},
+        Figures({"similarity": partial(_figure, sets, tables, title)}),
+        notes,
+        findings=at_most([text for one in sets for text in _sentences(one)], "The table has the other sets."),
+        brief=Brief({"layers": layers[shown]}, notes),
+    )
