@@ -10,14 +10,15 @@ from pgmech.errors import PgmechError
 
 
 @click.command("branch")
-@click.argument("run")
+@click.argument("run", metavar="RUN|ENSEMBLE")
 @flags(BranchOptions)
 @flags(CHANGES.values())
 @with_session
 def command(session: Session, **options: Any) -> None:
     """Continue a run from a checkpoint under other settings, and count retreats.
 
-    A setting that is not given stays as the run has it. With none, the branch equals the run bit for bit.
+    A setting that is not given stays as the run has it. With none, the branch equals the run bit for bit. For
+    an ensemble, each replica is branched at its own epoch, and the rates are pooled over seeds.
     """
     session.resumable(options["new"])
     result = session.run("branching", pgmech.branch, **options)

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from common import RETREATING, flags, mlflow_runs
-from stock import stock_loss, stock_model
+from stock import stock_batch, stock_loss, stock_model
 
 import pgmech
 from pgmech.analyses.branch.maths import matched_stable_time
+from pgmech.data import named_inputs
 from pgmech.probes.sharpness.measure import sharpness
 from pgmech.probes.subject import Subject
 from pgmech.runner.branches import branch_spec
@@ -243,3 +245,42 @@ def test_only_what_leaves_the_state_meaningful_can_change():
     for name, value in [("optimizer", "sgd"), ("batch_size", 64), ("width", 32)]:
         with pytest.raises(pgmech.UsageError, match="can't change"):
             branch_spec(Spec(), 10, 20, {name: value})
+
+
+def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trained_store, tmp_path):
+    asked = {"horizon": 2, "reshuffles": 2, "average": 0.9, "jobs": 1}
+    found = cli("branch", "small", *flags(asked), "--store", trained_store, "--json", "--out", "out").json
+    first = pgmech.events("small", filters="number=1", store=trained_store).events.set_index("seed")
+    seeds = pd.DataFrame(found["seeds"])
+    epochs, rates = (seeds.pivot(index="seed", columns="arm", values=name) for name in ("epoch", "rate"))
+    assert epochs["chosen"].to_dict() == epochs["unchanged"].to_dict() == first["last_high_epoch"].to_dict()
+    assert (found["n_seeds"], found["rate"]) == (len(first), pytest.approx(rates["chosen"].mean()))
+    for arm in found["arms"][1:]:
+        assert arm["difference"] == pytest.approx((rates["chosen"] - rates[arm["arm"]]).mean())
+        assert arm["difference_ci"][0] < arm["difference"] < arm["difference_ci"][1]
+    assert (tmp_path / "out" / "branches.png").exists()
+
+    alone = pgmech.branch(first["run_id"].iloc[0], **asked, store=trained_store).branches
+    assert set(alone["run_id"]) < {row["run_id"] for row in found["branches"]}
+    assert (
+        "--where chooses"
+        in cli("branch", alone["run_id"][0], "--where", "lr=1", "--store", trained_store).err
+    )
+
+
+def test_an_averaged_run_is_replayed_probed_and_exported_as_it_was_evaluated(store):
+    options = RETREATING | {"epochs": 4, "keep": "last", "label_smoothing": 0.2, "clip": 0.5, "warmup": 9}
+    averaged, plain = (pgmech.train(**options, average=decay, store=store) for decay in (0.9, 0))
+    losses = pgmech.show(averaged, store=store).history["loss"]
+    assert pgmech.probe("gradient", averaged, 2, inputs="all", store=store).result.loss == pytest.approx(
+        losses[2], 1e-5
+    )
+    bits = named_inputs(averaged.spec, "all")
+    assert stock_loss(pgmech.load_model(averaged, store=store), bits).item() == pytest.approx(losses[4], 1e-5)
+
+    # Sharpness is of the weights and the loss that the optimizer has.
+    felt, same = (pgmech.probe("sharpness", run, store=store).result for run in (averaged, plain))
+    inputs, labels = stock_batch(named_inputs(plain.spec, "train"))
+    logits = pgmech.load_model(plain, store=store)(inputs)
+    smoothed = torch.nn.functional.binary_cross_entropy_with_logits(logits, 0.8 * labels + 0.1).item()
+    assert (felt.sharpness, felt.loss) == (same.sharpness, pytest.approx(smoothed, 1e-5))

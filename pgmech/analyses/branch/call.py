@@ -1,6 +1,8 @@
 """What if: continuing a run from a checkpoint under other settings, beside a stable control."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,12 @@ import pandas as pd
 from pgmech.analyses.branch.arms import Arm, Branch, can_retreat
 from pgmech.analyses.branch.maths import matched_stable_time
 from pgmech.analyses.branch.options import CHANGES, BranchOptions
+from pgmech.analyses.branch.pooled import pooled_report
 from pgmech.analyses.branch.report import branch_report
-from pgmech.analyses.epochs import resolve_epoch
+from pgmech.analyses.epochs import MissingEpochError, names_a_number, resolve_epoch
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Member, observed_at, run_member
-from pgmech.errors import ReplayError
+from pgmech.analyses.selection import Member, is_ensemble, observed_at, run_member, select_cell
+from pgmech.errors import ReplayError, UsageError
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.progress import Progress
 from pgmech.public import public
@@ -26,7 +29,7 @@ from pgmech.runner.local import open_pool
 from pgmech.runner.request import Request, check_device
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.following import follow_replicas
-from pgmech.store.replicas import Replica
+from pgmech.store.replicas import Replica, find_runs
 from pgmech.text import first_line
 from pgmech.thresholds import Thresholds
 
@@ -35,9 +38,18 @@ log = logging.getLogger("pgmech")
 
 @dataclass(frozen=True)
 class BranchResult(Displayed):
-    rates: pd.DataFrame  # A row for the arm `chosen` and, if there is one, for the arm `control`.
+    rates: pd.DataFrame  # A row for the arm `chosen`, and for `unchanged` and `control` if they exist.
     branches: pd.DataFrame  # A row for each branch; one that failed has an `error`.
     report: Report
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The branches of one run."""
+
+    parent: Member
+    arms: dict[str, list[Request]]
+    no_control: str | None  # Why there is none.
 
 
 class _NoControlError(Exception):
@@ -58,10 +70,11 @@ def branch(
 
     There is one branch in the run's own minibatch order, or `reshuffles` branches in fresh orders. As a
     control, the same is done from a matched stable epoch. A setting such as `lr` stays as the run has it,
-    unless it is given.
+    unless it is given. For an ensemble, each replica is branched at its own `epoch`, and the rates are
+    pooled.
 
     Arguments:
-        run: A run's name, its id, a unique prefix of its id, or the result of `train` or `show`.
+        run: A run's name, its id or a unique prefix of that, an ensemble's name, or a result about either.
 
     Example:
         With nothing changed, a branch equals its parent bit for bit:
@@ -71,53 +84,101 @@ def branch(
         [True]
     """
     opened = open_store(store, project)
-    named = run_member(opened, run)
+    if not find_runs(opened, "replicas", run) and is_ensemble(opened, run):
+        return _branch_ensemble(opened, run, options, settings, progress)
+    if options.where:
+        raise UsageError(f"--where chooses a cell of an ensemble, and {run} is a run.")
+    plan = _plan(opened, run_member(opened, run), options, settings)
+    [arms] = _train(opened, [plan], options, progress)
+    parent, thresholds = plan.parent, options.thresholds.of(plan.parent.replica.spec)
+    report = branch_report(parent, arms, thresholds, options.reshuffles is not None, plan.no_control)
+    question = options.question() | {"epoch": parent.replica.spec.epoch(arms[0].start)} | settings
+    del question["where"]
+    report = publish(report, opened, "branch", parent.replica.name, question, options.out, members=[parent])
+    return BranchResult(report.tables["rates"], report.data["branches"], report)
+
+
+def _branch_ensemble(
+    store: Store, ensemble: str, options: BranchOptions, settings: Mapping[str, Any], progress: Progress
+) -> BranchResult:
+    cell = select_cell(store, ensemble, where=options.where)
+    plans, left_out = [], defaultdict(list)
+    for number, member in enumerate(cell.members, 1):
+        try:
+            plans.append(_plan(store, member, options, settings, with_unchanged=True))
+        except MissingEpochError:
+            if names_a_number(options.epoch):
+                raise
+            left_out[f"Left out, for lack of a {options.epoch} epoch"].append(member.seed)
+        else:
+            if options.control and plans[-1].no_control:
+                left_out["Without a matched stable epoch, and so not in its comparison"].append(member.seed)
+        progress(number, len(cell.members), "planning")
+    if not plans:
+        raise UsageError(f"No replica of {cell.label} has a {options.epoch} epoch to branch from.")
+    parents = [plan.parent for plan in plans]
+    branched = list(zip(parents, _train(store, plans, options, progress), strict=True))
+    report = pooled_report(cell, branched, options, settings, left_out)
+    question = options.question() | dict(settings)
+    report = publish(
+        report, store, "branch", ensemble, question, options.out, members=parents, ensembles=[ensemble]
+    )
+    return BranchResult(report.tables["rates"], report.data["branches"], report)
+
+
+def _plan(
+    store: Store,
+    named: Member,
+    options: BranchOptions,
+    settings: Mapping[str, Any],
+    with_unchanged: bool = False,
+) -> _Plan:
+    """`with_unchanged` adds the same reshuffles without the settings, if there are both."""
     named.replica.require_replayable()
-    thresholds, reshuffles = options.thresholds.of(named.replica.spec), options.reshuffles
+    thresholds = options.thresholds.of(named.replica.spec)
     start = resolve_epoch(options.epoch, named.replica.spec, named.history, thresholds)
     parent = _owner(named, start)
-    replica, spec = parent.replica, parent.replica.spec
-    span = options.horizon * spec.updates_per_epoch
+    replica, span = parent.replica, options.horizon * parent.replica.spec.updates_per_epoch
     if not options.scheduler:
-        check_device(spec.device)
+        check_device(replica.spec.device)
 
-    def plan(update: int) -> list[Request]:
+    def requests_from(update: int, changes: Mapping[str, Any]) -> list[Request]:
         requests = [
-            renewed(opened, r) if options.new else r
-            for r in branch_requests(replica, update, span, settings, reshuffles, options.keep)
+            renewed(store, r) if options.new else r
+            for r in branch_requests(replica, update, span, changes, options.reshuffles, options.keep)
         ]
-        if not stored_run(opened, requests[-1]):
-            branch_point(opened, replica.run_id, update)  # If it can't be had, no run is made.
+        if not stored_run(store, requests[-1]):
+            branch_point(store, replica.run_id, update)  # If it can't be had, no run is made.
         return requests
 
-    plans, no_control = {"chosen": plan(start)}, None if options.control else "none was asked for"
+    arms, no_control = {"chosen": requests_from(start, settings)}, "none was asked for"
+    if with_unchanged and options.reshuffles and (plain := requests_from(start, {})) != arms["chosen"]:
+        arms["unchanged"] = plain
     try:
-        plans |= {"control": plan(_stable_update(parent, start, span, thresholds))} if options.control else {}
+        if options.control:
+            arms["control"] = requests_from(_stable_update(parent, start, span, thresholds), settings)
     except (_NoControlError, ReplayError) as reason:
         no_control = first_line(reason)
+    return _Plan(parent, arms, None if "control" in arms else no_control)
 
-    requests = [request for arm in plans.values() for request in arm]
-    jobs = 1 if spec.device == "cuda" and options.jobs is None else options.jobs
+
+def _train(
+    store: Store, plans: Sequence[_Plan], options: BranchOptions, progress: Progress
+) -> list[list[Arm]]:
+    """The finished arms of each plan."""
+    requests = [request for plan in plans for arm in plan.arms.values() for request in arm]
+    jobs = 1 if requests[0].spec.device == "cuda" and options.jobs is None else options.jobs
     with open_pool(jobs, options.scheduler, tasks=len(requests)) as pool:
-        outcomes = dict(zip(requests, train_requests(opened, requests, pool, progress=progress), strict=True))
+        outcomes = dict(zip(requests, train_requests(store, requests, pool, progress=progress), strict=True))
     if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes.values()):
         log.info("Reused %d of %d branches from the store.", reused, len(outcomes))
+    follow_replicas(store, [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id])
 
-    trained = [Replica(opened, opened.get(one.run_id)) for one in outcomes.values() if one.run_id]
-    follow_replicas(opened, trained)
-    arms = [
-        Arm(
-            name,
-            observed_at(parent, f"u{arm[0].spec.branch_at}").history[-1],
-            arm[0].budget,
-            [_read(opened, request, outcomes[request]) for request in arm],
-        )
-        for name, arm in plans.items()
-    ]
-    report = branch_report(parent, arms, thresholds, reshuffles is not None, no_control)
-    question = options.question() | {"epoch": spec.epoch(start)} | settings
-    report = publish(report, opened, "branch", replica.name, question, options.out, members=[parent])
-    return BranchResult(report.tables["rates"], report.data["branches"], report)
+    def finished(parent: Member, name: str, own: Sequence[Request]) -> Arm:
+        origin = observed_at(parent, f"u{own[0].spec.branch_at}").history[-1]
+        return Arm(name, origin, own[0].budget, [_read(store, one, outcomes[one]) for one in own])
+
+    return [[finished(plan.parent, *arm) for arm in plan.arms.items()] for plan in plans]
 
 
 def _owner(member: Member, update: int) -> Member:

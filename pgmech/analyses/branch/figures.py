@@ -1,9 +1,10 @@
-"""Branches fanning out from their parent."""
+"""Branches fanning out from their parent, and an ensemble's pooled rates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -59,4 +60,20 @@ def branches_figure(
         Line2D([], [], color=_COLOURS[False], label="branch that does not"),
     ]
     style.legend_below(figure, handles=keys, ncols=3)
+    return figure
+
+
+def pooled_figure(rates: pd.DataFrame, seeds: pd.DataFrame, title: str) -> Figure:
+    """Each arm's rate and interval, beside circles whose area counts the seeds with each rate."""
+    figure, (axis,) = style.panels(height=2.8, narrow=True, title=title)
+    for place, row in enumerate(rates.to_dict("records")):
+        counts = seeds.loc[seeds["arm"] == row["arm"], "rate"].value_counts()
+        areas = 300 * counts / row["seeds"]
+        axis.scatter([place - 0.15] * len(counts), counts.index, areas, style.LIGHT_GREY, linewidths=0)
+        if row["rate_ci"]:
+            axis.plot([place + 0.15] * 2, row["rate_ci"], color=style.BLACK, lw=1.2)
+            axis.plot(place + 0.15, row["rate"], "o", color=style.BLACK, ms=4)
+    axis.set_xticks(range(len(rates)), rates["arm"])
+    axis.set(xlim=(-0.6, len(rates) - 0.4), ylim=(-0.08, 1.08), ylabel="share of branches that retreat")
+    axis.set_xlabel("grey: the seeds; black: their mean")
     return figure

@@ -3,8 +3,17 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pgmech.analyses.options import EPOCHS, Epochs, jobs_option, new_option, out_option, scheduler_option
-from pgmech.options import REQUIRED, SWITCH, Options, group, option, whole
+from pgmech.analyses.options import (
+    EPOCHS,
+    Epochs,
+    Where,
+    jobs_option,
+    new_option,
+    out_option,
+    scheduler_option,
+    where_option,
+)
+from pgmech.options import SWITCH, Options, group, option, whole
 from pgmech.settings import TRAINING_OPTIONS
 from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
@@ -16,7 +25,7 @@ CHANGES = {name: replace(TRAINING_OPTIONS[name], default=None, shown=None) for n
 @dataclass(frozen=True, kw_only=True)
 class BranchOptions(Options):
     epoch: Epochs = option(
-        REQUIRED, EPOCHS, "Where to branch: such as 110, u1105, last or last-high:2.", positional=True
+        "last-high", EPOCHS, "Where to branch: such as 110, u1105, last or last-high:2.", positional=True
     )
     horizon: int = option(10, whole(1, MAX_UPDATES), "Epochs that each branch trains for.")
     reshuffles: int | None = option(
@@ -24,6 +33,7 @@ class BranchOptions(Options):
     )
     control: bool = option(True, SWITCH, "Also branch from a matched stable epoch.")
     thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    where: Where = where_option()
     keep: str = option("last", KEEP, "Checkpoints to store.", logged=False)
     new: bool = new_option("Train afresh, even if the store has these branches.")
     jobs: int | None = jobs_option()

@@ -22,11 +22,13 @@ from pgmech.training.engines import engine_version
 _MOST_PRINTED = 4  # More branches than this are left to --json and --out.
 
 
-def _cautions(parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool) -> Iterator[str]:
+def cautions_of(
+    parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool
+) -> Iterator[str]:
     replica, spec, history = parent.replica, parent.replica.spec, parent.history
     if not can_retreat(history, arms[0].start, thresholds):
         yield f"The run lacks the rule there, so a branch must reach {thresholds.reach:g} before it can fall."
-    if arms[-1].start > arms[0].start:
+    if max(arm.start for arm in arms) > arms[0].start:
         yield (
             "There is no earlier matched stable epoch, so the control is a later one. The large gradients of "
             "a fall in between stay in Adam's second moments, which makes for smaller steps."
@@ -132,7 +134,7 @@ def branch_report(
     for key in ("rate", "control_rate", "difference"):
         if reason := undefined.get(key) or (None if reshuffled else undefined["rate_ci"]):
             undefined.setdefault(f"{key}_ci", reason)
-    cautions = list(_cautions(parent, arms, thresholds, reshuffled))
+    cautions = list(cautions_of(parent, arms, thresholds, reshuffled))
     if not changes and not reshuffled and any(arm[0]["equals_parent"] is False for arm in rows):
         cautions.append(
             "Nothing was changed, yet a branch differs from the run: that was trained with another engine "
