@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from pgmech.studies.further import decoders
+from pgmech.studies.further import decoders, foresight, limits, optimizers, training_sets
 from pgmech.studies.paper import (
     facts,
     intervention,
@@ -31,7 +31,10 @@ STUDIES = {
     )
 }
 # Those that go beyond the paper. They are run only by name, and stay off its scorecard.
-FURTHER = {study.name: study for study in (decoders.STUDY,)}
+FURTHER = {
+    study.name: study
+    for study in (optimizers.STUDY, limits.STUDY, foresight.STUDY, training_sets.STUDY, decoders.STUDY)
+}
 
 
 def every_study() -> dict[str, Study]:

@@ -24,6 +24,7 @@ from pgmech.data import evaluation_set
 from pgmech.results import style
 from pgmech.results.wording import share, stated, with_interval
 from pgmech.stats.estimate import Array, Estimate, mean_of
+from pgmech.studies.further.protocols import BEYOND
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.study import Findings, Study
 from pgmech.training.evaluation import answers
@@ -236,7 +237,7 @@ def _read(lab: Lab) -> Findings:
 
 STUDY = Study(
     "decoders",
-    "Beyond the paper",
+    BEYOND,
     "Do learned quantum decoders memorize, fragment and retreat?",
     DECODERS,
     _read,

@@ -12,3 +12,170 @@ curve, and its difference from that of the gradient's norm. The main lead is 5 u
 
 Seeds: 0 to 99 at (L, N) = (12, 1280), for 150 epochs.
 """
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from pgmech.results import style
+from pgmech.results.wording import percent, side, stated
+from pgmech.runner.local import open_pool
+from pgmech.stats.by_seed import jackknifed
+from pgmech.stats.estimate import Array, Estimate, Indices, Mask
+from pgmech.studies.further.protocols import BEYOND, PLAIN
+from pgmech.studies.further.run_ups import OFFSETS, SIGNALS, falls_of, run_ups
+from pgmech.studies.lab import Lab
+from pgmech.studies.study import Findings, Study, Work
+from pgmech.training.history import retreats
+
+WINDOWS, LEADS, MAIN_LEAD = (1, 3, 10), (1, 2, 5, 10), 5
+BASELINE = "grad_norm"
+_LABELS = {
+    "curvature": "curvature / its limit",
+    "lag": r"$|g|^2$ / second moment",
+    "grad_norm": "gradient norm",
+    "loss": "minibatch loss",
+}
+
+
+@dataclass(frozen=True)
+class RunUps:
+    seeds: Indices  # `[fall]`
+    signals: Array  # `[fall, the fall or its control, offset, signal]`
+
+    def of(self, chosen: Mask) -> "RunUps":
+        return RunUps(self.seeds[chosen], self.signals[chosen])
+
+    def before(self, signal: str, window: int, lead: int) -> Array:
+        """`[fall, the fall or its control, update]`. At lead 1 the window ends at the onset itself."""
+        end = OFFSETS.index(1 - lead) + 1
+        return self.signals[:, :, end - window : end, SIGNALS.index(signal)]
+
+    def wins(self, signal: str, window: int, lead: int) -> Array:
+        """`[fall, control]`: whether the fall scores higher, a tie counting half. Its mean is the AUC."""
+        falls, controls = np.log(self.before(signal, window, lead).clip(min=1e-12)).mean(2).T
+        return np.asarray((1 + np.sign(falls[:, None] - controls)) / 2)
+
+    def over_seeds(self, values: Array) -> Estimate:
+        """The mean of `[fall]` or `[fall, control]`, with an interval from leaving out each seed."""
+        places = np.unique(self.seeds, return_inverse=True)[1]
+
+        def mean(weights: Array) -> Array:
+            shares = weights[:, places] / weights[:, places].sum(1, keepdims=True)
+            return np.asarray(shares @ values if values.ndim == 1 else ((shares @ values) * shares).sum(1))
+
+        return jackknifed(mean, np.ones(places.max() + 1, np.bool_))
+
+
+def _share(estimate: Estimate) -> Estimate:
+    low, high = estimate.ci or (None, None)
+    return (
+        estimate if low is None or high is None else Estimate(estimate.value, ci=(max(low, 0), min(high, 1)))
+    )
+
+
+def scores(tuning: RunUps, test: RunUps) -> pd.DataFrame:
+    rows = []
+    for lead in LEADS:
+        chosen = {
+            name: max(WINDOWS, key=lambda size: tuning.wins(name, size, lead).mean()) for name in SIGNALS
+        }
+        wins = {name: test.wins(name, size, lead) for name, size in chosen.items()}
+        rows += [
+            {"lead": lead, "signal": name, "window": size}
+            | _share(test.over_seeds(wins[name])).columns("auc", se=False)
+            | test.over_seeds(wins[name] - wins[BASELINE]).columns("over_grad_norm", se=False)
+            for name, size in chosen.items()
+        ]
+    return pd.DataFrame(rows)
+
+
+def _sentences(every: RunUps, test: RunUps, table: pd.DataFrame, total: int) -> list[str]:
+    rows = {(row["lead"], row["signal"]): row for row in table.to_dict("records")}
+
+    def auc(lead: int, signal: str, key: str = "auc") -> Estimate:
+        return Estimate(rows[lead, signal][key], ci=rows[lead, signal][f"{key}_ci"])
+
+    gain = auc(MAIN_LEAD, "curvature", "over_grad_norm")
+    verdict = {1: "It warns better", -1: "It warns worse", 0: "The data can't tell whether it warns better"}
+    passed = np.asarray((every.before("curvature", max(WINDOWS), 1) > 1).any(2), np.float64)
+    falls, controls = (percent(_share(every.over_seeds(one))) for one in passed.T)
+    return [
+        f"Of {total} retreats, {len(every.seeds)} are abrupt and have a control. The scores are of "
+        f"{len(test.seeds)} of these, in {len(set(test.seeds))} seeds that were not tuned on.",
+        f"{MAIN_LEAD} updates ahead, the curvature along the gradient tells a fall from a control with an "
+        f"AUC of {stated(auc(MAIN_LEAD, 'curvature'))}, and the gradient's norm with "
+        f"{stated(auc(MAIN_LEAD, BASELINE))}. Chance gives 0.5.",
+        f"{verdict[side(gain)]} than the norm: the difference is {stated(gain)}.",
+        f"The curvature's AUC is {stated(auc(LEADS[0], 'curvature'))} at a lead of {LEADS[0]}, and "
+        f"{stated(auc(LEADS[-1], 'curvature'))} at {LEADS[-1]}.",
+        f"In the last {max(WINDOWS)} updates it passes its stability limit before {falls} of the falls, and "
+        f"{controls} of the controls.",
+        f"{MAIN_LEAD} updates ahead, the second moment's lag has an AUC of {stated(auc(MAIN_LEAD, 'lag'))}, "
+        f"and the minibatch's loss {stated(auc(MAIN_LEAD, 'loss'))}.",
+    ]
+
+
+def _figure(every: RunUps, table: pd.DataFrame) -> Figure:
+    figure, (*courses, areas) = style.panels(1, 3, height=2.8, title="Before a fall: medians and quartiles")
+    for axis, name in zip(courses, ("curvature", BASELINE), strict=True):
+        for k, (label, regime) in enumerate([("fall", "retreat"), ("control", "stable")]):
+            low, middle, high = np.quantile(every.signals[:, k, :, SIGNALS.index(name)], [0.25, 0.5, 0.75], 0)
+            colour = style.REGIME_COLOURS[regime]
+            axis.plot(OFFSETS, middle, color=colour, label=label if axis is courses[0] else None)
+            axis.fill_between(OFFSETS, low, high, color=colour, alpha=0.15, lw=0)
+        axis.axvline(0, color=style.LIGHT_GREY, lw=0.8, zorder=0)
+        axis.set(xlabel="updates from the onset", ylabel=_LABELS[name])
+    courses[1].set_yscale("log")
+    for k, (name, colour) in enumerate(
+        zip(SIGNALS, (style.BLACK, style.PURPLE, style.BLUE, style.ORANGE), strict=True)
+    ):
+        own, places = table[table["signal"] == name], np.arange(len(LEADS)) + 0.12 * (k - 1.5)
+        areas.plot(places, own["auc"], "o", color=colour, ms=3, label=_LABELS[name])
+        areas.vlines(
+            places, *np.array([one or (np.nan, np.nan) for one in own["auc_ci"]]).T, color=colour, lw=0.8
+        )
+    areas.axhline(0.5, color=style.LIGHT_GREY, lw=0.8, zorder=0)
+    areas.set_xticks(range(len(LEADS)), map(str, LEADS))
+    areas.set(xlabel="lead in updates", ylabel="AUC on the other seeds")
+    style.legend_below(figure, ncols=6)
+    return figure
+
+
+def measure(lab: Lab) -> RunUps:
+    every = ((one, falls_of(one.replica.spec, one.history)) for one in lab.cell(PLAIN).members)
+    members = [(one, falls) for one, falls in every if falls]
+    calls = (
+        (one.replica.replay(update for fall in falls for update in fall.starts), falls)
+        for one, falls in members
+    )
+    found, progress = {}, lab.progress(PLAIN)
+    with open_pool(lab.jobs, lab.scheduler, tasks=len(members) or 1) as pool:
+        for place, signals in pool.map(run_ups, calls):
+            found[place] = signals
+            progress(len(found), len(members), "replaying")
+    seeds = np.array([one.seed for one, falls in members for _ in falls], np.intp)
+    return RunUps(seeds, np.array([pair for place in sorted(found) for pair in found[place]]))
+
+
+def _read(lab: Lab) -> Findings:
+    members, every = lab.cell(PLAIN).members, measure(lab)
+    is_tuning = every.seeds < len(members) // 2
+    if is_tuning.all() or not is_tuning.any():
+        return Findings({}, sentences=["One half of the seeds has no abrupt retreat with a control."])
+    test = every.of(~is_tuning)
+    table = scores(every.of(is_tuning), test)
+    index = pd.MultiIndex.from_product(
+        [range(len(every.seeds)), ["fall", "control"], OFFSETS], names=["number", "kind", "offset"]
+    )
+    signals = pd.DataFrame(every.signals.reshape(-1, len(SIGNALS)), index, list(SIGNALS)).reset_index()
+    signals.insert(0, "seed", every.seeds[signals["number"]])
+    sentences = _sentences(every, test, table, sum(len(retreats(one.history)) for one in members))
+    return Findings(
+        {}, {"Foresight": _figure(every, table)}, {"scores": table}, {"signals": signals}, sentences=sentences
+    )
+
+
+STUDY = Study("foresight", BEYOND, "Can a retreat be foreseen?", [PLAIN], _read, [Work(PLAIN, replays=0.8)])

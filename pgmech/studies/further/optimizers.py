@@ -8,7 +8,10 @@ Measure: `compare`'s ratio of retreats per update at risk, against AdamW, with H
 seven arms at 5%. Seeds: 0 to 99 in each arm, for 150 epochs.
 """
 
-from pgmech.studies.further.protocols import with_arms
+from pgmech.analyses.compare.call import compare
+from pgmech.studies.further.protocols import BEYOND, comparison_tables, with_arms
+from pgmech.studies.lab import Lab
+from pgmech.studies.study import Findings, Study
 
 ARMS = with_arms(
     "optimizers",
@@ -23,3 +26,12 @@ ARMS = with_arms(
         "average-0.99": {"average": 0.99},
     },
 )
+
+
+def _read(lab: Lab) -> Findings:
+    found = compare(lab.train(ARMS), store=lab.store)
+    figures = {name.capitalize(): figure for name, figure in found.report.figures.items()}
+    return Findings({}, figures, comparison_tables(found), sentences=found.report.findings)
+
+
+STUDY = Study("optimizers", BEYOND, "Is it the optimizer that makes networks retreat?", [ARMS], _read)

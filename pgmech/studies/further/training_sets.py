@@ -8,11 +8,30 @@ learning at all, retreating at all, and the last block accuracy. Seeds: 0 to 31 
 (L, N) = (12, 1280), for 150 epochs. The first set is the paper's.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy import stats
+
+from pgmech.analyses.selection import Member
+from pgmech.results import style
+from pgmech.results.wording import percent
 from pgmech.spec import Spec
-from pgmech.studies.lab import Ensemble, Runs
+from pgmech.stats.estimate import Array, Estimate
+from pgmech.studies.further.protocols import BEYOND
+from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.paper.protocols import MAIN
+from pgmech.studies.study import Findings, Study
+from pgmech.training.history import class_of, retreats
+
+OUTCOMES = {
+    "retreats": "the number of retreats",
+    "learned": "whether a replica learns",
+    "retreated": "whether it retreats at all",
+    "block_acc": "its last block accuracy",
+}
 
 
 def _crossed(runs: Runs, sets: int, seeds: int) -> Runs:
@@ -21,3 +40,98 @@ def _crossed(runs: Runs, sets: int, seeds: int) -> Runs:
 
 
 CROSSED = Ensemble(_crossed(MAIN.paper, 8, 32), _crossed(MAIN.quick, 3, 4))
+
+
+@dataclass(frozen=True)
+class Component:
+    share: Estimate  # Of the whole variance.
+    p: float | None  # Of the F test that it is 0.
+
+
+def variance_components(values: Array) -> tuple[Component, Component]:
+    """Those of the rows and of the columns, in a two-way design with one value in each cell.
+
+    The rest belongs to the combination. An estimate below 0 counts as 0. Each interval is the F interval of
+    the ratio to that rest, with the other component held at its estimate.
+    """
+    rows, columns = values.mean(1) - values.mean(), values.mean(0) - values.mean()
+    freedom = (len(rows) - 1) * (len(columns) - 1)
+    squares = float(np.square(values - values.mean() - rows[:, None] - columns).sum())
+    if not freedom or squares < 1e-12:
+        return Component(Estimate(None), None), Component(Estimate(None), None)
+
+    def ratios(means: Array, each: int) -> tuple[Array, float]:
+        """The component over the rest, and the two ends of its interval; and the p-value."""
+        f, law = each * means.var(ddof=1) / (squares / freedom), stats.f(len(means) - 1, freedom)
+        return np.maximum(f / np.array([1, *law.ppf([0.975, 0.025])]) - 1, 0) / each, float(law.sf(f))
+
+    def component(own: tuple[Array, float], other: tuple[Array, float]) -> Component:
+        value, low, high = (own[0] / (own[0] + other[0][0] + 1)).tolist()
+        return Component(Estimate(value, ci=(low, high)), own[1])
+
+    of_rows, of_columns = ratios(rows, len(columns)), ratios(columns, len(rows))
+    return component(of_rows, of_columns), component(of_columns, of_rows)
+
+
+def _outcomes(member: Member) -> list[float]:
+    count = len(retreats(member.history))
+    learned = class_of(member.replica.spec, member.history) != "never"
+    return [count, learned, count > 0, member.history["block_acc"][-1]]
+
+
+def _sentence(words: str, of_set: Component, of_seed: Component) -> str:
+    if of_set.share.value is None:
+        return f"The data can't split the variance of {words}."
+    return (
+        f"Of the variance of {words}, the training set explains {percent(of_set.share)} (p = {of_set.p:.2g}) "
+        f"and the seed {percent(of_seed.share)}."
+    )
+
+
+def _figure(counts: Array, data_seeds: list[int], split: dict[str, tuple[Component, Component]]) -> Figure:
+    figure, (grid, shares) = style.panels(
+        1, 2, height=2.6, width_ratios=(3, 2), title="Training set and seed"
+    )
+    image = grid.imshow(counts, aspect="auto", cmap=style.SEQUENTIAL)
+    figure.colorbar(image, ax=grid, label="retreats").locator.set_params(integer=True)  # type: ignore[call-arg]
+    grid.set_yticks(range(len(data_seeds)), map(str, data_seeds))
+    grid.set(xlabel="seed", ylabel="seed of the training set")
+    for k, (label, colour) in enumerate([("training set", style.VERMILION), ("seed", style.BLUE)]):
+        found = [pair[k].share for pair in split.values()]
+        places = np.arange(len(found)) + 0.3 * (k - 0.5)
+        shares.plot([one.value for one in found], places, "o", color=colour, ms=4, label=label, clip_on=False)
+        shares.hlines(places, *np.array([one.ci or (0, 0) for one in found]).T, color=colour, lw=1)
+    shares.set_yticks(range(len(split)), [name.replace("block_acc", "last accuracy") for name in split])
+    shares.set(xlabel="share of the variance", xlim=(0, None), ylim=(len(split) - 0.5, -0.5))
+    style.legend_below(figure, ncols=2)
+    return figure
+
+
+def _read(lab: Lab) -> Findings:
+    cells = lab.cells(CROSSED)
+    grids = np.moveaxis(np.array([list(map(_outcomes, cell.members)) for cell in cells], np.float64), -1, 0)
+    outcomes, data_seeds = dict(zip(OUTCOMES, grids, strict=True)), [cell.spec.data_seed for cell in cells]
+    split = {name: variance_components(grid) for name, grid in outcomes.items()}
+    components = pd.DataFrame(
+        {"outcome": name}
+        | of_set.share.columns("set_share", se=False)
+        | {"set_p": of_set.p}
+        | of_seed.share.columns("seed_share", se=False)
+        | {"seed_p": of_seed.p}
+        for name, (of_set, of_seed) in split.items()
+    )
+    means = pd.DataFrame({"data_seed": data_seeds} | {name: grid.mean(1) for name, grid in outcomes.items()})
+    sentences = [
+        f"Over {len(cells)} training sets of {len(cells[0].members)} seeds each, the share that learns is "
+        f"from {means['learned'].min():.0%} to {means['learned'].max():.0%}, and the share that retreats "
+        f"from {means['retreated'].min():.0%} to {means['retreated'].max():.0%}.",
+        *(_sentence(words, *split[name]) for name, words in OUTCOMES.items()),
+        "The rest belongs to the combination of a set with a seed.",
+    ]
+    figure = _figure(outcomes["retreats"], data_seeds, split)
+    return Findings(
+        {}, {"Variance": figure}, {"components": components, "by_set": means}, sentences=sentences
+    )
+
+
+STUDY = Study("training-sets", BEYOND, "Does retreat depend on the training set?", [CROSSED], _read)
