@@ -11,6 +11,8 @@ from pgmech.runner.request import Request, branch_suffix
 from pgmech.spec import BRANCH_SETTINGS, MAX_SEED, MAX_UPDATES, ONLY_WITH, TO_THE_BUDGET, Spec
 from pgmech.store.replicas import Replica
 
+_STEPS = ("step_every", "step_factor")
+
 
 def branch_spec(parent: Spec, start: int, budget: int, changes: Mapping[str, Any]) -> Spec:
     """The spec of a branch that leaves `parent` at update `start` and trains to update `budget`.
@@ -25,6 +27,10 @@ def branch_spec(parent: Spec, start: int, budget: int, changes: Mapping[str, Any
     if changes.get("schedule", parent.schedule) != parent.schedule:
         implied = {name: getattr(Spec, name) for name, (other, _) in ONLY_WITH.items() if other == "schedule"}
         implied["horizon"] = budget if changes["schedule"] in TO_THE_BUDGET else 0
+    elif parent.schedule == "step" and any(changes[n] != getattr(parent, n) for n in changes.keys() & _STEPS):
+        raise UsageError(
+            "A branch can't change the steps of a schedule that it inherits: the rate would jump."
+        )
     spec = replace(parent, **{**implied, **changes}, parent=parent, branch_at=start)
     for name in changes:  # `Spec` lets a setting that has no effect pass at its default value.
         if reason := spec.why_unused(name):

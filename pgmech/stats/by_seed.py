@@ -94,7 +94,7 @@ def _conditional_ratio(arm: Events, baseline: Events) -> tuple[Estimate, float]:
 
     Its interval is Jeffreys's or, where one of the two has none, Clopper and Pearson's.
     """
-    size = _clump_size(np.concatenate([arm.counts, baseline.counts]))
+    size = max(_clump_size(arm.counts), _clump_size(baseline.counts))
     ours, theirs = (float(one.counts.sum()) / size for one in (arm, baseline))
     odds = float(arm.exposure.sum() / baseline.exposure.sum())  # Of a clump being the arm's, at equal rates.
     beta, lower, upper = scipy.stats.betaprime, (ours, theirs + 1), (ours + 1, theirs)

@@ -260,6 +260,11 @@ def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trai
         assert arm["difference_ci"][0] < arm["difference"] < arm["difference_ci"][1]
     assert (tmp_path / "out" / "branches.png").exists()
 
+    prefix = first["run_id"].iloc[0][:3]  # A name that a run's id begins with is still the ensemble's.
+    pgmech.ensemble("0-7", name=prefix, store=trained_store, **RETREATING)
+    fixed = pgmech.branch(prefix, horizon=1, jobs=1, store=trained_store).report.values
+    assert (fixed["n_seeds"], fixed["rate_ci"], fixed["difference"]) == (len(first), None, None)
+
     alone = pgmech.branch(first["run_id"].iloc[0], **asked, store=trained_store).branches
     assert set(alone["run_id"]) < {row["run_id"] for row in found["branches"]}
     assert (

@@ -9,8 +9,13 @@ from common import RETREATING, TINY, expected_digest
 from conftest import made_once
 
 import pgmech
+from pgmech.analyses.compare.findings import compare_findings
+from pgmech.analyses.compare.maths import Arm, Difference
+from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.options import EnsembleOptions
 from pgmech.errors import UsageError
+from pgmech.stats.estimate import Estimate
+from pgmech.thresholds import Thresholds
 
 
 def toml(options):
@@ -62,6 +67,11 @@ def test_an_experiment_says_its_cost_grows_by_arms_and_refuses_a_changed_one(cli
     assert [row["arm"] for row in grown.json["replicas"]] == ["a", "b", "c"] and "1 of 3" in grown.err
     pgmech.copy("study", to=tmp_path / "other", store=store)
     assert len(pgmech.ensemble(file=path, jobs=1, store=tmp_path / "other").replicas) == 3
+
+    other = {"arms": {"e": {"clip": 1}}, "jobs": 1, "store": store, "project": "other", **TINY, "length": 6}
+    pgmech.ensemble([0], name="study", **other)
+    with pytest.raises(UsageError, match="another ensemble named 'study', with --length 5, not 6"):
+        pgmech.copy("study", to=tmp_path / "other", store=store, project="other", to_project="")
 
     for arms, message in [
         ({"c": {"label_smoothing": 0.2}}, r"--label-smoothing 0.1, not 0.2 \(arm c, seed 0\)"),
@@ -168,3 +178,19 @@ def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store):
     mixed = compared("small", "rates", against="lr=1e-3")
     assert mixed.differences["arm"].tolist() == ["small", "rates lr=0.002"]
     assert any("not evaluated equally often" in note for note in mixed.report.notes)
+
+
+def test_a_ratio_that_only_the_adjustment_leaves_open_is_not_said_to_rule_out_one():
+    history = np.array([(0, 0), (1, 1), (2, 1)], [("update", int), ("block_acc", float)])
+    arm = Arm.of("a", {0: history}, [0], Thresholds())
+    [_, sentence] = compare_findings(
+        arm, [Difference(arm, arm, Estimate(0.6, ci=(0.4, 0.9)), 0.02, 0.14)], "update"
+    )
+    assert (
+        "can't tell" in sentence and "only if it is taken alone" in sentence and "ruling out" not in sentence
+    )
+
+
+def test_a_balanced_scan_keeps_the_papers_evaluation_set():
+    assert _protocol(True, {"split": "balanced"})["eval_inputs"] == "heldout"
+    assert "eval_inputs" not in _protocol(True, {"split": "disjoint:8"})

@@ -61,6 +61,8 @@ def test_an_arm_without_events_gets_a_bound_and_one_without_risk_gets_none():
     assert rate_ratio(none, tripled)[1] == pytest.approx(p)  # Three from one replica are no more evidence.
     assert rate_ratio(baseline, none)[0].value is None and rate_ratio(baseline, none)[0].ci[1] is None
     assert rate_ratio(Events(np.zeros(12), np.zeros(12)), baseline)[1] is None
+    one_seed = Events(np.eye(12)[0] * 6, np.eye(12)[0] * 10)
+    assert rate_ratio(one_seed, baseline)[1] > 0.05
     assert rate_ratio(baseline, baseline)[0].ci[0] < 0.6  # Equal seeds don't make the ratio certain.
 
 

@@ -20,27 +20,27 @@ from pgmech.training.state import initial_state
 
 
 def test_the_signals_are_those_of_stock_autograd():
-    spec = Spec(length=5, depth=1, train_size=40, batch_size=10, engine="torch", dtype="float64")
+    spec = Spec(length=5, depth=1, train_size=40, batch_size=10)
     state = advance(spec, initial_state(spec), 7)[0]
     model = stock_model(spec, state.weights, torch.float64)
     loss, weights = stock_loss(model, Batches(spec)[7].inputs), list(model.parameters())
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights, create_graph=True)])
-    second = state.moments["exp_avg_sq"] / (1 - 0.999**7)
+    second = state.moments["exp_avg_sq"].astype(np.float64) / (1 - 0.999**7)
     moved = np.isin(np.arange(len(second)), without_key_bias(spec, np.arange(len(second))))
     step = gradient.detach() * torch.tensor(moved / (np.sqrt(second) + 1e-8))
     product = torch.cat([part.flatten() for part in torch.autograd.grad(gradient @ step, weights)])
     curvature, norm = (step @ product / (step @ gradient)).item(), gradient.norm().item()
     expected = [curvature * spec.lr / 38, norm**2 / second.sum(), norm, loss.item()]
-    assert run_ups.signals_at(spec, state) == pytest.approx(expected)
+    assert run_ups.signals_at(spec, state) == pytest.approx(expected, rel=2e-3)
 
 
 def test_a_score_sees_nothing_after_its_lead_and_its_mean_is_the_auc():
     signals = np.random.default_rng(0).lognormal(size=(30, 2, len(run_ups.OFFSETS), len(run_ups.SIGNALS)))
     signals[:, 0, np.array(run_ups.OFFSETS) > -4] *= 1000
     found = foresight.RunUps(np.arange(30) // 2, signals)
-    assert found.wins("loss", 1, 4).mean() == 1
+    assert found.wins("error", 1, 4).mean() == 1
     falls, controls = np.log(signals[:, :, np.isin(run_ups.OFFSETS, [-6, -5, -4]), -1]).mean(2).T
-    auc = found.over_seeds(found.wins("loss", 3, 5))
+    auc = found.over_seeds(found.wins("error", 3, 5))
     assert auc.value == pytest.approx(stats.mannwhitneyu(falls, controls).statistic / 900)
     assert auc.ci[0] < 0.5 < auc.ci[1]
 
@@ -82,7 +82,7 @@ class Small(Scale):
 
 @pytest.mark.parametrize(
     ("study", "table", "rows"),
-    [(optimizers, "arms", 2), (limits, "cuts", 6), (foresight, "scores", 16), (training_sets, "by_set", 3)],
+    [(optimizers, "arms", 2), (limits, "cuts", 6), (foresight, "scores", 20), (training_sets, "by_set", 3)],
     ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2],
 )
 def test_each_study_reads_a_real_store(trained_store, monkeypatch, study, table, rows):

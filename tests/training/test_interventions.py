@@ -127,6 +127,8 @@ def test_what_a_branch_turns_on_starts_at_the_branch():
     after = advance(branch, before, 7)[0]
     np.testing.assert_allclose(after.evaluated, (before.weights + after.weights) / 2, atol=1e-7)
 
+    with pytest.raises(UsageError, match="the rate would jump"):
+        branch_spec(branch, 12, 15, {"step_factor": 0.9})
     undone = branch_spec(branch, 7, 15, {"schedule": "cosine", "average": 0})
     assert (undone.horizon, undone.step_every) == (15, Spec.step_every)
     last = advance(undone, after, 8)[0]

@@ -84,7 +84,8 @@ def branch(
         [True]
     """
     opened = open_store(store, project)
-    if not find_runs(opened, "replicas", run) and is_ensemble(opened, run):
+    is_a_runs_name = any(found.info.run_name == run for found in find_runs(opened, "replicas", run))
+    if not is_a_runs_name and is_ensemble(opened, run):
         return _branch_ensemble(opened, run, options, settings, progress)
     if options.where:
         raise UsageError(f"--where chooses a cell of an ensemble, and {run} is a run.")

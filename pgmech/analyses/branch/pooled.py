@@ -49,6 +49,9 @@ def _findings(rows: Sequence[dict[str, Any]], start: str, horizon: int) -> Itera
         if row["rate"] is None:
             yield f"{opening}, {row['failed']} of {row['branches']} branches failed, so there is no rate."
             continue
+        if row["rate_ci"] is None:
+            yield f"{opening}, {row['retreats']} of {row['branches']} branches retreat."
+            continue
         yield (
             f"{opening}, {percent(Estimate(row['rate'], ci=row['rate_ci']))} of the branches retreat within "
             f"{counted(horizon, 'epoch')}: {row['retreats']} of {row['branches']}, over {seeds}."
@@ -86,13 +89,15 @@ def pooled_report(
     by_arm = {str(name): own.set_index("seed") for name, own in seeds.groupby("arm", sort=False)}
     rows: list[dict[str, Any]] = []
     for name, own in by_arm.items():
-        paired = (
-            Estimate(None) if name == "chosen" else _difference(by_arm["chosen"]["rate"], own["rate"], trials)
-        )
+        rate, paired = _rate(own["rate"], trials), Estimate(None)
+        if not reshuffled:  # The outcomes follow from how the epochs were picked.
+            rate = Estimate(rate.value)
+        elif name != "chosen":
+            paired = _difference(by_arm["chosen"]["rate"], own["rate"], trials)
         rows.append(
             {"arm": name, "seeds": len(own)}
             | {count: int(own[count].sum()) for count in ("branches", "failed", "retreats")}
-            | _rate(own["rate"], trials).columns("rate", se=False)
+            | rate.columns("rate", se=False)
             | paired.columns("difference", se=False)
         )
     chosen, control = rows[0], next((row for row in rows if row["arm"] == "control"), {})
@@ -109,7 +114,7 @@ def pooled_report(
     if not reshuffled:
         notes.append(
             "The epochs are picked by what the run did next, so in its own minibatch order any change looks "
-            "like a remedy, and the control looks safe. --reshuffles N makes the comparison fair."
+            "like a remedy, and the control looks safe. So nothing is tested. --reshuffles N makes it fair."
         )
     cautions = pd.Series(
         [text for parent, arms in branched for text in cautions_of(parent, arms, thresholds, reshuffled)]

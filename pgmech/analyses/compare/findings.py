@@ -28,6 +28,8 @@ def _with_p(one: Difference) -> str:
 
 
 def _ruled_out(one: Difference) -> str:
+    if side(one.rate_ratio, 1):
+        return f"{_with_p(one)}, whose interval leaves out 1 only if it is taken alone"
     low, high = one.rate_ratio.ci or (None, None)
     bounds = [f"{word} {end:.3g}" for word, end in (("below", low), ("above", high)) if end]
     value = "" if one.rate_ratio.value is None else f" {one.rate_ratio.value:.3g},"

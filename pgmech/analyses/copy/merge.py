@@ -39,16 +39,16 @@ def _cells(entries: tuple[Entry, ...]) -> dict[CellKey, dict[int, Entry]]:
     return dict(cells)
 
 
-def _differences(one: Entry, other: Entry) -> list[str]:
+def _differences(one: Entry, other: Entry, arms: Mapping[str, Mapping[str, object]]) -> list[str]:
     """The settings in which two replicas differ, apart from those that their seeds and cells explain."""
 
     varied = {name for name in one.cell if one.cell[name] != other.cell[name]}
+    if ARM in varied:
+        varied |= {*arms.get(one.cell[ARM], ()), *arms.get(other.cell[ARM], ())}
 
     def accounted_for(name: str) -> bool:
         spellings = {name, f"task.{name}", f"model.{name}", name.rpartition(".")[2]}
         if varied & {*spellings, *_IMPLIED_BY.get(name, ())} or (varied and name == "params"):
-            return True
-        if ARM in varied:
             return True
         if name in SETTINGS and one.spec.seal and any(key.startswith("task") for key in varied):
             return True  # A task's defaults may follow its options.
@@ -72,7 +72,7 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
         ours, theirs = list(entries.values()), list(cells.get(key, next(iter(cells.values()))).values())
         # Two seeds of each tell a seed setting that is fixed from one that follows the replica's seed.
         for one, other in product((ours[0], ours[-1]), (theirs[0], theirs[-1])):
-            for name in _differences(one, other):
+            for name in _differences(one, other, there.arms | arriving.arms):
                 values = other.spec.differences(one.spec)[name]
                 raise UsageError(f"{refusal}, with {difference_text(name, *values)}. {remedy}")
 

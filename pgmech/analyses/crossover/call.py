@@ -128,12 +128,13 @@ def require_no_failure(trained: EnsembleResult) -> None:
 def _protocol(tail: bool, options: dict[str, Any]) -> dict[str, Any]:
     """The paper's training options, overridden by the user's and by their task's defaults.
 
-    The user's `updates` also replaces the paper's `epochs`, and the reverse. A `split` has its own inputs.
+    The user's `updates` also replaces the paper's `epochs`, and the reverse. A disjoint split has its own
+    inputs.
     """
     given = completed(options)
     replaced = given.keys() - {"keep"}
     replaced |= {"epochs", "updates"} if replaced & {"epochs", "updates"} else set()
-    replaced |= {"eval_inputs"} if given.get("split", "draws") != "draws" else set()
+    replaced |= {"eval_inputs"} if given.get("split", "").startswith("disjoint") else set()
     paper = SMALL_DATA if tail else SCAN
     return {name: value for name, value in paper.items() if name not in replaced} | options
 

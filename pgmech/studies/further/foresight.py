@@ -10,9 +10,15 @@ update's minibatch. Its score is the mean of its logarithm over a window that en
 first half of the seeds picks the window, of 1, 3 or 10 updates. The second half gives the area under the ROC
 curve, and its difference from that of the gradient's norm. The main lead is 5 updates.
 
+Accuracy swings before many onsets, so a signal may only detect a fall that has begun. Three guards were added
+for that, before any score was computed: the control has the onset's place within its epoch; the evaluation
+set's error is a further baseline; and the scores are repeated on the pairs that are high throughout the ten
+updates up to the main lead.
+
 Seeds: 0 to 99 at (L, N) = (12, 1280), for 150 epochs.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +43,7 @@ _LABELS = {
     "lag": r"$|g|^2$ / second moment",
     "grad_norm": "gradient norm",
     "loss": "minibatch loss",
+    "error": "evaluation error",
 }
 
 
@@ -92,7 +99,20 @@ def scores(tuning: RunUps, test: RunUps) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _sentences(every: RunUps, test: RunUps, table: pd.DataFrame, total: int) -> list[str]:
+def _of_quiet(test: RunUps, windows: Mapping[str, int], reach: float) -> str:
+    """The scores at the main lead, on the pairs whose accuracy has shown nothing by then."""
+    quiet = test.of(np.asarray((1 - test.before("error", max(WINDOWS), MAIN_LEAD) >= reach).all((1, 2))))
+    opening = f"In {len(quiet.seeds)} of the scored pairs, accuracy is still high throughout by then"
+    if not len(quiet.seeds):
+        return f"{opening}."
+    curvature, norm = (
+        stated(_share(quiet.over_seeds(quiet.wins(name, windows[name], MAIN_LEAD))))
+        for name in ("curvature", BASELINE)
+    )
+    return f"{opening}. There the curvature has an AUC of {curvature}, and the norm {norm}."
+
+
+def _sentences(every: RunUps, test: RunUps, table: pd.DataFrame, total: int, reach: float) -> list[str]:
     rows = {(row["lead"], row["signal"]): row for row in table.to_dict("records")}
 
     def auc(lead: int, signal: str, key: str = "auc") -> Estimate:
@@ -107,14 +127,16 @@ def _sentences(every: RunUps, test: RunUps, table: pd.DataFrame, total: int) -> 
         f"{len(test.seeds)} of these, in {len(set(test.seeds))} seeds that were not tuned on.",
         f"{MAIN_LEAD} updates ahead, the curvature along the gradient tells a fall from a control with an "
         f"AUC of {stated(auc(MAIN_LEAD, 'curvature'))}, and the gradient's norm with "
-        f"{stated(auc(MAIN_LEAD, BASELINE))}. Chance gives 0.5.",
+        f"{stated(auc(MAIN_LEAD, BASELINE))}. Chance gives 0.5. "
         f"{verdict[side(gain)]} than the norm: the difference is {stated(gain)}.",
+        f"At that lead the second moment's lag has an AUC of {stated(auc(MAIN_LEAD, 'lag'))}, the "
+        f"minibatch's loss {stated(auc(MAIN_LEAD, 'loss'))}, and the evaluation error "
+        f"{stated(auc(MAIN_LEAD, 'error'))}.",
+        _of_quiet(test, {name: rows[MAIN_LEAD, name]["window"] for name in SIGNALS}, reach),
         f"The curvature's AUC is {stated(auc(LEADS[0], 'curvature'))} at a lead of {LEADS[0]}, and "
         f"{stated(auc(LEADS[-1], 'curvature'))} at {LEADS[-1]}.",
         f"In the last {max(WINDOWS)} updates it passes its stability limit before {falls} of the falls, and "
         f"{controls} of the controls.",
-        f"{MAIN_LEAD} updates ahead, the second moment's lag has an AUC of {stated(auc(MAIN_LEAD, 'lag'))}, "
-        f"and the minibatch's loss {stated(auc(MAIN_LEAD, 'loss'))}.",
     ]
 
 
@@ -129,10 +151,9 @@ def _figure(every: RunUps, table: pd.DataFrame) -> Figure:
         axis.axvline(0, color=style.LIGHT_GREY, lw=0.8, zorder=0)
         axis.set(xlabel="updates from the onset", ylabel=_LABELS[name])
     courses[1].set_yscale("log")
-    for k, (name, colour) in enumerate(
-        zip(SIGNALS, (style.BLACK, style.PURPLE, style.BLUE, style.ORANGE), strict=True)
-    ):
-        own, places = table[table["signal"] == name], np.arange(len(LEADS)) + 0.12 * (k - 1.5)
+    colours = style.BLACK, style.PURPLE, style.BLUE, style.ORANGE, style.GREY
+    for k, (name, colour) in enumerate(zip(SIGNALS, colours, strict=True)):
+        own, places = table[table["signal"] == name], np.arange(len(LEADS)) + 0.13 * (k - 2)
         areas.plot(places, own["auc"], "o", color=colour, ms=3, label=_LABELS[name])
         areas.vlines(
             places, *np.array([one or (np.nan, np.nan) for one in own["auc_ci"]]).T, color=colour, lw=0.8
@@ -140,7 +161,7 @@ def _figure(every: RunUps, table: pd.DataFrame) -> Figure:
     areas.axhline(0.5, color=style.LIGHT_GREY, lw=0.8, zorder=0)
     areas.set_xticks(range(len(LEADS)), map(str, LEADS))
     areas.set(xlabel="lead in updates", ylabel="AUC on the other seeds")
-    style.legend_below(figure, ncols=6)
+    style.legend_below(figure, ncols=4)
     return figure
 
 
@@ -172,7 +193,8 @@ def _read(lab: Lab) -> Findings:
     )
     signals = pd.DataFrame(every.signals.reshape(-1, len(SIGNALS)), index, list(SIGNALS)).reset_index()
     signals.insert(0, "seed", every.seeds[signals["number"]])
-    sentences = _sentences(every, test, table, sum(len(retreats(one.history)) for one in members))
+    total = sum(len(retreats(one.history)) for one in members)
+    sentences = _sentences(every, test, table, total, lab.cell(PLAIN).spec.thresholds.reach)
     return Findings(
         {}, {"Foresight": _figure(every, table)}, {"scores": table}, {"signals": signals}, sentences=sentences
     )

@@ -11,6 +11,9 @@ Measures, on the evaluation set, each over seeds:
   with the share of inputs between their cuts, tested by permuting the replicas.
 - Uniform ones: `compare`'s rate ratio of `--split balanced` against the paper's draws.
 
+Any fall lowers the cut, whatever its errors, so the evidence for a limit is the gain over the baseline. The
+tree's correlation with the gap in accuracy was added as a control, before any cut was computed.
+
 Seeds: 0 to 99 at (L, N) = (12, 1280), in both arms, and 0 to 49 at (16, 2048), for 150 epochs.
 """
 
@@ -29,6 +32,7 @@ from pgmech.analyses.compare.call import CompareResult, compare
 from pgmech.analyses.geometry.call import geometry
 from pgmech.analyses.probing.call import probe
 from pgmech.analyses.selection import Cell
+from pgmech.data import training_set
 from pgmech.probes.errors.result import Errors
 from pgmech.results import style
 from pgmech.results.panels import whole_ticks
@@ -50,6 +54,7 @@ class TreeFit:
     linkage: Array
     correlation: float
     p: float
+    by_accuracy: float  # The correlation with the gap in block accuracy instead.
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Limits:
         return np.array([getattr(one, measure) for one in self.errors[moment].values()], np.float64)
 
     def mean(self, moment: str, measure: str) -> Estimate:
-        return _mean(self.values(moment, measure))
+        return _mean(self.values(moment, measure), *(() if measure == "cut" else (0, 1)))
 
     def gain(self, moment: str) -> Estimate:
         return _mean(self.values(moment, "cut_agreement") - self.values(moment, "baseline_agreement"))
@@ -78,9 +83,9 @@ class Limits:
         return _mean(self.values("last-high", "cut") - self.values("retreat", "cut"))
 
 
-def _mean(values: Array) -> Estimate:
+def _mean(values: Array, *bounds: float) -> Estimate:
     values = values[~np.isnan(values)]
-    return with_interval(mean_of(values), len(values)) if len(values) else Estimate(None)
+    return with_interval(mean_of(values), len(values), *bounds) if len(values) else Estimate(None)
 
 
 def _share_within(one: Errors) -> float:
@@ -115,9 +120,10 @@ def _tree(lab: Lab, cell: Cell, last: dict[int, Errors]) -> TreeFit | None:
         return None
     leaves = [last[seed] for seed in found.seeds[tree.members].tolist()]
     cuts = [cast(float, leaves[leaf].cut) for leaf in hierarchy.leaves_list(tree.linkage)]
-    return TreeFit(
-        cuts, tree.linkage, *tree_correlation(tree.linkage, np.array(list(map(_share_within, leaves))))
-    )
+    gaps = pdist([[one.block_acc] for one in leaves])
+    by_accuracy = float(stats.spearmanr(hierarchy.cophenet(tree.linkage), gaps).statistic)
+    by_cut = tree_correlation(tree.linkage, np.array(list(map(_share_within, leaves))))
+    return TreeFit(cuts, tree.linkage, *by_cut, by_accuracy)
 
 
 def _measure(lab: Lab, ensemble: Ensemble) -> Limits:
@@ -147,20 +153,25 @@ def _of_limits(one: Limits) -> str:
 
 
 def _of_retreats(one: Limits) -> str:
-    within, beyond = (one.mean("retreat", f"block_acc_{side}") for side in ("within", "beyond"))
-    if within.value is None or beyond.value is None:
-        return f"At {one.name}, no retreat has inputs on both sides of its cut."
-    return (
-        f"At {one.name}, the first retreat lowers the cut by {stated(one.drop)} ones, over "
-        f"{len(one.errors['retreat'])} seeds. It then fits {percent(one.mean('retreat', 'cut_agreement'))} "
-        f"of the inputs against {percent(one.mean('retreat', 'baseline_agreement'))}, with block accuracy "
-        f"{stated(within)} up to it and {stated(beyond)} beyond."
+    if not one.errors["retreat"]:
+        return f"At {one.name}, no replica retreats."
+    within = one.values("retreat", "block_acc_within")
+    text = (
+        f"At the first retreat of {len(within)} seeds at {one.name}, the cut is {stated(one.drop)} ones "
+        f"lower than at last-high, and fits {percent(one.mean('retreat', 'cut_agreement'))} of the inputs: "
+        f"{stated(one.gain('retreat'), scale=100)} points above the baseline."
     )
+    if kept := int(np.isfinite(within).sum()):
+        text += (
+            f" In the {kept} with any input up to it, block accuracy there is {stated(_mean(within, 0, 1))}."
+        )
+    return text
 
 
 def _of_trees(sets: list[Limits]) -> str:
     parts = [
-        f"{one.tree.correlation:.2f} at {one.name} (p = {one.tree.p:.2g}, {len(one.tree.cuts)} replicas)"
+        f"{one.tree.correlation:.2f} at {one.name} (p = {one.tree.p:.2g}, {len(one.tree.cuts)} replicas; "
+        f"{one.tree.by_accuracy:.2f} with the gap in accuracy)"
         for one in sets
         if one.tree
     ]
@@ -172,14 +183,15 @@ def _of_trees(sets: list[Limits]) -> str:
     )
 
 
-def _of_draws(found: CompareResult) -> str:
+def _of_draws(found: CompareResult, cells: list[Cell]) -> str:
+    usual, fewer = (len(np.unique(training_set(cell.spec), axis=0)) for cell in cells)
     (plain, balanced), [test] = found.arms.to_dict("records"), found.differences.to_dict("records")
     ratio = Estimate(test["rate_ratio"], ci=test["rate_ratio_ci"])
     rate = "unknown" if ratio.value is None else f"{stated(ratio)} times the usual one (p = {test['p']:.2g})"
     return (
         f"With the number of ones drawn uniformly in training, {balanced['n_learned']} of "
         f"{balanced['n_replicas']} replicas learn, against {plain['n_learned']}, and their rate of retreat "
-        f"is {rate}."
+        f"is {rate}. They also see {fewer} distinct inputs, against {usual}."
     )
 
 
@@ -250,7 +262,12 @@ def _read(lab: Lab) -> Findings:
         {},
         {"Limits": _figure(sets[0]), "Limits, longer": _figure(sets[1])},
         {"cuts": cuts, **comparison_tables(draws)},
-        sentences=[*map(_of_limits, sets), *map(_of_retreats, sets), _of_trees(sets), _of_draws(draws)],
+        sentences=[
+            *map(_of_limits, sets),
+            *map(_of_retreats, sets),
+            _of_trees(sets),
+            _of_draws(draws, lab.cells(DRAWS)),
+        ],
     )
 
 
