@@ -100,7 +100,7 @@ def reproduce(
     if not pending:
         return _scored(chosen, failures, existing_store(store, project), folder)
     opened = open_store(store, project, create=True)
-    overall = Overall(Planner(opened, asked), pending, progress)
+    overall = Overall(Planner(opened, asked, folder), pending, progress)
     for number, study in enumerate(pending, 1):
         log.info("Study %d of %d: %s.", number, len(pending), study.name)
         try:
@@ -135,7 +135,7 @@ def _listing(
     folder: Path,
 ) -> ReproduceResult:
     """The result of `--list`: what each study needs, with nothing run."""
-    planner, rows = Planner(store, scale), []
+    planner, rows = Planner(store, scale, folder), []
     for study in chosen:
         need, summary = planner.need(_with_parts([study], summaries, scale)), summaries.get(study.name)
         rows.append(
@@ -172,7 +172,7 @@ def _scored(
 ) -> ReproduceResult:
     """Write the scorecard and the report of every study that the folder holds."""
     summaries, paper = read_summaries(folder, every_study()), Scale("paper")
-    planner = Planner(None, paper)
+    planner = Planner(None, paper, folder)
     costs = {
         name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"
         for name, study in STUDIES.items()

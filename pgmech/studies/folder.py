@@ -16,6 +16,7 @@ from pgmech.results.report import Report, jsonable
 from pgmech.runner.worker import hardware
 from pgmech.spec import Spec
 from pgmech.studies.lab import Lab, Scale
+from pgmech.studies.parts import Parts
 from pgmech.studies.plan import Overall
 from pgmech.studies.scorecard import claims
 from pgmech.studies.study import Study
@@ -55,7 +56,12 @@ def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
     scale = _least(parts) if parts else effective(study, lab.scale)
     ensembles = [name for part in parts for name in part.ensembles]
     for number, ensemble in enumerate(study.ensembles):
-        ensembles.append(lab.train(ensemble, overall.step(study, number)))
+        step = overall.step(study, number)
+        ensembles.append(
+            lab.train_in_parts(ensemble, study.keeps, Parts(folder), step)
+            if study.keeps
+            else lab.train(ensemble, step)
+        )
     lab.progress = partial(overall.analysis, study)
     findings = study.read(lab)
     shown = dict(findings.tables)

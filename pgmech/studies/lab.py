@@ -9,10 +9,12 @@ from pgmech.analyses.ensemble.call import ensemble as train_ensemble
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
-from pgmech.analyses.selection import Cell, Member, members_of, select_cells
+from pgmech.analyses.selection import Cell, Member, members_of, select_cell, select_cells
 from pgmech.errors import PgmechError
 from pgmech.progress import Progress, silent
+from pgmech.runner.request import make_request
 from pgmech.store.client import Store
+from pgmech.studies.parts import Parts, Rows
 from pgmech.studies.summary import Summary
 
 
@@ -79,6 +81,7 @@ class Lab:
     progress: Callable[[Ensemble], Progress] = lambda _: silent  # The bar for an analysis of that ensemble.
     _cells: dict[str, list[Cell]] = field(default_factory=dict)
     _replicas: dict[str, Replicas] = field(default_factory=dict)
+    _rows: dict[str, dict[int, Rows]] = field(default_factory=dict)
 
     def running(self, ensemble: Ensemble) -> dict[str, Any]:
         """The keywords that tell an analysis of this ensemble where to run and where to report progress."""
@@ -89,11 +92,50 @@ class Lab:
         """Train whatever the store lacks of an ensemble, and return its name there."""
         runs = self.scale.runs(ensemble)
         if runs.name not in self._cells:
-            keywords = {"name": runs.name, "vary": runs.vary, "own_data": runs.own_data, **runs.options}
-            keywords |= self.running(ensemble) | {"progress": progress, "arms": runs.arms or None}
-            require_no_failure(train_ensemble(range(runs.seeds), **keywords))
+            self._train(runs, progress)
             self._cells[runs.name] = select_cells(self.store, runs.name)
         return runs.name
+
+    def _train(self, runs: Runs, progress: Progress) -> None:
+        keywords = {
+            "name": runs.name,
+            "vary": runs.vary,
+            "own_data": runs.own_data,
+            "arms": runs.arms or None,
+        }
+        keywords |= {
+            "store": self.store,
+            "jobs": self.jobs,
+            "scheduler": self.scheduler,
+            "progress": progress,
+        }
+        require_no_failure(train_ensemble(range(runs.seeds), **keywords, **runs.options))
+
+    def train_in_parts(
+        self, scan: Ensemble, keep: Callable[[Member], dict[str, Any]], parts: Parts, progress: Progress
+    ) -> str:
+        """Train the sizes of a scan that `parts` lacks, one by one, and add what is kept of each."""
+        runs, found = self.scale.runs(scan), dict[int, Rows]()
+        sizes = runs.vary["train_size"]
+
+        def advance(done: float, total: float, detail: str) -> None:
+            progress(sum(found) + sizes[len(found)] * done / max(total, 1), sum(sizes), detail)
+
+        for size in sizes:
+            first = make_request(0, **runs.options, train_size=size)
+            rows = parts.read(first.spec, first.budget)
+            if not rows.keys() >= set(range(runs.seeds)):
+                self._train(replace(runs, vary={"train_size": [size]}), advance)
+                cell = select_cell(self.store, runs.name, where={"train_size": size})
+                rows |= {member.seed: keep(member) for member in cell.members}
+                parts.write(first.spec, first.budget, rows)
+            found[size] = {seed: rows[seed] for seed in range(runs.seeds)}
+        self._rows[runs.name] = found
+        return runs.name
+
+    def rows(self, scan: Ensemble) -> dict[int, Rows]:
+        """What the study keeps of a scan's replicas, by the training-set size."""
+        return self._rows[self.scale.runs(scan).name]
 
     def cells(self, ensemble: Ensemble) -> list[Cell]:
         return self._cells[self.train(ensemble)]

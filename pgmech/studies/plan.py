@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from pgmech.analyses.ensemble.grid import Grid
@@ -11,6 +13,7 @@ from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.replicas import all_replicas, current_replicas
 from pgmech.studies.lab import Ensemble, Scale
+from pgmech.studies.parts import Parts
 from pgmech.studies.study import Study
 
 _SECONDS_A_STUDY = 8  # For a study's statistics and figures.
@@ -32,6 +35,7 @@ class Need:
 @dataclass(frozen=True)
 class _Run:
     spec: Spec  # That of its cell's first seed.
+    seed: int
     budget: int
     seconds: float
     bytes: float
@@ -39,10 +43,11 @@ class _Run:
 
 
 class Planner:
-    """Works out the `Need` of any studies, at one scale and given what the store holds."""
+    """Works out the `Need` of any studies, at one scale, given what the store and the folder hold."""
 
-    def __init__(self, store: Store | None, scale: Scale) -> None:
+    def __init__(self, store: Store | None, scale: Scale, folder: Path) -> None:
         self._scale = scale
+        self._kept = cache(lambda study, spec, budget: Parts(folder / study).read(spec, budget))
         self._stored = current_replicas(all_replicas(store)) if store else {}
         self._known: dict[str, dict[Hashable, _Run]] = {}
 
@@ -53,7 +58,7 @@ class Planner:
         for seed, request in zip(grid.seeds, grid.cell_requests(cell, grid.seeds), strict=True):
             found = self._stored.get(request.spec.key) if self._stored else None
             missing = 1 - min(max(found.done, 0) / first.budget, 1) if found else 1
-            yield (key, seed, grid.own_data and seed > 0), _Run(spec, first.budget, *cost, missing)
+            yield (key, seed, grid.own_data and seed > 0), _Run(spec, seed, first.budget, *cost, missing)
 
     def _runs(self, ensemble: Ensemble) -> dict[Hashable, _Run]:
         runs = self._scale.runs(ensemble)
@@ -72,6 +77,8 @@ class Planner:
         for study in studies:
             for ensemble in study.ensembles:
                 for key, run in self._runs(ensemble).items():
+                    if study.keeps and run.seed in self._kept(study.name, run.spec, run.budget):
+                        run = replace(run, missing=0)
                     if key not in longest or longest[key].budget < run.budget:
                         longest[key] = run
             analyses += _SECONDS_A_STUDY * bool(study.ensembles or study.builds_on)

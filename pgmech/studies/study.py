@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from pgmech.analyses.geometry.maths.outline import Outline
+from pgmech.analyses.selection import Member
 from pgmech.errors import PgmechError
 from pgmech.stats.estimate import Undefined
 from pgmech.studies.lab import Ensemble, Lab
@@ -95,4 +97,7 @@ class Study:
     read: Callable[[Lab], Findings]
     work: Sequence[Work] = ()
     departures: Sequence[str] = ()  # How it differs from the paper's protocol, even at the paper's scale.
+    # If the reader needs only these numbers of each replica, its scans are trained size by size, and the
+    # numbers kept in its folder. It reads them with `lab.rows`.
+    keeps: Callable[[Member], dict[str, Any]] | None = field(default=None, kw_only=True)
     builds_on: Sequence["Study"] = ()  # It reads their summaries, and needs none of their runs.

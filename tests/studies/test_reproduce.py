@@ -141,14 +141,16 @@ def test_the_list_counts_shared_and_stored_runs(cli, trained_store, tmp_path, fi
     ]
     assert listed["core_minutes"] < 0.7 * sum(one["core_minutes"] for one in listed["studies"])
     assert not list(tmp_path.glob("pgmech-*"))
-    need = Planner(open_store(trained_store), Scale("paper")).need([STUDIES["frontiers"]])
+    need = Planner(open_store(trained_store), Scale("paper"), trained_store).need([STUDIES["frontiers"]])
     assert (need.runs, need.stored, need.bytes) == (8, 8, 0)
 
 
 def test_the_bar_moves_through_a_studys_probes_and_never_back():
     study, shares = STUDIES["events"], []
     overall = Overall(
-        Planner(None, Scale("paper")), [study], lambda done, total, _: shares.append(done / total)
+        Planner(None, Scale("paper"), trained_store),
+        [study],
+        lambda done, total, _: shares.append(done / total),
     )
     overall.step(study, len(study.ensembles) - 1)(1, 1, "")
     for work in study.work:

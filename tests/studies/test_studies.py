@@ -24,9 +24,10 @@ from pgmech.studies.catalogue import FURTHER, STUDIES
 from pgmech.studies.folder import run_study
 from pgmech.studies.further import decoders
 from pgmech.studies.lab import Ensemble, Lab, Runs, Scale
-from pgmech.studies.paper import sets
+from pgmech.studies.paper import scans, sets
 from pgmech.studies.paper.protocols import MAIN
 from pgmech.studies.paper.signatures import FOR_HESSIANS
+from pgmech.studies.plan import Planner
 from pgmech.studies.scorecard import claims
 from pgmech.studies.summary import ANY_OTHER, NOT_MEASURABLE, read_summary
 
@@ -190,6 +191,17 @@ def test_studies_finish_on_one_replica_that_learns_nothing(store, run):
     assert lab.summaries["memorization-12-64"].values["interpolate"].value == 0
     [cell] = pgmech.dynamics("untrained", replicas=0, store=store).report.values["cells"]
     assert cell["crossing"] is cell["frontiers"] is cell["decay"] is None
+
+
+def test_a_long_scan_goes_on_from_its_kept_parts_without_the_store(trained_store, store, run, tmp_path):
+    first = run("lengths", Lab(open_store(trained_store), Tiny("quick"), 1, None))
+    [on_test, _] = pgmech.crossover(first.ensembles[0], store=trained_store).curves
+    lab = Lab(open_store(store), Tiny("quick"), 1, None)
+    next((tmp_path / "out" / "lengths" / "parts").glob("N12-*")).unlink()
+    need = Planner(lab.store, lab.scale, tmp_path / "out").need([STUDIES["lengths"]])
+    assert (need.runs, need.stored) == (4, 2)
+    assert run("lengths", lab) == first and len(pgmech.runs(store=store)) == 2
+    assert scans._probability(lab, scans.TRANSFORMERS[12], "test").points == on_test.points
 
 
 def test_the_decoders_study_states_its_own_numbers_and_stays_off_the_scorecard(store, monkeypatch):

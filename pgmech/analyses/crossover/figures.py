@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from pgmech.analyses.crossover.maths.curves import Curve, ScanRun, TailPoint
+from pgmech.analyses.crossover.maths.curves import Curve, Probability, ScanRun, TailPoint
 from pgmech.results import style
 from pgmech.thresholds import PAPER_THRESHOLDS
 
@@ -27,7 +27,7 @@ def _size_axis(axis: Any, sizes: Sequence[int]) -> None:
     axis.xaxis.set_minor_locator(NullLocator())
 
 
-def probability_figure(curves: Sequence[Curve]) -> Figure:
+def probability_figure(curves: Sequence[Probability]) -> Figure:
     """Fig. 1b and c, on the test draws and on their unseen part. Dotted lines mark N_c."""
     figure, axes = style.panels(1, 2, height=3.1, sharey=True)
     sizes = [point.train_size for curve in curves for point in curve.points]

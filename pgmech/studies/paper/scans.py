@@ -4,17 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import pandas as pd
+
 from pgmech.analyses.crossover.call import crossover, scan_run
 from pgmech.analyses.crossover.figures import bit_block_figure, examples_figure, probability_figure
-from pgmech.analyses.crossover.maths.curves import Curve
+from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, learning_probability
 from pgmech.analyses.crossover.options import SCAN, SMALL_DATA
 from pgmech.analyses.ensemble.counts import class_counts
+from pgmech.analyses.selection import Member
 from pgmech.stats.estimate import Estimate
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.paper.protocols import QUICK, QUICK_SMALL_DATA
 from pgmech.studies.paper.tables import among, curves_table
 from pgmech.studies.study import Findings, Study, not_measurable
 from pgmech.studies.values import Z95, estimated, mean, share
+from pgmech.thresholds import PAPER_THRESHOLDS
 
 _MODELS = {"transformer": {}, "cnn": {"model": "cnn", "engine": "torch"}}
 
@@ -64,7 +68,7 @@ TAIL = Ensemble(
 )
 
 
-def _fit(curve: Curve, suffix: str) -> Findings:
+def _fit(curve: Probability, suffix: str) -> Findings:
     """N_c and w. Their intervals are nearly symmetric in the logarithm, so the error is taken from that."""
     if curve.no_fit:
         return not_measurable(curve.no_fit, f"n_c_{suffix}", f"w_{suffix}")
@@ -96,12 +100,39 @@ def _read_crossover(lab: Lab) -> Findings:
     return _fit(scan, "12") | _fit(cnn, "cnn") | Findings(values, figures, tables, result.tables)
 
 
+def _best_accuracies(member: Member) -> dict[str, float | None]:
+    """None where the run has no such inputs."""
+    history = scan_run(member).history
+    best = {inputs: float(history[f"{prefix}block_acc"].max()) for inputs, prefix in INPUTS.items()}
+    return {inputs: None if math.isnan(value) else value for inputs, value in best.items()}
+
+
+def _probability(lab: Lab, scan: Ensemble, inputs: str) -> Probability:
+    length = lab.scale.runs(scan).options["length"]
+    outcomes = [
+        (size, seed, best[inputs] >= PAPER_THRESHOLDS.reach)
+        for size, rows in lab.rows(scan).items()
+        for seed, best in rows.items()
+        if best[inputs] is not None
+    ]
+    return learning_probability(f"Transformer, L = {length}", outcomes, inputs, length)
+
+
 def _read_lengths(lab: Lab) -> Findings:
-    result = crossover(*map(lab.train, TRANSFORMERS.values()), store=lab.store)
-    on_test = [curve for curve in result.curves if curve.inputs == "test"]
-    fits = _fit(on_test[1], "16") | _fit(on_test[2], "20")
-    figures = {"Fig. 1c": probability_figure(_named(result.curves, "Transformer"))}
-    return fits | Findings({}, figures, {"fit": result.tables["fit"]}, result.tables)
+    curves = [_probability(lab, scan, inputs) for scan in TRANSFORMERS.values() for inputs in INPUTS]
+    on_test = [curve for curve in curves if curve.inputs == "test"]
+    fits = pd.DataFrame(
+        {"scan": curve.label, "inputs": curve.inputs, "runs": curve.n_runs}
+        | {name: curve.fit and getattr(curve.fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci")}
+        for curve in curves
+    )
+    points = pd.DataFrame(
+        {"scan": curve.label, "inputs": curve.inputs, **vars(point)}
+        for curve in curves
+        for point in curve.points
+    )
+    shown = Findings({}, {"Fig. 1c": probability_figure(curves)}, {"fit": fits}, {"points": points})
+    return _fit(on_test[1], "16") | _fit(on_test[2], "20") | shown
 
 
 def _read_examples(lab: Lab) -> Findings:
@@ -154,6 +185,7 @@ STUDIES = (
         "Learning probability at three lengths",
         tuple(TRANSFORMERS.values()),
         _read_lengths,
+        keeps=_best_accuracies,
         departures=[_OWN_SEEDS],
     ),
     Study("tail", "Fig. 5", "The tail crossover from memorization to the rule", (TAIL,), _read_tail),

@@ -74,8 +74,8 @@ class BitBlock:
 
 
 @dataclass(frozen=True)
-class Curve:
-    """One scan over N, scored on one kind of inputs."""
+class Probability:
+    """The chance of learning over one scan of N, scored on one kind of inputs."""
 
     label: str
     inputs: str
@@ -85,6 +85,12 @@ class Curve:
     points: list[Point]
     fit: Logistic | None
     no_fit: str | None  # Why `fit` is None.
+
+
+@dataclass(frozen=True)
+class Curve(Probability):
+    """The same, with what needs the runs' whole histories."""
+
     lag: Lag
     bit_block: BitBlock
 
@@ -154,8 +160,17 @@ def learning_curve(label: str, runs: Sequence[ScanRun], inputs: str, length: int
     prefix = INPUTS[inputs]
     column = f"{prefix}block_acc"
     runs = [run for run in runs if np.isfinite(run.history[column]).all()]
-    sizes, seeds = np.array([run.size for run in runs]), [run.seed for run in runs]
-    success = np.array([run.crossing(column, reach) is not None for run in runs], np.bool_)
+    outcomes = [(run.size, run.seed, run.crossing(column, reach) is not None) for run in runs]
+    found = learning_probability(label, outcomes, inputs, length)
+    return Curve(**vars(found), lag=_lag(runs, column, reach), bit_block=bit_block(runs, prefix, length))
+
+
+def learning_probability(
+    label: str, outcomes: Sequence[tuple[int, int, bool]], inputs: str, length: int
+) -> Probability:
+    """`outcomes` has each run's training-set size, its seed, and whether it succeeds."""
+    sizes, seeds = np.array([size for size, _, _ in outcomes]), [seed for _, seed, _ in outcomes]
+    success = np.array([succeeds for _, _, succeeds in outcomes], np.bool_)
     counts = [
         (size, int(success[sizes == size].sum()), int((sizes == size).sum())) for size in np.unique(sizes)
     ]
@@ -163,15 +178,13 @@ def learning_curve(label: str, runs: Sequence[ScanRun], inputs: str, length: int
         fit, no_fit = fit_logistic(sizes, success, seeds), None
     except Undefined as reason:
         fit, no_fit = None, str(reason)
-    return Curve(
+    return Probability(
         label=label,
         inputs=inputs,
         length=length,
-        n_runs=len(runs),
+        n_runs=len(outcomes),
         n_seeds=len(set(seeds)),
         points=[Point(int(size), k, n, k / n, wilson(k, n)) for size, k, n in counts],
         fit=fit,
         no_fit=no_fit,
-        lag=_lag(runs, column, reach),
-        bit_block=bit_block(runs, prefix, length),
     )
