@@ -96,6 +96,7 @@ def test_ranges_as_text_name_the_numbers_in_them(spans):
 def test_every_keyword_has_a_flag(name):
     of_the_command = {one.name for one in cli.get_command(None, name).params}
     parameters = inspect.signature(getattr(pgmech, name)).parameters.values()
-    objects = {"progress", "preview", *["model"] * (name == "contrast")}  # No command line can give these.
+    objects = {"progress", "preview", "arms"}  # No command line can give these.
+    objects |= {"model"} if name in ("contrast", "similarity") else set()
     objects |= {"task_options", "model_options"} if "set" in of_the_command else set()
     assert {one.name for one in parameters if one.kind != one.VAR_KEYWORD} - objects <= of_the_command

@@ -75,8 +75,7 @@ def _grouping(subject: Subject, name: str | None) -> tuple[str, NDArray[Any]]:
     known = dict(subject.groups)
     if subject.n_positions == 1:
         known.setdefault(_LABEL, subject.labels_at(slice(None))[:, 0])
-    if not known:
-        raise UsageError("The errors probe needs `groups`: the task's, or for a module, one for each input.")
+    known = known or {"inputs": np.full(len(subject.inputs), "all")}
     name = name or next(iter(known))
     if name not in known:
         raise UsageError(f"There are no groups called {name!r}. There are: {', '.join(known)}.")

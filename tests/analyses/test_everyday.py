@@ -169,6 +169,7 @@ def test_a_wrong_option_is_refused_before_anything_slow_is_loaded():
         "events --sort size",
         "contrast main --probe walsh --set mode=0",
         "branch run --epoch 1 --lr -1",
+        f"ensemble --file {__file__}",
     ]
     assert not {"numpy", "mlflow"} & modules_after(*map(str.split, wrong), code=2)
 
@@ -203,7 +204,8 @@ def test_every_wrong_argument_gets_a_usage_error_that_names_it(name, small, tmp_
     parameters = inspect.signature(function).parameters.values()
     named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
     needed = {one.name: right.get(one.name, 0) for one in named if one.default is one.empty}
-    first = ["small"] if name in ("geometry", "crossover") else []
+    needed |= {"seeds": 0} if name == "ensemble" else {}
+    first = ["small"] if name in ("geometry", "crossover", "compare") else []
     for one in named:
         with pytest.raises(pgmech.UsageError) as error:
             function(*first, **{**needed, one.name: object()})

@@ -10,7 +10,7 @@ from conftest import made_once
 
 import pgmech
 from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import Arm, Difference
+from pgmech.analyses.compare.maths import ArmRecord, Difference
 from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.options import EnsembleOptions
 from pgmech.errors import UsageError
@@ -182,7 +182,7 @@ def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store):
 
 def test_a_ratio_that_only_the_adjustment_leaves_open_is_not_said_to_rule_out_one():
     history = np.array([(0, 0), (1, 1), (2, 1)], [("update", int), ("block_acc", float)])
-    arm = Arm.of("a", {0: history}, [0], Thresholds())
+    arm = ArmRecord.of("a", {0: history}, [0], Thresholds())
     [_, sentence] = compare_findings(
         arm, [Difference(arm, arm, Estimate(0.6, ci=(0.4, 0.9)), 0.02, 0.14)], "update"
     )

@@ -10,7 +10,7 @@ from stock import stock_batch, stock_model
 
 import pgmech
 from pgmech.analyses.selection import select_cell
-from pgmech.analyses.similarity.maths import Features, chosen_pairs, likeness, loaded_pairs
+from pgmech.analyses.similarity.maths import Representation, chosen_pairs, likeness, loaded_pairs
 from pgmech.data import named_inputs
 from pgmech.errors import UsageError
 from pgmech.store.client import Store
@@ -39,12 +39,12 @@ def test_the_measures_equal_their_definitions_and_ignore_rotation_scale_and_shif
     rng = np.random.default_rng(width)
     x = rng.normal(2, 1, (8, width))
     y = x @ rng.normal(size=(width, width)) + rng.normal(size=x.shape)
-    found = likeness(Features(x), Features(y))
+    found = likeness(Representation(x), Representation(y))
     assert found == pytest.approx((cka(x, y, hsic_by_brute_force), np.sqrt(1 - spatial.procrustes(x, y)[2])))
     moved = 7 * x @ np.linalg.qr(rng.normal(size=(width, width)))[0] - 3
-    assert likeness(Features(moved), Features(y)) == pytest.approx(found)
-    assert likeness(Features(moved), Features(x)) == pytest.approx((1, 1))
-    assert np.isnan(likeness(Features(np.full_like(x, 0.1)), Features(y))).all()
+    assert likeness(Representation(moved), Representation(y)) == pytest.approx(found)
+    assert likeness(Representation(moved), Representation(x)) == pytest.approx((1, 1))
+    assert np.isnan(likeness(Representation(np.full_like(x, 0.1)), Representation(y))).all()
 
 
 @pytest.mark.parametrize(("count", "most"), [(2, 1), (3, 1), (9, 36), (9, 35), (10, 44), (40, 100), (40, 5)])

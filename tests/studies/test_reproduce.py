@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,9 +10,9 @@ import pgmech
 from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.ensemble.report import class_table
 from pgmech.results import style
+from pgmech.runner import cost
 from pgmech.stats.estimate import Undefined
 from pgmech.store.client import open_store
-from pgmech.studies import cost
 from pgmech.studies.catalogue import STUDIES
 from pgmech.studies.lab import Ensemble, Runs, Scale
 from pgmech.studies.paper.intervention import PAIRS
@@ -148,7 +149,7 @@ def test_the_list_counts_shared_and_stored_runs(cli, trained_store, tmp_path, fi
 def test_the_bar_moves_through_a_studys_probes_and_never_back():
     study, shares = STUDIES["events"], []
     overall = Overall(
-        Planner(None, Scale("paper"), trained_store),
+        Planner(None, Scale("paper"), Path("nowhere")),
         [study],
         lambda done, total, _: shares.append(done / total),
     )

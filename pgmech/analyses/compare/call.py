@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.compare.maths import Arm, differences
+from pgmech.analyses.compare.maths import ArmRecord, differences
 from pgmech.analyses.compare.options import CompareOptions
 from pgmech.analyses.compare.report import compare_report
 from pgmech.analyses.publish import publish
@@ -73,7 +73,7 @@ def compare(
 
     seeds = sorted({member.seed for member in members_of(every)})
     arms = {
-        name: Arm.of(
+        name: ArmRecord.of(
             name, {one.seed: one.history for one in cell.members}, seeds, options.thresholds.of(cell.spec)
         )
         for name, cell in cells.items()

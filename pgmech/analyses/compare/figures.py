@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pgmech.analyses.compare.findings import LEVEL
-from pgmech.analyses.compare.maths import Arm, Difference
+from pgmech.analyses.compare.maths import ArmRecord, Difference
 from pgmech.results import style
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def forest_figure(found: Sequence[Difference], title: str) -> Figure:
     return figure
 
 
-def survival_figure(arms: Sequence[Arm], baseline: Arm, unit: str, title: str) -> Figure:
+def survival_figure(arms: Sequence[ArmRecord], baseline: ArmRecord, unit: str, title: str) -> Figure:
     """Kaplan–Meier curves. Among many arms, only the baseline's has its 95% band."""
     figure, axes = style.panels(1, 2, height=2.7 + 0.04 * len(arms), title=title)
     colours = [colour for colour in style.CYCLE if colour != style.BLACK]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from pgmech.analyses.compare.maths import Arm, Difference
+from pgmech.analyses.compare.maths import ArmRecord, Difference
 from pgmech.results.wording import side, stated
 from pgmech.stats.estimate import Estimate
 from pgmech.text import counted
@@ -40,7 +40,7 @@ def _learning(one: Difference) -> str:
     return f"{one.arm.name} {stated(one.share_learned, scale=100)}"
 
 
-def compare_findings(baseline: Arm, found: Sequence[Difference], unit: str) -> list[str]:
+def compare_findings(baseline: ArmRecord, found: Sequence[Difference], unit: str) -> list[str]:
     """`unit` is what the time at risk is counted in."""
     name, events = baseline.name, baseline.retreats
     opening = (

@@ -18,8 +18,8 @@ WAITS = ("time_to_learn", "time_to_retreat", "duration")
 
 
 @dataclass(frozen=True)
-class Arm:
-    """Arrays are `[seed]`, over the seeds of all the arms that are compared."""
+class ArmRecord:
+    """Of one arm. Arrays are `[seed]`, over the seeds of all the arms that are compared."""
 
     name: str
     present: Mask
@@ -31,7 +31,7 @@ class Arm:
     @classmethod
     def of(
         cls, name: str, histories: Mapping[int, NDArray[Any]], seeds: Sequence[int], thresholds: Thresholds
-    ) -> "Arm":
+    ) -> "ArmRecord":
         """From each replica's `update` and `block_acc`, by its seed."""
         counts, exposure, depths = np.zeros((3, len(seeds)))
         learned = np.zeros(len(seeds), np.bool_)
@@ -86,8 +86,8 @@ def _waits(rows: Sequence[tuple[int, int, bool]]) -> Waits:
 class Difference:
     """An arm against the baseline. Only the rate's test is adjusted for the number of arms."""
 
-    arm: Arm
-    baseline: Arm
+    arm: ArmRecord
+    baseline: ArmRecord
     rate_ratio: Estimate
     p: float | None
     p_adjusted: float | None
@@ -125,7 +125,7 @@ class Difference:
         return jackknifed(difference, present), horizon
 
 
-def differences(arms: Sequence[Arm], baseline: Arm) -> list[Difference]:
+def differences(arms: Sequence[ArmRecord], baseline: ArmRecord) -> list[Difference]:
     others = [arm for arm in arms if arm is not baseline]
     tests = [rate_ratio(arm.retreats, baseline.retreats) for arm in others]
     adjusted = holm([p for _, p in tests])

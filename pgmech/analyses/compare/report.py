@@ -8,7 +8,7 @@ import pandas as pd
 
 from pgmech.analyses.compare.figures import forest_figure, survival_figure
 from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import WAITS, Arm, Difference
+from pgmech.analyses.compare.maths import WAITS, ArmRecord, Difference
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
 from pgmech.stats.by_seed import FEW_SEEDS, jackknifed
@@ -18,7 +18,7 @@ _COUNTS = ["name", "n_replicas", "n_learned", "n_retreated", "n_events", "update
 _TEST = ["arm", "rate_ratio", "rate_ratio_ci", "p", "p_adjusted"]
 
 
-def _arm_row(arm: Arm) -> dict[str, Any]:
+def _arm_row(arm: ArmRecord) -> dict[str, Any]:
     events = arm.retreats
     counts = arm.present, arm.learned, events.counts > 0, events.counts, events.exposure
     row = dict(zip(_COUNTS, [arm.name, *(int(one.sum()) for one in counts)], strict=True))
@@ -41,7 +41,7 @@ def _difference_row(one: Difference) -> dict[str, Any]:
     return row
 
 
-def _survival_table(arms: Sequence[Arm]) -> pd.DataFrame:
+def _survival_table(arms: Sequence[ArmRecord]) -> pd.DataFrame:
     return pd.DataFrame(
         {"arm": arm.name, "wait": kind, "time": time, "longer": share}
         | {"longer_ci": None if kind == "duration" else (low, high)}
@@ -53,7 +53,7 @@ def _survival_table(arms: Sequence[Arm]) -> pd.DataFrame:
 
 
 def compare_report(
-    arms: Sequence[Arm], found: Sequence[Difference], unit: str, cautions: Sequence[str]
+    arms: Sequence[ArmRecord], found: Sequence[Difference], unit: str, cautions: Sequence[str]
 ) -> Report:
     baseline = found[0].baseline
     rows, tests = pd.DataFrame(map(_arm_row, arms)), pd.DataFrame(map(_difference_row, found))

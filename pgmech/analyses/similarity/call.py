@@ -16,7 +16,7 @@ from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Member
 from pgmech.analyses.similarity.maths import (
     LEAST_INPUTS,
-    Features,
+    Representation,
     Similarity,
     chosen_pairs,
     likeness,
@@ -40,7 +40,7 @@ from pgmech.store.client import StoreLike, open_store
 from pgmech.text import disk_size
 from pgmech.training.memory import memory_limit
 
-_Inside = tuple[dict[str, Features], NDArray[Any]]  # Each layer's state, and the answers.
+_Inside = tuple[dict[str, Representation], NDArray[Any]]  # Each layer's state, and the answers.
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ def similarity(
                 skipped.append(f"{label} is left out: {reason}.")
                 continue
             sets.append(
-                _measure(label, members, _subjects(members, options, model, progress), options, progress)
+                _measure(
+                    label, name, members, _subjects(members, options, model, progress), options, progress
+                )
             )
             used += members
     if not sets:
@@ -155,13 +157,15 @@ def _inside(subject: Subject, most_held: int) -> _Inside:
     chunks = [hidden_states(subject, rows) for rows in subject.chunks()]
     answers = [subject.answers(subject.outputs(subject.encode(rows))) for rows in subject.chunks()]
     layers = {
-        name: Features(array(torch.cat([chunk[name] for chunk in chunks]).flatten(1))) for name in chunks[0]
+        name: Representation(array(torch.cat([chunk[name] for chunk in chunks]).flatten(1)))
+        for name in chunks[0]
     }
     return layers, np.concatenate(answers)
 
 
 def _measure(
     name: str,
+    endpoint_class: str,
     members: Sequence[Member],
     subject_of: Callable[[int], Subject],
     options: SimilarityOptions,
@@ -179,5 +183,12 @@ def _measure(
         progress(len(values), len(pairs), name)
     cka, procrustes = np.moveaxis(np.array(values), -1, 0)
     return Similarity(
-        name, [one.seed for one in members], layers, pairs, cka, procrustes, np.array(agreement)
+        name,
+        endpoint_class,
+        [one.seed for one in members],
+        layers,
+        pairs,
+        cka,
+        procrustes,
+        np.array(agreement),
     )

@@ -22,7 +22,7 @@ LEAST_INPUTS = 4  # Of the unbiased HSIC.
 LEAST_FOR_INTERVAL = 4  # Replicas.
 
 
-class Features:
+class Representation:
     """One layer's state `[input, feature]`, centred and scaled to norm 1. Neither changes a measure."""
 
     def __init__(self, hidden: NDArray[Any]) -> None:
@@ -35,7 +35,7 @@ class Features:
         self.diagonal = np.square(self.values).sum(1)  # Of the Gram matrix.
         self.own_hsic = self.hsic(self, self.values.T @ self.values)
 
-    def hsic(self, other: "Features", cross: Array) -> float:
+    def hsic(self, other: "Representation", cross: Array) -> float:
         """Song et al.'s (2012) unbiased estimate, times n(n − 3). `cross` is XᵀY, which spares n × n."""
         n, ours, theirs = len(self.values), self.diagonal, other.diagonal
         return float(
@@ -45,7 +45,7 @@ class Features:
         )
 
 
-def likeness(first: Features, second: Features) -> tuple[float, float]:
+def likeness(first: Representation, second: Representation) -> tuple[float, float]:
     """CKA, and the cosine between the two states after the best rotation. NaN for a constant state."""
     if not (first.varies and second.varies):
         return math.nan, math.nan
@@ -84,6 +84,7 @@ class Similarity:
     """A set of replicas, pair by pair."""
 
     name: str
+    endpoint_class: str
     seeds: Sequence[int]
     layers: Sequence[str]
     pairs: Sequence[Pair]  # Places among the seeds.
