@@ -10,6 +10,7 @@ from scipy import stats
 from scipy.cluster import hierarchy
 from stock import stock_loss, stock_model, without_key_bias
 
+import pgmech
 from pgmech.spec import Spec
 from pgmech.store.client import open_store
 from pgmech.studies.further import foresight, limits, optimizers, run_ups, training_sets
@@ -91,3 +92,19 @@ def test_each_study_reads_a_real_store(trained_store, monkeypatch, study, table,
     found = study.STUDY.read(Lab(open_store(trained_store), Small("quick"), 1, None))
     assert len(found.tables[table]) == rows and found.figures and 2 <= len(found.sentences) <= 6
     assert "nan" not in " ".join(found.sentences).split()
+
+
+def test_the_trees_leaves_carry_their_own_replicas_cuts(trained_store, monkeypatch):
+    monkeypatch.setattr(limits, "PERMUTATIONS", 19)
+    monkeypatch.setattr(limits, "class_of", lambda *_: "retreat")  # Too few of the eight end there.
+    every = pgmech.geometry("small", store=trained_store)
+    monkeypatch.setattr(limits, "geometry", lambda *_, **__: every)
+    readings = pgmech.probe("errors", "small", store=trained_store).readings
+    marked = {one.seed: replace(one.result, cut=one.seed % 5) for one in readings}
+    lab = Lab(open_store(trained_store), Small("quick"), 1, None)
+    fit = limits._tree(lab, lab.cell(limits.PLAIN), marked)
+    [found] = every.sets
+    seeds = found.seeds[found.tree.members][hierarchy.leaves_list(found.tree.linkage)]
+    assert fit.cuts == (seeds % 5).tolist() and "rank correlation" in limits._of_trees(
+        [limits.Limits(lab.cell(limits.PLAIN), {}, fit)]
+    )

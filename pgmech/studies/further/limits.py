@@ -116,7 +116,7 @@ def _tree(lab: Lab, cell: Cell, last: dict[int, Errors]) -> TreeFit | None:
     [found] = geometry(
         cell.ensemble, endpoint_class="retreat", permutations=0, store=lab.store, progress=False
     ).sets
-    if (tree := found.summary.tree) is None:
+    if (tree := found.tree) is None:
         return None
     leaves = [last[seed] for seed in found.seeds[tree.members].tolist()]
     cuts = [cast(float, leaves[leaf].cut) for leaf in hierarchy.leaves_list(tree.linkage)]
@@ -202,9 +202,7 @@ def _steps_panel(axis: Any, one: Limits) -> None:
     axis.plot(last[0].group, curves.T, color=style.LIGHT_GREY, lw=0.4)
     for cut in np.unique(cuts):
         axis.plot(last[0].group, curves[cuts == cut].mean(0), color=style.BLUE, lw=1.2)
-    axis.set(
-        title=f"{one.name}, last epoch: replicas, and means by cut", xlabel="ones", ylabel="block accuracy"
-    )
+    axis.set(title=f"{one.name}, last epoch; blue: means by cut", xlabel="ones", ylabel="block accuracy")
 
 
 def _plateaus_panel(axis: Any, one: Limits) -> None:
@@ -214,7 +212,7 @@ def _plateaus_panel(axis: Any, one: Limits) -> None:
     accuracy = np.concatenate([member.history["block_acc"][1:] for member in one.cell.members])
     axis.hist(accuracy, np.linspace(0, 1, 101), color=style.GREY)
     axis.set(
-        title="all epochs; red: shares of inputs up to each count",
+        title="all epochs; red: the binomial steps",
         xlabel="block accuracy",
         ylabel="evaluations",
     )
@@ -241,7 +239,7 @@ def _tree_panel(axis: Any, tree: TreeFit) -> None:
 
 
 def _figure(one: Limits) -> Figure:
-    figure, (steps, plateaus, drops, tree) = style.panels(2, 2, title="Replicas count ones up to a limit?")
+    figure, (steps, plateaus, drops, tree) = style.panels(2, 2, title="Errors by the number of ones")
     _steps_panel(steps, one)
     _plateaus_panel(plateaus, one)
     _drops_panel(drops, one)
