@@ -75,8 +75,9 @@ def _clump_size(counts: Array) -> float:
 
 def rate_ratio(arm: Events, baseline: Events) -> tuple[Estimate, float | None]:
     """The arm's rate over the baseline's, and the two-sided p-value for equal rates."""
-    if not (arm.exposure.any() and baseline.exposure.any()):
-        return Estimate(None, reason="one of the two has no time at risk"), None
+    for who, events in (("the arm", arm), ("the baseline", baseline)):
+        if not events.exposure.any():
+            return Estimate(None, reason=f"{who} has no time at risk"), None
     if not (arm.counts.any() or baseline.counts.any()):
         return Estimate(None, reason="neither has an event"), None
     if not (arm.is_sparse or baseline.is_sparse):
