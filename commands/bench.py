@@ -20,6 +20,7 @@ def command(session: Session, **options: Any) -> None:
       epoch      an epoch at (12,1280), with its evaluation
       long       an update at L=20
       memorized  an update at (24,64), after 2000 updates
+      decoder    an update of the surface code's default network
       hessian    the Hessian probe against the plain method and curvlinops (two minutes more)
     """
     with session.progress("Timing") as progress:

@@ -18,8 +18,8 @@ def command(session: Session, subjects: tuple[str, ...], **options: Any) -> None
 
     FILE is an .npz or .mat with `labels` [input] and `logits` or `probabilities` [replica, input, class] or
     `predictions` [replica, input]; a long table with the columns seed, input, label and prediction; or a file
-    or folder of the paper's release. With `truth` (bits or spins) in place of `labels`, there is one output
-    for each position, which is for bit 1, spin −1.
+    or folder of the paper's release. With `truth` (bits or spins) in place of `labels`, each position has
+    one output: the logit or the probability of bit 1, which is spin −1.
 
     With --labels, each FILE holds one seed's outputs (.npy, .npz, .csv, .tsv, .pt, .safetensors), or is a
     folder of such files.

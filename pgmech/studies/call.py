@@ -176,7 +176,7 @@ def _scored(
     costs = {
         name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"
         for name, study in STUDIES.items()
-        if name not in summaries or summaries[name].scale != "paper"
+        if not _is_held(study, summaries, paper)
     }
     card = scorecard(summaries, costs)
     tally = pd.DataFrame(

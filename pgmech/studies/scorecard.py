@@ -17,10 +17,11 @@ RULE = (
     "σ joins our standard error and the paper's in quadrature; where the paper gives none, ours is scaled to "
     "its replica count. A claim `differs` if our value lies outside the paper's, rounding included, by more "
     "than 99% of Student's t allows for σ. Otherwise it `agrees` only if the comparison could have failed: "
-    "2σ, less any distance inside a bound, is within the margin, which is half the paper's value and at "
-    "most 0.15 for one within ±1, unless paper_values.toml sets it. Otherwise, and where either side has no "
-    "error, there are `too few replicas`. A quick run has other sizes, so its rows stay `not run`. By chance "
-    "about 1 comparison in 100 differs, and rows from the same runs are not independent."
+    "the half-width of Student's 95% interval for σ, less any distance inside a bound, is within the margin, "
+    "which is half the paper's value and at most 0.15 for one within ±1, unless paper_values.toml sets it. "
+    "Otherwise, and where either side has no error, there are `too few replicas`. A quick run has other "
+    "sizes, so its rows stay `not run`. By chance about 1 comparison in 100 differs, and rows from the same "
+    "runs are not independent."
 )
 # Some statistics, such as a tree's, depend on the replica count. They are compared only if the smaller of our
 # count and the paper's is at least this share of the larger.
@@ -93,10 +94,10 @@ def judge(claim: PaperClaim, ours: Value | None) -> Judgement:
     if abs(outside) > stats.t.ppf(0.995, units - 1) * sigma:
         return Judgement(DIFFERS, outside / sigma)
     inside = max(min(ours.value - low, high - ours.value), 0) if math.isinf(high - low) else 0
-    if 2 * sigma - inside > claim.resolution:
-        return Judgement(
-            TOO_FEW, outside / sigma, f"2σ is {2 * sigma:.2g}, the margin {claim.resolution:.2g}"
-        )
+    reach = stats.t.ppf(0.975, units - 1) * sigma
+    if reach - inside > claim.resolution:
+        note = f"the difference is known to ±{reach:.2g}, the margin is {claim.resolution:.2g}"
+        return Judgement(TOO_FEW, outside / sigma, note)
     return Judgement(AGREES, outside / sigma)
 
 

@@ -188,6 +188,25 @@ def test_figures_show_the_numbers_and_survive_degenerate_sets():
     assert render(set_plots.tree_figure(usual), dpi=30).startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("values", "bands"),
+    [
+        ({"retreat": (0.3, 0.2), "recovery": (0.0, 0.1), "memorization": (0.05, 0.15)}, [(0.15, 0.2)]),
+        ({"retreat": (0.0, 0.9), "recovery": (0.1, 0.2), "memorization": (0.5, 0.6)}, []),
+        ({"retreat": (0.3,), "recovery": (0.0, 0.1)}, []),
+    ],
+)
+def test_grey_bands_lie_between_the_classes_ranges(values, bands):
+    one = outline(measure(*ensemble(8), matched=8))
+    sets = [
+        replace(one, endpoint_class=name, estimates=one.estimates | {"obtuse_fraction": Estimate(value)})
+        for name, own in values.items()
+        for value in own
+    ]
+    patches = comparison_plots.planes_figure(sets).axes[1].patches
+    assert [(one.get_x(), one.get_x() + one.get_width()) for one in patches] == list(map(approx, bands))
+
+
 @pytest.mark.parametrize("gaps", [(0.03, 0.8), (0.12, 1.3), (1e-5, 0.8)])
 def test_labels_on_a_logarithmic_axis_do_not_collide(gaps):
     one = outline(measure(*ensemble(8), matched=8))

@@ -87,6 +87,8 @@ def test_a_study_that_builds_on_another_needs_only_its_summary(trained_store, tm
 
     def replicas_and_scale(store, **options):
         found = pgmech.reproduce("ffn", scale="paper", out=tmp_path / "out", store=store, jobs=1, **options)
+        row = found.studies.set_index("study").loc["ffn"]
+        assert pd.notna(row["at the paper's scale"]) == (row["scale"] != "paper")  # The cost of the whole.
         return found.scorecard.query("study == 'ffn'")[["replicas", "scale"]].iloc[0].tolist()
 
     monkeypatch.setitem(STUDIES, "ffn", Study("ffn", "", "", [], read, builds_on=[part]))

@@ -49,6 +49,8 @@ def test_a_printed_value_stands_for_a_range(text, bounds, margin):
         (claim("0.50", same_count=True), Value(0.9, 0.001, n=50), "too few replicas"),
         (claim("> 0"), Value(0.1, 0.01, n=100), "agrees"),
         (claim("> 0"), Value(0.01, 0.01, n=100), "too few replicas"),
+        (claim("> 0"), Value(0.035, 0.01, n=100), "agrees"),
+        (claim("> 0"), Value(0.035, 0.01, n=4), "too few replicas"),  # Four replicas give a poor error.
         (claim("> 0"), Value(-0.1, 0.01, n=100), "differs"),
         (claim("1085"), Value(1085, n=None), "agrees"),
         (claim("1085"), Value(1086, n=None), "differs"),

@@ -28,7 +28,7 @@ from pgmech.studies.paper import scans, sets
 from pgmech.studies.paper.protocols import MAIN
 from pgmech.studies.paper.signatures import FOR_HESSIANS
 from pgmech.studies.plan import Planner
-from pgmech.studies.scorecard import claims
+from pgmech.studies.scorecard import claims, judge
 from pgmech.studies.summary import ANY_OTHER, NOT_MEASURABLE, read_summary
 
 FILES = Report.files
@@ -147,6 +147,7 @@ def check_the_regimes(summary, lab):
     # The recovery sets have twelve replicas, so that is the count for all.
     direct = sets.measure(lab, ensembles[0], "memorization", matched=12)
     assert summary.tables["Table 3"][0]["matched r2_tree"] == direct.matched.r2_tree
+    assert "replica count" in judge(claims()[summary.study]["tree_apart"], summary.values["tree_apart"]).note
 
     def gap(ensemble):
         replicas = lab.replicas(ensemble)

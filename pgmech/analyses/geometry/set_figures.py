@@ -1,6 +1,8 @@
 """Several replica sets side by side: Figs. 6, 8 and 9. Each set is labelled by its number in the list."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -44,7 +46,8 @@ def _scale(sets: Sequence[Outline], name: str) -> str:
 
 def _names(sets: Sequence[Outline]) -> list[str]:
     return [
-        style.plain(f"{k}. {one.name}, {class_label(one.endpoint_class)}") for k, one in enumerate(sets, 1)
+        style.plain(f"{k}. {one.name}, {class_label(one.endpoint_class)} ({one.n_replicas})")
+        for k, one in enumerate(sets, 1)
     ]
 
 
@@ -96,13 +99,35 @@ def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str, *, narrow: bool =
     _say_if_empty(axis)
 
 
+def _between_classes(sets: Sequence[Outline], name: str) -> list[tuple[float, float]]:
+    """The intervals outside every class's range of a quantity. A range takes at least two sets."""
+    values = defaultdict[str, list[float]](list)
+    for one in sets:
+        if (value := one[name].value) is not None:
+            values[one.endpoint_class].append(value)
+    if any(len(own) < 2 for own in values.values()):
+        return []
+    ranges = [(min(own), max(own)) for own in values.values()]
+    return [
+        (start, end)
+        for start, end in pairwise(sorted({end for ends in ranges for end in ends}))
+        if not any(low <= start and end <= high for low, high in ranges)
+    ]
+
+
+def _shade(axis: Any, sets: Sequence[Outline], x: str, y: str) -> None:
+    for draw, name in ((axis.axvspan, x), (axis.axhspan, y)):
+        for ends in _between_classes(sets, name):
+            draw(*ends, color=style.LIGHT_GREY, alpha=0.4, linewidth=0, zorder=0)
+
+
 def _key(figure: Figure, sets: Sequence[Outline]) -> None:
     """The legend goes below the panels, and the figure grows to hold it."""
     names = _names(sets)
     columns = max(1, int(figure.get_figwidth() / (0.058 * max(map(len, names)) + 0.45)))
     handles = [Line2D([], [], linestyle="", **_look(one)) for one in sets]
-    style.legend_below(figure, handles, names, ncols=columns)
-    figure.set_figheight(figure.get_figheight() + 0.15 * np.ceil(len(sets) / columns))
+    style.legend_below(figure, handles, names, ncols=columns, title="sets, with their numbers of replicas")
+    figure.set_figheight(figure.get_figheight() + 0.15 * (1 + np.ceil(len(sets) / columns)))
 
 
 def _window(sets: Sequence[Outline]) -> str:
@@ -131,7 +156,7 @@ def overlaps_figure(sets: Sequence[Outline]) -> Figure:
 
 
 def separation_figure(sets: Sequence[Outline]) -> Figure:
-    """Fig. 8. Bars are one standard error, except in the spread of R^W."""
+    """Fig. 8. Bars are one standard error, except in the spread of R^W. Grey bands lie between classes."""
     figure, axes = style.panels(2, 4, height=max(2.0, 0.8 + 0.12 * len(sets)), title=_title(sets))
     lengths = sorted({one.n_positions for one in sets})
     across = [one.n_positions if len(lengths) > 1 else number for number, one in enumerate(sets, 1)]
@@ -142,6 +167,8 @@ def separation_figure(sets: Sequence[Outline]) -> Figure:
     _plane(axes[1], sets, "gap_connected", "residual_share", narrow=True)
     _plane(axes[2], sets, "matched r2_tree", "matched near_ultrametric", narrow=True)
     _plane(axes[3], sets, "obtuse_fraction", "matched near_ultrametric", narrow=True)
+    _shade(axes[1], sets, "gap_connected", "residual_share")
+    _shade(axes[3], sets, "obtuse_fraction", "matched near_ultrametric")
 
     for number, one in enumerate(sets, 1):
         low, high, mean, sd = (one[f"pairs {name}"].value for name in ("p1", "p99", "mean", "sd"))
@@ -165,6 +192,7 @@ def planes_figure(sets: Sequence[Outline]) -> Figure:
     figure, (gaps, angles) = style.panels(1, 2, height=2.9, title=_title(sets))
     _plane(gaps, sets, "chi_sg", "delta_n")
     _plane(angles, sets, "obtuse_fraction", "matched near_ultrametric")
+    _shade(angles, sets, "obtuse_fraction", "matched near_ultrametric")
     _key(figure, sets)
     return figure
 

@@ -23,6 +23,8 @@ MEMORIZATION, RETREAT, RECOVERY = "memorization", "retreat", "recovery"
 _GAP, _SHARE, _OBTUSE = "gap_connected", "residual_share", "obtuse_fraction"
 _TREE, _ULTRAMETRIC, _FIRST_PERCENTILE = "matched r2_tree", "matched near_ultrametric", "pairs p1"
 
+_BARS = "All bars in Fig. 9 are standard errors. In its panel (b) the paper draws the subsets' spread upward."
+
 
 class _Bands:
     """A band is the range of one quantity over the sets of some regimes.
@@ -90,14 +92,18 @@ def _on_all_positions(bands: _Bands) -> Values:
     # The last retreat set has the longest strings, and the paper compares its tree with the others'.
     shorter = _Bands([one for one in bands.sets if one.endpoint_class == RETREAT][:-1])
     worst, best = shorter.ends(_TREE, RETREAT)
+    trees = {
+        "tree_apart": bands.apart(_TREE, [RECOVERY], [MEMORIZATION]),
+        "tree_longest": difference(worst, bands.of(_TREE, RETREAT)[-1]),
+        "tree_others": difference(best, worst),
+    }
     return {
+        # A tree's fit depends on the matched count, so that is the count which the scorecard must see.
+        **{key: replace(one, n=bands.sets[0].matched_count, units=one.n) for key, one in trees.items()},
         **bands.on_either_window(),
         "decades_upper": difference(bands.decades(MEMORIZATION), bands.decades(RETREAT)),
         "decades_lower": difference(bands.decades(RETREAT), bands.decades(RECOVERY)),
         "share_upper": bands.apart(_SHARE, [MEMORIZATION], [RECOVERY]),
-        "tree_apart": bands.apart(_TREE, [RECOVERY], [MEMORIZATION]),
-        "tree_longest": difference(worst, bands.of(_TREE, RETREAT)[-1]),
-        "tree_others": difference(best, worst),
         **bands.span("p1_retreat", _FIRST_PERCENTILE, RETREAT),
         **bands.span("p1_recovery", _FIRST_PERCENTILE, RECOVERY),
         **bands.span("kept_retreat", "halves kept", RETREAT),
@@ -173,7 +179,8 @@ def _read(small_studies: Sequence[Study], large_studies: Sequence[Study], lab: L
 
 def _study(name: str, title: str, small: Sequence[Study], large: Sequence[Study]) -> Study:
     gives, read = "Figs. 6, 8, 9; Tables 3, C1", partial(_read, small, large)
-    return Study(name, gives, title, (), read, departures=[memorization.SELECTED], builds_on=(*small, *large))
+    departures = [memorization.SELECTED, _BARS]
+    return Study(name, gives, title, (), read, departures=departures, builds_on=(*small, *large))
 
 
 STUDIES = (
