@@ -50,7 +50,7 @@ def test_a_printed_value_stands_for_a_range(text, bounds, margin):
         (claim("> 0"), Value(0.1, 0.01, n=100), "agrees"),
         (claim("> 0"), Value(0.01, 0.01, n=100), "too few replicas"),
         (claim("> 0"), Value(0.035, 0.01, n=100), "agrees"),
-        (claim("> 0"), Value(0.035, 0.01, n=4), "too few replicas"),  # Four replicas give a poor error.
+        (claim("> 0", n=4), Value(0.035, 0.01, n=4), "too few replicas"),  # Four replicas give a poor error.
         (claim("> 0"), Value(-0.1, 0.01, n=100), "differs"),
         (claim("1085"), Value(1085, n=None), "agrees"),
         (claim("1085"), Value(1086, n=None), "differs"),
