@@ -187,8 +187,8 @@ def _scored(
     )
     counts = {verdict.replace(" ", "_"): int(tally[verdict].sum()) for verdict in VERDICTS}
     own = card[card["study"].isin([study.name for study in chosen])]
-    shown = own if len(chosen) == 1 else own[own["verdict"] == "differs"]
-    columns = ["study", "claim", "paper", "ours", "ours_ci", "replicas", "scale", "verdict", "note"]
+    columns = ["claim", "paper", "ours", "verdict", "ours_ci", "replicas", "note"]
+    shown = own[columns] if len(chosen) == 1 else own.loc[own["verdict"] == "differs", ["study", *columns]]
     report = _PagedReport(
         f"{len(card)} claims: " + ", ".join(f"{tally[verdict].sum()} {verdict}" for verdict in VERDICTS),
         {**counts, "rule": RULE, "scorecard": card, "failures": failures},
@@ -198,7 +198,7 @@ def _scored(
         html=page(STUDIES, FURTHER, summaries, card, tally, folder),
     )
     logged = publish(report, store, "reproduce", "scorecard", {}, folder)
-    printed = replace(logged, tables={"verdicts": tally, "claims": shown[columns]})
+    printed = replace(logged, tables={"verdicts": tally, "claims": shown})
     if all(study.name in FURTHER for study in chosen):
         printed = _of_further(logged, [summaries[one.name] for one in chosen if one.name in summaries])
     return ReproduceResult(tally, card, failures, printed)
