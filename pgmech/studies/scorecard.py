@@ -134,7 +134,7 @@ def scorecard(summaries: Mapping[str, Summary], costs: Mapping[str, str]) -> pd.
                     "paper_range": claim.bounds,
                     "paper_replicas": claim.n,
                     "ours": ours and ours.value,
-                    "ours_ci": ours and ours.ci,
+                    "ours_ci": ours.ci if ours and ours.se else None,  # Equal values give no interval.
                     "replicas": ours and ours.n,
                     "scale": summary and summary.label,
                     **vars(judgement),

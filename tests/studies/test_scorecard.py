@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from pgmech.studies.catalogue import STUDIES
 from pgmech.studies.scorecard import PaperClaim, claims, judge, scorecard
 from pgmech.studies.summary import read_summaries
 from pgmech.studies.values import Value, mean, share
+
+PUBLISHED = Path(__file__).parents[2] / "docs" / "results"
 
 
 def claim(paper, n=100, **more):
@@ -85,9 +88,16 @@ def test_every_study_has_claims_and_every_claim_can_be_met():
             assert one.resolution > 0 or math.isinf(high - low), one
 
 
+def test_equal_values_get_no_interval():
+    values = {"never": mean([0.4, 0.4]), "retreat": mean([0.4, 0.6])}
+    summary = replace(read_summaries(PUBLISHED, STUDIES)["retreat-16-2048"], values=values)
+    intervals = scorecard({summary.study: summary}, {}).set_index(["study", "key"])["ours_ci"][summary.study]
+    assert intervals["never"] is None
+    assert intervals["retreat"] == values["retreat"].ci
+
+
 def test_the_published_scorecard_follows_from_its_summaries():
-    folder = Path(__file__).parents[2] / "docs" / "results"
-    summaries = read_summaries(folder, STUDIES)
-    card, published = scorecard(summaries, {}), pd.read_csv(folder / "scorecard.csv")
+    summaries = read_summaries(PUBLISHED, STUDIES)
+    card, published = scorecard(summaries, {}), pd.read_csv(PUBLISHED / "scorecard.csv")
     assert card["verdict"].tolist() == published["verdict"].tolist()
     np.testing.assert_allclose(card["ours"].astype(float), published["ours"])
