@@ -50,9 +50,7 @@ class Summary:
         """The warning that every figure carries if the runs are fewer or smaller than the paper's."""
         if self.scale == "quick":
             return "Quick scale: smaller runs, fewer replicas and other settings than at full scale."
-        return (
-            "" if self.cap is None else f"At most {self.cap} replicas of each size, fewer than at full scale."
-        )
+        return "" if self.cap is None else f"Fewer replicas than at full scale, down to {self.cap} of a size."
 
     def why_not(self, key: str) -> str | None:
         """The reason that a claim has no value, if the study gave one."""

@@ -72,10 +72,13 @@ def share(count: int, total: int) -> Value:
 
 
 def difference(first: Value, second: Value) -> Value:
-    """The first less the second, for independent values."""
+    """The first less the second, for independent values.
+
+    An error of zero, as for a share of which a small set has no case, is unknown, and so is the difference's.
+    """
     if first.value is None:
         return first
     if second.value is None:
         return second
-    se = None if first.se is None or second.se is None else math.hypot(first.se, second.se)
+    se = math.hypot(first.se, second.se) if first.se and second.se else None
     return measured(first.value - second.value, min(first.n or 0, second.n or 0), se)

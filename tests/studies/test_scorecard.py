@@ -9,7 +9,7 @@ import pytest
 from pgmech.studies.catalogue import STUDIES
 from pgmech.studies.scorecard import PaperClaim, claims, judge, scorecard
 from pgmech.studies.summary import read_summaries
-from pgmech.studies.values import Value, mean, share
+from pgmech.studies.values import Value, difference, mean, share
 
 PUBLISHED = Path(__file__).parents[2] / "docs" / "results"
 
@@ -86,6 +86,12 @@ def test_every_study_has_claims_and_every_claim_can_be_met():
             low, high = one.bounds
             assert low <= high
             assert one.resolution > 0 or math.isinf(high - low), one
+
+
+def test_a_small_set_without_spread_refutes_nothing():
+    large = Value(0.12, 0.01, n=100)
+    assert judge(claim("> 0"), difference(Value(0.0, 0.0, n=6), large)).verdict == "too few replicas"
+    assert judge(claim("> 0"), difference(Value(0.0, 0.01, n=6), large)).verdict == "differs"
 
 
 def test_equal_values_get_no_interval():
