@@ -32,9 +32,8 @@ def command(session: Session, **options: Any) -> None:
         raise PgmechError(
             f"{counted(len(result.failures), 'replica')} failed. Seed {first['seed']}: {first['error']}."
         )
-    analyses = ["compare"] * (len(result.classes.query("`class` == 'never'")) > 1) + [
-        "events",
-        "dynamics",
-        "geometry",
-    ]
-    session.suggest(*([analysis, result.name] for analysis in analyses), ["ui"])
+    analyses = ["events", "dynamics", "geometry"]
+    if len(result.classes.query("`class` == 'never'")) > 1:
+        analyses.insert(0, "compare")
+    lines = [session.command_line(analysis, result.name) for analysis in analyses]
+    session.suggest(*lines, session.command_line("ui"))

@@ -23,7 +23,8 @@ def command(session: Session, **options: Any) -> None:
         first = result.events.iloc[0]
         run, number = first["run_id"][:8], first["number"]
         thresholds = [f"--{name}={options[name]}" for name in ("reach", "fall") if options[name] is not None]
+        moments = ["--epoch", f"last-high:{number},retreat:{number}"]
         session.suggest(
-            ["zoom", f"{run}:{number}", *thresholds],
-            ["probe", "gradient", run, "--epoch", f"last-high:{number},retreat:{number}", *thresholds],
+            session.command_line("zoom", f"{run}:{number}", options=thresholds),
+            session.command_line("probe", "gradient", run, options=[*moments, *thresholds]),
         )

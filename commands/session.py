@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import shlex
 import shutil
 import sys
 import time
@@ -18,7 +17,7 @@ import click
 from pgmech.commands.options import given
 from pgmech.plugins.loading import load
 from pgmech.progress import Progress, is_watched, progress_bar, say, silent
-from pgmech.text import without_passwords
+from pgmech.text import command_line, without_passwords
 
 if TYPE_CHECKING:
     from pgmech.results.report import Report
@@ -104,14 +103,17 @@ class Session:
         self.emit(result.report)
         return result
 
-    def suggest(self, *commands: list[str]) -> None:
-        """The next commands to try, on the same store."""
+    def command_line(self, command: str, *names: str, options: Iterable[str] = ()) -> str:
+        """A command with this one's store, project and plugins."""
+        shared = ["--store", without_passwords(self.store)] if self.store else []
+        shared += [] if self.project is None else ["--project", self.project]
+        shared += [word for source in self.plugins for word in ("--plugin", source)]
+        return command_line(command, *names, options=[*options, *shared])
+
+    def suggest(self, *lines: str) -> None:
+        """Print the next commands to try, each from `command_line`."""
         if not self.json:
-            store = ["--store", without_passwords(self.store)] if self.store else []
-            store += [] if self.project is None else ["--project", self.project]
-            store += [word for source in self.plugins for word in ("--plugin", source)]
-            lines = (f"  {shlex.join(['pgmech', *command, *store])}" for command in commands)
-            click.echo("\n".join(["", "Next:", *lines]), err=True)
+            click.echo("\n  ".join(["\nNext:", *lines]), err=True)
 
     def progress(self, label: str) -> AbstractContextManager[Progress]:
         """A bar on a terminal, and otherwise a plain line now and then."""

@@ -22,5 +22,6 @@ def command(session: Session, **options: Any) -> None:
     session.resumable(options["new"])
     result = session.run("training", pgmech.train, **options)
     run = result.run_id[:8]
-    zoom = [["zoom", f"{run}:{number}"] for number in result.events["number"][:1]]
-    session.suggest(["probe", "hessian", run, "--epoch", f"{result.epochs:.15g}"], *zoom, ["ui"])
+    probe = session.command_line("probe", "hessian", run, options=["--epoch", f"{result.epochs:.15g}"])
+    zoom = [session.command_line("zoom", f"{run}:{number}") for number in result.events["number"][:1]]
+    session.suggest(probe, *zoom, session.command_line("ui"))

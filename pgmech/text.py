@@ -1,6 +1,7 @@
 """Small helpers for messages."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from itertools import groupby
@@ -25,6 +26,19 @@ def counted(count: int, noun: str) -> str:
 def did_you_mean(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
     """A sentence, after a space, that names the nearest known word; or nothing."""
     return "".join(f" Did you mean {spell(one)}?" for one in get_close_matches(str(name), list(known), 1))
+
+
+def command_line(command: str, *names: str, options: Iterable[str] = ()) -> str:
+    """A pgmech command to suggest, which a shell runs as it is printed.
+
+    >>> print(command_line("delete", "a; b", options=["--yes"]))
+    pgmech delete 'a; b' --yes
+    >>> print(command_line("delete", "-a", options=["--yes"]))
+    pgmech delete --yes -- -a
+    """
+    dashed = any(name.startswith("-") for name in names)
+    words = [*options, "--", *names] if dashed else [*names, *options]
+    return shlex.join(["pgmech", command, *words])
 
 
 def disk_size(count: int) -> str:

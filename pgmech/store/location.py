@@ -4,7 +4,10 @@ import hashlib
 import os
 import re
 import reprlib
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
@@ -13,7 +16,7 @@ import platformdirs
 
 from pgmech.errors import UsageError
 from pgmech.files import user_path
-from pgmech.text import CREDENTIALS, without_passwords
+from pgmech.text import CREDENTIALS, command_line, without_passwords
 
 DEFAULT_FOLDER = "pgmech-store"
 
@@ -68,6 +71,18 @@ class Location:
 
     def artifacts(self, kind: str) -> Path:
         return self.folder / "artifacts" / self.prefixed(kind)
+
+    def command_line(self, command: str, *names: str, options: Iterable[str] = ()) -> str:
+        """A command to suggest, which names this store and project unless they are the default ones."""
+        is_folder = self.database and self.database.name == "mlflow.db"
+        flags = {"--store": self.address if is_folder else self.public_uri, "--project": self.project}
+        with suppress(UsageError):  # The environment may name no usable store.
+            default = locate()
+            if default.uri == self.uri:
+                del flags["--store"]
+            if default.project == self.project:
+                del flags["--project"]
+        return command_line(command, *names, options=[*options, *chain(*flags.items())])
 
 
 def locate(store: str | os.PathLike[str] | None = None, project: str | None = None) -> Location:
