@@ -16,16 +16,24 @@ def with_interval(
 
     The interval is cut to the values from `least` to `most` that the quantity can take.
     """
-    if estimate.ci or estimate.value is None or not estimate.se or count < 2:
-        return estimate
-    low, high = student(estimate.value, estimate.se, count - 1)
-    return replace(estimate, ci=(max(low, least), min(high, most)))
+    if not estimate.ci and estimate.value is not None and estimate.se and count > 1:
+        estimate = replace(estimate, ci=student(estimate.value, estimate.se, count - 1))
+    return estimate.within(least, most)
 
 
 def side(estimate: Estimate, level: float = 0.0) -> int:
     """1 if the whole interval lies above `level`, −1 if below, and 0 if the data can't tell."""
     low, high = estimate.ci or (None, None)
     return 1 if low is not None and low > level else -1 if high is not None and high < level else 0
+
+
+def negligible(estimate: Estimate, margin: float, level: float = 0.0) -> bool:
+    """Whether the whole interval lies within `margin` of `level`, so that any effect is too small to matter.
+
+    >>> negligible(Estimate(0.002, ci=(0.001, 0.003)), 0.01), negligible(Estimate(0, ci=(-0.1, 0.1)), 0.01)
+    (True, False)
+    """
+    return side(estimate, level - margin) > 0 and side(estimate, level + margin) < 0
 
 
 def stated(estimate: Estimate, *, scale: float = 1.0) -> str:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import PgmechError
+from pgmech.stats.skew import skewed_interval
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -41,6 +42,13 @@ class Estimate:
             columns[f"{name}_ci"] = self.ci
         return columns
 
+    def within(self, least: float = -math.inf, most: float = math.inf) -> "Estimate":
+        """With its interval cut to the values that the quantity can take."""
+        if self.ci is None:
+            return self
+        low, high = (None if end is None else min(max(end, least), most) for end in self.ci)
+        return replace(self, ci=(low, high))
+
 
 def checked(value: float, se: float | Array, *, no_value: str, no_error: str) -> Estimate:
     """An estimate from a computation in which NaN stands for undefined, with the reason for each case."""
@@ -52,10 +60,11 @@ def checked(value: float, se: float | Array, *, no_value: str, no_error: str) ->
 
 
 def mean_of(values: Array, unit: str = "replicas") -> Estimate:
-    """The mean of independent values, and its standard error."""
+    """The mean of independent values, with its error and interval. Equal values give no interval."""
     if len(values) < 2:
         return Estimate(float(values.mean()), reason=f"needs at least 2 {unit}")
-    return Estimate(float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values))))
+    mean, se = float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values)))
+    return Estimate(mean, se, skewed_interval(mean, se, values) if se > TOLERANCE * abs(mean) else None)
 
 
 @dataclass(frozen=True)

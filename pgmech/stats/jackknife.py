@@ -1,11 +1,13 @@
 """The delete-one jackknife: a standard error for any statistic of independent units, such as replicas."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pgmech.stats.estimate import Array, Estimate, Mask, checked
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Mask, checked
+from pgmech.stats.skew import skewed_interval
 
 
 def jackknife_se(deleted: ArrayLike, present: Mask | None = None) -> Array:
@@ -30,8 +32,20 @@ def jackknife_se(deleted: ArrayLike, present: Mask | None = None) -> Array:
     return np.asarray(np.sqrt(n - 1) * spread)
 
 
+def jackknife(value: float, deleted: ArrayLike, *, no_value: str, no_error: str) -> Estimate:
+    """A statistic with the error and interval that its delete-one values give. NaN stands for undefined.
+
+    Values that do not differ give no interval.
+    """
+    values = np.asarray(deleted, np.float64)
+    found = checked(value, jackknife_se(values), no_value=no_value, no_error=no_error)
+    if found.se is None or found.se <= TOLERANCE * abs(value):
+        return found
+    return replace(found, ci=skewed_interval(float(value), found.se, -values))
+
+
 def grouped_jackknife(statistic: Callable[[Mask], float], units: ArrayLike, groups: int = 50) -> Estimate:
-    """A statistic of some observations, with the error from leaving out one unit at a time.
+    """A statistic of some observations, with the error and interval from leaving out one unit at a time.
 
     `units` names the unit (a seed, say) that each observation belongs to. `statistic` takes a mask of the
     observations to keep, and returns NaN where it is undefined. If there are more units than `groups`, they
@@ -42,9 +56,9 @@ def grouped_jackknife(statistic: Callable[[Mask], float], units: ArrayLike, grou
         return Estimate(None, reason="there is no observation")
     count = int(group.max()) + 1
     deleted = [statistic(group != k) for k in range(count)] if count > 1 else [np.nan]
-    return checked(
+    return jackknife(
         statistic(np.ones(len(group), np.bool_)),
-        jackknife_se(deleted),
+        deleted,
         no_value="the observations do not vary",
         no_error="needs more seeds",
     )
