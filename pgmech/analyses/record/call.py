@@ -12,16 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.analyses.ensemble.shares import post_shares
-from pgmech.analyses.geometry.reading.checks import as_array, names
-from pgmech.analyses.geometry.reading.checks import numbers as real_array
-from pgmech.analyses.geometry.reading.classes import with_labels
-from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.options import NEW_NAME
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
 from pgmech.analyses.record.observing import logits_of, weights_of
 from pgmech.analyses.record.options import RecordOptions
+from pgmech.analyses.record.reading import Reader, checked_curves
 from pgmech.context import own_context
-from pgmech.errors import PgmechError, SignatureError, UsageError
+from pgmech.errors import PgmechError, UsageError
 from pgmech.generators import random_streams_kept
 from pgmech.options import plain
 from pgmech.public import public
@@ -34,12 +31,11 @@ from pgmech.store.recorded import Writer, logits_digest
 from pgmech.store.recording import record_end
 from pgmech.text import first_line
 from pgmech.training.evaluation import scores
-from pgmech.training.history import TRAIN_SCORES, blank_history
+from pgmech.training.history import blank_history
 from pgmech.training.stretch import Endpoint
 
 log = logging.getLogger("pgmech")
 
-_OWN_CURVES = (*TRAIN_SCORES, "lr", "grad_norm", "weight_norm")  # What only the user's loop knows.
 _MOST_INPUT_BYTES = 20 * 10**6  # Larger inputs are not stored with each replica.
 
 
@@ -55,10 +51,9 @@ def _digest(array: NDArray[Any] | None) -> str | None:
 class Recorder:
     """One replica while it is being recorded. `run_id` and `name` are those of its run."""
 
-    def __init__(
-        self, store: Store, spec: RecordedSpec, arrays: dict[str, NDArray[Any]], options: RecordOptions
-    ) -> None:
-        self._store, self._spec, self._arrays, self._options = store, spec, arrays, options
+    def __init__(self, store: Store, spec: RecordedSpec, reader: Reader, options: RecordOptions) -> None:
+        self._store, self._spec, self._reader, self._options = store, spec, reader, options
+        self._arrays = reader.arrays
         self._history = blank_history(spec.positions)
         self._logits: NDArray[Any] | None = None
         self._locks = ExitStack()
@@ -97,14 +92,14 @@ class Recorder:
         """
         if self._writer is None:
             raise UsageError("Log within `with pgmech.record(...) as run:`.")
-        epoch, own = self._checked_epoch(plain(epoch)), _checked_curves(curves)
+        epoch, own = self._checked_epoch(plain(epoch)), checked_curves(curves)
         weights = None if model is None else weights_of(model)
         if logits is None:
             if weights is None or "inputs" not in self._arrays:
                 raise UsageError("Give log() the `logits`, or a `model` after giving record() the `inputs`.")
             logits = logits_of(model, weights, self._arrays["inputs"], self._options.batch_size)
         with np.errstate(all="ignore"):
-            labels, logits = self._read(logits, epoch)
+            labels, logits = self._read(logits, epoch, model)
             measured = scores(logits, labels)
         row = blank_history(self._spec.positions, 1)
         stamps = {"update": epoch, "time_ms": time.time_ns() // 10**6, "digest": logits_digest(logits)}
@@ -128,13 +123,9 @@ class Recorder:
             )
         return int(float(epoch))
 
-    def _read(self, given: Any, epoch: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _read(self, given: Any, epoch: int, model: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """The labels as class numbers, and a copy of the logits as `[input, position]` or with the class."""
-        array = as_array("logits", given)
-        if array.dtype.kind == "f" and not (array < np.inf).all():
-            raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
-        found = with_labels(self._arrays["labels"], "logits", array[None], None)
-        logits = np.array(found.outputs[0], np.result_type(array.dtype, np.float32))
+        labels, logits = self._reader.read(given, epoch, self.name, model)
         if self._logits is None:
             assert self._writer
             with random_streams_kept():
@@ -144,16 +135,12 @@ class Recorder:
                     for name, one in self._arrays.items()
                     if name != "inputs" or one.nbytes <= _MOST_INPUT_BYTES
                 }
-                self._writer.write_evaluation_set(
-                    kept | {"labels": found.labels, "given_labels": kept["labels"]}
-                )
-            for doubt in found.warnings:
-                log.warning("%s: %s", self.name, doubt)
+                self._writer.write_evaluation_set(kept | {"labels": labels, "given_labels": kept["labels"]})
         elif logits.shape != self._logits.shape:
             raise UsageError(
                 f"These `logits` have the shape {logits.shape}, and the earlier {self._logits.shape}."
             )
-        return found.labels, logits
+        return labels, logits
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
@@ -196,16 +183,6 @@ class Recorder:
         self._store.set_status(self.run_id, "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
 
 
-def _checked_curves(curves: dict[str, Any]) -> dict[str, float]:
-    for name in curves.keys() - _OWN_CURVES:
-        raise SignatureError(f"log() has no argument `{name}`. It keeps {', '.join(_OWN_CURVES)}.")
-    values = {name: plain(value) for name, value in curves.items()}
-    for name, value in values.items():
-        if not isinstance(value, numbers.Real):
-            raise UsageError(f"`{name}` must be one number, not {value!r}.")
-    return values
-
-
 @public(RecordOptions)
 def record(
     name: str,
@@ -235,31 +212,18 @@ def record(
         >>> pgmech.show(run).history["block_acc"].tolist()
         [0.5, 1.0]
     """
-    arrays = {"labels": names("labels", labels).copy()}
-    if arrays["labels"].ndim not in (1, 2):
-        raise UsageError(
-            f"`labels` must be [input] or [input, position], but its shape is {arrays['labels'].shape}."
-        )
-    count = len(arrays["labels"])
-    arrays["labels"] = arrays["labels"].reshape(count, -1)
-    if inputs is not None:
-        arrays["inputs"] = real_array("inputs", inputs).copy()
-        if arrays["inputs"].shape[:1] != (count,):
-            raise UsageError(
-                f"There are {count:,} `labels`, but `inputs` has the shape {arrays['inputs'].shape}."
-            )
-    if groups is not None:
-        arrays["groups"] = checked_groups(groups, count).copy()
+    reader = Reader(labels, inputs, groups)
+    arrays = reader.arrays
     thresholds = options.thresholds.of(None)
     spec = RecordedSpec(
         ensemble=NEW_NAME.check("name", name),
         init_seed=options.seed,
         length=arrays["labels"].shape[1],
-        n_inputs=count,
+        n_inputs=len(arrays["labels"]),
         params=tuple((options.params or {}).items()),
         reach=thresholds.reach,
         fall=thresholds.fall,
         **{f"{what}_digest": _digest(arrays.get(what)) for what in ("labels", "inputs", "groups")},  # type: ignore[arg-type]
     )
     with random_streams_kept():
-        return Recorder(open_store(store, project, create=True), spec, arrays, options)
+        return Recorder(open_store(store, project, create=True), spec, reader, options)
