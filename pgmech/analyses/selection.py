@@ -61,6 +61,7 @@ class Cell:
     spec: Spec  # The first replica's.
     members: tuple[Member, ...]
     left_out: dict[int, str]  # The reason, by seed.
+    failed: tuple[Member, ...] = ()  # Those of `left_out` whose training failed, as far as they got.
 
     @property
     def label(self) -> str:
@@ -152,7 +153,7 @@ def select_cells(
 
     cells = []
     for values, pairs in grouped.items():
-        members, left_out = [], {}
+        members, left_out, failed = [], {}, []
         for entry, replica in pairs:
             try:
                 member = _member(entry, replica, epoch)
@@ -162,11 +163,15 @@ def select_cells(
                 members.append(member)
             except (_LeftOutError, DamagedError) as reason:
                 left_out[entry.seed] = str(reason).rstrip(".")
+                if left_out[entry.seed] == "failed":
+                    assert isinstance(replica, Replica)
+                    with suppress(DamagedError):
+                        failed.append(Member(entry.seed, replica, replica.history(entry.observed(replica))))
             except MissingEpochError:
                 if names_a_number(epoch):
                     raise
                 left_out[entry.seed] = f"no {epoch} epoch"
-        cells.append(Cell(ensemble, dict(values), pairs[0][0].spec, tuple(members), left_out))
+        cells.append(Cell(ensemble, dict(values), pairs[0][0].spec, tuple(members), left_out, tuple(failed)))
     return cells
 
 
