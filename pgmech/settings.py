@@ -14,6 +14,7 @@ from pgmech.options import (
     literal,
     option,
     option_name,
+    pattern,
     whole,
     word,
 )
@@ -38,7 +39,13 @@ class Training(Options):
 
     epochs: int | None = option(None, whole(1, MAX_UPDATES), "The budget in epochs.", shown="150")
     updates: int | None = option(None, whole(1, MAX_UPDATES), "The budget in updates, instead.")
-    keep: str = option("all", KEEP, "Checkpoints to store.")
+    keep: str | None = option(None, KEEP, "Checkpoints to store.", shown="all; log above 1,000 epochs")
+    eval_every: str | None = option(
+        None,
+        pattern("epoch|log|coarse|K", r"epoch|log|coarse|[1-9]\d{0,8}"),
+        "Evaluate every epoch, at log-spaced epochs, or every K updates. coarse is log above 1,000 epochs.",
+        shown="epoch",
+    )
     seeding: str = option(
         "standard", word("standard", "formula"), "How a seed gives the initialization and order seeds."
     )
@@ -54,7 +61,7 @@ class Training(Options):
 
 # Everything that `train` takes to say what to train.
 TRAINING_OPTIONS: dict[str, Option] = Training.declared() | {
-    name: one for name, one in SETTINGS.items() if name not in (*DERIVED, "engine")
+    name: one for name, one in SETTINGS.items() if name not in (*DERIVED, "engine", "eval_every")
 }
 # The same with the plugins' options, as Python takes them. The command line has --set for both.
 TRAINING_KEYWORDS = TRAINING_OPTIONS | {
@@ -148,7 +155,7 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
-    """Options of `train`, checked together. The spec still lacks its engine, horizon, seeds and seal."""
+    """Options of `train`, checked together. The spec lacks its engine, cadence, horizon, seeds and seal."""
     settings = completed(settings)
     rest = {name: value for name, value in settings.items() if name in TRAINING_OPTIONS}
     asked = Training(**{name: rest.pop(name) for name in Training.declared() if name in rest})

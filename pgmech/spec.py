@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from copy import copy
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ MAX_INPUTS = 10_000_000
 MAX_UPDATES = 10**9
 
 SEED = whole(0, MAX_SEED)
-KEEP = pattern("all|every:K|events|last", r"all|events|last|every:[1-9]\d{0,8}")
+KEEP = pattern("all|every:K|log|events|last", r"all|log|events|last|every:[1-9]\d{0,8}")
 _SHARE = real(least=0, below=1)
 
 _NAME = replace(WORDS, metavar="NAME")
@@ -44,6 +44,7 @@ ONLY_WITH = {
     **dict.fromkeys(("beta1", "beta2", "eps", "amsgrad"), ("optimizer", ("adamw",))),
     "momentum": ("optimizer", ("sgd",)),
     **dict.fromkeys(("lr_floor", "horizon"), ("schedule", TO_THE_BUDGET)),
+    "decay_from": ("schedule", ("cosine-after-reach",)),
     **dict.fromkeys(("step_every", "step_factor"), ("schedule", ("step",))),
 }
 _OF_THE_DATA = ("length", "train_size", "data_seed", "split", "eval_inputs")
@@ -114,13 +115,18 @@ class Spec(Options):
         "constant",
         word("constant", "cosine", "step", "cosine-after-reach"),
         "Learning rate: constant; a cosine decay over the budget; a fall in steps; or Sec. 5.2's cosine "
-        "decay from the first block accuracy of 0.8.",
+        "decay from the first reach.",
     )
     warmup: int = _added(0, whole(0, MAX_UPDATES), "The updates over which the learning rate first rises.")
     step_every: int = _added(500, whole(1, MAX_UPDATES), "The updates between two steps of --schedule step.")
     step_factor: float = _added(0.1, real(above=0, most=1), "What each step multiplies the learning rate by.")
     lr_floor: float = option(0.02, _SHARE, "Where a cosine decay ends, as a share of --lr.")
     horizon: int = option(0, whole(0, MAX_UPDATES), "The update at which the decay ends.")
+    decay_from: str = _added(
+        "",
+        pattern("CURVE:LEVEL", r"((heldout_)?block_acc:\d(\.\d+)?(e-\d+)?)?"),
+        "The first reach that starts the decay, if it is not that of `keyed_thresholds`.",
+    )
 
     eval_inputs: str = option(
         None,
@@ -132,7 +138,6 @@ class Spec(Options):
         "epoch",
         pattern("epoch|log|K", r"epoch|log|[1-9]\d{0,8}"),
         "Evaluate every epoch, at log-spaced epochs, or every K updates.",
-        shown="epoch, or log above 1,000 epochs",
     )
     track_train: bool = option(
         False, SWITCH, "Score the training set at every evaluation, not only at the end."
@@ -150,6 +155,7 @@ class Spec(Options):
     task_options: Pairs = ()
     model_options: Pairs = ()
     seal: Seal | None = None  # Set once they have been run, unless both are released.
+    judged: Thresholds | None = field(default=None, compare=False, repr=False)  # See `judged_by`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -261,7 +267,37 @@ class Spec(Options):
     @property
     def thresholds(self) -> Thresholds:
         """By which its retreats and class are judged, unless others are asked for."""
+        return self.judged or self.keyed_thresholds
+
+    @property
+    def keyed_thresholds(self) -> Thresholds:
+        """The levels in its key: its task's own, with the paper's for those that the task leaves open."""
         return Thresholds(self.seal.reach, self.seal.fall) if self.seal else PAPER_THRESHOLDS
+
+    @property
+    def is_parity(self) -> bool:
+        """Whether its task is the paper's, which keeps the paper's definitions."""
+        return self.task in RELEASED["task"]
+
+    def judged_by(self, thresholds: Thresholds) -> Spec:
+        """The same spec and key, with the thresholds that its data gives."""
+        return replace(self, judged=thresholds, parent=self.parent and self.parent.judged_by(thresholds))
+
+    def decaying_from_its_reach(self) -> Spec:
+        """Under `cosine-after-reach` the thresholds decide the weights, so there they enter the key."""
+        own, keyed = self.thresholds, self.keyed_thresholds
+        if not self.uses("decay_from") or (own.curve, own.reach) == (keyed.curve, keyed.reach):
+            return self
+        return replace(self, decay_from=f"{own.curve}:{own.reach}")
+
+    @property
+    def first_reach(self) -> tuple[str, float]:
+        """The curve and the level by which its training notes the first reach, for a schedule to start at."""
+        if self.decay_from:
+            curve, _, level = self.decay_from.partition(":")
+            return curve, float(level)
+        own = self.keyed_thresholds if self.uses("decay_from") else self.thresholds
+        return own.curve, own.reach
 
     @property
     def test_size(self) -> int:
@@ -364,7 +400,7 @@ class RecordedSpec(Spec):
         return f"RecordedSpec({self.ensemble!r}, seed={self.init_seed}, params={self.used()})"
 
     @property
-    def thresholds(self) -> Thresholds:
+    def keyed_thresholds(self) -> Thresholds:
         return Thresholds(self.reach, self.fall)
 
     @property
@@ -381,14 +417,15 @@ class RecordedSpec(Spec):
         return dict(self.params)
 
     def changes(self) -> dict[str, Any]:
-        own = [one.name for one in fields(self) if one.name not in (*SETTINGS, *PLUGIN_FIELDS, "parent")]
+        inherited = {one.name for one in fields(Spec)}
+        own = [one.name for one in fields(self) if one.name not in inherited]
         return {"recorded": {name: getattr(self, name) for name in (*own, "length", "init_seed")}}
 
     def to_dict(self) -> dict[str, Any]:
         return self.changes()
 
     def _compared(self) -> dict[str, Any]:
-        return vars(self)
+        return {name: value for name, value in vars(self).items() if name != "judged"}
 
 
 def difference_text(name: str, ours: Any, theirs: Any) -> str:
@@ -404,7 +441,7 @@ DEFAULTS: dict[str, Any] = {name: _IMPLIED.get(name, one.default) for name, one 
 for _name, _default in _IMPLIED.items():  # So that `Spec.depth` reads as its other defaults do.
     setattr(Spec, _name, _default)
 _ADDED = {one.name for one in fields(Spec) if one.kw_only}
-DERIVED = ("horizon", "branch_at")
+DERIVED = ("horizon", "decay_from", "branch_at")
 # What a branch may change. Any other setting would alter the meaning of the parent's state or history.
 BRANCH_SETTINGS = (
     *("lr", "schedule", "warmup", "step_every", "step_factor", "lr_floor"),

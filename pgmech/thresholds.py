@@ -1,14 +1,17 @@
-"""The two levels of block accuracy by which a run counts as high or low."""
+"""The curve on which a run is judged, and the two levels by which it counts as high or low."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from pgmech.errors import UsageError
 from pgmech.options import Options, option, real
 
 LEVEL = real(above=0, most=1)
+EVALUATED, UNSEEN = "block_acc", "heldout_block_acc"
+CURVES = (EVALUATED, UNSEEN)  # The columns of a history on which a run may be judged.
+_REACH, _FALL = 0.8, 0.5  # The paper's.
 
 
 class _Usual(float):
@@ -22,20 +25,43 @@ class HasThresholds(Protocol):
 
 def _level(default: float, help: str) -> Any:
     rule = replace(LEVEL, check=lambda name, x: x if isinstance(x, _Usual) else LEVEL.check(name, x))
-    return option(default, rule, help, shown=f"{default}, or a recorded run's own")
+    shown = f"the run's own, or {default} of the way from a constant answer's score to 1"
+    return option(default, rule, help, shown=shown)
+
+
+def _between(low: float, high: float, share: float) -> float:
+    """The level at this share of the way, with two digits of its distance from 1."""
+    error = 1 - (low + share * (high - low))
+    return round(1 - float(f"{error:.2g}"), 12)
 
 
 @dataclass(frozen=True)
 class Thresholds(Options):
-    """A curve is high at or above `reach`, and low below `fall`."""
+    """The column `curve` of a history is high at or above `reach`, and low below `fall`."""
 
-    reach: float = _level(0.8, "Block accuracy that counts as high.")
-    fall: float = _level(0.5, "Block accuracy below which it has fallen.")
+    reach: float = _level(_REACH, "Block accuracy that counts as high.")
+    fall: float = _level(_FALL, "Block accuracy below which it has fallen.")
+    curve: str = EVALUATED
+    constant: float = field(default=0.0, compare=False)  # The score from which the usual levels start.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fall > self.reach and _Usual not in (type(self.reach), type(self.fall)):
             raise UsageError(f"Thresholds need 0 < --fall <= --reach <= 1, not {self.fall} and {self.reach}.")
+
+    @classmethod
+    def given(cls, reach: float | None, fall: float | None) -> Thresholds:
+        """Levels of which either may be left to `of`."""
+        return cls(_Usual(_REACH) if reach is None else reach, _Usual(_FALL) if fall is None else fall)
+
+    @classmethod
+    def above(cls, constant: float, curve: str = EVALUATED) -> Thresholds:
+        """The paper's levels, moved onto the range from a constant answer's score to 1.
+
+        >>> print(Thresholds.above(0.5), Thresholds.above(0.1), sep="; ")
+        --reach 0.9 --fall 0.75; --reach 0.82 --fall 0.55
+        """
+        return cls(_between(constant, 1, _REACH), _between(constant, 1, _FALL), curve, constant)
 
     def of(self, spec: HasThresholds | None) -> Thresholds:
         """These, with the spec's own levels, or else the paper's, in place of those that were not given.
@@ -43,15 +69,50 @@ class Thresholds(Options):
         >>> print(replace(USUAL_THRESHOLDS, fall=0.6).of(None))
         --reach 0.8 --fall 0.6
         """
-        own = spec.thresholds if spec else PAPER_THRESHOLDS
-        return Thresholds(
-            own.reach if isinstance(self.reach, _Usual) else self.reach,
-            own.fall if isinstance(self.fall, _Usual) else self.fall,
-        )
+        return self.over(spec.thresholds if spec else PAPER_THRESHOLDS)
+
+    def over(self, own: Thresholds) -> Thresholds:
+        """`own`, with the levels that were given here.
+
+        Where levels follow a constant answer, one that was not given makes way, in the paper's proportion.
+
+        >>> print(Thresholds.given(0.66, None).over(Thresholds.above(0.5)))
+        --reach 0.66 --fall 0.6
+        """
+        has_reach, has_fall = not isinstance(self.reach, _Usual), not isinstance(self.fall, _Usual)
+        reach, fall = self.reach if has_reach else own.reach, self.fall if has_fall else own.fall
+        if own.constant and fall >= reach:
+            if has_reach and not has_fall:
+                floor = own.constant if own.constant < reach else 0
+                fall = round(floor + (reach - floor) * _FALL / _REACH, 6)
+            elif has_fall and not has_reach:
+                reach = _between(fall, 1, (_REACH - _FALL) / (1 - _FALL))
+        return replace(own, reach=reach, fall=fall)
+
+    def for_a_key(self) -> Thresholds:
+        """These, with the paper's level for one that was not given, as far as the other leaves room."""
+        reach, fall = float(self.reach), float(self.fall)
+        if isinstance(self.reach, _Usual):
+            return Thresholds(max(reach, fall), fall)
+        return Thresholds(reach, min(reach, fall))
+
+    def raised(self) -> Thresholds:
+        """Both levels higher by a third of their distance, but at most half of the way from `reach` to 1.
+
+        >>> print(PAPER_THRESHOLDS.raised())
+        --reach 0.9 --fall 0.6
+        """
+        step = min((self.reach - self.fall) / 3, (1 - self.reach) / 2)
+        return replace(self, reach=round(self.reach + step, 6), fall=round(self.fall + step, 6))
+
+    @property
+    def curve_name(self) -> str:
+        """The curve in words, as in "reached a … of 0.9"."""
+        return "held-out block accuracy" if self.curve == UNSEEN else "block accuracy"
 
     def __str__(self) -> str:
         return f"--reach {self.reach} --fall {self.fall}"
 
 
 PAPER_THRESHOLDS = Thresholds()
-USUAL_THRESHOLDS = Thresholds(_Usual(PAPER_THRESHOLDS.reach), _Usual(PAPER_THRESHOLDS.fall))
+USUAL_THRESHOLDS = Thresholds.given(None, None)

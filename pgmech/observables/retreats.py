@@ -4,14 +4,14 @@ A curve has one value for each evaluation, and times are indices into it. A poin
 threshold `reach` (0.8 in the paper), and low below the threshold `fall` (0.5).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pgmech.observables.frontier import frontier
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import EVALUATED, PAPER_THRESHOLDS, Thresholds
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Retreat:
     trough: int  # The worst point before recovery; the earliest on ties.
     recovery: int | None  # The first high point afterwards; None if the curve ends first.
     stable: tuple[int, int] | None = None  # Start and end of the matched stable interval, if there is one.
+    depth: float = field(default=np.nan, compare=False)  # The curve at the peak, less that at the trough.
 
     @property
     def window(self) -> slice:
@@ -32,8 +33,8 @@ class Retreat:
         return slice(max(0, self.retreat - 20), self.retreat + 31)
 
 
-def trained_accuracy(history: NDArray[Any], column: str = "block_acc") -> NDArray[np.float64]:
-    """The curve on which a run's reaches, retreats and class are judged.
+def trained_accuracy(history: NDArray[Any], column: str = EVALUATED) -> NDArray[np.float64]:
+    """The curve on which a run's reaches, retreats and class are judged, for the column `thresholds.curve`.
 
     An untrained network that is right by luck has learned no rule, so its accuracy counts as 0.
     """
@@ -69,7 +70,8 @@ def find_retreats(
         peak = reach + int(curve[reach:fall].argmax())
         last_high = int(np.flatnonzero(high[:fall])[-1])
         trough = fall + int(curve[fall:recovery].argmin())
-        retreats.append(Retreat(reach, peak, last_high, fall, trough, recovery))
+        depth = float(curve[peak] - curve[trough])
+        retreats.append(Retreat(reach, peak, last_high, fall, trough, recovery, depth=depth))
         reach = recovery
 
     clock = np.arange(len(curve)) if times is None else np.asarray(times)
@@ -123,7 +125,7 @@ def retreat_size(event: Retreat, history: NDArray[Any]) -> RetreatSize:
     span = history[event.last_high : end + 1]
     frontiers = frontier(span["m_by_position"])
     return RetreatSize(
-        depth=float(history["block_acc"][event.peak] - history["block_acc"][event.trough]),
+        depth=event.depth,
         updates=int(history["update"][end] - history["update"][event.retreat]),
         delta_n_peak=float(span["delta_n"].max()),
         frontier_loss=float(frontiers[0] - frontiers.min()) if span["m_by_position"].shape[1] > 1 else np.nan,

@@ -13,6 +13,7 @@ from pgmech.observables.retreats import Retreat
 from pgmech.results import style
 from pgmech.spec import Spec
 from pgmech.text import first_line
+from pgmech.thresholds import EVALUATED, UNSEEN
 from pgmech.training.history import History, ending_with, own_retreats, retreats
 from pgmech.training.stretch import RunFigures, Stretch
 
@@ -29,15 +30,10 @@ def trajectory_figure(spec: Spec, history: History, title: str) -> Figure:
 
     if spec.positions > 1:
         top.plot(epochs, history["bit_acc"], color=style.GREY, lw=1, label="bit")
-    top.plot(
-        epochs,
-        history["block_acc"],
-        color=style.BLACK,
-        lw=1.4,
-        label="block" if spec.positions > 1 else "accuracy",
-    )
-    if np.isfinite(history["heldout_block_acc"]).any():
-        top.plot(epochs, history["heldout_block_acc"], color=style.SKY, lw=1, label="unseen")
+    for curve, label in {EVALUATED: "block" if spec.positions > 1 else "accuracy", UNSEEN: "unseen"}.items():
+        colour, width = (style.BLACK, 1.4) if curve == spec.thresholds.curve else (style.SKY, 1)
+        if np.isfinite(history[curve]).any():
+            top.plot(epochs, history[curve], color=colour, lw=width, label=label)
     if spec.track_train and np.isfinite(history["train_block_acc"]).any():
         top.plot(epochs, history["train_block_acc"], color=style.GREEN, lw=1, label="training set")
     for level in (spec.thresholds.reach, spec.thresholds.fall):
@@ -80,8 +76,8 @@ def retreat_figure(spec: Spec, history: History, event: Retreat, title: str) -> 
         axis.set_ylabel("position j")
         axis.yaxis.get_major_locator().set_params(integer=True)
     else:
-        axis.plot(tau, history["block_acc"][event.window], color=style.VERMILION, lw=1.5)
-        axis.set_ylabel("accuracy")
+        axis.plot(tau, history[spec.thresholds.curve][event.window], color=style.VERMILION, lw=1.5)
+        axis.set_ylabel(spec.thresholds.curve_name.replace("block ", ""))
     axis.axvline(0, color="white", lw=1, ls="--")
     axis.set_xlabel("epochs from the retreat, τ")
     label = "m(j, τ); line: frontier" if spec.positions > 1 else "m(τ)"

@@ -8,19 +8,21 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from pgmech.data import evaluation_set
-from pgmech.errors import UsageError
+from pgmech.data import evaluation_set, named_inputs
+from pgmech.errors import PluginError, UsageError
+from pgmech.observables.judging import usual_thresholds
 from pgmech.options import checked_integer
 from pgmech.runner.sealing import with_code, with_data
 from pgmech.settings import completed, split_settings
 from pgmech.spec import MAX_SEED, MAX_UPDATES, RELEASED, Spec
+from pgmech.thresholds import Thresholds
 from pgmech.training import simd
 from pgmech.training.memory import check_memory
 
 log = logging.getLogger("pgmech")
 
 DEFAULT_EPOCHS = 150
-LOG_SPACED_ABOVE = 1000
+LONG_RUN = 1000  # Epochs.
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,31 @@ def make_request(seed: int = 0, **settings: Any) -> Request:
     return make_requests([seed], settings)[0]
 
 
-def make_requests(seeds: Iterable[int], settings: Mapping[str, Any], own_data: bool = False) -> list[Request]:
-    """As `make_request`, for many seeds. With `own_data`, each is added to the data seed."""
+def make_requests(
+    seeds: Iterable[int], settings: Mapping[str, Any], own_data: bool = False, like: Spec | None = None
+) -> list[Request]:
+    """As `make_request`, for many seeds. With `own_data`, each is added to the data seed.
+
+    `like` is a stored run's spec. Its cadence, and the start of its decay, stand unless they are given.
+    """
     settings = completed(settings)
     asked, spec = split_settings(settings)
     budget = asked.updates
     if budget is None:
         most = MAX_UPDATES // spec.updates_per_epoch
         budget = checked_integer("epochs", asked.epochs or DEFAULT_EPOCHS, 1, most) * spec.updates_per_epoch
-    if "eval_every" not in settings and spec.epoch(budget) > LOG_SPACED_ABOVE:
-        spec = replace(spec, eval_every="log")
-    spec = with_code(spec)
+    is_long = spec.epoch(budget) > LONG_RUN
+    spec = with_code(replace(spec, eval_every=_cadence(asked.eval_every, is_long, like)))
+    keep = asked.keep or ("log" if is_long and spec.eval_every == "epoch" else "all")
     spec = replace(spec, horizon=budget if spec.horizon else 0, engine=_choose_engine(spec, asked.engine))
     plugins, plain = _usual(spec)
     plain = replace(plain, engine=spec.engine) if asked.engine == "auto" else plain
-    sealed = cache(lambda data_seed: with_data(spec.reseeded(data_seed=data_seed)))
+
+    @cache
+    def sealed(data_seed: int) -> Spec:
+        own = _with_thresholds(with_data(spec.reseeded(data_seed=data_seed)))
+        by_its_key = like and like.uses("decay_from") and not like.decay_from
+        return own if by_its_key else own.decaying_from_its_reach()
 
     def request(seed: int) -> Request:
         seed = checked_integer("seed", seed, 0, MAX_SEED - 1)
@@ -65,9 +77,30 @@ def make_requests(seeds: Iterable[int], settings: Mapping[str, Any], own_data: b
         }
         own = sealed(data_seed).reseeded(**implied)
         name = f"seed-{seed}{plugins}{name_suffix(own, plain.reseeded(**_seeds(seed, 'standard', 0)))}"
-        return Request(own, budget, seed, name, asked.keep)
+        return Request(own, budget, seed, name, keep)
 
     return list(map(request, seeds))
+
+
+def _with_thresholds(spec: Spec) -> Spec:
+    """Its task's own levels, over the curve and the levels that its evaluation set gives."""
+    if spec.is_parity:
+        return spec
+    task, arrays = spec.problem, evaluation_set(spec)
+    keys = task.index(named_inputs(spec, "eval"))
+    usual = usual_thresholds(arrays["labels"], arrays["unseen"], arrays.get("posterior"), keys)
+    try:
+        return spec.judged_by(Thresholds.given(task.reach, task.fall).over(usual))
+    except UsageError as error:
+        raise PluginError(f"In the task {spec.task}, `reach` and `fall` don't fit. {error}") from error
+
+
+def _cadence(asked: str | None, is_long: bool, like: Spec | None) -> str:
+    if asked in (None, "coarse") and like and not like.eval_every.isdigit():
+        return like.eval_every
+    if asked == "coarse":
+        return "log" if is_long else "epoch"
+    return asked or "epoch"
 
 
 def _usual(spec: Spec) -> tuple[str, Spec]:
@@ -76,7 +109,8 @@ def _usual(spec: Spec) -> tuple[str, Spec]:
         return "", Spec()
     names = [spec.task] * (spec.task != Spec.task)
     names += [spec.model] * (spec.model != split_settings({"task": spec.task})[1].model)
-    return "-" + "-".join(names), split_settings({"task": spec.task, "model": spec.model})[1]
+    asked, usual = split_settings({"task": spec.task, "model": spec.model})
+    return "-" + "-".join(names), replace(usual, eval_every=_cadence(asked.eval_every, False, None))
 
 
 def _seeds(seed: int, seeding: str, data_seed: int) -> dict[str, Any]:
@@ -121,6 +155,7 @@ def branch_suffix(spec: Spec) -> str:
 
 
 def _suffix(changes: dict[str, Any]) -> str:
+    changes.pop("decay_from", None)  # It follows from the data.
     suffix = "".join(
         f"-{k}{changes.pop(name)}" for k, name in [("L", "length"), ("N", "train_size")] if name in changes
     )

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from pgmech.training.state import State
 from pgmech.training.stretch import Endpoint, RunFigures, Stretch
 
 _MAX_SHIPPED_BYTES = 64 << 20
+_ROWS_A_HELD_STATE = 200
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,24 @@ class _Lane:
     state: State
     held: dict[int, State]
     checkpoints: dict[int, State] = field(default_factory=dict)
+    unsettled: list[History] = field(default_factory=list)  # The evaluations that `history` still lacks.
 
     def arrive(self, state: State, records: History) -> None:
-        """Take in the next state: check it, extend the history, and keep it if the policy may want it."""
+        """Take in the next state, and check it."""
         job, self.state = self.job, state
         job.witness.check(job.spec, state.update, state.digest)
         if not len(self.history) or state.update > self.history["update"][-1]:
-            self.history = np.concatenate([self.history, records])
+            self.unsettled.append(records)
         self.held[state.update] = state
+        # Settling reads the whole history, so a long run does it seldom, and an epoch's cost stays the same.
+        is_due = len(self.held) > len(self.history) // _ROWS_A_HELD_STATE
+        if is_due or 4 * len(self.held) * state.weights.nbytes > _MAX_SHIPPED_BYTES:
+            self.settle()
+
+    def settle(self) -> None:
+        """Extend the history, and keep those of the held states that the policy wants or may want."""
+        job = self.job
+        self.history, self.unsettled = np.concatenate([self.history, *self.unsettled]), []
         wanted = keep.wanted(job.policy, job.spec, self.history, job.budget) - job.stored
         self.checkpoints |= {update: self.held[update] for update in self.held.keys() & wanted}
         candidates = keep.candidates(job.policy, job.spec, self.history)
@@ -105,7 +117,8 @@ def run_stretch(
             for lane, state, record in zip(lanes, states, records, strict=True):
                 lane.arrive(state, record)
             if watch:
-                watch(stop, lanes[0].history[lanes[0].history["update"] <= stop][-1:])
+                history = lanes[0].history
+                watch(stop, history[: bisect_right(history["update"], stop)][-1:])
             shipped = 4 * sum(len(lane.checkpoints) for lane in lanes) * lanes[0].state.weights.nbytes
             if time.monotonic() > deadline or shipped > _MAX_SHIPPED_BYTES * min(len(lanes), 16):
                 break
@@ -114,6 +127,7 @@ def run_stretch(
     except DivergedError as error:
         failures[error.replica] = str(error)
     for lane in lanes:
+        lane.settle()
         lane.job.witness.vouch(lane.job.spec, lane.state)
         if not keep.replayable(spec):  # Store the held states now: they can't be replayed if the run stops.
             for update in keep.next_peak_and_last_high(spec, lane.history) & lane.held.keys():
@@ -131,6 +145,7 @@ def _endpoints(trainer: Trainer, lanes: list[_Lane]) -> list[Endpoint]:
 
 
 def _endpoint(lane: _Lane, record: History, logits: NDArray[Any]) -> Endpoint:
+    lane.settle()
     if len(same := lane.history[lane.history["update"] == lane.state.update]):
         record["time_ms"] = same["time_ms"]
     return Endpoint(record, logits)

@@ -1,6 +1,7 @@
 """Each retreat as an MLflow run of its own, at its replica's own thresholds."""
 
 import io
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Point, Store
+from pgmech.store.judged import logged_by
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
 
@@ -51,16 +53,25 @@ def _metrics(spec: Spec, history: History, event: Retreat, logged_to: int) -> It
             yield from ((name, value, known["update"], known["time_ms"]) for name, value in values.items())
 
 
+def _superseding(points: Iterator[Point], end: int) -> Iterator[Point]:
+    """The points, with the sizes at the last step and the present time, so that the UI shows them."""
+    now = time.time_ns() // 10**6
+    for name, value, step, when in points:
+        yield (name, value, step, when) if name.startswith("aligned/") else (name, value, end, now)
+
+
 def record_events(replica: Replica, history: History, heatmaps: Mapping[int, bytes]) -> None:
     """Create or update an MLflow run for each retreat in `history`. Deleted ones stay deleted."""
     spec, store, end = replica.spec, replica.store, int(history["update"][-1])
     found = store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=True)
     found = [unhide(store, run) for run in found]
-    existing = {run.data.tags.get(UPDATE_TAG): run for run in reversed(found)}
-    current = set()
+    # At other thresholds a fall may have another number, and a run's parameters can't be changed.
+    existing = {(run.data.tags.get(UPDATE_TAG), event_number(run)): run for run in reversed(found)}
+    current, is_rejudged = set(), logged_by(replica.tags, spec) != spec.thresholds
     for number, event in own_retreats(spec, history):
         onset = int(history["update"][event.retreat])
-        run = existing.get(str(onset)) or store.create_run(
+        run = existing.get((str(onset), number)) or existing.get((str(onset), 0))
+        run = run or store.create_run(
             "events",
             f"{replica.name}:{number}",
             {REPLICA_TAG: replica.run_id, UPDATE_TAG: str(onset)},
@@ -71,6 +82,8 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
         write_heatmap(store, run, heatmaps.get(number))
         seen_to = run.data.tags.get(SEEN_TAG, "")
         metrics = _metrics(spec, history, event, int(seen_to) if seen_to.isdecimal() else -1)
+        if is_rejudged and seen_to:
+            metrics = _superseding(_metrics(spec, history, event, -1), end)
         store.log(
             run.info.run_id, metrics=metrics, params={**spec.used(), "seed": replica.seed, "number": number}
         )

@@ -6,6 +6,7 @@ which the history file keeps, so a repeated metric is an exact duplicate and MLf
 
 import json
 import logging
+import time
 from collections.abc import Iterable, Iterator
 
 from pgmech.data import evaluation_set
@@ -15,6 +16,7 @@ from pgmech.spec import Spec
 from pgmech.store import formats, template
 from pgmech.store.client import Point, Store
 from pgmech.store.events import record_events
+from pgmech.store.judged import thresholds_tags
 from pgmech.store.replica_tags import PARENT_TAG, identity_tags, progress_tags
 from pgmech.store.replicas import (
     EVALUATION_SET,
@@ -38,6 +40,7 @@ def create_replica(
 ) -> Replica:
     tags = {
         **identity_tags(spec, seed, generation),
+        **thresholds_tags(spec),
         template.FORMAT_TAG: str(template.FORMAT),
         "engine_version": engine_version(spec),
         "versions": json.dumps(versions()),
@@ -56,7 +59,8 @@ def curves(spec: Spec, history: History) -> Iterator[Point]:
 
 def _summary(spec: Spec, history: History) -> Iterator[Point]:
     """The `end/` metrics of a completed budget. Their step is the update, so the UI shows the latest."""
-    last, reach = history[-1], first_reach(trained_accuracy(history), spec.thresholds)
+    last, thresholds = history[-1], spec.thresholds
+    reach = first_reach(trained_accuracy(history, thresholds.curve), thresholds)
     values = {name: last[name] for name in ("block_acc", "heldout_block_acc", *TRAIN_SCORES)}
     values |= {"epoch": spec.epoch(last["update"]), "retreats": len(own_retreats(spec, history))}
     if reach is not None:
@@ -111,9 +115,21 @@ def record_end(
     ]
     if figures and update >= replica.done:
         _record_figures_and_events(replica, seen, figures)
-        tags["endpoint_class"] = class_of(spec, seen)
+        tags = _class_tags(spec, seen)
     endpoints = replica.endpoints | {update: record["digest"][0].decode()}
     _mark(replica, metrics, max(replica.done, update), endpoints, tags)
+
+
+def record_judgement(replica: Replica, history: History, figures: RunFigures) -> None:
+    """Log a finished run's class and retreats again. Of two values at one step, the UI shows the later."""
+    _record_figures_and_events(replica, history, figures)
+    now = time.time_ns() // 10**6
+    metrics = [(name, value, step, now) for name, value, step, _ in _summary(replica.spec, history)]
+    _mark(replica, metrics, replica.done, replica.endpoints, _class_tags(replica.spec, history))
+
+
+def _class_tags(spec: Spec, history: History) -> dict[str, str]:
+    return {"endpoint_class": class_of(spec, history), **thresholds_tags(spec)}
 
 
 def _mark(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pgmech.errors import UsageError
 from pgmech.plugins.registry import add, check_name
-from pgmech.thresholds import PAPER_THRESHOLDS
+from pgmech.thresholds import USUAL_THRESHOLDS
 
 Pair = tuple[ArrayLike, ArrayLike]
 T = TypeVar("T", bound="type[Task]")
@@ -22,8 +22,8 @@ class Task:
     """
 
     classes: Any = 2
-    reach: Any = PAPER_THRESHOLDS.reach  # The block accuracy at which the rule counts as learned.
-    fall: Any = PAPER_THRESHOLDS.fall  # The one below which it counts as lost again.
+    reach: Any = USUAL_THRESHOLDS.reach  # The block accuracy at which the rule counts as learned.
+    fall: Any = USUAL_THRESHOLDS.fall  # The one below which it counts as lost again.
 
     @property
     def defaults(self) -> Mapping[str, Any]:

@@ -46,7 +46,7 @@ def blank_history(length: int, rows: int = 0) -> History:
 
 
 def retreats(history: History, thresholds: Thresholds = PAPER_THRESHOLDS) -> list[Retreat]:
-    return find_retreats(trained_accuracy(history), thresholds, times=history["update"])
+    return find_retreats(trained_accuracy(history, thresholds.curve), thresholds, times=history["update"])
 
 
 def own_retreats(
@@ -61,7 +61,15 @@ def own_retreats(
 
 def class_of(spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS) -> str:
     """The run's class of Table C1 at the end of `history`."""
-    return endpoint_class(trained_accuracy(history), thresholds.of(spec))
+    thresholds = thresholds.of(spec)
+    return endpoint_class(trained_accuracy(history, thresholds.curve), thresholds)
+
+
+def reached_at(spec: Spec, history: History, update: int) -> int | None:
+    """What training notes in its state at `update`: the update of the first reach, if there was one."""
+    curve, level = spec.first_reach
+    high = history["update"][(trained_accuracy(history, curve) >= level) & (history["update"] <= update)]
+    return int(high[0]) if len(high) else None
 
 
 def ending_with(history: History, last: History) -> History:

@@ -7,10 +7,11 @@ import numpy as np
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.spec import Spec
 from pgmech.training.history import History, retreats
-from pgmech.training.schedules import next_evaluation
+from pgmech.training.schedules import next_evaluation, next_log_spaced
 
 # A run that can't be replayed holds this many recent states, from which to store its stable intervals.
 _RECENT = 12
+_WITH_EVENTS = ("events", "log")  # The policies that store the moments of each retreat.
 _LONGEST_LEG = 250  # The most updates between two chances to save, however seldom a run is evaluated.
 
 
@@ -26,6 +27,8 @@ def _stride(policy: str, spec: Spec) -> int:
 def next_stop(policy: str, spec: Spec, update: int) -> int:
     """The next update at which there may be something to store."""
     stop, stride = min(next_evaluation(spec, update), update + _LONGEST_LEG), _stride(policy, spec)
+    if policy == "log":
+        return min(stop, next_log_spaced(spec, update))
     return min(stop, (update // stride + 1) * stride) if stride else stop
 
 
@@ -38,7 +41,11 @@ def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
         chosen.update(updates.tolist())
     elif stride := _stride(policy, spec):
         chosen.update(range(0, budget, stride))
-    elif policy == "events":
+    elif policy == "log":
+        update = 0
+        while (update := next_log_spaced(spec, update)) < budget:
+            chosen.add(update)
+    if policy in _WITH_EVENTS:
         for event in retreats(history, spec.thresholds):
             rows = [event.peak, event.last_high, event.retreat, event.recovery]
             if event.stable and not replayable(spec):
@@ -49,7 +56,7 @@ def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
 
 def candidates(policy: str, spec: Spec, history: History) -> set[int]:
     """The updates whose states to hold in memory, because a later retreat may make them wanted."""
-    if policy != "events":
+    if policy not in _WITH_EVENTS:
         return set()
     return next_peak_and_last_high(spec, history) | set(
         [] if replayable(spec) else history["update"][-_RECENT:].tolist()
@@ -58,7 +65,7 @@ def candidates(policy: str, spec: Spec, history: History) -> set[int]:
 
 def next_peak_and_last_high(spec: Spec, history: History) -> set[int]:
     """The updates that would be the peak and the last-high if the run retreated at its next evaluation."""
-    updates, accuracy = history["update"], trained_accuracy(history)
+    updates, accuracy = history["update"], trained_accuracy(history, spec.thresholds.curve)
     since = max(np.flatnonzero(accuracy < spec.thresholds.fall), default=0)
     high = since + np.flatnonzero(accuracy[since:] >= spec.thresholds.reach)
     return {int(updates[high[-1]]), int(updates[high[accuracy[high].argmax()]])} if len(high) else set()

@@ -30,7 +30,8 @@ def stack_key(spec: Spec) -> Spec:
     """The spec without what may differ within a stack. Replicas with equal keys can train together."""
     data_seed = spec.data_seed if spec.eval_inputs in ("heldout", "test") else 0
     seal = replace(spec.seal, data=()) if spec.seal else None
-    return replace(spec, init_seed=0, order_seed=0, data_seed=data_seed, parent=None, branch_at=0, seal=seal)
+    unseeded = spec.reseeded(init_seed=0, order_seed=0, data_seed=data_seed)
+    return replace(unseeded, decay_from="", parent=None, branch_at=0, seal=seal)
 
 
 def _norm(vector: Vector) -> float:
@@ -65,7 +66,8 @@ class Trainer:
             if is_evaluated(spec, states[0].update):
                 for i, record in enumerate(self.evaluate(states)):
                     records[i].append(record)
-                    if states[i].reached_at is None and record["block_acc"][0] >= spec.thresholds.reach:
+                    curve, level = self.specs[i].first_reach
+                    if states[i].reached_at is None and record[curve][0] >= level:
                         states[i] = replace(states[i], reached_at=states[i].update)
         return states, [np.concatenate(rows) for rows in records]
 

@@ -7,12 +7,15 @@ from pgmech.spec import Spec
 
 def next_evaluation(spec: Spec, update: int) -> int:
     """The first update after `update` at which the replica is evaluated. It does not depend on the budget."""
-    if spec.eval_every.isdigit():
-        stride = int(spec.eval_every)
-    else:
-        stride = spec.updates_per_epoch
-        if spec.eval_every == "log":
-            stride *= _log_stride(update // stride)
+    if spec.eval_every == "log":
+        return next_log_spaced(spec, update)
+    stride = int(spec.eval_every) if spec.eval_every.isdigit() else spec.updates_per_epoch
+    return (update // stride + 1) * stride
+
+
+def next_log_spaced(spec: Spec, update: int) -> int:
+    """The end of the first log-spaced epoch after `update`."""
+    stride = spec.updates_per_epoch * _log_stride(update // spec.updates_per_epoch)
     return (update // stride + 1) * stride
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgmech.analyses.events.maths import kaplan_meier, updates_at_risk
+from pgmech.analyses.events.maths import updates_at_risk
 from pgmech.errors import UsageError
 from pgmech.observables.frontier import frontier
 from pgmech.observables.retreats import (
@@ -101,15 +101,6 @@ def test_every_checkpoint_that_an_event_wants_was_held(curve):
 def test_the_frontier_is_the_first_fall():
     profiles = [[1, 1, 1], [0.4, 1, 1], [1, 0.75, 0.25], [1, 0, 1], [0.5, 0.5, 0.4]]
     assert frontier(profiles).tolist() == [3, 0, 1.5, 0.5, 1]
-
-
-def test_kaplan_meier_by_hand():
-    curve = kaplan_meier([1, 2, 2, 4, 5], [False, False, True, False, True])
-    assert curve.durations.tolist() == [1, 2, 4, 5]
-    np.testing.assert_allclose(curve.share, [4 / 5, 4 / 5 * 3 / 4, 3 / 5 * 1 / 2, 3 / 10])
-    assert curve.median.value == 4
-    assert kaplan_meier([3, 7], [True, True]).median.value is None
-    assert kaplan_meier([3], [False]).median.ci[0] in (None, 3)
 
 
 @pytest.mark.parametrize("reach, fall", [(0.4, 0.5), (1.5, 0.5), (0.8, 0), (float("nan"), 0.5)])

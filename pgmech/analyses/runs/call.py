@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,8 +29,10 @@ from pgmech.runner.request import changed_settings
 from pgmech.spec import DERIVED, RecordedSpec, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
+from pgmech.store.judged import logged_by
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
+from pgmech.thresholds import UNSEEN
 from pgmech.training.engines import engine_note
 from pgmech.training.history import PROFILES, SCALARS, History, class_of, ending_with, own_retreats
 
@@ -69,6 +72,7 @@ class RunResult(Displayed):
         }
         values |= {
             "endpoint_class": self.endpoint_class,
+            "thresholds": vars(self.spec.thresholds),
             "weights_digest": self.weights_digest,
             "final": last.to_dict(),
             "history": history.to_dict("list"),
@@ -99,6 +103,7 @@ class RunResult(Displayed):
         notes = [
             *map(str, filter(None, [self.optimum])),
             *self._origin(),
+            *self._judging(),
             f"Stored epochs: {spans(self.stored_epochs)}.",
             *cadence_notes("It", self.spec),
         ]
@@ -141,7 +146,7 @@ class RunResult(Displayed):
             ]
         changed = changed_settings(self.spec, Spec(init_seed=self.seed, order_seed=self.seed + 1))
         settings = " ".join(
-            f"{flag(name)}{'=' if '.' in name else ' '}{value}"
+            f"{flag(name)}{'=' if '.' in name else ' '}{shlex.quote(str(value))}"
             for name, value in changed.items()
             if name not in DERIVED
         )
@@ -151,19 +156,25 @@ class RunResult(Displayed):
             *[engine_note(self.spec)] * bool(self.spec.seal),
         ]
 
+    def _judging(self) -> list[str]:
+        if self.spec.is_parity:
+            return []
+        own = self.spec.thresholds
+        inputs = "the evaluation inputs" + (" that it was not trained on" if own.curve == UNSEEN else "")
+        note = f"It is judged on {inputs}: high from {own.reach:g}, and low below {own.fall:g}."
+        return [f"{note} A constant answer scores {own.constant:.3g}." if own.constant else note]
+
     def _findings(self) -> list[str]:
         if not len(self.history):
             return []
-        reach, last = (
-            first_reach(trained_accuracy(self.history.to_records()), self.spec.thresholds),
-            self.history.iloc[-1],
-        )
-        level = f"a block accuracy of {self.spec.thresholds.reach:g}"
+        own = self.spec.thresholds
+        reach = first_reach(trained_accuracy(self.history.to_records(), own.curve), own)
+        level, last = f"a {own.curve_name} of {own.reach:g}", self.history[own.curve].iloc[-1]
         if reach is None:
-            return [f"It has not reached {level}, and stands at {last['block_acc']:.3f}."]
+            return [f"It has not reached {level}, and stands at {last:.3f}."]
         return [
             f"It first reached {level} at epoch {self.history['epoch'].iloc[reach]:g}, has "
-            f"{counted(len(self.events), 'retreat')}, and stands at {last['block_acc']:.3f}."
+            f"{counted(len(self.events), 'retreat')}, and stands at {last:.3f}."
         ]
 
 
@@ -267,7 +278,8 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
     metrics = replica.run.data.metrics.items()
     end = {name.removeprefix("end/"): value for name, value in metrics if name.startswith("end/")}
     tagged = replica.tags.get("endpoint_class")
-    if update == replica.done and tagged and tagged == _implied_class(end, replica.spec):
+    is_current = update == replica.done and logged_by(replica.tags, replica.spec) == replica.spec.thresholds
+    if is_current and tagged and tagged == _implied_class(end, replica.spec):
         return end | {"endpoint_class": tagged}
     history = replica.history(update)
     return {name: history[name][-1] for name in ("block_acc", "heldout_block_acc")} | {
@@ -278,7 +290,7 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
 
 def _implied_class(end: dict[str, float], spec: Spec) -> str | None:
     """The class that the metrics imply, as a check on the tag, which anyone can edit."""
-    if not {"block_acc", "retreats"} <= end.keys() or end.get("first_reach_epoch") == 0:
+    if not {spec.thresholds.curve, "retreats"} <= end.keys() or end.get("first_reach_epoch") == 0:
         return None
     reached, fell = "first_reach_epoch" in end, end["retreats"] > 0
-    return endpoint_class([*[1.0] * reached, *[0.0] * fell, end["block_acc"]], spec.thresholds)
+    return endpoint_class([*[1.0] * reached, *[0.0] * fell, end[spec.thresholds.curve]], spec.thresholds)

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from pgmech.analyses.rejudging import rejudge
 from pgmech.analyses.runs.call import RunResult, run_result
 from pgmech.analyses.train.options import TrainOptions
 from pgmech.errors import UsageError
@@ -13,7 +14,7 @@ from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
-from pgmech.runner.request import Request, check_device, check_feasible, make_request
+from pgmech.runner.request import LONG_RUN, Request, check_device, check_feasible, make_request, make_requests
 from pgmech.settings import TRAINING_KEYWORDS
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.store.following import follow_replicas
@@ -41,11 +42,13 @@ def train(
         ('FINISHED', [8, 9, 10])
     """
     request, name = make_request(options.seed, **settings), options.name
-    if name is not None:
-        request = replace(request, name=name)
     threads = options.threads or min(allowed_cores(), _DEFAULT_THREADS)
     opened = None if options.new else existing_store(store, project)
     own = opened and stored_run(opened, request)
+    if opened and not own:
+        request, own = _as_stored(opened, request, settings)
+    if name is not None:
+        request = replace(request, name=name)
     if (
         not own or request.budget not in own.endpoints
     ):  # These checks load torch, which a finished run needs not.
@@ -54,8 +57,6 @@ def train(
     opened = opened or open_store(store, project, create=True)
     if options.new:
         request = renewed(opened, request)
-    elif "eval_every" not in settings and request.spec.eval_every == "log":
-        request = _keeping_cadence(opened, request)
     if name is not None:
         own = stored_run(opened, request)
         for run in find_runs(opened, "replicas", name):
@@ -69,6 +70,7 @@ def train(
     if name not in (None, opened.get(outcome.run_id).info.run_name):
         opened.rename(outcome.run_id, name)
     replica = Replica(opened, opened.get(outcome.run_id))
+    rejudge([replica], [request.spec])
     if outcome.started_at is not None or name is not None:
         follow_replicas(opened, [replica])
     if outcome.started_at is None or outcome.started_at >= request.budget:
@@ -78,10 +80,27 @@ def train(
     return run_result(replica, request.budget)
 
 
-def _keeping_cadence(store: Store, request: Request) -> Request:
-    """A long budget is evaluated at log-spaced epochs by default, but not at the price of starting over."""
-    dense = replace(request, spec=replace(request.spec, eval_every="epoch"))
-    if dense == request or stored_run(store, request) or not stored_run(store, dense):
-        return request
-    log.info("Keeping the stored run's evaluation at every epoch. --eval-every log would start another.")
-    return dense
+def _as_stored(store: Store, request: Request, settings: dict[str, Any]) -> tuple[Request, Replica | None]:
+    """The request and run that the same settings gave in the first release, if the store has it."""
+    spec = request.spec
+    is_long = spec.epoch(request.budget) > LONG_RUN
+    for cadence in ["log", "epoch"] if is_long else ["epoch"]:
+        like = replace(spec, eval_every=cadence, decay_from="")
+        if not spec.decay_from and (cadence == spec.eval_every or spec.eval_every.isdigit()):
+            continue
+        [earlier] = make_requests([request.seed], settings, like=like)
+        if found := stored_run(store, earlier):
+            if earlier.spec.eval_every != spec.eval_every:
+                log.warning(
+                    "%s has --eval-every %s, which decides the retreats that it shows. --eval-every %s "
+                    "trains it anew.",
+                    *(found.name, earlier.spec.eval_every, spec.eval_every),
+                )
+            if spec.decay_from:
+                log.warning(
+                    "%s starts its decay at a block accuracy of %g, not at its first reach. --new trains it "
+                    "anew.",
+                    *(found.name, spec.keyed_thresholds.reach),
+                )
+            return earlier, found
+    return request, None

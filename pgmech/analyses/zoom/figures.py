@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pgmech.observables.retreats import Retreat
 from pgmech.results import style
-from pgmech.thresholds import Thresholds
+from pgmech.thresholds import EVALUATED, UNSEEN, Thresholds
 
 _MOST_LAYER_LABELS = 20
 
@@ -34,9 +34,11 @@ def zoom_figure(
     accuracy, gradient, positions, step, loss, swap = axes
     time, (high, low) = updates["update"], (updates.iloc[row] for row in (fall.last_high, fall.retreat))
 
-    accuracy.plot(time, updates["block_acc"], ".-", color=style.BLACK, ms=3, label="block")
-    if updates["heldout_block_acc"].notna().any():
-        accuracy.plot(time, updates["heldout_block_acc"], color=style.SKY, lw=1, label="block, unseen")
+    for curve, label in {EVALUATED: "block", UNSEEN: "block, unseen"}.items():
+        if curve == thresholds.curve:
+            accuracy.plot(time, updates[curve], ".-", color=style.BLACK, ms=3, label=label)
+        elif updates[curve].notna().any():
+            accuracy.plot(time, updates[curve], color=style.SKY, lw=1, label=label)
     accuracy.plot(time, updates["bit_acc"], color=style.GREY, lw=1, label="bit")
     for level in (thresholds.reach, thresholds.fall):
         accuracy.axhline(level, color=style.LIGHT_GREY, lw=0.8, zorder=0)
@@ -60,7 +62,7 @@ def zoom_figure(
         axis.axvline(low["update"], color=style.VERMILION, lw=1.4)
         axis.set(xlabel="update", xlim=(time.iloc[0] - 0.5, time.iloc[-1] + 0.5))
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    _swaps(swap, swaps, high, low)
+    _swaps(swap, swaps, high, low, thresholds)
     return figure
 
 
@@ -106,7 +108,7 @@ def _losses(axis: Any, updates: pd.DataFrame) -> None:
     _legend_above(axis, handles=lines, ncols=2)
 
 
-def _swaps(axis: Any, swaps: pd.DataFrame, high: Any, low: Any) -> None:
+def _swaps(axis: Any, swaps: pd.DataFrame, high: Any, low: Any, thresholds: Thresholds) -> None:
     """Draw the swaps. A bar runs from a state's accuracy to its accuracy with one layer exchanged."""
     rows = np.arange(len(swaps))
     for name, host, offset, colour, label in [
@@ -119,9 +121,13 @@ def _swaps(axis: Any, swaps: pd.DataFrame, high: Any, low: Any) -> None:
         ),
         ("restored", low, -0.2, style.BLUE, "the reverse"),
     ]:
-        base = host["block_acc"]
+        base = host[thresholds.curve]
         axis.barh(rows + offset, swaps[f"{name}_block_acc"] - base, 0.4, left=base, color=colour, label=label)
         axis.axvline(base, color=colour, lw=0.8)
     _label_layers(axis, list(swaps["layer"]))
-    axis.set(xlabel="block accuracy with one layer swapped", xlim=(0, 1.01), ylim=(-0.5, len(swaps) - 0.5))
+    axis.set(
+        xlabel=f"{thresholds.curve_name} with one layer swapped",
+        xlim=(0, 1.01),
+        ylim=(-0.5, len(swaps) - 0.5),
+    )
     _legend_above(axis)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.zoom.figures import zoom_figure
 from pgmech.analyses.zoom.trace import Trace
-from pgmech.data import named_inputs
+from pgmech.data import named_inputs, unseen
 from pgmech.observables.retreats import Retreat
 from pgmech.probes.sharpness.measure import GUIDE_ONLY
 from pgmech.results.figures import Figures
@@ -17,7 +17,7 @@ from pgmech.results.report import Brief, Report
 from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.text import counted, spans
-from pgmech.thresholds import Thresholds
+from pgmech.thresholds import CURVES, UNSEEN, Thresholds
 
 _PRINTED = 6  # Updates on either side of the one that broke the rule.
 _WORST = 4  # Layers that are printed without --full.
@@ -72,21 +72,22 @@ def zoom_report(
     thresholds: Thresholds,
 ) -> Report:
     spec, high, low = replica.spec, table.iloc[fall.last_high], table.iloc[fall.retreat]
-    update, drops = int(low["update"]), -table["block_acc"].diff().iloc[fall.last_high + 1 : fall.retreat + 1]
+    curve = thresholds.curve
+    update, drops = int(low["update"]), -table[curve].diff().iloc[fall.last_high + 1 : fall.retreat + 1]
     steepest = int(high["update"]) + 1 + int(drops.argmax())
-    layer, verdict = damaging_layer(swaps, high["block_acc"], low["block_acc"])
+    layer, verdict = damaging_layer(swaps, high[curve], low[curve])
     title = f"{name}: update {update} (epoch {spec.epoch(update):.10g}) broke the rule"
     notes = [
         f"Scores are on the evaluation set ({spec.eval_inputs}), after each update.",
-        f"Swaps are between the two ends of that fall (block accuracy {high['block_acc']:.3f} and "
-        f"{low['block_acc']:.3f}). `inserted` is the earlier weights with one later layer, and `restored` is "
+        f"Swaps are between the two ends of that fall ({thresholds.curve_name} {high[curve]:.3f} and "
+        f"{low[curve]:.3f}). `inserted` is the earlier weights with one later layer, and `restored` is "
         "the reverse. Their effects do not add up.",
     ]
-    inputs = counted(len(named_inputs(spec, "eval")), "input")
+    evaluated = named_inputs(spec, "eval")
+    inputs = counted(int(unseen(spec, evaluated).sum()) if curve == UNSEEN else len(evaluated), "input")
     findings = [
-        f"Block accuracy fell from {high['block_acc']:.3f} after update {high['update']:.0f} to "
-        f"{low['block_acc']:.3f} after update {update}, on {inputs}: from at least {thresholds.reach} to "
-        "below "
+        f"{thresholds.curve_name.capitalize()} fell from {high[curve]:.3f} after update {high['update']:.0f} "
+        f"to {low[curve]:.3f} after update {update}, on {inputs}: from at least {thresholds.reach} to below "
         f"{thresholds.fall} in {counted(len(drops), 'update')}.",
         f"On the way, update {steepest} cost the most: {drops.max():.3f}.",
         verdict,
@@ -131,7 +132,7 @@ def zoom_report(
     figure = partial(zoom_figure, table, **wide, swaps=swaps, fall=fall, thresholds=thresholds, title=title)
     worst = swaps.nsmallest(_WORST, "inserted_block_acc").drop(columns=["inserted_loss", "restored_loss"])
     main = {
-        "around_the_break": printed.drop(columns=["heldout_block_acc", "bit_acc", "loss"]),
+        "around_the_break": printed.drop(columns=[*(set(CURVES) - {curve}), "bit_acc", "loss"]),
         "most_damaging_swaps": worst,
     }
     tables = {"around_the_break": printed, "swaps": swaps}

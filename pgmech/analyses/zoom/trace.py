@@ -30,7 +30,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Swap:
-    """Scores on the evaluation set, with one layer taken from the other state."""
+    """Scores with one layer taken from the other state. The accuracies are of the curve that is judged."""
 
     layer: str
     distance: float  # The norm of the layer's change.
@@ -78,7 +78,7 @@ def swap_layers(spec: Spec, before: State, after: State) -> list[Swap]:
         weights[part] = donor.evaluated[part]
         own = {name: value for name, value in donor.buffers.items() if name.rpartition(".")[0] == layer}
         [row] = _evaluate(spec, replace(host, weights=weights, moments={}, buffers={**host.buffers, **own}))
-        return float(row["block_acc"]), float(row["loss"])
+        return float(row[spec.thresholds.curve]), float(row["loss"])
 
     model = build_model(spec)
     distances = layer_norms(model, after.evaluated.astype(np.float64) - before.evaluated)

@@ -1,7 +1,7 @@
 """What geometry takes as input."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 from pgmech.analyses.geometry.maths.outputs import Outputs, convert
 from pgmech.errors import UsageError
 from pgmech.observables.classes import CLASSES
+from pgmech.observables.judging import usual_thresholds
 from pgmech.observables.retreats import endpoint_class, endpoint_only_class
 from pgmech.stats.estimate import Array, Indices, Mask, Undefined
 from pgmech.tasks.parities import Bits, Parities
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import CURVES, PAPER_THRESHOLDS, UNSEEN, Thresholds
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,16 @@ class AccuracyHistory:
     def until(self, epoch: float) -> "AccuracyHistory":
         """The block accuracies alone, as they stood at an earlier epoch."""
         kept = self.epochs <= epoch
-        return AccuracyHistory(self.epochs[kept], self.block_acc[:, kept])
+        heldout = None if self.heldout_block_acc is None else self.heldout_block_acc[:, kept]
+        return AccuracyHistory(self.epochs[kept], self.block_acc[:, kept], heldout)
+
+    def judged(self, thresholds: Thresholds) -> Array:
+        """The curves that the thresholds are about."""
+        if thresholds.curve != UNSEEN:
+            return self.block_acc
+        if self.heldout_block_acc is None:
+            raise Undefined("the classes are judged on unseen inputs, and need `heldout_block_acc`")
+        return self.heldout_block_acc
 
     def members(self, name: str, thresholds: Thresholds) -> Mask:
         """Which replicas belong to a class."""
@@ -44,12 +54,32 @@ class AccuracyHistory:
             return np.asarray((self.train_acc == 1) & (curves.max(1) < thresholds.reach))
         classify = endpoint_only_class if name.startswith("endpoint-") else endpoint_class
         wanted = name.removeprefix("endpoint-")
-        return np.array([classify(curve, thresholds) == wanted for curve in self.block_acc])
+        return np.array([classify(curve, thresholds) == wanted for curve in self.judged(thresholds)])
 
     def counts(self, thresholds: Thresholds) -> dict[str, int]:
         """How many replicas are in each of Table C1's five classes. Every replica is in exactly one."""
-        classes = [endpoint_class(curve, thresholds) for curve in self.block_acc]
+        classes = [endpoint_class(curve, thresholds) for curve in self.judged(thresholds)]
         return {name: classes.count(name) for name in CLASSES}
+
+
+def thresholds_of(arrays: Mapping[str, Any], labels: NDArray[Any], unseen: Mask | None) -> Thresholds:
+    """For a user's named arrays: their `reach`, `fall` and `judged_on`, over what their labels give."""
+    reach, fall, curve, task = (
+        np.ravel(arrays[key])[0] if key in arrays else None for key in ("reach", "fall", "judged_on", "task")
+    )
+    # Every string of two or more bits that starts with 0 is the prefix parity of some input.
+    is_parity = labels.shape[1] > 1 and labels.max() < 2 and not labels[:, 0].any()
+    if is_parity and (task == "prefix-parity" if task else "truth" in arrays):
+        usual = PAPER_THRESHOLDS
+    elif UNSEEN not in arrays:
+        usual = usual_thresholds(labels)
+    elif unseen is None or unseen.all():
+        usual = replace(usual_thresholds(labels), curve=UNSEEN)
+    else:
+        usual = usual_thresholds(labels, unseen)
+    if curve is not None and str(curve) not in CURVES:
+        raise UsageError(f"`judged_on` must be {' or '.join(CURVES)}, not {str(curve)!r}.")
+    return Thresholds.given(reach, fall).over(replace(usual, curve=str(curve or usual.curve)))
 
 
 @dataclass(frozen=True)

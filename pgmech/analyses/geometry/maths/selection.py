@@ -28,7 +28,8 @@ def select(replicas: Replicas, name: str, thresholds: Thresholds) -> Indices:
                 counts += f"; {(history.train_acc == 1).sum()} fit the training set"
             raise EmptyClass(
                 f"no replica is in the class {class_label(name)} at epoch {history.epochs[-1]:g} with "
-                f"thresholds {thresholds.reach:g} and {thresholds.fall:g} (Table C1's classes have {counts})"
+                f"thresholds {thresholds.reach:g} and {thresholds.fall:g} of {thresholds.curve_name} "
+                f"(Table C1's classes have {counts})"
             )
     if len(chosen) > MAX_REPLICAS:
         raise Undefined(f"{len(chosen):,} replicas are past the limit of {MAX_REPLICAS:,}; give fewer")
