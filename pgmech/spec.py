@@ -7,7 +7,7 @@ import json
 from copy import copy
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pgmech.errors import MissingPluginError, UsageError
 from pgmech.options import SWITCH, WORDS, Options, Rule, flag, frozen, option, pattern, real, whole, word
@@ -279,7 +279,7 @@ class Spec(Options):
         """Whether its task is the paper's, which keeps the paper's definitions."""
         return self.task in RELEASED["task"]
 
-    def judged_by(self, thresholds: Thresholds) -> Spec:
+    def judged_by(self, thresholds: Thresholds) -> Self:
         """The same spec and key, with the thresholds that its data gives."""
         return replace(self, judged=thresholds, parent=self.parent and self.parent.judged_by(thresholds))
 
