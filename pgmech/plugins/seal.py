@@ -1,10 +1,20 @@
 """What a spec keeps of its task and model: enough to read the run without them, and to notice an edit."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, NamedTuple
 
 from pgmech.options import frozen
+from pgmech.plugins.sketch import Sketch, agree, all_agree
+
+BUILT_IN = "built in"  # In place of the digest of pgmech's own source.
+
+_KEYED = ("task_code", "model_code", "shape", "reach", "fall", "data")
+# How the names begin of the settings that decide a task, its data, and what a model does.
+_OF_THE_TASK = ("task", "length")
+_OF_THE_DATA = (*_OF_THE_TASK, "train_size", "data_seed", "split", "eval_inputs")
+_OF_THE_MODEL = (*_OF_THE_TASK, "model", "dtype")
 
 
 @dataclass(frozen=True)
@@ -45,16 +55,116 @@ class Shape:
         return self.tokens if self.tokens == self.positions else self.tokens + self.positions
 
 
+class Behaviour(NamedTuple):
+    """What a user's model does from the seed 0, on a few draws of its task."""
+
+    inputs: Sketch
+    weights: Sketch
+    buffers: Sketch
+    outputs: Sketch  # In evaluation mode.
+    moved_outputs: Sketch  # With larger weights and none at zero, which wakes what is idle at the start.
+    masks: Sketch  # Of a bare dropout. Torch draws other ones on ARM than on x86.
+    gradient: Sketch  # In training mode.
+    moved_gradient: Sketch
+    next_buffers: Sketch  # After one pass in training mode.
+
+    def change_to(self, other: "Behaviour") -> str | None:
+        """The first thing in which `other` differs beyond rounding, in words."""
+        words = {"inputs": "inputs", "weights": "first weights", "buffers": "buffers or frozen weights"}
+        words |= dict.fromkeys(("outputs", "moved_outputs"), "outputs")
+        if agree(self.masks, other.masks):
+            words |= dict.fromkeys(("gradient", "moved_gradient"), "gradients") | {"next_buffers": "buffers"}
+        changed = (name for name in words if not agree(getattr(self, name), getattr(other, name)))
+        return words.get(next(changed, ""))
+
+
 @dataclass(frozen=True)
 class Seal:
+    """The fields up to `data` are in the spec's key. The rest are not, and the first release lacks them."""
+
     task_code: str  # Digests of the source.
     model_code: str
     shape: Shape
     reach: float
     fall: float
     data: tuple[str, ...] = ()  # Digests of the training set and of the evaluation set.
+    behaviour: ClassVar[Behaviour | None] = None
+    # Of a user's task: its training set, its evaluation set, and that set's groups and posterior.
+    sketches: ClassVar[tuple[Sketch, ...]] = ()
+    # The digests that the first release gave to the same two sources, if they are others.
+    released_code: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Seal":
         shape = Shape(**{name: frozen(value) for name, value in values["shape"].items()})
-        return cls(**{**values, "shape": shape, "data": frozen(values["data"])})
+        rest = {name: frozen(value) for name, value in values.items()}
+        return cls(**{**rest, "shape": shape})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name in _KEYED or value}
+
+    def keyed(self) -> dict[str, Any]:
+        """Its part of the spec's key."""
+        return {name: value for name, value in asdict(self).items() if name in _KEYED}
+
+    @property
+    def has_own_task(self) -> bool:
+        return self.task_code != BUILT_IN
+
+    @property
+    def has_own_model(self) -> bool:
+        return self.model_code != BUILT_IN
+
+    @property
+    def has_own_code(self) -> bool:
+        return self.has_own_task or self.has_own_model
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether it names a user's code, and holds nothing of what that did."""
+        return (self.has_own_task and not self.sketches) or (self.has_own_model and not self.behaviour)
+
+    def has_data(self, place: int, sketch: Sketch) -> bool:
+        """Whether its sketch at this place agrees with the given one."""
+        return bool(self.sketches) and agree(self.sketches[place], sketch)
+
+    def differences(self, other: "Seal", settings: Collection[str] = ()) -> dict[str, tuple[Any, Any]]:
+        """How the plugins of `other` differ, as far as the `settings` that differ don't explain it."""
+
+        def explained(beginnings: tuple[str, ...]) -> bool:
+            return any(name.startswith(beginnings) for name in [*settings, *found])
+
+        found: dict[str, tuple[Any, Any]] = {}
+        for place, kind in enumerate(("task", "model")):
+            ours, theirs = getattr(self, f"{kind}_code"), getattr(other, f"{kind}_code")
+            same = ours == theirs or self._released(place) == theirs or other._released(place) == ours
+            if not same and kind not in settings:
+                found[f"{kind}_code"] = ours, theirs
+        facts = (self.shape, self.reach, self.fall), (other.shape, other.reach, other.fall)
+        if facts[0] != facts[1] and not explained(_OF_THE_TASK):
+            found["task_code"] = facts
+        sketched = self.sketches and other.sketches
+        same_data = all_agree(self.sketches, other.sketches) if sketched else self.data == other.data
+        if not same_data and not explained(_OF_THE_DATA):
+            found["task_data"] = self.data, other.data
+        change = self.behaviour and other.behaviour and self.behaviour.change_to(other.behaviour)
+        if change and not explained(_OF_THE_MODEL):
+            found["task_data" if change == "inputs" else "model_behaviour"] = change, change
+        return found
+
+    def _released(self, place: int) -> str | None:
+        return self.released_code[place] if self.released_code else None
+
+    def is_like(self, other: "Seal") -> bool:
+        """Whether two seals with one key are known to be of the same code, or nothing is known of either."""
+        return self.is_untried == other.is_untried and not self.differences(other)
+
+
+def change_text(name: str, change: Any) -> str | None:
+    """One of `Seal.differences` in words."""
+    return {
+        "task_code": "other code of its task",
+        "model_code": "other code of its model",
+        "task_data": "other data from its task",
+        "model_behaviour": f"other {change} of its model",
+    }.get(name)

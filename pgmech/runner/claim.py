@@ -2,23 +2,29 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import count
 
-from pgmech.errors import ReplayError, UsageError
+from pgmech.errors import DamagedError, MissingPluginError, ReplayError, UsageError
 from pgmech.runner.request import Request
 from pgmech.runner.worker import Job
-from pgmech.store.client import Store
-from pgmech.store.ensembles import label_member
+from pgmech.spec import Spec
+from pgmech.store.client import Run, Store
+from pgmech.store.ensembles import Roster, entry_runs, find_ensemble, label_member, roster_of
 from pgmech.store.events import event_run_ids
 from pgmech.store.recording import create_replica, record_stretch
 from pgmech.store.replicas import Replica, current_replicas, replicas_of, unused_name
+from pgmech.store.unchanged import require_unchanged
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
 from pgmech.training.state import State, initial_state
 from pgmech.training.stretch import RunFigures, Stretch
 
 log = logging.getLogger("pgmech")
+
+_BEHAVIOUR = {"task_data", "model_behaviour"}
 
 
 def stored_run(store: Store, request: Request, listed: Sequence[Replica] | None = None) -> Replica | None:
@@ -35,6 +41,46 @@ def renewed(store: Store, request: Request) -> Request:
     """The request changed to ask for a fresh run, as `--new` does, even if the store has one."""
     found = stored_run(store, replace(request, generation=1, run_id=None))
     return replace(request, generation=found.generation + 1 if found else 1, run_id=None)
+
+
+def require_unchanged_members(store: Store, roster: Roster) -> None:
+    """Refuse to add to an ensemble whose plugins have changed, where only its runs' files can tell."""
+    untried = [entry for entry in roster.entries if entry.spec.seal and entry.spec.seal.is_untried]
+    for found in entry_runs(store, untried) if untried else ():
+        try:
+            if isinstance(found, Replica):
+                require_unchanged(found)
+        except MissingPluginError as error:
+            raise UsageError(
+                f"The ensemble {roster.name!r} already exists with other code or data. {error} A new one "
+                "needs another --name."
+            ) from error
+
+
+def name_for_this_code(store: Store, name: str, requests: Sequence[Request]) -> str:
+    """A default name, with `-v2` or the like if its ensemble was trained before a plugin changed."""
+    for version in count(1):
+        own = name if version == 1 else f"{name}-v{version}"
+        run = find_ensemble(store, own) if _has_own_code(requests[0].spec) else None
+        if run is None or not _has_other_code(store, run, requests):
+            break
+    return own
+
+
+def _has_other_code(store: Store, ensemble: Run, requests: Sequence[Request]) -> bool:
+    with suppress(DamagedError):
+        roster = roster_of(store, ensemble)
+        if any(roster.entries[0].spec.differences(one.spec).keys() & _BEHAVIOUR for one in requests):
+            return True
+        try:
+            require_unchanged_members(store, roster)
+        except UsageError:
+            return True
+    return False
+
+
+def _has_own_code(spec: Spec) -> bool:
+    return bool(spec.seal and spec.seal.has_own_code)
 
 
 def missing_checkpoints(replica: Replica, request: Request) -> list[int]:
