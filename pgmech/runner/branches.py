@@ -35,7 +35,7 @@ def branch_spec(parent: Spec, start: int, budget: int, changes: Mapping[str, Any
     for name in changes:  # `Spec` lets a setting that has no effect pass at its default value.
         if reason := spec.why_unused(name):
             raise UsageError(f"{flag(name)} has no effect with this run's {reason}.")
-    return spec
+    return spec.decaying_from_its_reach() if implied else spec
 
 
 def _reshuffle_seed(parent: Spec, start: int, number: int) -> int:

@@ -19,6 +19,7 @@ from pgmech.store.replicas import Replica, current_replicas, replicas_of, unused
 from pgmech.store.unchanged import require_unchanged
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
+from pgmech.training.history import reached_at
 from pgmech.training.state import State, initial_state
 from pgmech.training.stretch import RunFigures, Stretch
 
@@ -111,7 +112,9 @@ def is_satisfied(replica: Replica, request: Request) -> bool:
 @lru_cache(maxsize=2)
 def branch_point(store: Store, run_id: str, update: int) -> State:
     """A run's state at `update`. It is cached, since many branches start from it and replay is slow."""
-    return Replica(store, store.get(run_id)).state(update)
+    replica = Replica(store, store.get(run_id))
+    # A checkpoint of the first release noted its first reach by other thresholds.
+    return replace(replica.state(update), reached_at=reached_at(replica.spec, replica.evaluations(), update))
 
 
 class Claim:

@@ -19,7 +19,7 @@ def with_code(spec: Spec) -> Spec:
     task.check()
     try:
         with task.plugin.blamed():
-            levels = Thresholds(task.task.reach, task.task.fall)
+            levels = Thresholds.given(task.task.reach, task.task.fall).for_a_key()
     except UsageError as error:
         raise PluginError(f"In the task {spec.task}, `reach` and `fall` don't fit. {error}") from error
     return replace(spec, seal=Seal(*digests, task.shape(), levels.reach, levels.fall))
