@@ -10,18 +10,20 @@ from typing import Any
 from mlflow.entities import Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from pgmech.errors import DamagedError
+from pgmech.errors import DamagedError, StoreError
 from pgmech.files import write_files
 from pgmech.store.client import Store
-from pgmech.store.database import local_path
-from pgmech.text import without_passwords
+from pgmech.store.database import DETACHED, local_path
+from pgmech.text import first_line, without_passwords
+
+_DRIVERS = {"s3": "boto3", "gs": "google-cloud-storage", "wasbs": "azure-storage-blob azure-identity"}
 
 
 class Artifacts:
     """Reads and writes the files of one run. Paths are relative, with forward slashes."""
 
     def __init__(self, store: Store, run: Run) -> None:
-        self._store, self._uri = store, str(run.info.artifact_uri)
+        self._store, self._uri = store, str(run.info.artifact_uri).removesuffix(DETACHED)
         self._folder = local_path(self._uri)
         # A moved store that is read-only still names its old place.
         if self._folder and store.location.database and self._folder.parts[-4:-3] == ("artifacts",):
@@ -30,9 +32,16 @@ class Artifacts:
     @contextmanager
     def _remote(self) -> Iterator[Any]:
         """Open MLflow's artifact repository. Each one starts threads, so it is closed after use."""
-        repository = get_artifact_repository(self._uri, self._store.location.uri)
-        with repository.thread_pool:
-            yield repository
+        try:
+            repository = get_artifact_repository(self._uri, self._store.location.uri)
+            with repository.thread_pool:
+                yield repository
+        except ImportError as error:  # MLflow imports a driver only when it first needs it.
+            package = _DRIVERS.get(self._uri.partition(":")[0])
+            raise StoreError(
+                f"The store keeps its files in {without_passwords(self._uri)}, whose driver is missing "
+                f"({first_line(error)}). {f'Run `pip install {package}`' if package else 'Install it'}."
+            ) from error
 
     @property
     def is_local(self) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import os
+import shlex
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -73,6 +74,9 @@ class Store:
             for kind in template.experiments():
                 if kind not in self._experiments:
                     self.experiment_id(kind)
+        if self.location.database and os.access(self.location.database, os.W_OK):
+            with self.optional("The store's files are not kept in step with `mlflow gc`"):
+                self.call(database.guard_files, self.location.database)
 
     @property
     def _backend(self) -> Any:
@@ -81,7 +85,8 @@ class Store:
 
     def _absent(self) -> NoStoreError:
         return NoStoreError(
-            f"There is no store at {self.location}. Run `pgmech train` first, or check --store and --project."
+            f"There is no store at {self.location}. Run `{self.location.command_line('train')}` first, or "
+            "check --store and --project."
         )
 
     def _ping(self) -> None:
@@ -129,10 +134,13 @@ class Store:
         """Raise if the user has deleted this kind's experiment, whose name is taken until it is purged."""
         found = self._experiments.get(kind)
         if found and found.lifecycle_stage != "active":
+            uri = shlex.quote(self.location.public_uri)
+            mlflow = f"MLFLOW_TRACKING_URI={uri} mlflow"
+            database_uri = "DATABASE_URI" if self.location.is_server else uri
             raise StoreError(
                 f"The experiment {found.name} was deleted from {self.location}. Restore it with "
-                f"`MLFLOW_TRACKING_URI={self.location.public_uri} mlflow experiments restore "
-                f"--experiment-id {found.experiment_id}`, or purge it with `mlflow gc`."
+                f"`{mlflow} experiments restore --experiment-id {found.experiment_id}`, or purge it with "
+                f"`{mlflow} gc --backend-store-uri {database_uri} --experiment-ids {found.experiment_id}`."
             )
 
     def experiment_id(self, kind: str) -> str:

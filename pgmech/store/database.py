@@ -1,10 +1,10 @@
-"""Works on a store's database directly: checks and creates its tables, and repairs paths after a move."""
+"""Works on a store's database directly: checks and creates its tables, and keeps a copy's paths its own."""
 
 import re
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -17,6 +17,7 @@ from pgmech.store import template
 from pgmech.store.location import Location
 
 _DRAFT = ".pgmech-draft-"
+DETACHED = ".deleted"  # Ends the artifact location of a deleted run, which then names no folder.
 
 
 def _engine(uri: str) -> sqlalchemy.Engine:
@@ -88,13 +89,16 @@ def follow_move(file: Path) -> None:
                 )
 
 
+def _layout() -> str:
+    """Matches a store's folder and, within it, that of an experiment of pgmech's or made in `pgmech ui`."""
+    kinds = "|".join([*template.experiments(), r"other/\d+"])
+    return rf"(.*)/(artifacts/(?:[^/]+-)?(?:{kinds}))"
+
+
 def _moved(places: dict[int, str | None], folder: Path) -> dict[int, Path]:
     """The new location of each experiment whose files came along with the folder."""
     paths = {key: path for key, uri in places.items() if (path := local_path(uri or ""))}
-    # Where pgmech puts its own experiments, and where `pgmech ui` puts those made in it.
-    kinds = "|".join([*template.experiments(), r"other/\d+"])
-    layout = rf"(.*)/(artifacts/(?:[^/]+-)?(?:{kinds}))"
-    ours = {key: match for key, path in paths.items() if (match := re.fullmatch(layout, str(path)))}
+    ours = {key: match for key, path in paths.items() if (match := re.fullmatch(_layout(), str(path)))}
     moved = {key: folder / match[2] for key, match in ours.items()}
     for old_folder in {Path(match[1] or "/") for match in ours.values()}:
         for key, path in paths.items():
@@ -102,3 +106,47 @@ def _moved(places: dict[int, str | None], folder: Path) -> dict[int, Path]:
                 new = folder / path.relative_to(old_folder)
                 moved |= {key: new} if new.exists() else {}
     return {key: new for key, new in moved.items() if new != paths[key]}
+
+
+def guard_files(file: Path) -> None:
+    """Keep `mlflow gc` from removing runs' files, and remove those of the runs that it has purged.
+
+    It goes by a run's absolute location, which in a copy of the store is the original's. So triggers, which
+    are copied with the database, detach a run from its files while it is deleted, and list it once purged.
+    """
+    with closing(sqlite3.connect(file, timeout=60)) as database, database:
+        names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        if not names >= {"pgmech_purged", "pgmech_detach", "pgmech_attach", "pgmech_purge"}:
+            database.executescript(_guards())  # Also after `mlflow db upgrade` has rebuilt the table.
+        for (uri,) in database.execute("SELECT artifact_uri FROM pgmech_purged").fetchall():
+            if match := re.fullmatch(rf"{_layout()}/([0-9a-f]{{32}})/[^/]+", str(local_path(uri))):
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(file.parent / match[2] / match[3])
+            database.execute("DELETE FROM pgmech_purged WHERE artifact_uri = ?", [uri])
+
+
+def _guards() -> str:
+    folders = [f"{project}{kind}" for kind in (*template.experiments(), "other/*") for project in ("", "*-")]
+    ours = " OR ".join(f"artifact_uri GLOB 'file:*/artifacts/{folder}/*/artifacts'" for folder in folders)
+    detach = (
+        f"UPDATE runs SET artifact_uri = artifact_uri || '{DETACHED}' "
+        f"WHERE lifecycle_stage = 'deleted' AND ({ours})"
+    )
+    return f"""
+        BEGIN IMMEDIATE;
+        CREATE TABLE IF NOT EXISTS pgmech_purged (artifact_uri TEXT);
+        CREATE TRIGGER IF NOT EXISTS pgmech_detach AFTER UPDATE OF lifecycle_stage ON runs BEGIN
+            {detach} AND run_uuid = new.run_uuid;
+        END;
+        CREATE TRIGGER IF NOT EXISTS pgmech_attach AFTER UPDATE OF lifecycle_stage ON runs
+        WHEN new.lifecycle_stage = 'active' AND new.artifact_uri GLOB '*{DETACHED}' BEGIN
+            UPDATE runs SET artifact_uri = substr(artifact_uri, 1, length(artifact_uri) - {len(DETACHED)})
+            WHERE run_uuid = new.run_uuid;
+        END;
+        CREATE TRIGGER IF NOT EXISTS pgmech_purge AFTER DELETE ON runs
+        WHEN old.artifact_uri GLOB '*{DETACHED}' BEGIN
+            INSERT INTO pgmech_purged VALUES (old.artifact_uri);
+        END;
+        {detach};
+        COMMIT;
+    """
