@@ -61,7 +61,8 @@ def publish(
     retreat gives the update of its `onset`. A store that takes no writes, such as a colleague's, costs only a
     warning.
     """
-    report = traced(report, store, members, ensembles)
+    analysis = f"{kind} {subject}"
+    report = replace(traced(report, store, members, ensembles), analysis=analysis)
     formats = ("png",) if out is None else ("png", "pdf")
     files = cache(lambda: report.files(formats))  # An analysis that is logged already needs no drawing.
     if store is not None:
@@ -80,7 +81,7 @@ def publish(
                 link_ensembles(store, about.values())
     try:
         if out is not None:
-            write_folder(Path(out), files())
+            write_folder(Path(out), files(), analysis)
     except PgmechError as error:
         kept = f" The results are in the MLflow run {report.run_id}." if report.run_id else ""
         raise PgmechError(f"{error}{kept}") from error

@@ -1,10 +1,13 @@
-"""An `--out` folder, which holds the files of one call beside whatever the user put there."""
+"""An `--out` folder, which holds the files of any number of analyses beside whatever the user put there."""
 
 import hashlib
 import json
 import logging
+import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 
 from pgmech.files import write_files, writing
@@ -12,41 +15,70 @@ from pgmech.text import counted
 
 log = logging.getLogger("pgmech")
 
-# Lists the digests of what pgmech wrote, by file name. Only a file that still has one may be removed.
+# Lists the digests of what pgmech wrote, by analysis and file name. Only a file that still has one may be
+# removed, and only by a repeat of its analysis.
 MANIFEST = "pgmech-files.json"
 
+Digests = dict[str, list[str]]
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write `files`, and remove those of the call before that they don't replace."""
+
+def write_folder(folder: Path, files: Mapping[str, bytes], analysis: str) -> None:
+    """Write `files` in place of those that this `analysis` wrote before. Any other's all stay."""
     digests = {name: [_digest(content)] for name, content in files.items()}
     with writing(folder):
-        earlier = _read_manifest(folder)
+        manifest = _read_manifest(folder)
+        earlier = manifest.pop(analysis, {})
         _remove_earlier(folder, files, earlier)
+        for other, listed in manifest.items():
+            _move_aside(folder, files, other, listed)
         # Until the last file is in place, each name may have either call's content.
         either = {name: [*earlier.get(name, []), *own] for name, own in digests.items()}
-        write_files({folder / MANIFEST: json.dumps(either).encode()})
+        _write_manifest(folder, manifest | {analysis: either})
         write_files({folder / name: content for name, content in files.items()})
-        write_files({folder / MANIFEST: json.dumps(digests, indent=1).encode()})
+        _write_manifest(folder, manifest | {analysis: digests})
 
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _read_manifest(folder: Path) -> dict[str, list[str]]:
+def _read_manifest(folder: Path) -> dict[str, Digests]:
     with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
-        return {name: list(digests) for name, digests in json.loads((folder / MANIFEST).read_bytes()).items()}
+        saved = json.loads((folder / MANIFEST).read_bytes())
+        by_analysis = saved.get("analyses", {"earlier": saved})  # The first release noted no analysis.
+        return {
+            analysis: {name: list(digests) for name, digests in listed.items()}
+            for analysis, listed in by_analysis.items()
+        }
     return {}
 
 
-def _remove_earlier(folder: Path, files: Mapping[str, bytes], earlier: Mapping[str, list[str]]) -> None:
-    others = [path for path in folder.glob("[!.]*") if path.is_file() and path.name not in (*files, MANIFEST)]
-    ours = [path for path in others if path.name in earlier]
+def _write_manifest(folder: Path, manifest: Mapping[str, Digests]) -> None:
+    write_files({folder / MANIFEST: json.dumps({"analyses": manifest}, indent=1).encode()})
+
+
+def _remove_earlier(folder: Path, files: Mapping[str, bytes], earlier: Digests) -> None:
+    ours = [path for path in folder.glob("*") if path.name in earlier.keys() - files and path.is_file()]
     stale = [path for path in ours if _digest(path.read_bytes()) in earlier[path.name]]
     for path in stale:
         path.unlink()
     if stale:
         log.info("Removed %s of an earlier call from %s.", counted(len(stale), "file"), folder)
-    unlisted = not earlier and (folder / "result.json").exists()
-    if doubtful := sorted(path.name for path in (others if unlisted else ours) if path not in stale):
-        log.warning("%s also holds files that are not of this call: %s.", folder, ", ".join(doubtful))
+    if edited := sorted(path.name for path in ours if path not in stale):
+        log.warning("%s also holds files that are not of this call: %s.", folder, ", ".join(edited))
+
+
+def _move_aside(folder: Path, files: Mapping[str, bytes], analysis: str, listed: Digests) -> None:
+    """Put another analysis's name into those of its files that `files` would replace, and update `listed`."""
+    label = "-".join(re.findall(r"\w+", analysis, re.ASCII))[:60]
+    moved = []
+    for name in sorted(listed.keys() & files):
+        path, digests = folder / name, listed.pop(name)
+        if path.is_file():
+            labels = chain([label], (f"{label}-{number}" for number in count(2)))
+            choices = (path.with_stem(f"{path.stem}.{one}") for one in labels)
+            free = next(choice for choice in choices if not os.path.lexists(choice))
+            listed[path.rename(free).name] = digests
+            moved.append(free.name)
+    if moved:
+        log.info("%s keeps another analysis's files of the same names as %s.", folder, ", ".join(moved))

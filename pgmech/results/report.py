@@ -56,6 +56,7 @@ class Report(Displayed):
     findings: Sequence[str] = ()  # The answer, in a few sentences.
     brief: Brief | None = None  # None if the whole report is short enough.
     subject: str | None = None  # The ensemble's name or the run's id, if it is about one.
+    analysis: str | None = None  # Its kind and subject, as in `geometry main`. Without it, the title serves.
     # What it was made from.
     command: str | None = field(default_factory=current_command)
     store: str | None = None
@@ -83,10 +84,10 @@ class Report(Displayed):
     def write(self, out: PathLike) -> None:
         """Write the folder `out`: the values as JSON, tables as CSV, and figures as PNG and PDF.
 
-        `provenance.json` there says how to make them again. What an earlier call wrote there is removed,
-        unless it was edited since.
+        `provenance.json` there says how to make them again. It replaces what the same analysis wrote there
+        before, and leaves any other's files.
         """
-        write_folder(user_path(out), self.files(("png", "pdf")))
+        write_folder(user_path(out), self.files(("png", "pdf")), self.analysis or self.title)
 
 
 def jsonable(value: Any) -> Any:
