@@ -65,6 +65,8 @@ class Session:
     def resumable(self, new: bool = False) -> None:
         """Say how to go on, should the command be stopped."""
         self.when_stopped = f"The same command{', without --new,' if new else ''} resumes from the last save."
+        if new:
+            self.when_stopped += " A finished run keeps its place until its repeat has finished."
 
     def emit(self, report: Report) -> None:
         """Print a report, less what `preview` has printed of it."""

@@ -3,6 +3,7 @@
 The observation is the update at which the replicas are read: the ensemble's own, or an earlier `--epoch`.
 """
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.epochs import MissingEpochError, names_a_number, resolve_epoch
 from pgmech.analyses.options import Epochs, Where
+from pgmech.analyses.params import BRIEF, setting_value, shortened
 from pgmech.errors import DamagedError, UsageError
 from pgmech.options import literal, option_name
 from pgmech.progress import Progress, silent
@@ -23,7 +25,7 @@ from pgmech.settings import parse_option
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store
 from pgmech.store.ensembles import ARM, Entry, entry_runs, find_ensemble, require_roster, varied_words
-from pgmech.store.replicas import Replica, find_replica, find_runs
+from pgmech.store.replicas import Replica, find_replica, find_runs, unknown_name
 from pgmech.text import counted, spans
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import History, ending_with
@@ -68,11 +70,18 @@ class Cell:
         return " ".join([self.ensemble, *(f"{name}={value}" for name, value in self.values.items())])
 
     def notes(self) -> list[str]:
-        """Notes for the report: which seeds are left out and why, and whether evaluations are sparse."""
+        """Notes for the report: which seeds are left out or ended early, and if evaluations are sparse."""
         seeds = defaultdict(list)
         for seed, reason in self.left_out.items():
             seeds[reason].append(seed)
         notes = [f"Left out of {self.label} ({why}): seeds {spans(some, 40)}." for why, some in seeds.items()]
+        last = max((member.update for member in self.members if len(member.history)), default=0)
+        recorded = [one for one in self.members if one.replica.is_recorded and len(one.history)]
+        if early := [one for one in recorded if one.update == one.replica.done < last]:
+            notes.append(
+                f"In {self.label}, seeds {spans((one.seed for one in early), 40)} ended before epoch {last}, "
+                f"at {spans(one.update for one in early)}, and are observed there."
+            )
         return notes + cadence_notes(self.label, self.spec)
 
     def require_members(self) -> None:
@@ -118,10 +127,7 @@ def is_ensemble(store: Store, name: str) -> bool:
         return True
     if not find_runs(store, "replicas", name):
         store.require_active("ensembles")
-        raise UsageError(
-            f"There is no run or ensemble {name!r} in {store.location}. `pgmech runs` and "
-            "`pgmech ensembles` list them."
-        )
+        raise unknown_name(store, name, or_ensemble=True)
     return False
 
 
@@ -151,7 +157,7 @@ def select_cells(
     for entry, replica in zip(entries, entry_runs(store, entries), strict=True):
         grouped[tuple(entry.cell.items())].append((entry, replica))
 
-    cells = []
+    cells, too_late = [], None
     for values, pairs in grouped.items():
         members, left_out, failed = [], {}, []
         for entry, replica in pairs:
@@ -167,11 +173,13 @@ def select_cells(
                     assert isinstance(replica, Replica)
                     with suppress(DamagedError):
                         failed.append(Member(entry.seed, replica, replica.history(entry.observed(replica))))
-            except MissingEpochError:
-                if names_a_number(epoch):
-                    raise
+            except MissingEpochError as error:
                 left_out[entry.seed] = f"no {epoch} epoch"
+                if names_a_number(epoch):
+                    left_out[entry.seed], too_late = f"ended before epoch {epoch}", error
         cells.append(Cell(ensemble, dict(values), pairs[0][0].spec, tuple(members), left_out, tuple(failed)))
+    if too_late and not members_of(cells):
+        raise too_late
     return cells
 
 
@@ -186,12 +194,17 @@ def select_cell(
     """Like `select_cells`, for an analysis that needs exactly one cell. Raises if several match."""
     first, *others = select_cells(store, ensemble, where=where, epoch=epoch, thresholds=thresholds)
     if others:
-        example = " ".join(f"--where {name}={value}" for name, value in first.values.items())
+        example = " ".join(f"--where {_assignment(name, value)}" for name, value in first.values.items())
         raise UsageError(
             f"{ensemble} is a sweep of {counted(1 + len(others), 'cell')}. Choose one: {example}"
         )
     first.require_members()
     return first
+
+
+def _assignment(name: str, value: Any) -> str:
+    """A cell's value as one word of a shell, which --where reads back."""
+    return shlex.quote(f"{name}={value if value != '' else repr(value)}")
 
 
 class _LeftOutError(Exception):
@@ -219,7 +232,8 @@ def matching_entries(
     varied = list(entries[0].cell)
     if isinstance(entries[0].spec, RecordedSpec):
         spelled = {option_name(name): name for name in varied}
-        wanted = {spelled.get(name, name): literal(value) for name, value in where.items()}
+        named = {spelled.get(name, name): value for name, value in where.items()}
+        wanted = {name: _recorded_value(entries, name, value) for name, value in named.items()}
         order = [spelled.get(option_name(name), name) for name in by]
     else:
         wanted = dict(
@@ -238,6 +252,15 @@ def matching_entries(
             raise UsageError(f"No cell has {name}={value}. There are: {', '.join(map(str, known))}.")
     chosen = [entry for entry in entries if wanted.items() <= entry.cell.items()]
     return sorted(chosen, key=lambda entry: [_sort_key(entry.cell[name]) for name in order])
+
+
+def _recorded_value(entries: Sequence[Entry], name: str, asked: Any) -> Any:
+    """The setting that `asked` is or spells. A list, and text such as "3.10", are recorded as text."""
+    known = [entry.cell.get(name) for entry in entries]
+    for value in (asked, setting_value(asked), shortened(str(asked), BRIEF), "" if asked == "''" else asked):
+        if value in known:
+            return value
+    return literal(asked)
 
 
 def _sort_key(value: Any) -> tuple[bool, Any]:

@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from mlflow.entities import Run
 
 from pgmech.errors import DamagedError, PgmechError
+from pgmech.store.annotations import COPIED_TAG, copy_annotations
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.store.ensembles import EXACT_PREFIX, LABEL_TAG
+from pgmech.store.ensembles import EXACT_PREFIX, LABEL_TAG, ROSTER_FILE, SHAPE_TAG
 from pgmech.store.events import REPLICA_TAG, SEEN_TAG, UPDATE_TAG, events_by_replica
+from pgmech.store.pages import SHARES_FIGURE
 from pgmech.store.removal import remove
 from pgmech.store.replica_tags import PARENT_TAG, PROGRESS_TAG, progress_tags
 from pgmech.store.replicas import HISTORY, RESUME, TRAJECTORY, Replica, find_runs, replicas_of
@@ -39,9 +41,9 @@ def copy_replica(source: Replica, target: Store, parent: Replica | None) -> tupl
         found = _counterpart(source, target, parent)
         twin = found or _create(source, target, parent)
         try:
-            return twin, _complete(source, twin)
+            return twin, any([_complete(source, twin), _annotate(source, twin)])
         except DamagedError:
-            if twin.done < 0:  # The copy holds nothing but a part of the damaged run.
+            if not found or twin.done < 0:  # The copy holds nothing but a part of the damaged run.
                 remove(target, twin.run, events_by_replica(target)[twin.run_id])
             raise
     finally:
@@ -56,18 +58,32 @@ def _counterpart(source: Replica, target: Store, parent: Replica | None) -> Repl
     ]
     runs.sort(key=lambda run: run.generation != source.generation)
     for run in runs:
-        if all(ours.get(update, digest) == digest for update, digest in run.witness().digests.items()):
+        theirs = run.witness().digests
+        # Training is a function of the spec. Two recordings that merely share no epoch are not one run.
+        is_same = not source.is_recorded or theirs == ours or _started(run) == _started(source)
+        if is_same and all(ours.get(update, digest) == digest for update, digest in theirs.items()):
             return run
+    if source.is_recorded:  # One that did not finish displaces nothing, and is in nothing's way.
+        runs = [run for run in runs if run.endpoints and source.endpoints]
     if runs and runs[0].generation == source.generation:
+        other = f"with the spec of {source.name} but other weights, as from a GPU or another engine version"
+        if source.is_recorded:
+            other = "another finished recording of that seed with those settings"
+        removal = target.location.command_line("delete", runs[0].run_id[:8])
         raise ConflictError(
-            f"{target.location} has {runs[0].name}, with the spec of {source.name} but other weights, as "
-            "from a GPU or another engine version. Delete it there, or copy into another --to-project."
+            f"{target.location} has {runs[0].name}, {other}. Remove it with `{removal}`, or copy into "
+            "another --to-project."
         )
     return None
 
 
+def _started(replica: Replica) -> int:
+    """A copy keeps its source's start."""
+    return int(replica.run.info.start_time)
+
+
 def _create(source: Replica, target: Store, parent: Replica | None) -> Replica:
-    late = (PROGRESS_TAG, "endpoint_class", LABEL_TAG, EXACT_PREFIX, "mlflow.runName")
+    late = (PROGRESS_TAG, "endpoint_class", LABEL_TAG, EXACT_PREFIX, COPIED_TAG, "mlflow.runName")
     tags = {name: value for name, value in source.tags.items() if not name.startswith(late)}
     if parent:
         tags[PARENT_TAG] = parent.run_id
@@ -79,7 +95,9 @@ def _create(source: Replica, target: Store, parent: Replica | None) -> Replica:
 
 def _complete(source: Replica, twin: Replica) -> bool:
     """Add to the copy `twin` what it lacks of `source`, and say whether it lacked anything."""
-    target, ahead = twin.store, source.done > twin.done
+    # A recording counts as done up to where its history goes, which is the first thing to be copied.
+    target, ahead = twin.store, (source.done, bool(source.endpoints)) > (twin.done, bool(twin.endpoints))
+    ahead = ahead or (source.is_recorded and source.done == twin.done and twin.status == "RUNNING")
     done, endpoints = max(source.done, twin.done), twin.endpoints | source.endpoints
     paths = _files_to_copy(source, twin, ahead)
     if not (paths or ahead or endpoints != twin.endpoints or twin.status == "RUNNING"):
@@ -92,6 +110,7 @@ def _complete(source: Replica, twin: Replica) -> bool:
     if ahead and "events" not in target.deleted_experiments:
         _copy_events(source, twin)
     _copy_files(source, twin, [path for path in paths if path != HISTORY])
+    _require_not_deleted(source)
     state = {name: source.tags[name] for name in _STATE_TAGS if ahead and name in source.tags}
     target.log(twin.run_id, tags=twin.repairs | state | progress_tags(done, endpoints))
     twin.done, twin.endpoints = done, endpoints
@@ -100,6 +119,31 @@ def _complete(source: Replica, twin: Replica) -> bool:
     unfinished = "FAILED" if source.status == "FAILED" else "KILLED"
     target.set_status(twin.run_id, "FINISHED" if done in endpoints else unfinished)
     return True
+
+
+def _require_not_deleted(source: Replica) -> None:
+    """`delete` marks a run before it removes a file, so one that is not marked yet was copied whole."""
+    query = f"attributes.run_id = '{source.run_id}'"
+    found = source.store.search("replicas", query, deleted_too=source.run.info.lifecycle_stage != "active")
+    if not found:
+        raise DamagedError(
+            f"{source.name} was deleted from {source.store.location} while it was being copied."
+        )
+
+
+def _annotate(source: Replica, twin: Replica) -> bool:
+    """Bring over what a user wrote on the run and on its retreats, and say whether any of it was new."""
+    changed = [copy_annotations(source.run, twin.store, twin.run)]
+    if source.run.data.metrics.get("end/retreats"):
+        copies = {event.data.tags.get(UPDATE_TAG): event for event in _events(twin)}
+        for event in _events(source):
+            if copy := copies.get(event.data.tags.get(UPDATE_TAG)):
+                changed.append(copy_annotations(event, twin.store, copy))
+    return any(changed)
+
+
+def _events(replica: Replica, *, deleted_too: bool = False) -> list[Run]:
+    return replica.store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=deleted_too)
 
 
 def _files_to_copy(source: Replica, twin: Replica, ahead: bool) -> list[str]:
@@ -126,7 +170,7 @@ def _is_damaged(replica: Replica, path: str) -> bool:
 def _copy_files(source: Replica, twin: Replica, paths: Iterable[str]) -> None:
     for path in paths:
         if (content := source.artifacts.read(path)) is None:
-            continue  # A run that is still training has removed it.
+            continue  # A run that is still training has removed it, or else `delete`, which is checked later.
         source.check_file(path, content)
         twin.artifacts.write({path: content})
         if twin.artifacts.read(path) != content:
@@ -147,10 +191,9 @@ def _copy_numbers(source: Store, run: Run, target: Store, twin: Run) -> None:
 
 def _copy_events(source: Replica, twin: Replica) -> None:
     target = twin.store
-    there = target.search("events", f"tags.{REPLICA_TAG} = '{twin.run_id}'", deleted_too=True)
-    by_onset = {run.data.tags.get(UPDATE_TAG): run for run in there}
-    for event in source.store.search("events", f"tags.{REPLICA_TAG} = '{source.run_id}'"):
-        tags = {name: value for name, value in event.data.tags.items() if name != "mlflow.runName"}
+    by_onset = {run.data.tags.get(UPDATE_TAG): run for run in _events(twin, deleted_too=True)}
+    for event in _events(source):
+        tags = {key: one for key, one in event.data.tags.items() if key not in (COPIED_TAG, "mlflow.runName")}
         tags[REPLICA_TAG] = twin.run_id
         name = event.info.run_name.replace(source.name, twin.name, 1)
         state = {key: tags.pop(key) for key in (SEEN_TAG, "open", "stable_epochs") if key in tags}
@@ -164,3 +207,14 @@ def _copy_events(source: Replica, twin: Replica) -> None:
         _copy_numbers(source.store, event, target, copy)
         target.log(copy.info.run_id, tags=state)
         target.set_status(copy.info.run_id, "FINISHED")
+
+
+def copy_page(source: Store, ensemble: Run, target: Store, twin: Run) -> None:
+    """Copy what an ensemble's own run holds beside its list and what is derived from that."""
+    copy_annotations(ensemble, target, twin)
+    if SHAPE_TAG in ensemble.data.tags.keys() - twin.data.tags.keys():
+        target.log(twin.info.run_id, tags={SHAPE_TAG: ensemble.data.tags[SHAPE_TAG]})
+    ours, theirs = Artifacts(source, ensemble), Artifacts(target, twin)
+    for path in ours.sizes().keys() - theirs.sizes().keys() - {ROSTER_FILE, SHARES_FIGURE}:
+        if not path.startswith("replays/") and (content := ours.read(path)) is not None:
+            theirs.write({path: content})

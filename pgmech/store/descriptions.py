@@ -9,7 +9,7 @@ from mlflow.entities import Run
 from pgmech.store.client import fingerprint
 
 NOTE_TAG = "mlflow.note.content"
-_LONGEST = 8000  # MLflow cuts a tag off here.
+LONGEST = 8000  # MLflow cuts a tag off here.
 _MOST_LINKS = 12
 
 # The UI shows neither comment. The first holds a hash of the text, by which an edit to it is noticed.
@@ -55,6 +55,12 @@ def is_described(run: Run) -> bool:
     return bool(_OURS.search(run.data.tags.get(NOTE_TAG, "")))
 
 
+def users_part(description: str) -> str:
+    """What a user wrote: the text around our part, and that part too if they wrote within it."""
+    text = _OURS.sub(lambda found: "" if found[1] == fingerprint(found[2])[:8] else found[2], description)
+    return text.strip() if _OURS.search(description) else _OF_FORMAT_1.sub("", text).strip()
+
+
 def description_tags(old: str, paragraphs: Iterable[str]) -> dict[str, str]:
     """The tag that puts `paragraphs` in place of our part of the description `old`.
 
@@ -68,4 +74,4 @@ def description_tags(old: str, paragraphs: Iterable[str]) -> dict[str, str]:
         new = old[: found.start()] + ours + old[found.end() :]
     else:
         new = "\n\n".join(filter(None, [_OF_FORMAT_1.sub("", old).strip(), ours]))
-    return {NOTE_TAG: new} if new != old and len(new) <= _LONGEST else {}
+    return {NOTE_TAG: new} if new != old and len(new) <= LONGEST else {}

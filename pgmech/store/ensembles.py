@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlflow.entities import Run
@@ -14,12 +15,13 @@ from pgmech.options import flag, frozen
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
-from pgmech.store.replicas import Replica, current_replicas, readable
+from pgmech.store.replicas import Replica, readable, standing
 from pgmech.text import counted
 
-_FILE, _NAME_TAG, LABEL_TAG = "ensemble.json", "pgmech.name", "ensembles"
+ROSTER_FILE, _NAME_TAG, LABEL_TAG = "ensemble.json", "pgmech.name", "ensembles"
 EXACT_PREFIX = "ensemble."  # Of the tags by which the UI picks one ensemble's runs.
 EXACT_TAG = "pgmech.filter"  # Of an ensemble's own run: the key of that tag.
+SHAPE_TAG = "pgmech.outputs"  # Of a recorded ensemble's run: the shape of every replica's logits.
 UNREADABLE = "its tags can't be read"
 ARM = "arm"  # In a cell: the name of its arm.
 
@@ -34,6 +36,11 @@ class Entry:
     update: int
     generation: int = 1
     run_id: str | None = None  # Until it is set, the entry stands for the current run of its spec.
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Of a recorded replica: what a repeat of it has in common with it."""
+        return self.seed, *self.spec.used().items()
 
     def observed(self, replica: Replica) -> int:
         """The update up to which its run counts. A run that is still being recorded has no end yet."""
@@ -74,7 +81,24 @@ def find_ensemble(store: Store, name: str, *, deleted: bool = False) -> Run | No
 
 def was_written(store: Store, run: Run) -> bool:
     """False if the command that made an ensemble's run was stopped before it wrote the list."""
-    return "replicas" in run.data.tags or _FILE in Artifacts(store, run).names()
+    return "replicas" in run.data.tags or ROSTER_FILE in Artifacts(store, run).names()
+
+
+def stored_roster(store: Store, name: str) -> tuple[Run | None, Roster | None]:
+    """The run and the list of the ensemble of this name. A command that was stopped may have left no list."""
+    run = find_ensemble(store, name)
+    return run, roster_of(store, run) if run and was_written(store, run) else None
+
+
+def in_cells(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """Recorded entries in order of seed, each in the cell of the settings in which any two of them differ."""
+    entries = list(entries)
+    settings = [entry.spec.used() for entry in entries]
+    names = sorted({name for one in settings for name in one})
+    varied = [name for name in names if len({one.get(name) for one in settings}) > 1]
+    cells = [{name: one.get(name) for name in varied} for one in settings]
+    placed = [replace(entry, cell=cell) for entry, cell in zip(entries, cells, strict=True)]
+    return tuple(sorted(placed, key=lambda entry: (cells.index(entry.cell), entry.seed)))
 
 
 def _entry(row: dict[str, Any]) -> Entry:
@@ -84,18 +108,19 @@ def _entry(row: dict[str, Any]) -> Entry:
 
 def roster_of(store: Store, run: Run) -> Roster:
     artifacts = Artifacts(store, run)
-    content = artifacts.read(_FILE)
+    content = artifacts.read(ROSTER_FILE)
     try:
         saved = json.loads(content or b"")
         entries = tuple(map(_entry, saved["replicas"]))
-        return Roster(
-            saved["name"], entries, saved["budget"], bool(saved.get("finished")), saved.get("arms", {})
-        )
-    except (ValueError, KeyError, TypeError) as error:
+        present = {entry.cell.get(ARM) for entry in entries}  # An arm goes with its last replica.
+        arms = {arm: own for arm, own in saved.get("arms", {}).items() if arm in present}
+        return Roster(saved["name"], entries, saved["budget"], bool(saved.get("finished")), arms)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         problem = "missing" if content is None else "damaged, or from a later pgmech"
         raise DamagedError(
-            f"The list of the ensemble {run.info.run_name!r}, {artifacts.describe(_FILE)}, is {problem}. "
-            "To rebuild it, repeat the `ensemble` command with all its seeds, which reuses the replicas."
+            f"The list of the ensemble {run.info.run_name!r}, {artifacts.describe(ROSTER_FILE)}, is "
+            f"{problem}. To rebuild it, repeat the `ensemble` command with all its seeds, which reuses "
+            "the replicas."
         ) from error
 
 
@@ -115,7 +140,7 @@ def write_roster(store: Store, roster: Roster, run: Run | None) -> Run:
     document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
     document |= {"arms": roster.arms} if roster.arms else {}
     try:
-        Artifacts(store, run).write({_FILE: json.dumps(document).encode()})
+        Artifacts(store, run).write({ROSTER_FILE: json.dumps(document).encode()})
         store.log(
             run.info.run_id,
             tags={
@@ -193,12 +218,17 @@ def entry_runs(
     replicas = listed or readable(
         store, (run for run_id, run in runs.items() if run_id in wanted or not pinned)
     )
-    by_id, by_key = {replica.run_id: replica for replica in replicas}, current_replicas(replicas)
+    by_id, by_key = {replica.run_id: replica for replica in replicas}, defaultdict(list)
+    for replica in replicas:
+        by_key[replica.key].append(replica)
 
     def run_of(entry: Entry) -> Replica | str:
         if entry.run_id:
             return by_id.get(entry.run_id, UNREADABLE if entry.run_id in runs else "deleted")
-        found = by_key.get(entry.spec.key)
-        return found if found and found.generation >= entry.generation else "not started"
+        # A complete run stands in for the repeat that --new asked for, until that is complete too.
+        candidates = by_key[entry.spec.key]
+        complete = [one for one in candidates if entry.update in one.endpoints]
+        begun = [one for one in candidates if one.generation >= entry.generation]
+        return max(complete or begun, key=standing) if complete or begun else "not started"
 
     return list(map(run_of, entries))

@@ -78,8 +78,11 @@ class ReplicaTags:
     def _lost(self, tag: str) -> DamagedError:
         return DamagedError(
             f"The tag {tag} of {described(self._run)} was edited or deleted. Put it back, or remove the run "
-            "with `pgmech delete`."
+            f"with `{self._removal()}`."
         )
+
+    def _removal(self) -> str:
+        return self._store.location.command_line("delete", self._run.info.run_id[:8])
 
     def _from_files(self, folder: str, decode: Callable[[bytes], T]) -> list[T]:
         """Decode the files of one of the run's folders, skipping those that are damaged."""
@@ -105,7 +108,7 @@ class ReplicaTags:
         if not specs:
             raise DamagedError(
                 f"Can't read the spec of {described(self._run)}: a later pgmech wrote it, or the tag "
-                f"{SPEC_TAG} or {KEY_TAG} was edited. Upgrade, or remove the run with `pgmech delete`."
+                f"{SPEC_TAG} or {KEY_TAG} was edited. Upgrade, or remove the run with `{self._removal()}`."
             )
         right = {KEY_TAG: specs[0].key, SPEC_TAG: json.dumps(specs[0].to_dict())}
         self.repairs |= {tag: value for tag, value in right.items() if self._tags.get(tag) != value}

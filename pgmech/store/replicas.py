@@ -28,6 +28,7 @@ log = logging.getLogger("pgmech")
 T = TypeVar("T")
 
 RESUME, TRAJECTORY, EVALUATION_SET = "resume.safetensors", "trajectory.png", "evaluation.npz"
+SHORTEST_ID = 8  # A shorter name, such as a seed's number, would fit the id of some other run.
 LIST_ALL_FROM = 20  # From this many runs on, listing the whole store beats a query for each.
 
 
@@ -328,23 +329,31 @@ def replicas_of(store: Store, spec: Spec) -> list[Replica]:
     return sorted(found, key=lambda replica: (replica.run.info.start_time, replica.run_id))
 
 
+def standing(replica: Replica) -> tuple[bool, int]:
+    """Orders the runs of one spec: a repeat outranks a finished run only once it has finished too.
+
+    Recordings go by their start, since those that `copy` brings together have no generations in common.
+    """
+    return bool(replica.endpoints), replica.run.info.start_time if replica.is_recorded else replica.generation
+
+
 def current_replicas(replicas: Iterable[Replica]) -> dict[str, Replica]:
-    """The current run for each spec key: the one from the latest `--new`, and the oldest of duplicates."""
+    """The current run for each spec key: that of the highest `standing`, and the oldest of duplicates."""
     chosen: dict[str, Replica] = {}
     for replica in replicas:
-        if replica.key not in chosen or replica.generation > chosen[replica.key].generation:
+        if replica.key not in chosen or standing(replica) > standing(chosen[replica.key]):
             chosen[replica.key] = replica
     return chosen
 
 
 def find_runs(store: Store, kind: str, text: str, *, deleted_too: bool = False) -> list[Run]:
-    """The runs named `text`, or else those whose id begins with it."""
+    """The runs named `text`, or else those whose id begins with it, if it is long enough."""
     simple = re.fullmatch(r"[\w.=:-]+", text, re.ASCII)  # Anything else stays out of the query.
     candidates = store.search(
         kind, f"attributes.run_name = '{text}'" if simple else "", deleted_too=deleted_too
     )
     named = [run for run in candidates if run.info.run_name == text]
-    if named or not re.fullmatch(r"[0-9a-fA-F]{1,32}", text):
+    if named or not re.fullmatch(rf"[0-9a-fA-F]{{{SHORTEST_ID},32}}", text):
         return named
     return store.search(kind, f"attributes.run_id LIKE '{text.lower()}%'", deleted_too=deleted_too)
 
@@ -359,8 +368,18 @@ def find_replica(store: Store, text: str) -> Replica:
     """The one replica with this name, run id, or unique prefix of an id."""
     runs = list(filter(is_replica, find_runs(store, "replicas", text)))
     if not runs:
-        raise UsageError(f"There is no run {text!r} in {store.location}. `pgmech runs` lists them.")
+        raise unknown_name(store, text)
     return Replica(store, only_run(runs, text))
+
+
+def unknown_name(store: Store, text: str, *, or_ensemble: bool = False) -> UsageError:
+    command = store.location.command_line
+    what, hint = "run", f"`{command('runs')}` lists them."
+    if or_ensemble:
+        what, hint = "run or ensemble", f"`{command('runs')}` and `{command('ensembles')}` list them."
+    if re.fullmatch(rf"[0-9a-fA-F]{{1,{SHORTEST_ID - 1}}}", text):
+        hint += f" To name a run by its id, give at least {SHORTEST_ID} characters."
+    return UsageError(f"There is no {what} {text!r} in {store.location}. {hint}")
 
 
 def only_run(runs: list[Run], text: str) -> Run:

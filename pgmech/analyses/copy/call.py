@@ -15,19 +15,19 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.store.client import Run, Store, StoreLike, open_store
-from pgmech.store.copying import ConflictError, copy_replica
+from pgmech.store.analyses import ABOUT_TAG
+from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.store.copying import ConflictError, copy_page, copy_replica
 from pgmech.store.ensembles import (
+    SHAPE_TAG,
     UNREADABLE,
     Entry,
-    Roster,
     entry_runs,
     find_ensemble,
     label_member,
     require_roster,
-    roster_of,
     rosters_lock,
-    was_written,
+    stored_roster,
     write_roster,
 )
 from pgmech.store.following import link_results
@@ -53,7 +53,7 @@ def copy(
     project: str | None = None,
     progress: Progress,
 ) -> CopyResult:
-    """Copy an ensemble or a run into another store, with its events and probe results.
+    """Copy an ensemble or a run into another store, with its branches, events, probe results and notes.
 
     Only what that store lacks is copied. An ensemble there with the same name and spec gains the replicas.
 
@@ -72,15 +72,16 @@ def copy(
     )
     if str(target.location) == str(source.location):
         raise UsageError(f"{name} is in {source.location} already. Give --to another store.")
-    copier, notes = _Copier(target), list[str]()
+    copier, notes = _Copier(target, _branches(source)), list[str]()
     failures: list[tuple[int, PgmechError]] = []
     if run:
         copier.copy(run)
+        copier.copy_branches(run)
     else:
         notes, failures = _copy_ensemble(source, name, copier, progress)
     link_results(target, [copier.twins[run_id] for run_id in copier.changed])
     tidy(target)
-    _require_all(name, failures)
+    _require_all(name, failures, copier.lost_branches)
 
     columns = ["run_id", "name", "source_run_id"]
     rows = [(twin.run_id, twin.name, run_id) for run_id, twin in copier.twins.items()]
@@ -90,6 +91,7 @@ def copy(
     title += f"; {len(present):,} of {name} there already" if len(present) else ""
     if run and (twin := copier.twins[run.run_id]).name != run.name:
         notes.append(f"There the run is named {twin.name}.")
+    notes += _analyses_left(source, name, copier)
     return CopyResult(
         copied, present, Report(title, {"copied": copied, "present": present, "notes": notes}, notes=notes)
     )
@@ -98,6 +100,8 @@ def copy(
 @dataclass
 class _Copier:
     target: Store
+    branches: dict[str | None, list[Replica]]  # By the id of their parent.
+    lost_branches: list[PgmechError] = field(default_factory=list)
     twins: dict[str, Replica] = field(default_factory=dict)  # By the id of the source's run.
     changed: set[str] = field(default_factory=set)
 
@@ -111,15 +115,37 @@ class _Copier:
             self.changed |= {replica.run_id} if changed else set()
         return self.twins[replica.run_id]
 
+    def copy_branches(self, replica: Replica) -> None:
+        """One that can't be copied does not stop the others."""
+        for branch in self.branches.pop(replica.run_id, []):
+            try:
+                self.copy(branch)
+                self.copy_branches(branch)
+            except (DamagedError, ConflictError) as error:
+                self.lost_branches.append(error)
+
+
+def _branches(store: Store) -> dict[str | None, list[Replica]]:
+    branches = defaultdict(list)
+    for replica in all_replicas(store):
+        branches[replica.parent_run_id].append(replica)
+    return branches
+
 
 def _copy_ensemble(
     source: Store, name: str, copier: _Copier, progress: Progress
 ) -> tuple[list[str], list[tuple[int, PgmechError]]]:
     """Gives notes, and the seeds that failed. The list goes last, so that it never names an absent run."""
     roster, target = require_roster(source, name), copier.target
-    _, existing = _counterpart(target, name)
-    if existing:
+    page, (there, existing) = find_ensemble(source, name), stored_roster(target, name)
+    assert page
+    if there and existing:
         require_one_spec(existing, roster, target.location)
+        if len({run.data.tags.get(SHAPE_TAG) for run in (page, there)} - {None}) > 1:
+            raise UsageError(
+                f"{target.location} has another ensemble named {name!r}, whose logits have another shape. "
+                "Nothing was merged. Copy into another --to-project."
+            )
     label = existing.name if existing else name
 
     entries: list[Entry] = []
@@ -134,6 +160,7 @@ def _copy_ensemble(
             try:
                 twin = copier.copy(replica)
                 label_member(twin, label)
+                copier.copy_branches(replica)
                 if entry.update not in twin.endpoints:
                     absent["unfinished"].append(entry.seed)
                 entries.append(replace(entry, run_id=twin.run_id, generation=twin.generation))
@@ -142,27 +169,43 @@ def _copy_ensemble(
                 failures.append((entry.seed, error))
         entries.append(replace(entry, run_id=None, generation=1))
 
+    if failures and not any(entry.run_id for entry in entries):
+        return [], failures  # An empty list would only take the name.
     with target.failures(), rosters_lock(target):
-        there, existing = _counterpart(target, name)
+        there, existing = stored_roster(target, name)
         joined = replace(roster, name=label, entries=tuple(entries))
         if existing:
             runs = {replica.run_id: replica for replica in all_replicas(target)}
             joined = merged(existing, joined, runs, target.location)
-        if joined != existing:
-            write_roster(target, joined, there)
+        if not there or joined != existing:
+            there = write_roster(target, joined, there)
+        copy_page(source, page, target, there)
     return [
         f"Not complete in the source either ({reason}): seeds {spans(seeds, 40)}."
         for reason, seeds in absent.items()
     ], failures
 
 
-def _counterpart(target: Store, name: str) -> tuple[Run | None, Roster | None]:
-    """The ensemble of this name in the other store. A copy that was cut short may have left it no list."""
-    run = find_ensemble(target, name)
-    return run, roster_of(target, run) if run and was_written(target, run) else None
+def _analyses_left(source: Store, name: str, copier: _Copier) -> list[str]:
+    """A note on the logged analyses, which are about the source's runs. `ensemble` logs `classes` unasked."""
+    ensemble = find_ensemble(source, name)
+    ids = {*copier.twins, *([ensemble.info.run_id] if ensemble else [])}
+    kinds = {
+        run.data.tags.get("analysis", "classes")
+        for run in source.search("analyses")
+        if ids & {subject.partition(":")[0] for subject in run.data.tags.get(ABOUT_TAG, "").split()}
+    }
+    left = ", ".join(sorted(kinds - {"classes"}))
+    return (
+        [f"Its logged analyses ({left}) stay in the source. Repeat them to have them there."] if left else []
+    )
 
 
-def _require_all(name: str, failures: Sequence[tuple[int, PgmechError]]) -> None:
+def _require_all(
+    name: str, failures: Sequence[tuple[int, PgmechError]], branches: Sequence[PgmechError]
+) -> None:
     if failures:
         seeds = spans((seed for seed, _ in failures), 40)
         raise PgmechError(f"Copied {name}, but not its seeds {seeds}. {failures[0][1]}")
+    if branches:
+        raise PgmechError(f"Copied {name}, but not {len(branches):,} of its branches. {branches[0]}")

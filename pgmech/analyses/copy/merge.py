@@ -8,9 +8,9 @@ from itertools import product
 
 from pgmech.errors import UsageError
 from pgmech.spec import SETTINGS, RecordedSpec, difference_text
-from pgmech.store.ensembles import ARM, Entry, Roster, varied_words
+from pgmech.store.ensembles import ARM, Entry, Roster, in_cells, varied_words
 from pgmech.store.location import Location
-from pgmech.store.replicas import Replica
+from pgmech.store.replicas import Replica, standing
 from pgmech.text import spans
 
 log = logging.getLogger("pgmech")
@@ -48,7 +48,7 @@ def _differences(one: Entry, other: Entry, arms: Mapping[str, Mapping[str, objec
 
     def accounted_for(name: str) -> bool:
         spellings = {name, f"task.{name}", f"model.{name}", name.rpartition(".")[2]}
-        if varied & {*spellings, *_IMPLIED_BY.get(name, ())} or (varied and name == "params"):
+        if varied & {*spellings, *_IMPLIED_BY.get(name, ())}:
             return True
         if name in SETTINGS and one.spec.seal and any(key.startswith("task") for key in varied):
             return True  # A task's defaults may follow its options.
@@ -60,11 +60,21 @@ def _differences(one: Entry, other: Entry, arms: Mapping[str, Mapping[str, objec
 
 
 def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
-    """Raises unless one `ensemble` command could have trained both."""
+    """Raises unless one `ensemble` command could have trained both, or one script recorded them."""
     refusal = f"{place} has another ensemble named {there.name!r}"
     remedy = (
         "Nothing was merged. Rename the one to be copied in the MLflow UI, or copy into another --to-project."
     )
+    first, second = there.entries[0], arriving.entries[0]
+    if isinstance(first.spec, RecordedSpec) != isinstance(second.spec, RecordedSpec):
+        raise UsageError(f"{refusal}, and only one of the two was recorded from your own loop. {remedy}")
+    if isinstance(first.spec, RecordedSpec):  # Any `params` are cells of one sweep.
+        for name, values in first.spec.differences(second.spec).items():
+            if name.endswith("_digest"):
+                raise UsageError(f"{refusal}, with other {name.removesuffix('_digest')}. {remedy}")
+            if name in ("reach", "fall"):
+                raise UsageError(f"{refusal}, with {difference_text(name, *values)}. {remedy}")
+        return
     if there.entries[0].cell.keys() != arriving.entries[0].cell.keys():
         raise UsageError(f"{refusal}, which varies {varied_words(there.entries[0].cell)}. {remedy}")
     cells = _cells(there.entries)
@@ -77,6 +87,19 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
                 raise UsageError(f"{refusal}, with {difference_text(name, *values)}. {remedy}")
 
 
+def _latest_recordings(entries: list[Entry], runs: Mapping[str, Replica]) -> tuple[Entry, ...]:
+    """For each seed and settings, the latest finished recording, or else the latest. Each has its own end."""
+
+    def rank(entry: Entry) -> tuple[bool, int]:
+        return standing(runs[entry.run_id]) if entry.run_id in runs else (False, -1)
+
+    best: dict[tuple[object, ...], Entry] = {}
+    for entry in entries:
+        if entry.place not in best or rank(entry) >= rank(best[entry.place]):
+            best[entry.place] = entry
+    return in_cells(best.values())
+
+
 def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: Location) -> Roster:
     """One list with the replicas of the ensemble already `there` and of the one `arriving`.
 
@@ -84,6 +107,8 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
     that is later, and some replica has reached it.
     """
     require_one_spec(there, arriving, place)
+    if isinstance(there.entries[0].spec, RecordedSpec):
+        return replace(there, entries=_latest_recordings([*there.entries, *arriving.entries], runs))
 
     def has_reached(entry: Entry, update: int) -> bool:
         replica = runs.get(entry.run_id or "")
@@ -94,9 +119,6 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
     behind, budget = set(), there.budget
     for key in cells | new:
         theirs, ours = cells.get(key, {}), new.get(key, {})
-        if isinstance(there.entries[0].spec, RecordedSpec):  # Each of these has an end of its own.
-            entries += [entry for _, entry in sorted((theirs | ours).items())]
-            continue
         update = next(iter((theirs or ours).values())).update
         if later := [
             one.update for one in ours.values() if one.update > update and has_reached(one, one.update)

@@ -54,7 +54,12 @@ def delete(
     """
     chosen = None if options.seeds is None else set(options.seeds)
     opened = open_store(store, project)
-    plan = plan_deletion(opened, name, chosen, options.where)
+    try:
+        plan = plan_deletion(opened, name, chosen, options.where)
+    except UsageError:
+        if not options.dry_run:  # The same command may have removed it, and been stopped before this step.
+            _tidy_up(opened)
+        raise
     if options.dry_run:
         return _result(opened, name, plan, dry_run=True)
     if not options.yes and (plan.doomed or plan.ensemble):
@@ -65,9 +70,13 @@ def delete(
             raise PgmechError(f"{name} has gained runs meanwhile, so nothing was deleted. Ask again.")
         result = _result(opened, name, latest, dry_run=False)
         _carry_out(opened, name, latest, progress)
-    tidy(opened)
-    opened.shrink()
+    _tidy_up(opened)
     return result
+
+
+def _tidy_up(store: Store) -> None:
+    tidy(store)
+    store.shrink()
 
 
 def _ask(summary: str) -> None:
@@ -122,7 +131,8 @@ def _result(store: Store, name: str, plan: DeletePlan, *, dry_run: bool) -> Dele
 
     notes = [f"Kept {counted(count, 'run')}: {why}." for why, count in kept["reason"].value_counts().items()]
     if plan.ensemble is None and len(kept):
-        notes.append("Delete that first. `pgmech delete ENSEMBLE --seeds N` takes a run out of an ensemble.")
+        part = store.location.command_line("delete", "ENSEMBLE", options=["--seeds", "N"])
+        notes.append(f"Delete that first. `{part}` takes a run out of an ensemble.")
     if store.location.is_server and len(deleted):
         notes.append("A server keeps the rows of deleted runs until its administrator runs `mlflow gc`.")
     values = {"deleted": deleted, "kept": kept, "bytes": total, "dry_run": dry_run}

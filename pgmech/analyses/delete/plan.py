@@ -10,10 +10,8 @@ from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import Entry, Roster, entry_runs, find_ensemble, labelled_runs, roster_of
 from pgmech.store.removal import has_remains
 from pgmech.store.replica_tags import KEY_TAG, PARENT_TAG, is_replica
-from pgmech.store.replicas import find_runs, only_run, readable
+from pgmech.store.replicas import find_runs, only_run, readable, unknown_name
 from pgmech.text import spans
-
-_SHORTEST_ID = 8
 
 
 @dataclass(frozen=True)
@@ -35,21 +33,16 @@ def plan_deletion(store: Store, name: str, seeds: set[int] | None, where: Where)
     """
     ensemble = find_ensemble(store, name)
     if ensemble is None and (deleted := find_ensemble(store, name, deleted=True)):
-        ensemble = deleted if has_remains(store, deleted) and seeds is None and not where else None
+        ensemble = deleted if has_remains(store, deleted) else None
     if ensemble and ensemble.info.run_name != name:
         raise UsageError(f"{name} is now named {ensemble.info.run_name!r}. To delete it, give that name.")
     if ensemble:
         return _of_ensemble(store, ensemble, seeds, where)
     found = [run for run in find_runs(store, "replicas", name, deleted_too=True) if is_replica(run)]
-    # A short name such as `a` or `12` would also fit the id of some other run.
-    found = [run for run in found if run.info.run_name == name or len(name) >= _SHORTEST_ID]
     runs = [run for run in found if run.info.lifecycle_stage == "active"]
     runs = runs or [run for run in found if has_remains(store, run)]
     if not runs:
-        raise UsageError(
-            f"There is no run or ensemble {name!r} in {store.location}. `pgmech runs` and `pgmech ensembles` "
-            f"list them. To name a run by its id, give at least {_SHORTEST_ID} characters."
-        )
+        raise unknown_name(store, name, or_ensemble=True)
     if seeds is not None or where:
         raise UsageError(f"--seeds and --where choose a part of an ensemble, and {name} is one run.")
     return _sorted_out([only_run(runs, name)], _needs(store, None))
@@ -57,10 +50,13 @@ def plan_deletion(store: Store, name: str, seeds: set[int] | None, where: Where)
 
 def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Where) -> DeletePlan:
     labelled, name = labelled_runs(store, ensemble, deleted_too=True), ensemble.info.run_name
+    is_deleted = ensemble.info.lifecycle_stage != "active"
     try:
         roster = roster_of(store, ensemble)
     except DamagedError:
         if seeds is not None or where:
+            if is_deleted:  # Its last part was chosen, and only its own run is left.
+                return DeletePlan([], [], ensemble)
             raise
         plan = _sorted_out(labelled, _needs(store, ensemble))
         return replace(plan, ensemble=ensemble, leaving=_active(run for run, _ in plan.kept), label=name)
@@ -71,6 +67,8 @@ def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Whe
         raise UsageError(f"{name} has none of these seeds. It has {spans(e.seed for e in matching)}.")
     going = set(map(id, chosen))
     staying = tuple(entry for entry in roster.entries if id(entry) not in going)
+    if is_deleted and staying:
+        raise UsageError(f"{name} was deleted in the MLflow UI. Restore it there, or delete all of it.")
 
     # Beside the runs in the list, those that it held before a --new, or has begun and not yet noted.
     keys = {entry.spec.key for entry in chosen}

@@ -72,9 +72,8 @@ class Grid:
         listed, arm_of = [], dict[Any, Any]()
         for cell in self.cells:
             requests = self.cell_requests(cell, self.seeds)
-            if (twin := arm_of.setdefault((requests[0].spec, requests[0].budget), cell.get(ARM))) != cell.get(
-                ARM
-            ):
+            twin = arm_of.setdefault((requests[0].spec, requests[0].budget), cell.get(ARM))
+            if twin != cell.get(ARM):
                 raise UsageError(
                     f"The arms {twin} and {cell[ARM]} train the same replicas. Drop one of them."
                 )
@@ -116,6 +115,21 @@ class Grid:
             for entry, request in zip(entries, requests, strict=True):
                 _require_same(entry, request, refusal, stored.finished)
         return joined
+
+    def beside(self, stored: Roster, asked: "Grid") -> list[tuple[dict[str, Any], Request]]:
+        """The requests of this joined grid, less those that `stored` has lost and `asked` does not name."""
+        listed = {(entry.seed, frozenset(entry.cell.items())) for entry in stored.entries}
+        seeds, cells = {seed for seed, _ in listed}, {cell for _, cell in listed}
+        values = frozenset[tuple[str, Any]]().union(*cells)
+
+        def was_deleted(seed: int, cell: frozenset[tuple[str, Any]]) -> bool:
+            return cell <= values and (seed, cell) not in listed and (seed in seeds or cell not in cells)
+
+        return [
+            (cell, request)
+            for cell, request in self.requests
+            if not was_deleted(request.seed, frozenset(cell.items())) or asked.holds(request.seed, cell)
+        ]
 
 
 def _require_same(entry: Entry, request: Request, refusal: str, finished: bool) -> None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from pgmech.analyses.ensemble.grid import Grid
-from pgmech.errors import DamagedError
+from pgmech.errors import DamagedError, UsageError
 from pgmech.runner.claim import renewed
 from pgmech.runner.coordinator import Outcome
 from pgmech.runner.request import Request
@@ -14,14 +14,16 @@ from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
     Entry,
     Roster,
+    entry_runs,
     find_ensemble,
     labelled_runs,
     roster_of,
     rosters_lock,
     training_lock,
+    was_written,
     write_roster,
 )
-from pgmech.store.replicas import readable
+from pgmech.store.replicas import Replica, readable
 from pgmech.text import spans
 
 log = logging.getLogger("pgmech")
@@ -43,11 +45,16 @@ def enrolled(store: Store, name: str, grid: Grid, new: bool) -> Iterator[Enrolme
         with store.failures(), rosters_lock(store):
             run = find_ensemble(store, name)
             stored = _stored(store, name, run, grid)
-            joined = grid.extending(stored) if stored else grid
             name = stored.name if stored else name
+            try:
+                joined = grid.extending(stored) if stored else grid
+            except UsageError:
+                if not (run and stored and _is_empty(store, run, stored)):
+                    raise
+                joined, stored = grid, None
             known = {entry.spec: entry for entry in stored.entries} if stored else {}
             entries, requests = [], []
-            for cell, asked in joined.requests:
+            for cell, asked in joined.beside(stored, grid) if stored else joined.requests:
                 if new and grid.holds(asked.seed, cell):
                     asked = renewed(store, asked)
                 elif entry := known.get(asked.spec):
@@ -71,6 +78,8 @@ def _stored(store: Store, name: str, run: Run | None, grid: Grid) -> Roster | No
         if seeds := _seeds_outside(store, name, grid):
             log.warning("An ensemble of this name was deleted. It had more replicas: seeds %s.", seeds)
         return None
+    if not was_written(store, run):
+        return None
     try:
         roster = roster_of(store, run)
     except DamagedError as error:
@@ -83,6 +92,15 @@ def _stored(store: Store, name: str, run: Run | None, grid: Grid) -> Roster | No
     return roster if training_lock(store, run).is_free() else replace(roster, finished=True)
 
 
+def _is_empty(store: Store, run: Run, roster: Roster) -> bool:
+    """Whether its commands all ended before they saved anything, so that its name is free."""
+    saved = (
+        found.done >= 0 if isinstance(found, Replica) else found != "not started"
+        for found in entry_runs(store, roster.entries)
+    )
+    return training_lock(store, run).is_free() and not any(saved)
+
+
 def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     """The seeds of the ensemble's runs that `grid` does not ask for, as text."""
     members = readable(store, labelled_runs(store, ensemble))
@@ -92,16 +110,23 @@ def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
 
 
 def pin(store: Store, enrolment: Enrolment, outcomes: Sequence[Outcome]) -> None:
-    """Record each entry's run in the roster, so that a later `train --new` does not change the ensemble."""
-    trained = {
-        (entry.spec, entry.generation, *entry.cell.values()): (entry, outcome.run_id)
-        for entry, outcome in zip(enrolment.roster.entries, outcomes, strict=True)
-    }
+    """Record each entry's run in the roster, so that a later `train --new` does not change the ensemble.
+
+    If a repeat has failed, the complete run that it was to replace keeps its place.
+    """
+    asked = enrolment.roster.entries
+    stand_ins = entry_runs(store, asked) if any(one.error for one in outcomes) else [None] * len(asked)
+    trained = {}
+    for entry, outcome, found in zip(asked, outcomes, stand_ins, strict=True):
+        ended = replace(entry, run_id=outcome.run_id)
+        if outcome.error and isinstance(found, Replica) and entry.update in found.endpoints:
+            ended = replace(entry, run_id=found.run_id, generation=found.generation)
+        trained[entry.spec, entry.generation, *entry.cell.values()] = ended
 
     def pinned(entry: Entry) -> Entry:
-        own, run_id = trained.get((entry.spec, entry.generation, *entry.cell.values()), (entry, None))
+        own = trained.get((entry.spec, entry.generation, *entry.cell.values()), entry)
         # A command on another machine sees none of our locks, and may have lowered the budget meanwhile.
-        return replace(entry, run_id=run_id or entry.run_id, update=max(entry.update, own.update))
+        return replace(own, run_id=own.run_id or entry.run_id, update=max(entry.update, own.update))
 
     with store.failures(), rosters_lock(store):
         latest = roster_of(store, enrolment.run)  # Another command may have added to it meanwhile.

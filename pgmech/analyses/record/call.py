@@ -48,6 +48,15 @@ def _digest(array: NDArray[Any] | None) -> str | None:
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()[:16]
 
 
+def _storable(arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Of inputs that are too large, the first few stay, by which a probe checks the user's module."""
+    kept = dict(arrays)
+    if "inputs" in kept and kept["inputs"].nbytes > _MOST_INPUT_BYTES:
+        inputs = kept.pop("inputs")
+        kept["first_inputs"] = inputs[: max(1, min(64, 2 * 10**6 // inputs[:1].nbytes))]
+    return kept
+
+
 class Recorder:
     """One replica while it is being recorded. `run_id` and `name` are those of its run."""
 
@@ -129,12 +138,8 @@ class Recorder:
         if self._logits is None:
             assert self._writer
             with random_streams_kept():
-                require_shape(self._store, self._ensemble, logits.shape)
-                kept = {
-                    name: one
-                    for name, one in self._arrays.items()
-                    if name != "inputs" or one.nbytes <= _MOST_INPUT_BYTES
-                }
+                require_shape(self._store, self._ensemble, self._spec, logits.shape)
+                kept = _storable(self._arrays)
                 self._writer.write_evaluation_set(kept | {"labels": labels, "given_labels": kept["labels"]})
         elif logits.shape != self._logits.shape:
             raise UsageError(
@@ -167,14 +172,15 @@ class Recorder:
         store, replica, history = self._store, self._replica, self._history
         assert writer
         writer.close(history)
-        note_end(store, self._ensemble, replica)
         if error is None:
             assert self._logits is not None
             figures = draw_history(replica.spec, history, replica.name)
             record_end(replica, history, Endpoint(history[-1:], self._logits), figures)
+            note_end(store, self._ensemble, replica)
             store.set_status(replica.run_id, "FINISHED")
         else:
             self._fail(error)
+            note_end(store, self._ensemble, replica)
         follow_replicas(store, [replica])
         post_shares(store, [store.get(self._ensemble.info.run_id)])
 
@@ -197,7 +203,8 @@ def record(
     """Record one seed of your own training loop, as a replica of the ensemble `name`.
 
     Use it in a `with` block, and call `log(epoch, model)` or `log(epoch, logits=...)` on it. That changes no
-    bit of your training. Recording a seed again makes a new run, which takes the old one's place.
+    bit of your training. Recording a seed again makes a new run, which takes the old one's place once
+    it has finished.
 
     Arguments:
         name: The ensemble's.

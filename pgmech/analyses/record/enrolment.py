@@ -4,15 +4,20 @@ import logging
 from dataclasses import replace
 
 from pgmech.errors import UsageError
-from pgmech.spec import RecordedSpec
+from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
+    SHAPE_TAG,
     Entry,
     Roster,
-    find_ensemble,
+    entry_runs,
+    in_cells,
     label_member,
+    labelled_runs,
     roster_of,
     rosters_lock,
+    stored_roster,
+    unlabel_member,
     write_roster,
 )
 from pgmech.store.recording import create_replica
@@ -20,19 +25,23 @@ from pgmech.store.replicas import Replica, replicas_of, unused_name
 
 log = logging.getLogger("pgmech")
 
-_SHAPE_TAG = "pgmech.outputs"  # Of the ensemble's run: the shape of every replica's logits.
-
 
 def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
-    """The ensemble's run, and a new run for the replica, which takes the place of any earlier one."""
+    """The ensemble's run, and a new run for the replica. A finished one keeps its place until `note_end`."""
     with store.failures(), rosters_lock(store):
-        run = find_ensemble(store, spec.ensemble)
-        stored = roster_of(store, run) if run else Roster(spec.ensemble, (), {}, True)
-        for entry in stored.entries[:1]:
-            _require_alike(spec, entry)
+        run, stored = stored_roster(store, spec.ensemble)
+        stored = stored or Roster(spec.ensemble, (), {}, True)
+        try:
+            for entry in stored.entries[:1]:
+                _require_alike(store, spec, entry)
+        except UsageError:
+            if not _is_vacant(store, stored, spec):
+                raise
+            for attempt in labelled_runs(store, stored.name):
+                unlabel_member(store, attempt, stored.name)
+            stored = replace(stored, entries=())
         spec = replace(spec, ensemble=stored.name)  # Its first name, if it was renamed.
-        earlier = replicas_of(store, spec)
-        generation = max((one.generation for one in earlier), default=0) + 1
+        generation = max((one.generation for one in replicas_of(store, spec)), default=0) + 1
         name = unused_name(store, f"{spec.ensemble}-seed-{spec.init_seed}", spec)
         name += f"-v{generation}" if generation > 1 else ""
         replica = create_replica(
@@ -40,17 +49,52 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
         )
         store.log(replica.run_id, params={**spec.used(), "seed": replica.seed})
         label_member(replica, stored.name)
-        if earlier:
-            log.warning("%s takes the place of %s, which stays until you delete it.", name, earlier[-1].name)
+        if finished := _finished_before(store, stored, replica):
+            log.warning(
+                "Once finished, %s takes the place of %s, which stays until you delete it.",
+                name,
+                finished.name,
+            )
+        return write_roster(store, stored if finished else _with(stored, replica), run), replica
 
-        entries = [entry for entry in stored.entries if entry.spec != spec]
-        entries.append(Entry(replica.seed, {}, spec, 0, generation, replica.run_id))
-        return write_roster(store, replace(stored, entries=_in_cells(entries)), run), replica
+
+def _entry(replica: Replica) -> Entry:
+    return Entry(replica.seed, {}, replica.spec, max(replica.done, 0), replica.generation, replica.run_id)
 
 
-def _require_alike(spec: RecordedSpec, entry: Entry) -> None:
+def _with(roster: Roster, replica: Replica) -> Roster:
+    """The roster with this run in place of any other of its seed and settings."""
+    own = _entry(replica)
+    return replace(
+        roster, entries=in_cells([*(one for one in roster.entries if one.place != own.place), own])
+    )
+
+
+def _finished_before(store: Store, roster: Roster, replica: Replica) -> Replica | None:
+    """The finished run that this one repeats, if the ensemble has one."""
+    place = _entry(replica).place
+    for entry in roster.entries:
+        if entry.place == place and entry.run_id != replica.run_id:
+            [found] = entry_runs(store, [entry])
+            if isinstance(found, Replica) and entry.update in found.endpoints:
+                return found
+    return None
+
+
+def _is_vacant(store: Store, roster: Roster, spec: Spec) -> bool:
+    """Whether the ensemble holds only recordings that logged nothing, or failed attempts at this one."""
+    place = Entry(spec.init_seed, {}, spec, 0).place
+    for entry, found in zip(roster.entries, entry_runs(store, roster.entries), strict=True):
+        if not isinstance(found, Replica) or not found.is_recorded or found.endpoints:
+            return False
+        if entry.place != place and (found.done >= 0 or not store.lock(found.key).is_free()):
+            return False
+    return True
+
+
+def _require_alike(store: Store, spec: RecordedSpec, entry: Entry) -> None:
     other, name = entry.spec, spec.ensemble
-    remedy = f"Record under another name, or remove it with `pgmech delete {name}`."
+    remedy = f"Record under another name, or remove it with `{store.location.command_line('delete', name)}`."
     if not isinstance(other, RecordedSpec):
         raise UsageError(f"The ensemble {name} was trained by pgmech. {remedy}")
     for what in ("labels", "inputs", "groups"):
@@ -67,35 +111,25 @@ def _require_alike(spec: RecordedSpec, entry: Entry) -> None:
         raise UsageError(f"{name} has reach={other.reach} and fall={other.fall}. Give the same. {remedy}")
 
 
-def _in_cells(entries: list[Entry]) -> tuple[Entry, ...]:
-    """The entries in order of seed, each in the cell of the settings in which any two of them differ."""
-    settings = [entry.spec.used() for entry in entries]
-    names = sorted({name for one in settings for name in one})
-    varied = [name for name in names if len({one.get(name) for one in settings}) > 1]
-    cells = [{name: one.get(name) for name in varied} for one in settings]
-    placed = [replace(entry, cell=cell) for entry, cell in zip(entries, cells, strict=True)]
-    return tuple(sorted(placed, key=lambda entry: (cells.index(entry.cell), entry.seed)))
-
-
-def require_shape(store: Store, ensemble: Run, shape: tuple[int, ...]) -> None:
+def require_shape(store: Store, ensemble: Run, spec: Spec, shape: tuple[int, ...]) -> None:
     """Raise if another seed gave logits of another shape, as for another count of classes."""
     with store.failures(), rosters_lock(store):
-        usual = store.get(ensemble.info.run_id).data.tags.get(_SHAPE_TAG)
-        if usual is None:
-            store.log(ensemble.info.run_id, tags={_SHAPE_TAG: str(shape)})
-        elif usual != str(shape):
+        usual = store.get(ensemble.info.run_id).data.tags.get(SHAPE_TAG)
+        if usual == str(shape):
+            return
+        if usual and not _is_vacant(store, roster_of(store, ensemble), spec):
             raise UsageError(
                 f"These logits are read as {shape}, and those of the other seeds of {ensemble.info.run_name} "
                 f"as {usual}, by input, position and class."
             )
+        store.log(ensemble.info.run_id, tags={SHAPE_TAG: str(shape)})
 
 
 def note_end(store: Store, ensemble: Run, replica: Replica) -> None:
-    """Let the ensemble observe the replica at its last epoch."""
+    """Let the ensemble observe the replica at its last epoch, unless it is a repeat that did not finish."""
     with store.failures(), rosters_lock(store):
         roster = roster_of(store, ensemble)
-        entries = (
-            replace(one, update=replica.done) if one.run_id == replica.run_id else one
-            for one in roster.entries
-        )
-        write_roster(store, replace(roster, entries=tuple(entries)), ensemble)
+        if not replica.endpoints and (finished := _finished_before(store, roster, replica)):
+            log.warning("%s did not finish, so %s keeps its place.", replica.name, finished.name)
+        else:
+            write_roster(store, _with(roster, replica), ensemble)
