@@ -57,10 +57,12 @@ class Session:
         return {"store": self.store, "project": self.project}
 
     def load(self, plugins: Iterable[str]) -> None:
-        for source in plugins:
-            if source not in self.plugins:
+        """The last one wins a name, also if it was given before. `probe` asks twice for the same ones."""
+        sources = list(plugins)
+        if sources and sources != self.plugins[-len(sources) :]:
+            for source in sources:
                 load(source)
-                self.plugins.append(source)
+            self.plugins += sources
 
     def resumable(self, new: bool = False) -> None:
         """Say how to go on, should the command be stopped."""

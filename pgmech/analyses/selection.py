@@ -177,7 +177,9 @@ def select_cells(
                 left_out[entry.seed] = f"no {epoch} epoch"
                 if names_a_number(epoch):
                     left_out[entry.seed], too_late = f"ended before epoch {epoch}", error
-        cells.append(Cell(ensemble, dict(values), pairs[0][0].spec, tuple(members), left_out, tuple(failed)))
+        # Only a run's own spec has its thresholds.
+        spec = next((one.replica.spec for one in [*members, *failed]), pairs[0][0].spec)
+        cells.append(Cell(ensemble, dict(values), spec, tuple(members), left_out, tuple(failed)))
     if too_late and not members_of(cells):
         raise too_late
     return cells

@@ -16,6 +16,7 @@ from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
 from pgmech.store.replicas import Replica, readable, standing
+from pgmech.store.unchanged import alike
 from pgmech.text import counted
 
 ROSTER_FILE, _NAME_TAG, LABEL_TAG = "ensemble.json", "pgmech.name", "ensembles"
@@ -226,7 +227,7 @@ def entry_runs(
         if entry.run_id:
             return by_id.get(entry.run_id, UNREADABLE if entry.run_id in runs else "deleted")
         # A complete run stands in for the repeat that --new asked for, until that is complete too.
-        candidates = by_key[entry.spec.key]
+        candidates = alike(entry.spec, by_key[entry.spec.key])
         complete = [one for one in candidates if entry.update in one.endpoints]
         begun = [one for one in candidates if one.generation >= entry.generation]
         return max(complete or begun, key=standing) if complete or begun else "not started"

@@ -28,7 +28,7 @@ from pgmech.store.events import (
 )
 from pgmech.store.pages import Pages
 from pgmech.store.replica_tags import KEY_TAG
-from pgmech.store.replicas import LIST_ALL_FROM, Replica, current_replicas, readable
+from pgmech.store.replicas import LIST_ALL_FROM, Replica, current_runs, readable
 
 Observed = Mapping[str, Mapping[str, int]]  # By run id and ensemble: the update at which it observes the run.
 
@@ -46,10 +46,10 @@ def follow_replicas(store: Store, only: Sequence[Replica] | None = None) -> None
     with upkeep(store):
         replicas = _with_their_specs(store, only)
         events = _events_of(store, None if only is None else replicas)
-        current, observed, complete = current_replicas(replicas), *_observed(store, replicas)
+        current, observed, complete = current_runs(replicas), *_observed(store, replicas)
         pages = Pages(store)
         for replica in replicas:
-            is_current = current[replica.key] is replica
+            is_current = replica in current
             own = [(unhide if is_current else hide)(store, event) for event in events.pop(replica.run_id, [])]
             shown = [event for event in own if event.info.lifecycle_stage == "active"]
             for event in shown:

@@ -5,14 +5,17 @@ import json
 import logging
 import re
 from contextlib import suppress
+from itertools import count
 
 from mlflow.entities import Run
 
 import pgmech
+from pgmech.plugins.sketch import all_agree
 from pgmech.probes.kinds import KINDS
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.own import OwnOptions
 from pgmech.probes.result import Result
+from pgmech.probes.trial import trial_of
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
@@ -22,6 +25,7 @@ from pgmech.training.state import State
 log = logging.getLogger("pgmech")
 
 _LONGEST_LABEL = 120
+_TRIAL = "trial.txt"  # Beside the results of a user's probe: what that gave on a fixed network.
 
 
 def probe_label(settings: ProbeOptions, inputs: str, spec: Spec) -> str:
@@ -52,6 +56,22 @@ class Shelf:
         self._question = {"version": settings.version, "inputs": inputs, **settings.keywords()}
         self.label = probe_label(settings, inputs, spec)
         self.run_id: str = run.info.run_id
+        self._trial = trial_of(settings, spec) if isinstance(settings, OwnOptions) else None
+        self._is_vouched = self._trial is None  # Whether the results under `label` are of this code.
+        if self._trial:
+            self._question["was tried"] = True  # No result from before the first trial counts.
+            self._choose_label(self._trial)
+
+    def _choose_label(self, trial: list[str]) -> None:
+        """A user's probe that gives other numbers from the same source gets a label of its own."""
+        first = self.label
+        for edit in count(2):
+            content = self._artifacts.read(f"probes/{self.label}/{_TRIAL}")
+            with suppress(ValueError):  # It is damaged.
+                if content is None or all_agree(content.decode().split(), trial):
+                    self._is_vouched = content is not None
+                    return
+            self.label = f"{first}.edit-{edit}"
 
     def path(self, update: int, suffix: str) -> str:
         return f"probes/{self.label}/{moment_name(self._spec, update)}.{suffix}"
@@ -59,7 +79,7 @@ class Shelf:
     def read(self, update: int, witness: str) -> tuple[str, Result] | None:
         """The weights' digest and the result, if one was written with these settings and this `witness`."""
         content = self._artifacts.read(self.path(update, "json"))
-        if content is None:
+        if content is None or not self._is_vouched:
             return None
         try:
             saved = json.loads(content)
@@ -82,6 +102,9 @@ class Shelf:
                 (f"{self.label}/{n}", values[n], step, time) for n in names if values.get(n) is not None
             ]
             self._store.log(self.run_id, metrics=points)
+        if self._trial and not self._is_vouched:
+            self._artifacts.write({f"probes/{self.label}/{_TRIAL}": " ".join(self._trial).encode()})
+            self._is_vouched = True
         document = {
             "settings": self._question,
             "device": device,

@@ -15,8 +15,11 @@ from pgmech.spec import RecordedSpec, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
+from pgmech.store.judged import EVALUATION_SET as EVALUATION_SET
+from pgmech.store.judged import judged
 from pgmech.store.replica_tags import HISTORY as HISTORY
 from pgmech.store.replica_tags import KEY_TAG, ReplicaTags, described, is_replica
+from pgmech.store.unchanged import alike, require_unchanged
 from pgmech.text import counted, first_line, spans
 from pgmech.training.history import History, blank_history, ending_with
 from pgmech.training.keep import replayable
@@ -27,7 +30,7 @@ from pgmech.training.state import State, initial_state
 log = logging.getLogger("pgmech")
 T = TypeVar("T")
 
-RESUME, TRAJECTORY, EVALUATION_SET = "resume.safetensors", "trajectory.png", "evaluation.npz"
+RESUME, TRAJECTORY = "resume.safetensors", "trajectory.png"
 SHORTEST_ID = 8  # A shorter name, such as a seed's number, would fit the id of some other run.
 LIST_ALL_FROM = 20  # From this many runs on, listing the whole store beats a query for each.
 
@@ -81,7 +84,11 @@ class Replica:
         self.name: str = run.info.run_name
         self.status: str = run.info.status
         read = ReplicaTags(store, run)
-        self.spec, self.seed, self.parent_run_id = read.spec, read.seed, read.parent_run_id
+        self.spec, self.seed, self.parent_run_id = (
+            judged(store, run, read.spec),
+            read.seed,
+            read.parent_run_id,
+        )
         self.generation = read.generation  # Raised by each --new.
         self.done, self.endpoints = read.done, read.endpoints
         self.repairs = read.repairs  # Tags that the next command to claim this run writes back.
@@ -282,6 +289,8 @@ class Replica:
     def replay(self, updates: Iterable[int]) -> Replay:
         """A `Replay` that gives the states at these updates, whether or not they are stored."""
         self.require_replayable()
+        if self.spec.seal and self.spec.seal.has_own_model:  # A task's data is checked where it is drawn.
+            require_unchanged(self)
         wanted, stored, epoch = tuple(sorted(set(updates))), self.stored_updates(), self.spec.epoch
         starts: dict[int, State] = {}
         for update in wanted:
@@ -344,6 +353,14 @@ def current_replicas(replicas: Iterable[Replica]) -> dict[str, Replica]:
         if replica.key not in chosen or standing(replica) > standing(chosen[replica.key]):
             chosen[replica.key] = replica
     return chosen
+
+
+def current_runs(replicas: Iterable[Replica]) -> set[Replica]:
+    """As `current_replicas`, but a run does not replace one whose plugins did something else."""
+    by_key: dict[str, list[Replica]] = {}
+    for replica in replicas:
+        by_key.setdefault(replica.key, []).append(replica)
+    return {max(alike(one.spec, runs), key=standing) for runs in by_key.values() for one in runs}
 
 
 def find_runs(store: Store, kind: str, text: str, *, deleted_too: bool = False) -> list[Run]:

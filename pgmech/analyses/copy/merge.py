@@ -50,6 +50,8 @@ def _differences(one: Entry, other: Entry, arms: Mapping[str, Mapping[str, objec
         spellings = {name, f"task.{name}", f"model.{name}", name.rpartition(".")[2]}
         if varied & {*spellings, *_IMPLIED_BY.get(name, ())}:
             return True
+        if name == "decay_from":
+            return True  # It follows from the data.
         if name in SETTINGS and one.spec.seal and any(key.startswith("task") for key in varied):
             return True  # A task's defaults may follow its options.
         return name in _FOLLOW_THE_SEED and (

@@ -15,12 +15,13 @@ from pgmech.analyses.ensemble.roster import enrolled, pin
 from pgmech.analyses.ensemble.shares import post_shares
 from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.publish import publish
+from pgmech.analyses.rejudging import rejudge
 from pgmech.analyses.selection import members_of, select_cells
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.runner.claim import stored_run
+from pgmech.runner.claim import name_for_this_code, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.cost import duration, measured_cost
 from pgmech.runner.local import allowed_cores, open_pool
@@ -30,6 +31,7 @@ from pgmech.store.client import Store, StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, all_replicas
 from pgmech.text import counted, disk_size, first_line
+from pgmech.thresholds import CURVES
 
 log = logging.getLogger("pgmech")
 
@@ -78,6 +80,7 @@ def ensemble(
         1 if on_gpu and options.jobs is None else options.jobs, options.scheduler, tasks=len(planned)
     ) as pool:
         opened = open_store(store, project, create=True)
+        name = options.name or name_for_this_code(opened, name, [request for _, request in planned])
         with enrolled(opened, name, grid, options.new) as enrolment:
             if arms:
                 _say_cost(opened, enrolment.requests, options)
@@ -93,8 +96,10 @@ def ensemble(
             if outcome.error
         ]
     )
+    if specs := [request.spec for request in enrolment.requests if not request.spec.is_parity]:
+        rejudge((member.replica for member in members_of(select_cells(opened, name, columns=CURVES))), specs)
     with opened.one_listing():
-        cells = select_cells(opened, name, columns=("block_acc", "heldout_block_acc"))
+        cells = select_cells(opened, name, columns=CURVES)
         follow_replicas(opened, [member.replica for member in members_of(cells)])
         post_shares(opened, [opened.get(enrolment.run.info.run_id)])
     classes, replicas = class_table(cells), replica_table(cells)
@@ -131,7 +136,7 @@ def _default_name(grid: Grid) -> str:
     if grid.arms:
         return f"arms-{fingerprint(repr([sorted(grid.choices), grid.own_data, spec.key]))[:6]}"
     if spec.seal:
-        identity = [sorted(grid.axes), grid.own_data, replace(spec, eval_every="epoch").key]
+        identity = [sorted(grid.axes), grid.own_data, replace(spec, eval_every="epoch", decay_from="").key]
         return f"{spec.task}-{spec.model}-{fingerprint(repr(identity))[:6]}"
     given = completed(grid.options)
     fixed = {key: value for key, value in given.items() if key not in ("keep", *grid.budget)}

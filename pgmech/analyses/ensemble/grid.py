@@ -12,7 +12,7 @@ from pgmech.errors import UsageError
 from pgmech.options import flag
 from pgmech.runner.request import Request, check_feasible, make_requests
 from pgmech.settings import overridden
-from pgmech.spec import RecordedSpec, difference_text
+from pgmech.spec import RecordedSpec, Spec, difference_text
 from pgmech.store.ensembles import ARM, Entry, Roster, varied_words
 
 _BUDGETS = ("epochs", "updates")
@@ -27,6 +27,7 @@ class Grid:
     options: dict[str, Any]  # Those that all cells share.
     own_data: bool  # Whether each seed draws a training set of its own.
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # Their options override the shared ones.
+    stored: dict[frozenset[Any], Spec] = field(default_factory=dict)  # A stored replica's, by its cell.
 
     def __post_init__(self) -> None:
         for name in self.axes.keys() & set(self.options).union(*self.arms.values()):
@@ -58,9 +59,8 @@ class Grid:
         varied = dict(cell)
         arm = varied.pop(ARM, None)
         try:
-            return make_requests(
-                seeds, overridden(self.options, self.arms.get(arm, {})) | varied, self.own_data
-            )
+            options = overridden(self.options, self.arms.get(arm, {})) | varied
+            return make_requests(seeds, options, self.own_data, like=self.stored.get(frozenset(cell.items())))
         except UsageError as error:
             if arm is None:
                 raise
@@ -94,10 +94,6 @@ class Grid:
             then, now = map(varied_words, (first.cell, self.choices))
             raise UsageError(f"{refusal} and varies {then}, not {now}. Choose another --name.")
         options = {**({} if self.budget else stored.budget), **self.options}
-        cadences = {entry.spec.eval_every for entry in stored.entries}
-        # Keep evaluating every epoch, even if the run now passes 1,000 epochs, where the default changes.
-        if "eval_every" not in self.axes and cadences == {"epoch"}:
-            options.setdefault("eval_every", "epoch")
         joined = replace(
             self,
             seeds=sorted({*self.seeds, *(entry.seed for entry in stored.entries)}),
@@ -108,6 +104,7 @@ class Grid:
             },
             options=options,
             arms=stored.arms | self.arms,
+            stored={frozenset(entry.cell.items()): entry.spec for entry in stored.entries},
         )
         for cell, group in itertools.groupby(stored.entries, lambda entry: entry.cell):
             entries = list(group)

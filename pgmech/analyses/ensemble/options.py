@@ -22,7 +22,9 @@ from pgmech.settings import TRAINING_KEYWORDS, dotted, overridden, parse_option
 
 _IN_A_FILE = ("name", "seeds", "arms", "vary", "own_data")
 
-REPLICA_SETTINGS = TRAINING_KEYWORDS | {"keep": replace(TRAINING_KEYWORDS["keep"], default="events")}
+REPLICA_SETTINGS = TRAINING_KEYWORDS | {
+    "keep": replace(TRAINING_KEYWORDS["keep"], default="events", shown=None)
+}
 
 
 def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:

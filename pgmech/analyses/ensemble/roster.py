@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pgmech.analyses.ensemble.grid import Grid
 from pgmech.errors import DamagedError, UsageError
-from pgmech.runner.claim import renewed
+from pgmech.runner.claim import renewed, require_unchanged_members
 from pgmech.runner.coordinator import Outcome
 from pgmech.runner.request import Request
 from pgmech.store.client import Run, Store
@@ -52,12 +52,15 @@ def enrolled(store: Store, name: str, grid: Grid, new: bool) -> Iterator[Enrolme
                 if not (run and stored and _is_empty(store, run, stored)):
                     raise
                 joined, stored = grid, None
-            known = {entry.spec: entry for entry in stored.entries} if stored else {}
+            if stored:
+                require_unchanged_members(store, stored)
+            # Not by spec: a plugin's may differ by rounding. `extending` has refused any other difference.
+            known = {(one.seed, frozenset(one.cell.items())): one for one in stored.entries} if stored else {}
             entries, requests = [], []
             for cell, asked in joined.beside(stored, grid) if stored else joined.requests:
                 if new and grid.holds(asked.seed, cell):
                     asked = renewed(store, asked)
-                elif entry := known.get(asked.spec):
+                elif entry := known.get((asked.seed, frozenset(cell.items()))):
                     asked = replace(asked, generation=entry.generation, run_id=entry.run_id)
                 requests.append(replace(asked, ensemble=name))
                 entries.append(
@@ -104,8 +107,8 @@ def _is_empty(store: Store, run: Run, roster: Roster) -> bool:
 def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     """The seeds of the ensemble's runs that `grid` does not ask for, as text."""
     members = readable(store, labelled_runs(store, ensemble))
-    asked = {request.spec for _, request in grid.requests} if members else set()
-    seeds = [member.seed for member in members if member.spec not in asked]
+    asked = {request.spec.key for _, request in grid.requests} if members else set()
+    seeds = [member.seed for member in members if member.key not in asked]
     return spans(seeds, 40) if seeds else None
 
 

@@ -16,6 +16,7 @@ from pgmech.store.ensembles import entry_runs, roster_of
 from pgmech.store.following import link_ensembles, upkeep
 from pgmech.store.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
 from pgmech.text import counted, first_line
+from pgmech.thresholds import CURVES
 
 log = logging.getLogger("pgmech")
 
@@ -31,15 +32,15 @@ def post_shares(store: Store, runs: list[Run]) -> None:
 
 def _post(store: Store, run: Run) -> None:
     entries = roster_of(store, run).entries
-    complete = [
-        (replica.run_id, entry.update)
+    ended = [
+        (replica.run_id, entry.update, *([] if entry.update in replica.endpoints else ["failed"]))
         for entry, replica in zip(entries, entry_runs(store, entries), strict=True)
-        if not isinstance(replica, str) and entry.update in replica.endpoints
+        if not isinstance(replica, str) and (entry.update in replica.endpoints or replica.status == "FAILED")
     ]
-    tags = {COUNTED_TAG: fingerprint(repr(complete))}
+    tags = {COUNTED_TAG: fingerprint(repr(ended))}
     if tags.items() <= run.data.tags.items():
         return
-    cells = select_cells(store, run.info.run_name, columns=("block_acc",))
+    cells = select_cells(store, run.info.run_name, columns=CURVES)
     table = class_table(cells)
     counts = {name: int(table.loc[table["class"] == name, "count"].sum()) for name in CLASSES}
     total, over = sum(counts.values()), f" in {len(cells):,} cells" * (len(cells) > 1)

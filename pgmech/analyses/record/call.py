@@ -20,6 +20,7 @@ from pgmech.analyses.record.reading import Reader, checked_curves
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
 from pgmech.generators import random_streams_kept
+from pgmech.observables.judging import usual_thresholds
 from pgmech.options import plain
 from pgmech.public import public
 from pgmech.runner.figures import draw_history
@@ -221,16 +222,17 @@ def record(
     """
     reader = Reader(labels, inputs, groups)
     arrays = reader.arrays
-    thresholds = options.thresholds.of(None)
+    keyed = options.thresholds.for_a_key()
     spec = RecordedSpec(
         ensemble=NEW_NAME.check("name", name),
         init_seed=options.seed,
         length=arrays["labels"].shape[1],
         n_inputs=len(arrays["labels"]),
         params=tuple((options.params or {}).items()),
-        reach=thresholds.reach,
-        fall=thresholds.fall,
+        reach=keyed.reach,
+        fall=keyed.fall,
         **{f"{what}_digest": _digest(arrays.get(what)) for what in ("labels", "inputs", "groups")},  # type: ignore[arg-type]
     )
+    spec = spec.judged_by(options.thresholds.over(usual_thresholds(arrays["labels"])))
     with random_streams_kept():
         return Recorder(open_store(store, project, create=True), spec, reader, options)

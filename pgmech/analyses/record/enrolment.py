@@ -107,8 +107,11 @@ def _require_alike(store: Store, spec: RecordedSpec, entry: Entry) -> None:
                 f"The {what} {how} those of seed {entry.seed} of {name}. Replicas are compared on one "
                 f"evaluation set, in one order, so it must not depend on the seed. {remedy}"
             )
-    if spec.thresholds != other.thresholds:
-        raise UsageError(f"{name} has reach={other.reach} and fall={other.fall}. Give the same. {remedy}")
+    if spec.keyed_thresholds != other.keyed_thresholds:
+        raise UsageError(
+            f"{name} was recorded with reach={other.reach} and fall={other.fall}, where 0.8 and 0.5 also "
+            f"stand for levels that were left out. Give the same. {remedy}"
+        )
 
 
 def require_shape(store: Store, ensemble: Run, spec: Spec, shape: tuple[int, ...]) -> None:

@@ -3,17 +3,19 @@
 from contextlib import suppress
 
 from pgmech.analyses.ensemble.shares import post_shares
+from pgmech.analyses.rejudging import rejudge
 from pgmech.errors import DamagedError
 from pgmech.runner.figures import draw_history
 from pgmech.store.client import Store
 from pgmech.store.events import events_by_replica, record_events
 from pgmech.store.following import follow_replicas, upkeep
-from pgmech.store.replicas import all_replicas, current_replicas
+from pgmech.store.replicas import all_replicas, current_runs
 
 
 def tidy(store: Store) -> None:
     with store.one_listing():
         with upkeep(store):
+            rejudge(current_runs(all_replicas(store)))
             _record_missing_events(store)
             store.drop_views({run.info.run_id for run in store.search("ensembles")})
         follow_replicas(store)
@@ -25,7 +27,7 @@ def _record_missing_events(store: Store) -> None:
     if "events" in store.deleted_experiments:
         return
     events = events_by_replica(store)
-    for replica in current_replicas(all_replicas(store)).values():
+    for replica in current_runs(all_replicas(store)):
         lacks_some = replica.run.data.metrics.get("end/retreats", 0) > len(events[replica.run_id])
         lock = store.lock(replica.key)
         if lacks_some and replica.done in replica.endpoints:
