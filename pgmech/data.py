@@ -14,6 +14,7 @@ from pgmech.spec import MAX_INPUTS, MAX_SEED, Spec
 from pgmech.streams import Stream
 from pgmech.tasks.examples import CheckedTask, Examples
 from pgmech.tasks.parities import Parities
+from pgmech.tasks.sketches import sketch_of_data
 from pgmech.tasks.task import Task
 
 # Where not every input can be listed, `heldout` is the unseen part of these draws.
@@ -126,12 +127,20 @@ def digest_of(spec: Spec, examples: Examples) -> str:
     return digest.hexdigest()[:16]
 
 
+def _is_as_sealed(spec: Spec, name: str, examples: Examples) -> bool:
+    """Whether a set is the one that the spec was sealed with, exactly or within rounding."""
+    place = {"train": 0, spec.eval_inputs: 1}.get(name)
+    if place is None or not spec.seal or not spec.seal.data:
+        return True
+    exact = spec.seal.data[place] == digest_of(spec, examples)
+    return exact or spec.seal.has_data(place, sketch_of_data(task_of(spec), examples))
+
+
 def named_examples(spec: Spec, name: str) -> Examples:
     """The set called `heldout`, `train`, `eval`, `all`, `test` or `draws:N:SEED`."""
     name = spec.eval_inputs if name == "eval" else name
     examples = _made(spec, name)
-    sealed = dict(zip(("train", spec.eval_inputs), spec.seal.data, strict=False)) if spec.seal else {}
-    if name in sealed and sealed[name] != digest_of(spec, examples):
+    if not _is_as_sealed(spec, name, examples):
         raise MissingPluginError(
             f"The task {spec.task} gives other data here than this run was made with. If it reads a file, "
             "that has changed; or NumPy's version has. Put it back, or train anew."

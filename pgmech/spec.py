@@ -5,14 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 from copy import copy
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 from pgmech.errors import MissingPluginError, UsageError
 from pgmech.options import SWITCH, WORDS, Options, Rule, flag, frozen, option, pattern, real, whole, word
 from pgmech.plugins.registry import Plugin, find
-from pgmech.plugins.seal import Seal, Shape
+from pgmech.plugins.seal import Seal, Shape, change_text
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 if TYPE_CHECKING:
@@ -47,7 +47,6 @@ ONLY_WITH = {
     "decay_from": ("schedule", ("cosine-after-reach",)),
     **dict.fromkeys(("step_every", "step_factor"), ("schedule", ("step",))),
 }
-_OF_THE_DATA = ("length", "train_size", "data_seed", "split", "eval_inputs")
 PLUGIN_FIELDS = ("task_options", "model_options", "seal")
 # The settings whose default may follow from another, each with the default that it has otherwise.
 _IMPLIED = {"depth": 8, "eval_inputs": "draws:2048:777"}
@@ -319,7 +318,7 @@ class Spec(Options):
 
     def _of_plugins(self) -> dict[str, Any]:
         found = {"task_options": dict(self.task_options), "model_options": dict(self.model_options)}
-        return {} if self.is_released else found | {"seal": self.seal and asdict(self.seal)}
+        return {} if self.is_released else found | {"seal": self.seal and self.seal.to_dict()}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Spec:
@@ -338,24 +337,22 @@ class Spec(Options):
         return changed | self._of_plugins()
 
     def _compared(self) -> dict[str, Any]:
-        code = {"task_code": self.seal.task_code, "model_code": self.seal.model_code} if self.seal else {}
-        return self.settings() | code
+        return self.settings()
 
     def differences(self, other: Spec) -> dict[str, tuple[Any, Any]]:
         """This spec's and the other's value of each setting or digest that both have, if they differ."""
         theirs = other._compared()
         found = {k: (ours, theirs[k]) for k, ours in self._compared().items() if ours != theirs.get(k, ours)}
-        for kind in found.keys() & RELEASED.keys():
-            found.pop(f"{kind}_code", None)
-        explained = any(name.startswith(("task", *_OF_THE_DATA)) for name in found)
-        if self.seal and other.seal and self.seal.data != other.seal.data and not explained:
-            found["task_data"] = self.seal.data, other.seal.data
+        if self.seal and other.seal:
+            found |= self.seal.differences(other.seal, found.keys())
         return found
 
     @property
     def key(self) -> str:
         """A digest of the changes alone, so that adding a setting leaves stored keys valid."""
         identity = {**self.changes(), **({"parent": self.parent.key} if self.parent else {})}
+        if self.seal:
+            identity["seal"] = self.seal.keyed()
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -365,6 +362,12 @@ def _task(plugin: Plugin, options: Pairs, digest: str | None) -> Task:
     with plugin.blamed():
         task: Task = plugin.code(**dict(options))
     return task
+
+
+def forget_tasks() -> None:
+    """Have each task made anew, since one may hold a file or a setting that has changed."""
+    _task.cache_clear()
+    _shape.cache_clear()
 
 
 @lru_cache(maxsize=32)
@@ -430,10 +433,7 @@ class RecordedSpec(Spec):
 
 def difference_text(name: str, ours: Any, theirs: Any) -> str:
     """One of `Spec.differences` in words, as in `--lr 0.001, not 0.002`."""
-    edited = {"task_code": "other code of its task", "model_code": "other code of its model"}
-    return (edited | {"task_data": "other data from its task"}).get(
-        name, f"{flag(name)} {ours}, not {theirs}"
-    )
+    return change_text(name, ours) or f"{flag(name)} {ours}, not {theirs}"
 
 
 SETTINGS = Spec.declared()
