@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pgmech.tasks.parities import Bits, Parities
 from pgmech.tasks.task import register_task
+from pgmech.thresholds import PAPER_THRESHOLDS
 
 MIN_LENGTH, MAX_LENGTH = 2, 64
 
@@ -18,6 +19,8 @@ class PrefixParity(Parities):
     """Output j is the parity of the first j input bits."""
 
     length: int = 12
+
+    reach, fall = PAPER_THRESHOLDS.reach, PAPER_THRESHOLDS.fall
 
     @property
     def dependence(self) -> NDArray[np.bool_]:

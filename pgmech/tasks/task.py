@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from pgmech.errors import UsageError
 from pgmech.plugins.registry import add, check_name
-from pgmech.thresholds import USUAL_THRESHOLDS
 
 Pair = tuple[ArrayLike, ArrayLike]
 T = TypeVar("T", bound="type[Task]")
@@ -22,8 +21,10 @@ class Task:
     """
 
     classes: Any = 2
-    reach: Any = USUAL_THRESHOLDS.reach  # The block accuracy at which the rule counts as learned.
-    fall: Any = USUAL_THRESHOLDS.fall  # The one below which it counts as lost again.
+    # The block accuracy at which the rule counts as learned, and the one below which it is lost again. None
+    # leaves a level to follow from what a constant answer scores.
+    reach: Any = None
+    fall: Any = None
 
     @property
     def defaults(self) -> Mapping[str, Any]:

@@ -55,6 +55,13 @@ class ModuleEngine:
         """Whether the module has these weights now."""
         return np.array_equal(flat_weights(self._model), self.fetch(weights), equal_nan=True)
 
+    def _load(self, weights: Tensor, buffers: Buffers) -> None:
+        """In training mode, since leaving `eval()` may change the weights, as an adapter's unfolding does."""
+        with self._plugin.blamed():
+            self._model.train()
+        load_weights(self._model, weights)
+        load_buffers(self._model, buffers)
+
     def _forward(self, encoded: NDArray[Any]) -> Tensor:
         count, expected = len(encoded), self._shape.outputs
         output = self._model(torch.tensor(encoded, device=self._device))  # A copy: it may work in place.
@@ -74,10 +81,8 @@ class ModuleEngine:
     ) -> tuple[Tensor, Tensor]:
         losses, gradients = [], []
         for row, inputs, labels, own in zip(weights, encoded, targets, carried, strict=True):
-            load_weights(self._model, row)
-            load_buffers(self._model, own.buffers)
+            self._load(row, own.buffers)
             with self._running(own.seed), torch.enable_grad():
-                self._model.train()
                 loss = mean_losses(self._forward(inputs)[None], self.place(labels)[None], self._smoothing)[0]
                 gradients.append(self._gradient(loss))
             losses.append(loss.detach())
@@ -101,8 +106,7 @@ class ModuleEngine:
     def logits(self, weights: Tensor, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
         found = []
         for row, own in zip(weights, buffers, strict=True):
-            load_weights(self._model, row)
-            load_buffers(self._model, own)
+            self._load(row, own)
             with self._running(0), torch.no_grad():
                 self._model.eval()
                 chunks = np.array_split(encoded, math.ceil(len(encoded) / _INPUTS_AT_ONCE))

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from pgmech.analyses.rejudging import rejudge
 from pgmech.errors import UsageError
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Run, Store
@@ -41,6 +42,7 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
                 unlabel_member(store, attempt, stored.name)
             stored = replace(stored, entries=())
         spec = replace(spec, ensemble=stored.name)  # Its first name, if it was renamed.
+        spec = _judged_alike(store, spec, stored)
         generation = max((one.generation for one in replicas_of(store, spec)), default=0) + 1
         name = unused_name(store, f"{spec.ensemble}-seed-{spec.init_seed}", spec)
         name += f"-v{generation}" if generation > 1 else ""
@@ -56,6 +58,20 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
                 finished.name,
             )
         return write_roster(store, stored if finished else _with(stored, replica), run), replica
+
+
+def _judged_alike(store: Store, spec: RecordedSpec, roster: Roster) -> RecordedSpec:
+    """One seed may give the paper's level where another leaves it out. The given one then holds for all."""
+    first = entry_runs(store, roster.entries[:1])[0] if roster.entries else None
+    if not isinstance(first, Replica) or first.done < 0 or first.spec.thresholds == spec.thresholds:
+        return spec
+    ours, theirs = spec.thresholds, first.spec.thresholds
+    reach = spec.reach if ours.reach == spec.reach else theirs.reach
+    fall = spec.fall if ours.fall == spec.fall else theirs.fall
+    agreed = replace(ours, reach=reach, fall=fall)
+    others = [found for found in entry_runs(store, roster.entries) if isinstance(found, Replica)]
+    rejudge(others, [other.spec.judged_by(agreed) for other in others])
+    return spec.judged_by(agreed)
 
 
 def _entry(replica: Replica) -> Entry:
