@@ -128,6 +128,21 @@ def test_pairs_of_perfect_replicas_have_no_error_consistency():
         ({"predictions": WORDS[ANSWERS]}, "both be names"),
         ({"predictions": ANSWERS, "classes": 2}, "more than --classes 2"),
         ({"predictions": 0 * ANSWERS, "labels": 0 * LABELS}, "one class only"),
+        ({"logits": LOGITS, "truth": np.eye(3)[LABELS], "labels": None}, "`truth` is one-hot"),
+        ({"logits": LOGITS, "truth": 2 * np.eye(3)[LABELS] - 1, "labels": None}, "`truth` is one-hot"),
+        ({"predictions": np.eye(3)[ANSWERS], "labels": np.eye(3)[LABELS]}, "one-hot"),
+        (
+            {"probabilities": softmax(LOGITS, -1), "labels": np.eye(3)[LABELS] * BITS[:, None]},
+            "sum to 1 over",
+        ),
+        ({"predictions": ANSWERS, "labels": np.where(np.arange(30) < 4, -1, LABELS)}, "holds -1"),
+        ({"predictions": ANSWERS, "labels": np.where(np.arange(30) < 4, 255, LABELS)}, "holds 255"),
+        ({"logits": LOGITS, "labels": np.where(LABELS == 1, -1, LABELS)}, "holds -1"),
+        ({"predictions": ANSWERS, "labels": LABELS + 1}, r"never a label \(0\).*never predicted \(3\)"),
+        ({"logits": softmax(LOGITS, -1)}, "name them `probabilities`"),
+        ({"logits": 0.4 + 0.2 * np.stack([BITS, BITS]), "labels": BITS}, "name them `probabilities`"),
+        ({"logits": np.log([0.1 + 0.8 * BITS]), "labels": BITS}, "name them `log_probabilities`"),
+        ({"logits": LOGITS, "labels": WORDS[[2, 0, 1]][LABELS]}, "for the classes cat, ant, bee"),
     ],
 )
 def test_what_is_refused(arrays, message):
@@ -138,17 +153,24 @@ def test_what_is_refused(arrays, message):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"truth": np.eye(3)[LABELS], "logits": LOGITS}, "one-hot"),
+        ({"truth": BITS, "logits": np.full_like(MARGINS, 0.4)}, "name them `probabilities`"),
         ({"truth": BITS, "logits": log_expit(MARGINS)}, "log-probabilities"),
-        ({"labels": LABELS, "logits": softmax(LOGITS, -1)}, "name them `probabilities`"),
         ({"labels": BITS, "logits": LOGITS}, "labels use only 2"),
         ({"labels": (LABELS + 1) % 3, "logits": LOGITS}, "in another order"),
-        ({"labels": 2 * BITS - 1, "predictions": MARGINS > 0}, "never a label"),
+        ({"labels": BITS, "predictions": ANSWERS}, "never a label"),
     ],
 )
 def test_what_gets_a_warning(arrays, message):
     assert message in " ".join(measure_arrays(**arrays).warnings)
     assert not measure_arrays(labels=LABELS, logits=LOGITS).warnings
+
+
+def test_what_only_looks_like_a_mistake_can_be_confirmed():
+    separate = measure_arrays(2, truth=np.eye(3)[LABELS], logits=LOGITS)
+    assert separate.bit_acc == approx(np.mean((LOGITS > 0) == np.eye(3)[LABELS]))
+    accuracy = approx(np.mean(ANSWERS == LABELS))
+    assert measure_arrays(labels=LABELS - 1, predictions=ANSWERS - 1).bit_acc == accuracy
+    assert measure_arrays(labels=LABELS, logits=1 + softmax(LOGITS, -1)).bit_acc == accuracy
 
 
 def test_outputs_are_fetched_once_and_only_if_chosen():

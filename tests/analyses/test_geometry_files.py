@@ -1,6 +1,7 @@
 """Prediction files, in the forms that people save them, and the paper's release."""
 
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from synthetic import CURVES, ensemble
 
 from pgmech.analyses.geometry.files import read_predictions
 from pgmech.data import named_inputs, training_set, unseen
-from pgmech.errors import UsageError
+from pgmech.errors import PgmechError, UsageError
 from pgmech.spec import Spec
 from pgmech.thresholds import Thresholds
 
@@ -89,6 +90,7 @@ def test_every_optional_array_is_read(tmp_path):
     ("changes", "message"),
     [
         ({"spins": np.where(np.arange(6) == 2, np.nan, SPINS)}, r"NaN at index \[0, 0, 2\]"),
+        ({"spins": (1 - SPINS) / 2}, "name them `probabilities`"),
         ({"spins": LOGITS}, "must lie from -1 to 1"),
         ({"spins": None, "probabilities": SPINS}, "must lie from 0 to 1"),
         ({"spins": SPINS.transpose(0, 2, 1)}, r"\[replica, input=24, position=6\].*\(4, 6, 24\)"),
@@ -120,7 +122,6 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("changes", "note"),
     [
-        ({"spins": (1 - SPINS) / 2}, "name them `probabilities`"),
         ({"seeds": [1, 1, 2, 3]}, "`seeds` has repeats"),
         ({"train_inputs": np.zeros((3, 5))}, "`train_inputs` is ignored"),
     ],
@@ -151,6 +152,22 @@ def test_a_header_that_promises_too_much(tmp_path):
         )
     with pytest.raises(UsageError, match="damaged"):
         read_predictions(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("numpy.lib.format.read_array", MemoryError("Unable to allocate 7.45 GiB")),
+        ("numpy.lib.format.read_array", RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+        ("pgmech.analyses.geometry.reading.containers.memory_limit", None),
+    ],
+)
+def test_a_file_that_does_not_fit_in_memory_is_not_called_damaged(tmp_path, monkeypatch, target, error):
+    path = saved(tmp_path / "a.npz", truth=TRUTH, spins=SPINS)
+    monkeypatch.setattr(target, Mock(side_effect=error, return_value=100))
+    with pytest.raises(PgmechError, match="more memory") as refusal:
+        read_predictions(path)
+    assert "damaged" not in str(refusal.value).replace(str(path), "")
 
 
 def release_part(path, spins, truth, seeds):

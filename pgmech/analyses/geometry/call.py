@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,18 +14,20 @@ from pgmech.analyses.geometry.maths.comparison import Average, average, common_c
 from pgmech.analyses.geometry.options import PAPER_MATCHED, GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import KEYS
 from pgmech.analyses.geometry.reading.classes import FORMS
+from pgmech.analyses.geometry.reading.containers import LESS
 from pgmech.analyses.geometry.report import comparison_report, set_report
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.geometry.sources import Subject, gather
 from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.publish import publish
-from pgmech.errors import UsageError
+from pgmech.errors import PgmechError, UsageError
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.stats.estimate import Undefined
+from pgmech.text import first_line
 
 if TYPE_CHECKING:
     from pgmech.store.client import StoreLike
@@ -91,9 +94,10 @@ def geometry(
         subjects, labels = (*subjects, _keyword_arrays(arrays, labels)), None
     common = replace(options.each_set, matched=options.matched or PAPER_MATCHED)
     selections = [replace(common, endpoint_class=name) for name in options.endpoint_class]
-    opened, sources, skipped = gather(
-        subjects, store, project, options, progress, labels=labels, groups=groups
-    )
+    with _in_memory():
+        opened, sources, skipped = gather(
+            subjects, store, project, options, progress, labels=labels, groups=groups
+        )
 
     wanted = [
         (
@@ -116,7 +120,8 @@ def geometry(
     for done, (source, one) in enumerate(wanted):
         progress(done, len(wanted), source.replicas.name)
         try:
-            found.append((source, analyse(source.replicas, replace(one, matched=common.matched))))
+            with _in_memory():
+                found.append((source, analyse(source.replicas, replace(one, matched=common.matched))))
         except Undefined as reason:
             skipped.append(f"{source.replicas.name}: {reason}.")
     if not found:
@@ -141,7 +146,7 @@ def geometry(
     }
     question |= {
         "thresholds": vars(sets[0].settings.thresholds),
-        "other_thresholds": vars(common.other_thresholds),
+        "other_thresholds": vars(sets[0].settings.other_thresholds),
     }
     subject = ", ".join(dict.fromkeys(one.name for one in sets))
     cells = [source.cell for source in sources if source.cell]
@@ -153,6 +158,14 @@ def geometry(
         report, opened, "geometry", subject, question, options.out, members=members, ensembles=ensembles
     )
     return GeometryResult(sets, averages, skipped, report)
+
+
+@contextmanager
+def _in_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise PgmechError(f"The outputs do not fit in memory ({first_line(error)}). {LESS}") from error
 
 
 def _keyword_arrays(arrays: dict[str, Any], labels: Any) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from pgmech.options import (
     word,
 )
 from pgmech.spec import SEED
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import LEVEL, USUAL_THRESHOLDS, Thresholds
 
 SELECTIONS = ("all", "memorization", *CLASSES, *(f"endpoint-{name}" for name in ENDPOINT_ONLY_CLASSES))
 PAPER_MATCHED = 47
@@ -80,7 +80,12 @@ class SetOptions(Options):
     subsets: int = option(1000, whole(100, 100_000), "Subsets at the matched count.")
     bootstrap: int = option(4000, whole(0, 20_000), "Bootstrap draws; 0 for none.")
     permutations: int = option(200, whole(0, 10_000), "Draws of each permutation reference.")
-    other_thresholds: Thresholds = group(Thresholds(0.9, 0.6), "other_", "{flag} of the thresholds control.")
+    other_reach: float | None = option(
+        None, LEVEL, "--reach of the thresholds control.", shown="a little above --reach; 0.9 for parity"
+    )
+    other_fall: float | None = option(
+        None, LEVEL, "--fall of the thresholds control.", shown="a little above --fall; 0.6 for parity"
+    )
     earlier_epoch: float | None = option(
         None, real(least=0), "Of the persistence control.", shown="2/3 of the epoch"
     )
@@ -88,10 +93,16 @@ class SetOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        Thresholds.given(self.other_reach, self.other_fall)  # Raises if they don't fit together.
         if 0 < self.bootstrap < 100:
             raise UsageError(
                 f"--bootstrap {self.bootstrap} is too few for a 95% interval. Use 100 or more, or 0."
             )
+
+    @property
+    def other_thresholds(self) -> Thresholds:
+        """Of the thresholds control, once `thresholds` are the set's own."""
+        return Thresholds.given(self.other_reach, self.other_fall).over(self.thresholds.raised())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +127,7 @@ class GeometryOptions(Options):
     group_by: str | None = option(
         None,
         TEXT,
-        "Measure each of the task's groups, such as ones; or a file's array or column.",
+        "Measure each of the task's groups, such as ones; or an array or column of the file, or of --groups.",
         metavar="NAME",
     )
     where: Where = option(None, ASSIGNMENTS, "Only these cells of a sweep, or rows of a long table.")

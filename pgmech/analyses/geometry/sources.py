@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.files import read_predictions
+from pgmech.analyses.geometry.files import read_predictions, used_arrays, with_groups
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
-from pgmech.analyses.geometry.reading.arrays import EXTRAS, chosen_form, from_arrays
-from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS, natural
-from pgmech.analyses.geometry.reading.groups import checked_groups, task_groups
-from pgmech.analyses.geometry.reading.per_input import Rows, aligned
-from pgmech.analyses.geometry.reading.seed_files import given_rows, read_seed_files
+from pgmech.analyses.geometry.reading.arrays import from_arrays
+from pgmech.analyses.geometry.reading.classes import FORMS, Classified
+from pgmech.analyses.geometry.reading.doubts import suspected_form
+from pgmech.analyses.geometry.reading.groups import task_groups
+from pgmech.analyses.geometry.reading.per_input import Frame, read_groups, read_labels
+from pgmech.analyses.geometry.reading.rows import Rows, groups_of
+from pgmech.analyses.geometry.reading.seed_files import read_seed_files, read_seed_frames
 from pgmech.analyses.geometry.reading.text import is_table
 from pgmech.analyses.geometry.source import Source
 from pgmech.errors import PgmechError, UsageError
@@ -104,26 +107,37 @@ def _given(replicas: Replicas, options: GeometryOptions) -> Source:
     return Source(replicas, unseen_only=inputs == "unseen" or (fixed and inputs == "heldout"))
 
 
-def _from_mapping(arrays: Mapping[str, Any], name: str, options: GeometryOptions) -> Replicas:
-    if options.outputs and options.outputs not in arrays:
-        raise UsageError(f"`outputs` is {options.outputs}, but no array has that name.")
-    # As in a file, arrays that are not needed are passed over.
-    target = "truth" if "truth" in arrays else "labels"
-    keys = (target, *chosen_form(arrays, options.outputs), *EXTRAS)
-    used = {key: arrays[key] for key in keys if key in arrays}
-    if (grouping := options.group_by or "groups") in arrays:
-        used["groups"] = arrays[grouping]
-    return from_arrays(used, name, options.classes)
+def _stored(source: Source, groups: Rows | None) -> Source:
+    """A cell of an ensemble. If it was recorded, its logits may be a model's probabilities."""
+    replicas = with_groups(source.replicas, groups)
+
+    def checked(index: int) -> NDArray[Any]:
+        outputs = np.asarray(replicas.output_of(index))
+        found = Classified(replicas.labels, replicas.n_classes, outputs[None], [], [])
+        if suspected_form(found) == ("probabilities", True):
+            raise UsageError(
+                f"{replicas.name}: what seed {replicas.seeds[index]} recorded as logits are probabilities. "
+                "Write them to an .npz with `pgmech export`, and give that with --outputs probabilities."
+            )
+        return outputs
+
+    is_recorded = source.cell is not None and source.cell.members[0].replica.is_recorded
+    return replace(source, replicas=replace(replicas, output_of=checked) if is_recorded else replicas)
 
 
-def _grouped(source: Source, groups: Rows) -> Source:
-    count = len(source.replicas.labels)
-    [rows], _ = aligned([groups], count)
-    replicas = replace(source.replicas, groups=checked_groups(rows.values, count))
-    if rows.ids is not None and rows.ids.tolist() != sorted(rows.ids.tolist(), key=natural):
-        unsorted = f"{rows.origin} names its inputs out of order, but its rows are matched to them by place."
-        replicas = replace(replicas, warnings=(*replicas.warnings, unsorted))
-    return replace(source, replicas=replicas)
+def _from_mapping(
+    arrays: Mapping[str, Any], name: str, options: GeometryOptions, groups: Rows | None
+) -> Replicas:
+    used = {part: arrays[key] for part, key in used_arrays(arrays, options).items()}
+    if groups is None and (key := options.group_by or "groups") in arrays:
+        groups = read_groups(arrays[key])
+    labels = used.get("truth", used.get("labels"))
+    for form in FORMS if labels is not None else ():
+        seeds = used.get(form)
+        if isinstance(seeds, list | tuple) and seeds and all(isinstance(one, Frame) for one in seeds):
+            return read_seed_frames(used, form, name, groups, options.classes)
+    replicas = from_arrays(used, name, options.classes)
+    return replace(replicas, groups=groups_of(read_labels(labels), groups)) if groups else replicas
 
 
 def _check_options_apply(
@@ -159,9 +173,9 @@ def gather(
         raise UsageError(
             "Name an ensemble or a file, or give arrays by keyword: geometry(labels=…, logits=…)."
         )
-    if groups is not None and options.group_by:
-        raise UsageError("Give --groups or --group-by, not both.")
-    grouping = None if groups is None else given_rows("groups", groups, GROUP_COLUMNS)
+    grouping = None
+    if groups is not None:
+        grouping, options = read_groups(groups, options.group_by), replace(options, group_by=None)
     paths = [subject for subject in subjects if not isinstance(subject, Mapping)]
     ensembles = [
         str(one) for one in paths if labels is None and _may_be_ensemble(one) and not _exists(str(one))
@@ -171,25 +185,26 @@ def gather(
 
     sources, skipped, any_ensemble = list[Source](), list[str](), False
     if labels is not None:
-        replicas = read_seed_files(list(map(user_path, paths)), labels, groups, options, progress)
+        replicas = read_seed_files(list(map(user_path, paths)), labels, grouping, options, progress)
         sources.append(_given(replicas, options))
     for number, subject in enumerate(subjects if labels is None else (), 1):
         if isinstance(subject, Mapping):
             name = "arrays" if len(subjects) == 1 else f"arrays {number}"
-            sources.append(_given(_from_mapping(subject, name, options), options))
+            sources.append(_given(_from_mapping(subject, name, options, grouping), options))
         elif opened and _may_be_ensemble(subject) and _names_ensemble(opened, str(subject)):
             from pgmech.analyses.geometry.ensembles import cell_sources
 
             cells, empty = cell_sources(opened, str(subject), options, progress)
+            cells = [_stored(cell, grouping) for cell in cells]
             sources, skipped, any_ensemble = sources + cells, skipped + empty, True
         else:
-            replicas = read_predictions(user_path(subject), options)
+            replicas = read_predictions(user_path(subject), options, grouping)
             # Files of one name in several folders must stay apart.
             name = os.fspath(subject) if len(subjects) > 1 else replicas.name
             sources.append(_given(replace(replicas, name=name), options))
     any_table = labels is None and any(_exists(str(one), is_table) for one in paths)
     _check_options_apply(sources, options, cells=any_ensemble, rows=any_table)
-    return opened, [_grouped(source, grouping) for source in sources] if grouping else sources, skipped
+    return opened, sources, skipped
 
 
 def _names_ensemble(store: Store, name: str) -> bool:

@@ -1,6 +1,8 @@
 """What a user gives `record` and `log`, as checked arrays and numbers."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -9,10 +11,15 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.reading.checks import SLACK, as_array, names, numbers
 from pgmech.analyses.geometry.reading.classes import Classified, with_labels
-from pgmech.analyses.geometry.reading.groups import checked_groups
+from pgmech.analyses.geometry.reading.doubts import suspected_form
+from pgmech.analyses.geometry.reading.per_input import Frame, frame_outputs, read_groups, read_labels
+from pgmech.analyses.geometry.reading.rows import groups_of, in_order_of, without_headers
 from pgmech.errors import PgmechError, SignatureError, UsageError
 from pgmech.options import plain
+from pgmech.text import counted
 from pgmech.training.history import TRAIN_SCORES
+
+log = logging.getLogger("pgmech")
 
 _OWN_CURVES = (*TRAIN_SCORES, "lr", "grad_norm", "weight_norm")  # What only the user's loop knows.
 
@@ -31,6 +38,9 @@ class Reader:
             )
         count = len(given)
         self.arrays = {"labels": given.reshape(count, -1).copy()}
+        self._labels = replace(read_labels(labels), values=self.arrays["labels"])
+        self._numbered: NDArray[Any] | None = None  # The labels as class numbers, once logits are read.
+        self._may_be_probabilities = True  # Until one epoch's values show that they are not.
         if isinstance(inputs, Mapping):
             raise UsageError(
                 "`inputs` must be one array or tensor, not a dict. Leave it out, run the model yourself, and "
@@ -43,15 +53,56 @@ class Reader:
                     f"There are {count:,} `labels`, but `inputs` has the shape {self.arrays['inputs'].shape}."
                 )
         if groups is not None:
-            self.arrays["groups"] = checked_groups(groups, count).copy()
+            self.arrays["groups"] = groups_of(self._labels, read_groups(groups)).copy()
 
     def read(self, given: Any, epoch: int, name: str, model: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """The labels as class numbers, and a copy of the logits as `[input, position]` or with the class."""
+        labels, notes = self.arrays["labels"], []
+        if isinstance(given, Frame) and not given.isna().any(axis=None):
+            rows = frame_outputs("`logits`", given, "logits", self._labels)
+            [rows], notes = in_order_of(self._labels, without_headers([rows], len(labels)))
+            assert rows.columns
+            given, labels = rows.values, rows.columns.classes_of(labels)
         array = as_array("logits", given)
         if array.dtype.kind == "f" and not (array < np.inf).all():
             raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
-        found: Classified = with_labels(self.arrays["labels"], "logits", array[None], None)
+        found = with_labels(labels, "logits", array[None], None)
+        doubts = self._refuse_probabilities(found, model) if self._may_be_probabilities else []
+        if self._numbered is None:
+            log.info("%s: The logits are read as %s.", name, _axes(found))
+            # As warnings, which a script shows by default: nothing else says what was assumed.
+            for remark in (*notes, *found.notes, *doubts, *found.warnings):
+                log.warning("%s: %s", name, remark)
+        elif not np.array_equal(found.labels, self._numbered):
+            raise UsageError(f"The `logits` of epoch {epoch} number the classes otherwise than the earlier.")
+        self._numbered = found.labels
         return found.labels, np.array(found.outputs[0], np.result_type(array.dtype, np.float32))
+
+    def _refuse_probabilities(self, found: Classified, model: Any) -> list[str]:
+        """Raise if the logits are plainly something else. Else, a warning if they may be."""
+        form, is_certain = suspected_form(found)
+        self._may_be_probabilities = form is not None
+        last_layer = "" if model is None else type([*model.modules()][-1]).__name__
+        ends_so = (form, last_layer) in (("probabilities", "Sigmoid"), ("log_probabilities", "LogSigmoid"))
+        if form is None or (form == "log_probabilities" and not is_certain and not ends_so):
+            return []
+        if found.outputs.ndim == 4:
+            seen, cure = "sum to 1 over the classes, as a softmax's probabilities do", "p.log()"
+        elif form == "probabilities":
+            seen, cure = "lie within 0 and 1, as a sigmoid's probabilities do", "p.logit(eps=1e-7)"
+        else:
+            seen, cure = "are never positive, as log-probabilities are", "p.exp().logit(eps=1e-7)"
+        doubt = f"The logits {seen}. If so, log the model without that last step, or give logits={cure}."
+        if is_certain or ends_so:
+            raise UsageError(f"{doubt} If not, give a logit for each class, and add 1 to them all.")
+        return [doubt]
+
+
+def _axes(found: Classified) -> str:
+    n_inputs, n_positions = found.labels.shape
+    positions = [counted(n_positions, "position")] if n_positions > 1 else []
+    classes = f"{found.n_classes:,} classes" if found.outputs.ndim == 4 else "one logit, for class 1 of two"
+    return ", ".join([counted(n_inputs, "input"), *positions, classes])
 
 
 def checked_curves(curves: dict[str, Any]) -> dict[str, float]:

@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
+from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas, thresholds_of
 from pgmech.analyses.geometry.reading.checks import bits, numbers, shaped
-from pgmech.analyses.geometry.reading.classes import FORMS, with_labels, with_truth
+from pgmech.analyses.geometry.reading.classes import FORMS, listed, with_labels, with_truth
+from pgmech.analyses.geometry.reading.doubts import refuse_other_form, refuse_other_order
 from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Indices
 from pgmech.tasks.prefix_parity import MAX_LENGTH, MIN_LENGTH, PrefixParity
-from pgmech.thresholds import Thresholds
 
 EXTRAS = (
     "reach",
     "fall",
+    "judged_on",
     "block_acc",
     "heldout_block_acc",
     "epochs",
@@ -88,6 +89,17 @@ def chosen_form(keys: Collection[str], asked: str | None) -> list[str]:
     return []
 
 
+def only_candidate(keys: Collection[str], asked: str) -> str:
+    """Where no array has the name that `--outputs` gives: the only one that may hold the outputs."""
+    others = [key for key in keys if key in FORMS]
+    others = others or [key for key in keys if key not in (*KEYS, "label", "classes")]
+    if len(others) != 1:
+        raise UsageError(
+            f"none of its arrays ({listed(keys, 8)}) is called `{asked}`. Give the outputs that name."
+        )
+    return others[0]
+
+
 def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int | None = None) -> Replicas:
     """Replicas from arrays with the names in KEYS. `n_classes` is the user's `--classes`."""
     forms, targets = [key for key in FORMS if key in arrays], {"truth", "labels"} & arrays.keys()
@@ -101,10 +113,13 @@ def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int 
     found = read(arrays[target], form, arrays[form], n_classes)
     if n_classes not in (None, found.n_classes):
         raise UsageError(f"--classes is {n_classes}, but `{form}` is for {found.n_classes} classes.")
+    doubts = refuse_other_form(form, found)
+    if found.sorted_names:
+        refuse_other_order(form, found)
 
     count, training = len(found.outputs), _training(arrays, found.labels)
     seeds = _seeds(arrays.get("seeds", np.arange(count)), count)
-    warnings = [*training.pop("warnings", ()), *found.warnings]
+    warnings = [*training.pop("warnings", ()), *doubts, *found.warnings]
     if len(np.unique(seeds)) < count:
         warnings.append(
             "`seeds` has repeats. Copies of one replica are not independent, and shrink every gap."
@@ -118,9 +133,7 @@ def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int 
         form=form,
         history=_history(arrays, count),
         groups=checked_groups(arrays["groups"], len(found.labels)) if "groups" in arrays else None,
-        thresholds=Thresholds(
-            **{key: np.ravel(arrays[key])[0] for key in ("reach", "fall") if key in arrays}
-        ),
+        thresholds=thresholds_of(arrays, found.labels, training.get("unseen")),
         notes=tuple(found.notes),
         warnings=tuple(warnings),
         **training,

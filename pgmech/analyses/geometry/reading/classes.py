@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ _RANGES = {
 FORMS = (*_RANGES, "predictions")
 SUM_SLACK = 0.02  # Probabilities in half precision, or rounded in a table, miss 1 by up to about this.
 _IGNORED = -100  # The label that torch's losses pass over.
+_UNLABELLED = (-1, 255)  # Data sets mark inputs without a label so, but they may also be classes.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Classified:
     outputs: NDArray[Any]  # [replica, input, position], or [replica, input, position, class]
     notes: list[str]
     warnings: list[str]
+    sorted_names: Sequence[str] = ()  # The labels, if only their sorted order says which output is for which.
 
 
 def listed(values: Any, most: int = 6) -> str:
@@ -40,21 +42,16 @@ def listed(values: Any, most: int = 6) -> str:
     return ", ".join(texts if len(texts) <= most else [*texts[: most - 2], "…", texts[-1]])
 
 
-def _is_one_hot(marks: NDArray[Any]) -> bool:
-    ones = marks == 1
-    return bool((ones.sum(1) == 1).all() and ones.any(0).sum() > 1 and len(np.unique(marks)) == 2)
-
-
-def _single_warnings(form: str, outputs: NDArray[Any], labels: Indices) -> Iterator[str]:
-    """Signs that one number for each output is not what it is called."""
-    if form not in ("spins", "logits") or labels.min() == labels.max():
+def _refuse_one_hot(key: str, marks: NDArray[Any], n_classes: int | None) -> None:
+    """Scored as binary positions, answers that are wrong on every input would be mostly right."""
+    ones, width = marks == 1, marks.shape[1]
+    if not ((ones.sum(1) == 1).all() and ones.any(0).sum() > 1 and len(np.unique(marks)) == 2):
         return
-    if outputs.min() >= 0 and outputs.max() <= 1:
-        yield f"`{form}` lies within 0 and 1. If these are probabilities or bits, name them `probabilities`."
-    elif form == "logits" and outputs.max() <= 0:
-        yield (
-            "No logit is positive, so every answer is 0. If these are log-probabilities, name them "
-            "`log_probabilities`."
+    if n_classes != 2 or width == 2:
+        other = "--classes 2" if width > 2 else "the outputs a last axis for the two answers"
+        raise UsageError(
+            f"`{key}` is one-hot. For {width} classes, give each input's class, as in "
+            f"labels={key}.argmax(1). For {width} separate yes-or-no labels, give {other}."
         )
 
 
@@ -74,6 +71,7 @@ def with_truth(given: Any, form: str, values: Any, n_classes: int | None) -> Cla
             f"`truth` must be all ±1 or all 0/1, but it holds {np.unique(truth)[:5].tolist()}. Give other "
             "classes as `labels`."
         )
+    _refuse_one_hot("truth", truth, n_classes)
     outputs, (n_inputs, n_positions) = numbers(form, values, *_RANGES[form]), truth.shape
     if n_positions == 1 and outputs.ndim == 2:
         outputs = shaped(form, outputs, replica=None, input=n_inputs)[:, :, None]
@@ -81,13 +79,18 @@ def with_truth(given: Any, form: str, values: Any, n_classes: int | None) -> Cla
         shaped(form, outputs, replica=None, input=n_inputs, position=n_positions)
     except UsageError as error:
         raise UsageError(f"{error} If its last axis is the class, give `labels`, not `truth`.") from None
-    warnings = list(_single_warnings(form, outputs, labels))
-    if _is_one_hot(truth):
-        warnings.append(
-            f"`truth` is one-hot, and is read as {n_positions} binary positions. If these are {n_positions} "
-            "classes, give labels=truth.argmax(1) in place of `truth`."
-        )
-    return Classified(labels, 2, outputs, [], warnings)
+    return Classified(labels, 2, outputs, [], [])
+
+
+def _refuse_unlabelled(classes: NDArray[Any], known: Sequence[Any]) -> None:
+    """`known` are the values that are classes for certain."""
+    values = classes.tolist()
+    for mark in _UNLABELLED:
+        if mark in values and mark not in known and values not in ([-1, 1], [0, 255]):
+            raise UsageError(
+                f"`labels` holds {mark}, which often marks an input without a label. Leave those inputs out; "
+                "or, if it is a class, number the classes from 0."
+            )
 
 
 def _refuse_misspelt(strangers: NDArray[Any], classes: NDArray[Any]) -> None:
@@ -105,25 +108,54 @@ def _refuse_misspelt(strangers: NDArray[Any], classes: NDArray[Any]) -> None:
             )
 
 
+def _as_whole(text: NDArray[Any]) -> NDArray[Any]:
+    """Names as whole numbers, if they spell such, and no two the same one but for a final `.0`."""
+    values, places = np.unique(text, return_inverse=True)
+    digits = [re.sub(r"\.0+$", "", name) for name in values.tolist()]
+    if not all(re.fullmatch(r"[-+]?[0-9]{1,18}", name) for name in digits):
+        return text
+    whole = np.array(list(map(int, digits)))
+    return whole[places].reshape(text.shape) if len(set(whole)) == len(set(digits)) else text
+
+
+def same_kind(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Two arrays of classes, both as numbers if they spell such. One table may write 07 for another's 7."""
+    if "U" not in (first.dtype.kind, second.dtype.kind):
+        return first, second
+    whole = [_as_whole(one) if one.dtype.kind == "U" else one for one in (first, second)]
+    if any(one.dtype.kind == "U" for one in whole):
+        return first, second
+    return whole[0], whole[1]
+
+
 def _hard(labels: NDArray[Any], values: Any, n_classes: int | None) -> Classified:
-    answers = names("predictions", values)
+    labels, answers = same_kind(labels, names("predictions", values))
     if answers.ndim == 2 and labels.shape[1] == 1:
         answers = shaped("predictions", answers, replica=None, input=len(labels))[:, :, None]
     shaped("predictions", answers, replica=None, input=len(labels), position=labels.shape[1])
     if answers.dtype.kind != labels.dtype.kind:
         raise UsageError(
             f"The labels ({listed(np.unique(labels))}) and the predictions ({listed(np.unique(answers))}) "
-            "must both be names, or both be numbers."
+            "must both be names, or both be whole numbers. Scores belong in `logits` or `probabilities`."
         )
-    classes = np.union1d(labels, answers)
+    _refuse_one_hot("labels", labels, n_classes)
+    given, answered = np.unique(labels), np.unique(answers)
+    _refuse_unlabelled(given, answered.tolist())
+    classes = np.union1d(given, answered)
     if len(classes) < 2 and not n_classes:
         raise UsageError("The labels and predictions hold one class only. Give their number as --classes K.")
     if len(classes) > (n_classes or MAX_CLASSES):
         limit = f"--classes {n_classes}" if n_classes else f"the limit of {MAX_CLASSES:,}"
         raise UsageError(f"The labels and predictions hold {len(classes):,} values, more than {limit}.")
     warnings = []
-    if len(strangers := np.setdiff1d(classes, labels)) and not n_classes:
-        _refuse_misspelt(strangers, np.unique(labels))
+    if len(strangers := np.setdiff1d(answered, given)) and not n_classes:
+        _refuse_misspelt(strangers, given)
+        if len(unanswered := np.setdiff1d(given, answered)):
+            raise UsageError(
+                f"Some predictions are never a label ({listed(strangers)}), and some labels are never "
+                f"predicted ({listed(unanswered)}). Name the classes alike in both; or, if they are, give "
+                "their number as --classes K."
+            )
         warnings.append(
             f"Some predictions are never a label ({listed(strangers)}), and count as further classes. Check "
             "that both name the classes alike, or confirm their number with --classes K."
@@ -132,7 +164,7 @@ def _hard(labels: NDArray[Any], values: Any, n_classes: int | None) -> Classifie
     return Classified(indices[0], n_classes or len(classes), indices[1], [], warnings)
 
 
-def _with_axes(form: str, outputs: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
+def _with_axes(form: str, outputs: NDArray[Any], labels: NDArray[Any], n_classes: int | None) -> NDArray[Any]:
     """The outputs with a position axis, and with a class axis unless there is one number for each label."""
     given, (n_inputs, n_positions) = outputs.shape, labels.shape
     if n_positions == 1 and outputs.ndim in (2, 3):
@@ -143,11 +175,8 @@ def _with_axes(form: str, outputs: NDArray[Any], labels: NDArray[Any]) -> NDArra
             f"`{form}` must have the axes [replica, input={n_inputs}{position}, class], but its shape is "
             f"{given}."
         )
-    if outputs.ndim == 3 and _is_one_hot(labels):
-        raise UsageError(
-            "`labels` is one-hot. Give each input's class, as labels.argmax(1); or, if its columns are "
-            "binary positions, give it as `truth`."
-        )
+    if outputs.ndim == 3:
+        _refuse_one_hot("labels", labels, n_classes)
     return outputs[..., 0] if outputs.shape[3:] == (1,) else outputs
 
 
@@ -165,8 +194,6 @@ def _class_warnings(form: str, outputs: NDArray[Any], labels: Indices) -> Iterat
                 f"The last axis of `{form}` is read as the class, but the probabilities of replica {replica} "
                 f"on input {worst[0]} sum to {totals[worst]:.4g}, not 1. Give raw scores as `logits`."
             )
-    if form == "logits" and outputs.min() >= 0 and np.abs(outputs[0].sum(-1) - 1).max() <= SUM_SLACK:
-        yield "`logits` sums to 1 over the classes. If these are probabilities, name them `probabilities`."
     n_classes, used = outputs.shape[3], np.unique(labels)
     if len(used) < n_classes and (len(used) <= 2 or labels.size >= 10 * n_classes):
         yield (
@@ -189,9 +216,12 @@ def with_labels(given: Any, form: str, values: Any, n_classes: int | None) -> Cl
     if form == "predictions":
         return _hard(labels, values, n_classes)
 
-    outputs = _with_axes(form, numbers(form, values, *_RANGES[form]), labels)
+    outputs = _with_axes(form, numbers(form, values, *_RANGES[form]), labels, n_classes)
     count = outputs.shape[3] if outputs.ndim == 4 else 2
     if classes.dtype.kind == "U" or classes[0] < 0 or classes[-1] >= count:
+        # A run of numbers from 1 to K, or from −k to k, has no value to spare for a mark.
+        is_run = classes.dtype.kind != "U" and len(classes) == count and classes[0] in (1, -classes[-1])
+        _refuse_unlabelled(classes, classes.tolist() if is_run else ())
         if len(classes) != count:
             held = f"{count} classes" if outputs.ndim == 4 else "one number for each label, so 2 classes"
             raise UsageError(
@@ -205,5 +235,7 @@ def with_labels(given: Any, form: str, values: Any, n_classes: int | None) -> Cl
         notes.append(
             f"There are as many positions as classes. The last axis of `{form}` is read as the class."
         )
-    doubts = _class_warnings if outputs.ndim == 4 else _single_warnings
-    return Classified(labels, count, outputs, notes, list(doubts(form, outputs, labels)))
+    warnings = list(_class_warnings(form, outputs, labels)) if outputs.ndim == 4 else []
+    return Classified(
+        labels, count, outputs, notes, warnings, classes.tolist() if classes.dtype.kind == "U" else ()
+    )

@@ -1,21 +1,24 @@
-"""Which columns of a table hold the outputs, of what form, and for which class each is."""
+"""Which columns of a table name the inputs, which hold the outputs, and for which class each of those is."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.classes import listed
-from pgmech.analyses.geometry.reading.text import column_name
+from pgmech.analyses.geometry.reading.classes import SUM_SLACK, listed
+from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name
 from pgmech.errors import UsageError
 
-INPUT_COLUMNS = ("input", "", "unnamed:_0", "index", "id", "idx")  # Those that say which input a row is.
+INDEX_COLUMNS = ("", "unnamed:_0", "index")  # What pandas calls its own.
 LABEL_COLUMNS = ("label", "labels")
 GROUP_COLUMNS = ("group", "groups")
-_NO_OUTPUTS = (*INPUT_COLUMNS, *LABEL_COLUMNS, *GROUP_COLUMNS, "seed", "position", "epoch", "step")
+_NO_OUTPUTS = (*LABEL_COLUMNS, *GROUP_COLUMNS, "seed", "position", "epoch", "step")
+_ID = re.compile(r"(.*[_.])?(ids?|idx|index|u?uid|guid|key)|(image|img|file)?_?(id|name|path)|inputs?|file")
 _PROBABILITY, _CLASS = r"(?:probabilities|probability|probas?|probs?|p)", r"(?:[_.](.+)|(\d+))?"
 _NAMES = {
     "logits": re.compile(rf"logits?{_CLASS}"),
@@ -24,6 +27,7 @@ _NAMES = {
     "predictions": re.compile(r"(?:predictions?|predicted|preds?|y_pred)(?:_?(\d+))?"),
 }
 ASK_FORM = "Say what they hold: --outputs logits, probabilities, log-probabilities or predictions."
+_FEW_ROWS = 8  # In fewer, any column's values may all differ by chance.
 
 
 def natural(text: Any) -> list[Any]:
@@ -31,55 +35,248 @@ def natural(text: Any) -> list[Any]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", str(text)))]
 
 
+def is_id(name: str) -> bool:
+    """Whether a column's name says that it names the inputs."""
+    return name in INDEX_COLUMNS or bool(_ID.fullmatch(name))
+
+
+def counts_rows(ids: "pd.Index[Any] | pd.Series[Any]") -> bool:
+    """Whether these are 0, 1, 2, … or 1, 2, 3, …, in that order."""
+    if not pd.api.types.is_integer_dtype(ids) or ids.hasnans:
+        return False
+    values = np.asarray(ids)
+    return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
+
+
+def has_fractions(column: "pd.Series[Any]") -> bool:
+    values = as_numbers(column.dropna())
+    return values is not None and bool((values != values.round()).any())
+
+
+def may_name_inputs(column: "pd.Series[Any]") -> bool:
+    """Whether its name says so, or it holds text or whole numbers that differ in every row."""
+    if column.hasnans or not np.isscalar(column.iloc[0]) or (len(column) > 1 and column.nunique() == 1):
+        return False
+    return is_id(str(column.name)) or (len(column) > 3 and not has_fractions(column) and column.is_unique)
+
+
+def without_ids(table: pd.DataFrame) -> pd.DataFrame:
+    """The table without the columns that plainly name the inputs, unless nothing else would be left."""
+
+    def names_inputs(name: Any) -> bool:
+        column = table[name]
+        if name in INDEX_COLUMNS or name in ("id", "idx", "input"):
+            return not has_fractions(column)
+        if name in _NO_OUTPUTS or any(pattern.fullmatch(str(name)) for pattern in _NAMES.values()):
+            return False
+        if not may_name_inputs(column) or not column.is_unique:
+            return False
+        if is_id(str(name)):
+            return not has_fractions(column)
+        is_first = name == table.columns[0]
+        if len(column) < _FEW_ROWS:
+            return is_first and counts_rows(column)
+        return is_first or not pd.api.types.is_numeric_dtype(column)
+
+    kept = [name for name in table if not names_inputs(name)]
+    return table[kept or table.columns[-1:]]
+
+
 @dataclass(frozen=True)
 class OutputColumns:
     form: str
-    names: list[str]
+    names: Sequence[str]
+    classes: Sequence[str] = ()  # The class that each column is named after, if they are.
 
     def classes_of(self, labels: NDArray[Any]) -> NDArray[Any]:
-        """Each label as the place of the column that is named after it; or unchanged, if one has none."""
-        values, indices = np.unique(labels, return_inverse=True)
-        if self.form == "predictions" or len(self.names) < 2:
+        """The labels as the columns number the classes. A single column is for class 1."""
+        if not self.classes:
             return labels
-        stems = [re.sub(r"^[^\W\d]+?[_.]?(?=\d+$)", "", name) for name in self.names]
-        matches = [_NAMES[self.form].fullmatch(name) for name in self.names]
-        suffixes = [match and (match[1] or match[2]) for match in matches]
-        wanted = list(map(column_name, values))
-        for classes in (self.names, suffixes, stems):
-            if set(wanted) <= set(classes) and len(set(wanted)) == len(wanted):
-                return np.array([classes.index(name) for name in wanted])[indices].reshape(labels.shape)
-        return labels
+        values, indices = np.unique(labels, return_inverse=True)
+        place = {name: number for number, name in enumerate(self.classes, len(self.classes) == 1)}
+        return np.array([place.get(column_name(one), 0) for one in values])[indices].reshape(labels.shape)
 
     def notes(self) -> list[str]:
-        return [f"The outputs are the column{'s' * (len(self.names) > 1)} {listed(self.names)}."]
+        several = len(self.names) > 1
+        which = f", for the class{'es' * several} {listed(self.classes)}" if self.classes else ""
+        return [f"The outputs are the column{'s' * several} {listed(self.names)}{which}."]
 
 
-def _unnamed(names: list[str], labels: NDArray[Any]) -> list[str]:
-    """Of columns whose names don't say what they hold: those named after classes, a numbered run, or all."""
-    classes = set(map(column_name, np.unique(labels)))
+def _mentions(name: str, word: str) -> bool:
+    return bool(re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", name))
+
+
+def _is_numbered(names: Collection[str]) -> bool:
+    """Whether the names differ only in a number."""
+    return all(re.search(r"\d", name) for name in names) and len({re.sub(r"\d+", "", n) for n in names}) == 1
+
+
+def _named_after(names: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
+    """The columns that are written as those for all of `wanted` are, each with the part that varies.
+
+    >>> _named_after(["p(dog)", "p(cat)", "p(fox)", "loss"], ["cat", "dog"])
+    {'p(dog)': 'dog', 'p(cat)': 'cat', 'p(fox)': 'fox'}
+    """
+    present, first, frames = set(names), wanted[0], set()
+    for name in names if len(set(wanted)) == len(wanted) else ():
+        for start in (found.start() for found in re.finditer(re.escape(first), name)):
+            before, after = name[:start], name[start + len(first) :]
+            cuts_number = first.isdigit() and (before[-1:].isdigit() or after[:1].isdigit())
+            is_chance = len(wanted) == 1 and not first.isdigit() and not _mentions(name, first)
+            if not cuts_number and not is_chance and all(before + one + after in present for one in wanted):
+                frames.add((before, after))
+    if len(frames) > 1:
+        rivals = sorted(before + first + after for before, after in frames)
+        raise UsageError(
+            f"each of the columns {listed(rivals)} is named after {first}. Keep only one such set."
+        )
+    if not frames:
+        return {}
+    [(before, after)] = frames
+    varying = r"\d+" if all(map(str.isdigit, wanted)) else ".+"
+    pattern = re.compile(f"{re.escape(before)}({varying}){re.escape(after)}")
+    return {name: found[1] for name in names if (found := pattern.fullmatch(name))}
+
+
+def _refuse_partly_named(names: Sequence[str], wanted: Sequence[str]) -> None:
+    lacking = [one for one in wanted if not any(_mentions(name, one) for name in names)]
+    if len(lacking) < len(wanted) and not all(one.lstrip("_").isdigit() for one in wanted):
+        raise UsageError(
+            f"the columns {listed(names)} are named after the labels ({listed(wanted)}), but not all in the "
+            "same way. Give each label a column with its name."
+        )
+
+
+def _stems(names: Sequence[str]) -> list[str]:
+    """The names without the words with which they all begin and end.
+
+    >>> _stems(["has_flu_now", "has_fever_now"])
+    ['flu', 'fever']
+    """
+    words = [re.findall(r"\d+|[^\W\d_]+|.", name) for name in names]
+
+    def n_shared(lists: list[list[str]]) -> int:
+        return len(list(takewhile(lambda same: len(set(same)) == 1, zip(*lists, strict=False))))
+
+    start, end = n_shared(words), n_shared([one[::-1] for one in words])
+    return ["".join(one[start : len(one) - end]) for one in words]
+
+
+def _for_positions(names: Sequence[str], positions: Sequence[str]) -> list[str]:
+    """The column that is named after each column of the labels, or none."""
+    for wanted in (positions, _stems(positions)):
+        found = {part: name for name, part in _named_after(names, wanted).items()} if all(wanted) else {}
+        if found and not (_is_numbered(positions) and len(found) > len(wanted)):
+            return [found[one] for one in wanted]
+    _refuse_partly_named(names, _stems(positions))
+    return []
+
+
+def _for_classes(table: pd.DataFrame, form: str, wanted: list[str], n_classes: int | None) -> dict[str, str]:
+    """The columns that are named after the classes, each with its class; or none."""
+    found = _named_after(list(table.columns), wanted)
+    if others := [name for name, part in found.items() if name == part and part not in wanted]:
+        # Columns called `cat` and `dog` may stand beside `fox`, a class without inputs, or beside `loss`.
+        others = [name for name in others if has_fractions(table[name]) and not name.isdigit()]
+        found = {name: part for name, part in found.items() if part in wanted or name.isdigit()}
+        if others and form != "logits":
+            values = cells(table[list(found)], numeric=True)
+            totals = (values if form == "probabilities" else np.exp(values)).sum(1)
+            others = others if np.abs(totals - 1).max() > SUM_SLACK else []
+        elif others and n_classes is None:
+            raise UsageError(
+                f"the columns {listed(others)} are named after no label. Give --classes {len(found)} if they "
+                f"hold no logits, or --classes {len(found) + len(others)} if they do."
+            )
+        elif n_classes == len(found):
+            others = []
+        found |= {name: name for name in others}
+    return found
+
+
+def _for_one_class(name: str, form: str, wanted: list[str]) -> list[str]:
+    """The class, of two, after which a single column is named; or none."""
+    found = _NAMES[form].fullmatch(name)
+    suffix = found and (found[1] or found[2])
+    if suffix == "0" and "0" in wanted:
+        raise UsageError(
+            f"the one column `{name}` may be for class 0, or the first output of a network that scores class "
+            "1. For class 1, write 1 in its name; for class 0, add the column for class 1."
+        )
+    named = [one for one in wanted if one == suffix or (not one.isdigit() and _mentions(name, one))]
+    return [max(named, key=len)] if named and len(wanted) == 2 else []
+
+
+def _candidates(table: pd.DataFrame, form: str) -> list[str]:
+    """Of columns whose names don't say what they hold: a numbered run, or those whose values fit the form."""
+    names = list(table.columns)
     numbered = [name for name in names if re.fullmatch(r"\D*\d+", name)]
-    if len(numbered) > 1 and len({re.sub(r"\d", "", name) for name in numbered}) == 1:
+    if len(numbered) > 1 and _is_numbered(numbered):
         return numbered
-    return (
-        [name for name in names if name in classes] if len(classes) > 1 and classes <= set(names) else names
-    )
+    scores = [name for name in names if has_fractions(table[name])]
+    if form == "predictions":
+        return [name for name in names if name not in scores] or names
+
+    def is_other(name: str) -> bool:
+        """Names or counts beside scores. One class's scores may all be 0, and one cell may be mistyped."""
+        values = as_numbers(table[name].dropna())
+        return as_numbers(table[name].dropna()[:1]) is None if values is None else bool(values.any())
+
+    return [name for name in names if not scores or name in scores or not is_other(name)]
 
 
-def output_columns(
-    columns: Sequence[str], asked: str | None, labels: NDArray[Any], *, sort: bool = False
-) -> OutputColumns:
-    """`asked` is the user's `--outputs`. Numbered columns are put in natural order, and all if `sort`."""
+def _form_and_names(table: pd.DataFrame, asked: str | None) -> tuple[str, list[str], bool]:
+    """The form of the outputs, the columns that may hold them, and whether their names say so."""
+    columns = list(without_ids(table).columns)
     free = [name for name in columns if name not in _NO_OUTPUTS]
+    if asked and len(columns) == 1:
+        free = columns
+    if not free:
+        cure = f" If {columns[0]} does, say what it holds with --outputs." if len(columns) == 1 else ""
+        raise UsageError(f"no column is named as outputs are; there are only {listed(table.columns)}.{cure}")
     named = {form: list(filter(pattern.fullmatch, free)) for form, pattern in _NAMES.items()}
     named = {form: names for form, names in named.items() if names}
     form = asked or next(iter(named), None)
-    if not free:
-        raise UsageError(f"no column holds outputs; there are only {listed(columns)}.")
     # Beside a prediction, a single probability is often the confidence in it, and not that of class 1.
     if form is None or (not asked and len(named) > 1 and len(named[form]) == 1):
         raise UsageError(f"the columns {listed(free)} can be read in several ways. {ASK_FORM}")
-    if form not in named and form != "predictions":
-        free = [name for name in free if name not in named.get("predictions", ())] or free
-    names = named.get(form) or _unnamed(free, labels)
-    numbered = all(name[-1].isdigit() for name in names)
-    return OutputColumns(form, sorted(names, key=natural) if sort or numbered else names)
+    if form in named:
+        return form, named[form], True
+    return form, [name for name in free if name not in named.get("predictions", ())] or free, False
+
+
+def output_columns(
+    table: pd.DataFrame,
+    asked: str | None,
+    labels: NDArray[Any],
+    positions: Sequence[str] = (),
+    n_classes: int | None = None,
+) -> OutputColumns:
+    """The columns of outputs, in an order that does not depend on the table's wherever their names tell.
+
+    `asked` and `n_classes` are the user's `--outputs` and `--classes`. `labels` has a row for each row of the
+    table, and if it has several columns, `positions` may name them.
+    """
+    form, names, is_named = _form_and_names(table, asked)
+    has_classes = form != "predictions" and labels[0].size == 1
+    wanted = [column_name(one) for one in np.unique(labels)] if has_classes else []
+    if positions and (found := _for_positions(names, positions)):
+        return OutputColumns(form, found)
+    if not is_named and wanted and set(wanted) <= set(table.columns):  # A class may be called `step`.
+        names = list(dict.fromkeys([*names, *wanted]))
+    if has_classes and len(names) > 1 and (classes := _for_classes(table[names], form, wanted, n_classes)):
+        names = sorted(classes, key=lambda name: natural(classes[name]))
+        if len(names) > 1:
+            return OutputColumns(form, names, [classes[name] for name in names])
+    names = names if is_named else _candidates(table[names], form)
+    if has_classes and len(names) == 1:
+        return OutputColumns(form, names, _for_one_class(names[0], form, wanted))
+    if _is_numbered(names):
+        return OutputColumns(form, sorted(names, key=natural))
+    _refuse_partly_named(names, wanted)
+    if has_classes and labels.dtype.kind == "U" and names != sorted(names):
+        raise UsageError(
+            f"nothing says which of the columns {listed(names)} is for which label ({listed(wanted)}). Name "
+            "them after the labels."
+        )
+    return OutputColumns(form, names)

@@ -1,19 +1,26 @@
 """Files as arrays by name: `.npz`, `.npy`, `.mat`, `.pt` and `.safetensors`. No pickled code is run."""
 
+import errno
+import math
+import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.errors import UsageError
+from pgmech.errors import PgmechError, UsageError
 from pgmech.text import first_line
+from pgmech.training.memory import memory_limit
 
 MAX_BYTES = 16 * 2**30
 UNNAMED = "array"  # The name of the one array in a file that has no names.
+LESS = "Take fewer replicas or inputs, or use a machine with more memory."
+# How torch, the system and pandas say so, none of them with a MemoryError.
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", os.strerror(errno.ENOMEM), "out of memory")
 _MATRICES = ("block_acc", "heldout_block_acc", "train_inputs", "spins", "logits", "predictions")
 
 
@@ -31,9 +38,11 @@ def opening(path: Path, kind: str, what: str = "") -> Iterator[None]:
     """Turn a library's failure to read the file, or the part `what` of it, into an error with the cause."""
     try:
         yield
-    except UsageError:
+    except PgmechError:
         raise
     except Exception as error:  # Readers of damaged files fail in many ways.
+        if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise PgmechError(f"{what}{path} does not fit in memory ({first_line(error)}). {LESS}") from error
         if isinstance(error, OSError) and error.strerror:
             raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
         if "allow_pickle" in str(error) or "Weights only load failed" in str(error):
@@ -49,6 +58,21 @@ def opening(path: Path, kind: str, what: str = "") -> Iterator[None]:
 def check_size(path: Path, size: int, most: int = MAX_BYTES) -> None:
     if size > most:
         raise UsageError(f"{path} unpacks to over {most >> 30} GiB. Save fewer replicas or inputs.")
+    if size > (limit := memory_limit()):  # Linux may grant it all the same, and then kill the process.
+        raise PgmechError(
+            f"{path} unpacks to {size / 1e9:.3g} GB, but memory holds {limit / 1e9:.3g} GB. {LESS}"
+        )
+
+
+def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
+    """An `.npy` of `size` bytes. A header that promises more is damage, and no lack of memory."""
+    npy = np.lib.format
+    header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = header(file)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"an array of the shape {shape} can't lie in {size:,} bytes")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
 
 
 class _Archive(Mapping[str, Any]):
@@ -68,7 +92,7 @@ class _Archive(Mapping[str, Any]):
             zipfile.ZipFile(self._path) as archive,
             archive.open(member) as file,
         ):
-            return np.lib.format.read_array(file, allow_pickle=False)
+            return _read_array(file, member.file_size)
 
     def __contains__(self, key: object) -> bool:
         return key in self._members
@@ -82,7 +106,7 @@ class _Archive(Mapping[str, Any]):
 
 def _npy(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        return {UNNAMED: np.lib.format.read_array(file, allow_pickle=False)}
+        return {UNNAMED: _read_array(file, path.stat().st_size)}
 
 
 def _from_matlab(key: str, array: Any) -> Any:

@@ -1,5 +1,6 @@
 """One table for all seeds, with a row for each seed and input."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +14,22 @@ from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.checks import names
-from pgmech.analyses.geometry.reading.classes import listed
-from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS, natural, output_columns
+from pgmech.analyses.geometry.reading.classes import listed, same_kind
+from pgmech.analyses.geometry.reading.columns import (
+    GROUP_COLUMNS,
+    INDEX_COLUMNS,
+    counts_rows,
+    is_id,
+    natural,
+    output_columns,
+)
 from pgmech.analyses.geometry.reading.containers import naming
-from pgmech.analyses.geometry.reading.text import cells, column_name, read_sheet
+from pgmech.analyses.geometry.reading.rows import Rows, as_ids, groups_of
+from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, read_sheet
 from pgmech.errors import UsageError
 
 _NEEDED = ("seed", "input", "label")
+_TRUTHS = {"false": 0.0, "true": 1.0}
 _FEW_VALUES = 1000  # A column with more is no setting, such as the epoch, to choose rows by.
 
 
@@ -33,10 +43,11 @@ def _chosen_rows(table: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
         if name not in table:
             raise UsageError(f"--where names no column: there is no `{name}` in {listed(table.columns, 12)}.")
         column = table[name]
-        if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
-            matches = column == float(pd.to_numeric(str(value), errors="coerce"))
-        else:
-            matches = column.astype(str) == str(value)
+        spelt = column.astype(str)
+        matches = spelt == str(value)
+        if not matches.any() and (numbers := as_numbers(column.dropna())) is not None:
+            number = _TRUTHS.get(str(value).lower(), float(pd.to_numeric(str(value), errors="coerce")))
+            matches = spelt.isin(spelt[column.notna()][numbers == number].unique())
         if not matches.any():
             known = map(_shown, column.dropna().unique())
             raise UsageError(f"no row has {name}={value}. There are: {listed(known, 12)}.")
@@ -61,7 +72,8 @@ def _refuse_repeats(table: pd.DataFrame, keys: list[str]) -> None:
         varying = [name for name in table if name and first[name].nunique() == len(first)]
         settings = [name for name in varying if table[name].nunique() <= _FEW_VALUES]
         name = min(settings, key=lambda name: (name != "epoch", table[name].nunique()), default=None)
-        cure = f" Choose one, as in --where {name}={_shown(first[name].iloc[-1])}." if name else ""
+        choice = shlex.quote(f"{name}={_shown(first[name].iloc[-1])}") if name else None
+        cure = f" Choose one, as in --where {choice}." if choice else ""
         raise UsageError(f"lines {listed(first.index)} are all for {which}.{cure}")
 
 
@@ -81,7 +93,18 @@ def _grid(table: pd.DataFrame) -> tuple[list[Any], list[Any], NDArray[np.intp]]:
     return values[0], values[1], order.reshape(*shape[:2], -1)
 
 
-def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions) -> Replicas:
+def _groups(inputs: list[Any], rows: NDArray[np.intp], groups: Rows, name: str) -> NDArray[Any]:
+    """`rows` says where the table has each input."""
+    ids = as_ids(inputs)
+    if not groups.ids and not counts_rows(ids) and (np.diff(rows) < 0).any():
+        raise UsageError(
+            f"{groups.origin} has no ids, so it may follow the order of the table's rows or that of its "
+            "sorted inputs. Give the groups in a table with the column `input`."
+        )
+    return groups_of(Rows(name, np.array(inputs), ids={"input": ids}), groups)
+
+
+def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions, groups: Rows | None) -> Replicas:
     seeds, inputs, rows = _grid(table)
 
     def common(column: str, rows: NDArray[np.intp]) -> NDArray[Any]:
@@ -95,27 +118,42 @@ def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions) -> Repli
 
     labels = names("label", common("label", rows))
     group_by = [column_name(options.group_by)] if options.group_by else GROUP_COLUMNS
-    spoken_for = [*map(column_name, options.where or ()), *group_by]
-    free = [str(column) for column in table if column not in spoken_for]
-    columns = output_columns(free, options.outputs, labels, sort=True)
+    spoken_for = [*_NEEDED, "position", *map(column_name, options.where or ()), *group_by]
+    free = table[[column for column in table if column not in spoken_for]]
+    if not len(free.columns):
+        raise UsageError(f"no column holds outputs; there are only {listed(table.columns)}.")
+    columns = output_columns(free, options.outputs, labels.ravel(), n_classes=options.classes)
+    if list(columns.names) != sorted(columns.names, key=natural) and not columns.classes:
+        raise UsageError(
+            f"nothing says whether the classes are the columns {listed(columns.names)} in this order or in "
+            "sorted order. Name them after the labels."
+        )
     hard = columns.form == "predictions"
     if hard and len(columns.names) > 1:
         raise UsageError(f"which of {listed(columns.names)} holds the predictions? Call it `prediction`.")
     outputs = cells(table[columns.names], numeric=not hard)[rows]
     arrays = {"labels": columns.classes_of(labels), columns.form: outputs[..., 0] if hard else outputs}
     notes = [] if hard else columns.notes()
-    if grouping := next((column for column in group_by if column in table), None):
+    if groups:
+        arrays["groups"] = _groups(inputs, rows[0, :, 0], groups, name)
+    elif grouping := next((column for column in group_by if column in table), None):
         arrays["groups"] = common(grouping, rows.transpose(0, 2, 1).reshape(-1, len(inputs), 1))
-    if isinstance(seeds[0], str):
+    numbered, _ = same_kind(np.array(seeds), np.array([0]))
+    if numbered.dtype.kind == "U":
         notes.append(f"The seeds {listed(seeds)} are numbered from 0, in that order.")
     else:
-        arrays["seeds"] = np.array(seeds)
+        arrays["seeds"] = numbered
     replicas = from_arrays(arrays, name, options.classes)
     return replace(replicas, notes=(*notes, *replicas.notes))
 
 
-def read_long_table(path: Path, options: GeometryOptions) -> Replicas:
+def read_long_table(path: Path, options: GeometryOptions, groups: Rows | None) -> Replicas:
     sheet = read_sheet(path)
+    ids = [
+        name for name in sheet.table if isinstance(name, str) and is_id(name) and name not in INDEX_COLUMNS
+    ]
+    if "input" not in sheet.table and len(ids) == 1:
+        sheet = replace(sheet, table=sheet.table.rename(columns={ids[0]: "input"}))
     with naming(path):
         if missing := [name for name in _NEEDED if name not in sheet.table]:
             found = (
@@ -125,4 +163,4 @@ def read_long_table(path: Path, options: GeometryOptions) -> Replicas:
                 f"a table of all seeds needs the columns {', '.join(missing)}, and this {found}. If it holds "
                 "one seed's outputs, add --labels FILE."
             )
-        return _replicas(_chosen_rows(sheet.table, options.where or {}), path.name, options)
+        return _replicas(_chosen_rows(sheet.table, options.where or {}), path.name, options, groups)

@@ -1,143 +1,177 @@
-"""A file with one row for each input: the labels, the groups, or one seed's outputs."""
+"""A file or data frame with one row for each input: the labels, the groups, or one seed's outputs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.arrays import chosen_form
-from pgmech.analyses.geometry.reading.checks import as_array
-from pgmech.analyses.geometry.reading.classes import FORMS, listed
+from pgmech.analyses.geometry.reading.arrays import chosen_form, only_candidate
+from pgmech.analyses.geometry.reading.checks import as_array, names
+from pgmech.analyses.geometry.reading.classes import listed
 from pgmech.analyses.geometry.reading.columns import (
     ASK_FORM,
-    INPUT_COLUMNS,
+    GROUP_COLUMNS,
     LABEL_COLUMNS,
-    OutputColumns,
+    is_id,
+    may_name_inputs,
     output_columns,
+    without_ids,
 )
 from pgmech.analyses.geometry.reading.containers import named_arrays, naming
-from pgmech.analyses.geometry.reading.text import Sheet, cells, is_table, read_sheet
+from pgmech.analyses.geometry.reading.rows import Ids, Rows, as_ids
+from pgmech.analyses.geometry.reading.text import Sheet, as_sheet, cells, column_name, is_table, read_sheet
 from pgmech.errors import UsageError
+from pgmech.files import user_path
+
+Frame = pd.DataFrame | pd.Series
 
 
-@dataclass(frozen=True)
-class Rows:
-    """What one file holds."""
-
-    origin: str
-    values: NDArray[Any]  # [input, …]
-    doubtful: bool = False  # The first row may be a header.
-    ids: NDArray[Any] | None = None  # Its own names for the inputs.
-    form: str = ""  # These three are for outputs.
-    columns: OutputColumns | None = None
-    labels: NDArray[Any] | None = None
-
-    def without_header(self) -> "Rows":
-        return replace(self, values=self.values[1:], doubtful=False)
+def _table_ids(table: pd.DataFrame, used: Collection[Any]) -> Ids:
+    """Without a header, only a first column is looked at, as an index."""
+    others = {name or "": column for name, column in table.items() if name not in used}
+    return {
+        name: as_ids(one) for name, one in others.items() if isinstance(name, str) and may_name_inputs(one)
+    }
 
 
-def _counts_rows(column: "pd.Series[Any]") -> bool:
-    values = column.to_numpy()
-    numeric = pd.api.types.is_numeric_dtype(column) and len(values) > 3
-    return bool(numeric and values[0] in (0, 1) and (np.diff(values.astype(float)) == 1).all())
+def _array_ids(arrays: Mapping[str, Any], used: str, count: int) -> Ids:
+    found = {}
+    for key in arrays:
+        if key != used and is_id(column_name(key)):
+            with suppress(UsageError):  # An array that is not needed may hold anything.
+                ids = names(key, arrays[key])
+                if ids.shape == (count,) and len(np.unique(ids)) == count:
+                    found[column_name(key)] = as_ids(ids)
+    return found
 
 
-def _without_ids(sheet: Sheet) -> tuple[pd.DataFrame, NDArray[Any] | None]:
-    """The table without the columns that only say which input a row is, such as pandas' index."""
-    table, first = sheet.table, sheet.table.columns[0]
-    marks = [name for name in INPUT_COLUMNS if name in table]
-    if table.shape[1] > 1 and first not in marks and _counts_rows(table[first]):
-        marks.append(first)
-    if not marks or len(marks) == table.shape[1]:
-        return table, None
-    return table.drop(columns=marks), cells(table[marks[:1]])[:, 0]
+def _one_array(path: Path, wanted: Sequence[str], *, or_only: bool) -> Rows:
+    arrays = named_arrays(path)
+    others = [key for key in arrays if not is_id(key)] or list(arrays)
+    key = next((key for key in wanted if key in arrays), others[0] if or_only and len(others) == 1 else None)
+    if key is None:
+        raise UsageError(f"{path}: none of {listed(arrays, 8) or 'its arrays'} is called `{wanted[0]}`.")
+    values = np.atleast_1d(as_array(f"{key}` in `{path}", arrays[key]))
+    return Rows(str(path), values, ids=_array_ids(arrays, key, len(values)))
 
 
-def _one_of(found: Sequence[str], wanted: Sequence[str]) -> str:
-    name = next((name for name in wanted if name in found), found[0] if len(found) == 1 else None)
-    if name is None:
-        raise UsageError(f"none of {listed(found, 8) or 'its arrays'} is called `{wanted[0]}`.")
-    return name
+def _in_memory(key: str, value: Any) -> Rows:
+    rows = Rows(f"`{key}`", np.atleast_1d(as_array(key, value)), in_memory=True)
+    if not isinstance(value, Frame) or value.empty:
+        return rows
+    columns = list(map(column_name, value.columns)) if isinstance(value, pd.DataFrame) else []
+    ids = _table_ids(as_sheet(pd.DataFrame(index=value.index)).table, ())
+    return replace(rows, ids=ids, positions=columns if len(columns) > 1 else ())
 
 
-def read_column(path: Path, wanted: Sequence[str]) -> Rows:
-    """The labels or the groups: the array or column with one of the `wanted` names, or the only one."""
-    if not is_table(path):
-        arrays = named_arrays(path)
-        with naming(path):
-            key = _one_of(list(arrays), wanted)
-        return Rows(str(path), np.atleast_1d(as_array(f"{key}` in `{path}", arrays[key])))
-    sheet = read_sheet(path)
+def _chosen(path: Path, sheet: Sheet, columns: Sequence[Any]) -> Rows:
     with naming(path):
-        table, ids = _without_ids(sheet)
-        names = list(map(str, table.columns))
-        if not all(name[-1:].isdigit() for name in names):  # Numbered columns are positions.
-            table = table[[_one_of(names, wanted)]]
-        return Rows(str(path), cells(table), sheet.doubtful, ids)
+        values = cells(sheet.table[list(columns)])
+    positions = columns if sheet.has_header and len(columns) > 1 else ()
+    return Rows(str(path), values, sheet.doubtful, _table_ids(sheet.table, columns), positions=positions)
 
 
-def _table_outputs(path: Path, sheet: Sheet, asked: str | None, labels: NDArray[Any]) -> Rows:
-    table, ids = _without_ids(sheet)
-    columns, form = None, asked
+def read_labels(given: Any) -> Rows:
+    """The argument `labels`, which is an array or the path of a file."""
+    if not isinstance(given, str | os.PathLike):
+        return _in_memory("labels", given)
+    path = user_path(given, "--labels")
+    if not is_table(path):
+        return _one_array(path, LABEL_COLUMNS, or_only=True)
+    sheet = read_sheet(path)
+    table = without_ids(sheet.table)
+    columns = [name for name in LABEL_COLUMNS if name in table][:1] or list(table.columns)
+    # Several columns are positions if they are numbered, or if each answers a question with yes or no.
+    numbered = all(str(name)[-1:].isdigit() for name in columns)
+    if len(columns) > 1 and not numbered and not (table.isin([0, 1]) | table.isna()).all(axis=None):
+        raise UsageError(
+            f"{path}: none of {listed(columns, 8)} is called `label`, nor do they all hold only 0 and 1."
+        )
+    return _chosen(path, sheet, columns)
+
+
+def read_groups(given: Any, column: str | None = None) -> Rows:
+    """The argument `groups`, which is an array or the path of a file. `column` is the user's `--group-by`."""
+    if not isinstance(given, str | os.PathLike):
+        if column:
+            raise UsageError("`group_by` chooses a column of a file of `groups`, but these are an array.")
+        return _in_memory("groups", given)
+    path = user_path(given, "--groups")
+    if not is_table(path):
+        return _one_array(path, [column] if column else GROUP_COLUMNS, or_only=not column)
+    sheet = read_sheet(path)
+    others = list(without_ids(sheet.table).columns)
+    named = [name for name in ([column_name(column)] if column else GROUP_COLUMNS) if name in sheet.table]
+    if not named and (column or len(others) > 1):
+        raise UsageError(
+            f"{path}: none of {listed(others, 8)} is called `{column or 'group'}`. Choose one, as in "
+            f"--group-by {shlex.quote(str(others[-1]))}."
+        )
+    rows = _chosen(path, sheet, (named or others)[:1])
+    with suppress(ValueError):  # Fractions count as numbers, unless that would turn 3.10 into 3.1.
+        if rows.values.dtype.kind == "U" and (rows.values.astype(float).astype(str) == rows.values).all():
+            return replace(rows, values=rows.values.astype(float))
+    return rows
+
+
+def _table_outputs(origin: str, sheet: Sheet, asked: str | None, labels: Rows, n_classes: int | None) -> Rows:
+    table, columns, form = sheet.table, None, asked
     if sheet.has_header:
-        columns = output_columns(list(table.columns), asked, labels)
+        # A header of the labels that is still among them is no class.
+        known = labels.values[-len(table) :]
+        columns = output_columns(table, asked, known, labels.positions, n_classes)
         form = columns.form
     if form is None:
         raise UsageError(f"no name says what its columns are. {ASK_FORM}")
-    values = cells(table[columns.names] if columns else table, numeric=form != "predictions")
-    if form != "predictions" and values.shape[1] == 2 and not (values % 1).any() and values[:, 1].max() > 1:
+    used = list(columns.names if columns else without_ids(table).columns)
+    values = cells(table[used], numeric=form != "predictions")
+    two_whole = form != "predictions" and values.shape[1] == 2 and (values == values.round()).all()
+    if two_whole and not sheet.has_header and values[:, 1].max() > 1:
         raise UsageError(
             "its two columns of whole numbers may be one column with decimal commas. Write decimal points."
         )
-    own = [name for name in LABEL_COLUMNS if name in table]
-    return Rows(str(path), values, sheet.doubtful, ids, form, columns, cells(table[own[:1]]) if own else None)
+    own = [name for name in LABEL_COLUMNS if name in table and name not in used][:1]
+    ids = _table_ids(table, [*used, *own])
+    return Rows(
+        origin,
+        values,
+        sheet.doubtful,
+        ids,
+        form=form,
+        columns=columns,
+        labels=cells(table[own]) if own else None,
+    )
 
 
-def read_outputs(path: Path, asked: str | None, labels: NDArray[Any]) -> Rows:
-    """One seed's outputs. `asked` is the user's `--outputs`."""
+def frame_outputs(origin: str, frame: Frame, form: str, labels: Rows, n_classes: int | None = None) -> Rows:
+    """One seed's outputs from a data frame, which is read as the table in a file is."""
+    with naming(origin):
+        if frame.empty:
+            raise UsageError("it is empty.")
+        return replace(_table_outputs(origin, as_sheet(frame), form, labels, n_classes), in_memory=True)
+
+
+def read_outputs(path: Path, asked: str | None, labels: Rows, n_classes: int | None) -> Rows:
+    """One seed's outputs. `asked` and `n_classes` are the user's `--outputs` and `--classes`."""
     if is_table(path):
         sheet = read_sheet(path)
         with naming(path):
-            return _table_outputs(path, sheet, asked, labels)
+            return _table_outputs(str(path), sheet, asked, labels, n_classes)
     arrays = named_arrays(path)
-    forms, others = chosen_form(arrays, asked), [key for key in arrays if key not in ("labels", "groups")]
+    forms = chosen_form(arrays, asked)
     with naming(path):
         if len(forms) > 1 or not (forms or asked):
             raise UsageError(f"no one name says what it holds ({listed(arrays)}). {ASK_FORM}")
         form = forms[0] if forms else str(asked)
-        key = _one_of(others, [form])
-        if key != form and key in FORMS:
-            raise UsageError(f"it holds `{key}`, but --outputs is {form.replace('_', '-')}.")
-    values, own = arrays[key], arrays.get("labels")
+        others = [key for key in arrays if not is_id(key)]
+        key = form if forms else others[0] if len(others) == 1 else only_candidate(others, form)
+    given, own = arrays[key], arrays.get("labels") if key != "labels" else None
     with naming(path):
-        return Rows(str(path), np.atleast_1d(as_array(key, values)), form=form, labels=own)
-
-
-def aligned(files: Sequence[Rows], count: int | None = None) -> tuple[list[Rows], list[str]]:
-    """The files with one row for each input, and warnings. Their lengths settle which have a header."""
-    possible = {count} if count else {len(files[0].values), len(files[0].values) - 1}
-    for one in files:
-        possible &= {len(one.values), len(one.values) - one.doubtful}
-        if not possible:
-            other = (
-                f"there are {count:,} inputs" if count else f"{files[0].origin} has {len(files[0].values):,}"
-            )
-            raise UsageError(f"{one.origin} has {len(one.values):,} rows, but {other}. Each input needs one.")
-    warnings, named = [], any(one.values.dtype.kind == "U" for one in files)
-    count = min(possible) if named else max(possible)  # A name that no row below it repeats is a header.
-    if len(possible) > 1 and not named:
-        warnings.append(
-            "Every file begins with 0, which is read as data. If that is pandas' header, save the files "
-            "with header=False, or name their columns."
-        )
-    marked = [one for one in files if one.ids is not None and not one.doubtful]
-    for one in marked[1:]:
-        if not np.array_equal(np.asarray(one.ids), np.asarray(marked[0].ids)):
-            raise UsageError(
-                f"{one.origin} and {marked[0].origin} differ in their inputs or their order. Sort them alike."
-            )
-    return [one if len(one.values) == count else one.without_header() for one in files], warnings
+        values, own = np.atleast_1d(as_array(key, given)), None if own is None else names("labels", own)
+    return Rows(str(path), values, ids=_array_ids(arrays, key, len(values)), form=form, labels=own)

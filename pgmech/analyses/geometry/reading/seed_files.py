@@ -1,8 +1,9 @@
-"""One set of replicas from a file for each seed, and their common labels."""
+"""One set of replicas from a file or a data frame for each seed, and their common labels."""
 
-import os
 import re
-from collections.abc import Iterable, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,24 +13,21 @@ import numpy as np
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import MAX_OUTPUTS, MAX_REPLICAS, GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
-from pgmech.analyses.geometry.reading.checks import as_array, names
-from pgmech.analyses.geometry.reading.classes import listed
-from pgmech.analyses.geometry.reading.columns import LABEL_COLUMNS, natural
+from pgmech.analyses.geometry.reading.checks import names
+from pgmech.analyses.geometry.reading.classes import listed, same_kind
+from pgmech.analyses.geometry.reading.columns import natural
 from pgmech.analyses.geometry.reading.containers import READERS, naming
-from pgmech.analyses.geometry.reading.per_input import Rows, aligned, read_column, read_outputs
+from pgmech.analyses.geometry.reading.per_input import frame_outputs, read_labels, read_outputs
+from pgmech.analyses.geometry.reading.rows import Rows, groups_of, in_order_of, without_headers
 from pgmech.analyses.geometry.reading.text import TABLES
 from pgmech.errors import UsageError
-from pgmech.files import user_path
 from pgmech.progress import Progress
 
 _SUFFIXES = {*READERS, *TABLES} - {".txt"}  # In a folder, that is more likely a log or a README.
-
-
-def given_rows(key: str, value: Any, wanted: Sequence[str]) -> Rows:
-    """The argument `labels` or `groups`, which is an array or the path of a file."""
-    if isinstance(value, str | os.PathLike):
-        return read_column(user_path(value, f"--{key}"), wanted)
-    return Rows(f"`{key}`", np.atleast_1d(as_array(key, value)))
+_ZERO_IS_DATA = (
+    "Every file begins with 0, which is read as data. If that is pandas' header, save the files with "
+    "header=False, or name their columns."
+)
 
 
 def _in_folder(folder: Path, others: set[Path]) -> list[Path]:
@@ -43,16 +41,23 @@ def _in_folder(folder: Path, others: set[Path]) -> list[Path]:
     found = nested or data(folder.glob("[!.]*"))
     if not found:
         raise UsageError(f"{folder} holds no file of outputs ({', '.join(sorted(_SUFFIXES))}).")
+    # Beside numbered files of one type, those of another type and with no number describe the data.
+    numbered = Counter(path.suffix.lower() for path in found if re.search(r"\d", path.stem))
+    if not nested and len(numbered) == 1 and numbered.total() > 1:
+        found = [path for path in found if path.suffix.lower() in numbered]
     kinds = sorted({re.sub(r"\d+", "*", str(path.relative_to(folder))) for path in found})
     suffixes = {path.suffix.lower() for path in found}
     if len(kinds) > 1 and (nested or len(suffixes) > 1 or len(kinds) < len(found)):
         raise UsageError(
-            f"{folder} holds several kinds of file ({listed(kinds)}). Name one, as in {folder / kinds[-1]}."
+            f"{folder} holds several kinds of file ({listed(kinds)}). Name one, as in "
+            f"{shlex.quote(str(folder / kinds[-1]))}."
         )
     if lacking := sorted(
         {one for one in folder.glob("[sS]eed*") if one.is_dir()} - {p.parent for p in found}
     ):
-        raise UsageError(f"{lacking[0]} holds no outputs. To go on without it, name {folder / kinds[0]}.")
+        raise UsageError(
+            f"{lacking[0]} holds no outputs. To go on without it, name {shlex.quote(str(folder / kinds[0]))}."
+        )
     return found
 
 
@@ -86,61 +91,109 @@ def _seeds(paths: Sequence[Path]) -> list[int] | None:
     return None
 
 
+def _layout(one: Rows) -> tuple[Any, ...]:
+    """What all seeds must share. Columns that are matched to the classes may be written in any way."""
+    if one.columns is None or one.values.shape[1] == 1:
+        return one.form, one.values.shape, one.columns.classes if one.columns else ()
+    return one.form, one.values.shape, one.columns.classes or one.columns.names
+
+
 def _check_alike(files: Sequence[Rows], labels: Rows) -> None:
-    first = files[0]
     for one in files:
-        if (one.form, one.values.shape, one.columns) != (first.form, first.values.shape, first.columns):
+        if _layout(one) != _layout(files[0]):
             this, that = (
                 f"{x.origin} has {x.form} {x.values.shape}"
                 + (f" in {listed(x.columns.names)}" if x.columns else "")
-                for x in (one, first)
+                for x in (one, files[0])
             )
             raise UsageError(f"{this}, but {that}. Every seed needs the same.")
-        own = None if one.labels is None else names("labels", one.labels).ravel()
-        if own is not None and not np.array_equal(own, names("labels", labels.values).ravel()):
-            raise UsageError(f"{one.origin} has labels of its own, which differ from {labels.origin}.")
+        if one.labels is not None:
+            own, common = same_kind(names("labels", one.labels).ravel(), labels.values.ravel())
+            if not np.array_equal(own, common):
+                raise UsageError(f"{one.origin} has labels of its own, which differ from {labels.origin}.")
+
+
+def _checked_labels(given: Any) -> Rows:
+    labels = read_labels(given)
+    with naming(labels.origin):
+        return replace(labels, values=names("labels", labels.values))
+
+
+def _joined(labels: Rows, files: Sequence[Rows]) -> tuple[Rows, dict[str, Any], list[str]]:
+    """The labels without any header; they and the seeds' outputs as named arrays; and notes."""
+    given = [labels, *files]
+    labels, *files = without_headers(given)
+    shorter = [new.origin for old, new in zip(given, (labels, *files), strict=True) if old is not new]
+    notes = [f"The first row is read as a header in {listed(shorter, 4)}."] if shorter else []
+    labels = replace(labels, doubtful=all(one.doubtful for one in (labels, *files)))
+    files, matching = in_order_of(labels, files)
+    _check_alike(files, labels)
+    columns, outputs = files[0].columns, np.stack([one.values for one in files])
+    arrays = {"labels": columns.classes_of(labels.values) if columns else labels.values}
+    return (
+        labels,
+        arrays | {files[0].form: outputs},
+        [*notes, *matching, *(columns.notes() if columns else ())],
+    )
+
+
+def _finished(replicas: Replicas, labels: Rows, groups: Rows | None, notes: list[str]) -> Replicas:
+    if labels.positions:
+        notes = [*notes, f"The positions are the columns {listed(labels.positions)} of {labels.origin}."]
+    replicas = replace(replicas, notes=(*notes, *replicas.notes))
+    if labels.doubtful:  # Neither it nor any other file settles what its first row is.
+        replicas = replace(replicas, warnings=(_ZERO_IS_DATA, *replicas.warnings))
+    return replace(replicas, groups=groups_of(labels, groups)) if groups else replicas
+
+
+def read_seed_frames(
+    arrays: Mapping[str, Any], form: str, name: str, groups: Rows | None, n_classes: int | None
+) -> Replicas:
+    """Named arrays in which the outputs, `form`, are a data frame or a series for each seed."""
+    target = "truth" if "truth" in arrays else "labels"
+    labels = _checked_labels(arrays[target])
+    # `truth` fixes what an output is for, whatever its column is called.
+    known = replace(labels, values=np.zeros((len(labels.values), 2))) if target == "truth" else labels
+    frames = [
+        frame_outputs(f"`{form}[{place}]`", frame, form, known, n_classes)
+        for place, frame in enumerate(arrays[form])
+    ]
+    labels, joined, notes = _joined(labels, frames)
+    if target == "truth":
+        del joined["labels"]
+    return _finished(from_arrays({**arrays, **joined}, name, n_classes), labels, groups, notes)
 
 
 def read_seed_files(
-    subjects: Sequence[Path], labels: Any, groups: Any, options: GeometryOptions, progress: Progress
+    subjects: Sequence[Path], given: Any, groups: Rows | None, options: GeometryOptions, progress: Progress
 ) -> Replicas:
-    """`groups` is only needed to tell its file from the seeds'."""
-    others = {user_path(one).resolve() for one in (labels, groups) if isinstance(one, str | os.PathLike)}
-    paths, targets = _paths(subjects, others), given_rows("labels", labels, LABEL_COLUMNS)
-    if targets.values.dtype.kind != "U":
-        with naming(targets.origin):
-            targets = replace(targets, values=names("labels", targets.values))
-    files = []
+    """`given` is the argument `labels`."""
+    labels = _checked_labels(given)
+    others = {Path(one.origin).resolve() for one in (labels, groups) if one and not one.in_memory}
+    paths, files = _paths(subjects, others), []
     for done, path in enumerate(paths):
         progress(done, len(paths), "reading")
-        one = read_outputs(path, options.outputs, targets.values)
+        one = read_outputs(path, options.outputs, labels, options.classes)
         if (size := one.values.size * len(paths)) > 2 * MAX_OUTPUTS:  # Two classes count as one output.
             raise UsageError(f"{size:,} outputs are past the limit of {MAX_OUTPUTS:,}. Name fewer files.")
         # A row, as MATLAB saves a vector.
-        is_row = one.values.shape == (1, len(targets.values))
-        files.append(replace(one, values=one.values[0]) if is_row else one)
+        is_row = one.values.shape == (1, len(labels.values))
+        files.append(replace(one, values=one.values[0], ids={}, columns=None) if is_row else one)
 
     name = subjects[0].name if len(subjects) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-    shape, counts = files[0].values.shape, {len(targets.values), len(targets.values) - targets.doubtful}
-    given = [targets, *files]
-    notes, warnings, arrays = list[str](), list[str](), dict[str, Any]()
+    shape, counts = files[0].values.shape, {len(labels.values), len(labels.values) - labels.doubtful}
     if len(files) == 1 and len(shape) > 1 and shape[0] not in counts and shape[1] in counts:
-        [targets], outputs = aligned([targets], shape[1])[0], files[0].values
-        notes.append(f"The first axis of {paths[0]} is read as the replica.")
+        notes = [f"The first axis of {paths[0]} is read as the replica."]
+        if len(labels.values) > shape[1]:
+            notes.append(f"The first row is read as a header in {labels.origin}.")
+        labels = replace(without_headers([labels], shape[1])[0], doubtful=False)
+        arrays: dict[str, Any] = {"labels": labels.values, files[0].form: files[0].values}
     else:
-        (targets, *files), warnings = aligned(given)
-        _check_alike(files, targets)
-        outputs = np.stack([one.values for one in files])
+        labels, arrays, notes = _joined(labels, files)
         if seeds := _seeds(paths):
             arrays["seeds"] = seeds
         else:
             notes.append(f"The seeds are numbered from 0, in this order: {listed(paths, 4)}.")
-    shorter = (new.origin for old, new in zip(given, (targets, *files), strict=True) if old is not new)
-    if headed := listed(shorter, 4):
-        notes.append(f"The first row is read as a header in {headed}.")
-    columns = files[0].columns
-    arrays |= {"labels": columns.classes_of(targets.values) if columns else targets.values}
     with naming(name):
-        replicas = from_arrays(arrays | {files[0].form: outputs}, name or str(subjects[0]), options.classes)
-    notes += columns.notes() if columns else []
-    return replace(replicas, notes=(*notes, *replicas.notes), warnings=(*warnings, *replicas.warnings))
+        replicas = from_arrays(arrays, name or str(subjects[0]), options.classes)
+    return _finished(replicas, labels, groups, notes)

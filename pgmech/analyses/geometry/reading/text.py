@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,16 +10,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from charset_normalizer import from_bytes
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.containers import check_size, opening
+from pgmech.analyses.geometry.reading.containers import check_size, naming, opening
 from pgmech.errors import UsageError
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_TEXT_BYTES = 2**30
 _SAMPLE = 50  # Rows that are looked at to find the separator and the header.
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
+_WHOLE = re.compile(r"[-+]?\d+")
+_ID_HEADER = re.compile(r"([a-z]+_)?id|(file_?)?name|file|path|input|index", re.IGNORECASE)
 _USUAL_HEADER = re.compile(r"(label|group|prediction)s?", re.IGNORECASE)
 
 
@@ -84,8 +84,11 @@ def _header(first: list[str], below: list[list[str]]) -> bool | None:
         has_index = not first[0] and below[0][0]
         return True if has_index or not any(cell.isdigit() for cell in cells) else None
     if all(map(_NUMBER.fullmatch, filled)):
-        return False
-    if any(map(_USUAL_HEADER.fullmatch, filled)):
+        # Whole numbers above nothing but fractions are classes, as in pandas' `columns=model.classes_`.
+        classes = len(set(filled)) == len(filled) > 1 and all(map(_WHOLE.fullmatch, filled))
+        scores = [cell for row in below for name, cell in zip(first, row, strict=False) if name]
+        return classes and len(below) > 3 and not any(map(_WHOLE.fullmatch, scores))
+    if any(map(_USUAL_HEADER.fullmatch, filled)) or (len(filled) > 1 and _ID_HEADER.fullmatch(filled[0])):
         return True
     for name, *column in zip(first, *below, strict=False):
         if column and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, column)):
@@ -94,21 +97,52 @@ def _header(first: list[str], below: list[list[str]]) -> bool | None:
     return False if recurs or any(map(_NUMBER.fullmatch, filled)) else (len(filled) > 1 or None)
 
 
-def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    """Text without its padding, and as numbers if all of it is, with a decimal point or comma."""
+def as_numbers(column: "pd.Series[Any]") -> NDArray[np.float64] | None:
+    """The column as numbers, with a decimal point or comma; or None if a cell is no number."""
     if pd.api.types.is_numeric_dtype(column):
-        return column
-    text = column.astype("string").str.normalize("NFC").str.strip().replace("", None)
-    with suppress(ValueError):
-        return text.str.replace(",", ".").str.replace("−", "-").astype(object).fillna(np.nan).astype(float)
-    return text
+        return column.to_numpy(np.float64)
+    try:
+        text = column.astype("string[pyarrow]").str.replace(",", ".").str.replace("−", "-")
+        values = text.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+    except ValueError:
+        return None
+    return None if np.isnan(values).any() else values
+
+
+def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Text without its padding, or whole numbers if that keeps all its values apart.
+
+    Fractions stay text until they are asked for as numbers, since 3.1 and 3.10 may be two names.
+    """
+    text = column.str.strip().replace("", None)
+    filled = text.dropna()
+    values = as_numbers(filled)
+    if values is None:
+        truths = filled.str.lower().isin(["true", "false"]).all()
+        return (text.str.lower() == "true").astype("Int64") if truths else text.str.normalize("NFC")
+    if (values != values.round()).any() or (np.abs(values) >= 2**53).any():
+        return text
+    if filled.str.match(r"[-+]?0\d").any() or len(pd.unique(values)) < filled.nunique():
+        return text
+    return pd.Series(values, filled.index).astype("Int64").reindex(text.index)
+
+
+def _text(path: Path) -> str:
+    cure = 'Save it with the encoding UTF-8, which a spreadsheet calls "CSV UTF-8".'
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path} is not UTF-8 text, from line {line} on. {cure}") from error
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text: it holds zero bytes. {cure}")
+    if not re.search(r"\w", text):
+        raise UsageError(f"{path} is empty.")
+    return text + "\n"
 
 
 def _delimited(path: Path) -> Sheet:
-    decoded = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    text = "\n".join(str(decoded or "").lstrip("\ufeff").replace("\r\r", "\r").splitlines()) + "\n"
-    if not re.search(r"\w", text):
-        raise UsageError(f"{path} is empty, or is not text.")
+    text = _text(path)
     separator = _separator(text)
     top = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     found = (([cell.strip() for cell in row], top.line_num) for row in top)
@@ -123,48 +157,68 @@ def _delimited(path: Path) -> Sheet:
         names=range(width),
         skip_blank_lines=False,
         skipinitialspace=True,
-        low_memory=False,
+        dtype="string[pyarrow]",
+        na_filter=False,  # `None` and `NA` are names like any other.
     )
     table.index += skipped + 1
     table = table.apply(_typed).dropna(how="all")
     titles = [*rows[start], *[""] * width][:width] if header else [""] * width
     kept = [place for place in range(width) if titles[place] or table[place].notna().any()]
     table = table[kept].set_axis([titles[place] for place in kept] if header else range(len(kept)), axis=1)
-    if header is None and len(table) and isinstance(first := table.iloc[0, 0], str):
+    if header is None and len(table) and not _NUMBER.fullmatch(first := str(table.iloc[0, 0])):
         header = False if first in set(table.iloc[1:, 0]) else None  # A class's name recurs.
     return Sheet(table, bool(header), doubtful=header is None)
+
+
+def _with_header(table: pd.DataFrame) -> Sheet:
+    table = table.set_axis(list(map(column_name, table.columns)), axis=1)
+    if (twice := table.columns.duplicated()).any():
+        raise UsageError(f"it has two columns called {table.columns[twice][0]!r}.")
+    return Sheet(table, has_header=True)
+
+
+def as_sheet(frame: "pd.DataFrame | pd.Series[Any]") -> Sheet:
+    """A data frame, with its index as its first column. Its lines count from 1."""
+    table = pd.DataFrame(frame)
+    levels = [place for place, name in enumerate(table.index.names) if name is None or name not in table]
+    if table.index.nlevels > 1 and not all(table.index.names):
+        levels = []
+    index = {table.index.names[place] or "": table.index.get_level_values(place) for place in levels}
+    table = pd.concat([pd.DataFrame(index), table.reset_index(drop=True)], axis=1)
+    plain = {name: kind.categories.dtype for name, kind in table.dtypes.items() if kind == "category"}
+    return _with_header(table.astype(plain, errors="ignore").set_axis(table.index + 1))
 
 
 def read_sheet(path: Path) -> Sheet:
     parquet = path.suffix.lower() == ".parquet"
     with opening(path, "a Parquet" if parquet else "a CSV"):
         check_size(path, path.stat().st_size, MAX_TEXT_BYTES)
-        if parquet:
-            table = pd.read_parquet(path)
-            table = table.reset_index(drop=not any(table.index.names))
-            sheet = Sheet(table.set_axis(table.index + 1), has_header=True)
-        else:
-            sheet = _delimited(path)
+        sheet = Sheet(pd.read_parquet(path), has_header=True) if parquet else _delimited(path)
     if sheet.table.empty:
         raise UsageError(f"{path} has no rows of data.")
-    if sheet.has_header:
-        sheet.table.columns = pd.Index(map(column_name, sheet.table.columns))
-        if (twice := sheet.table.columns.duplicated()).any():
-            raise UsageError(f"{path} has two columns called {sheet.table.columns[twice][0]!r}.")
-    return sheet
+    with naming(path):
+        if parquet:
+            return as_sheet(sheet.table)
+        return _with_header(sheet.table) if sheet.has_header else sheet
 
 
 def cells(table: pd.DataFrame, *, numeric: bool = False) -> NDArray[Any]:
     """`[row, column]`. An error names the line of a cell that is empty or, if `numeric`, not a number."""
+    columns = []
     for name, column in table.items():
         where = f"column {name + 1}" if isinstance(name, int) else f"the column `{name}`"
         if column.isna().any():
             raise UsageError(f"line {column.index[column.isna()][0]} has no value in {where}.")
-        if numeric and not pd.api.types.is_numeric_dtype(column):
-            row = int(column.astype(str).map(_NUMBER.fullmatch).isna().argmax())
+        if pd.api.types.is_numeric_dtype(column):
+            columns.append(np.asarray(column))
+        elif not numeric:
+            columns.append(column.to_numpy(str))
+        elif (values := as_numbers(column)) is not None:
+            columns.append(values)
+        else:
+            text = column.astype(str)
+            row = int((text.map(_NUMBER.fullmatch).isna() | (text.str.lower() == "nan")).argmax())
             raise UsageError(
                 f"line {column.index[row]} has {column.iloc[row]!r} in {where}, which is not a number."
             )
-    if all(map(pd.api.types.is_numeric_dtype, table.dtypes)):
-        return np.stack([np.asarray(column) for _, column in table.items()], axis=1)
-    return np.asarray(table.to_numpy(str))
+    return np.stack(columns, axis=1)

@@ -1,0 +1,86 @@
+"""How `record` reads labels, logits and curves, and what it refuses."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit, softmax
+from synthetic import classifiers
+from torch import nn
+
+import pgmech
+from pgmech.analyses.record.reading import Reader, checked_curves
+from pgmech.errors import UsageError
+
+[LOGITS], LABELS = classifiers(3, count=1)
+WORDS, BITS = np.array(["ant", "bee", "fly"]), LABELS % 2
+SMALL = np.random.default_rng(0).uniform(0.3, 0.6, 30)  # As an untrained network's logits may be.
+
+
+def read(labels, logits, model=None):
+    return Reader(labels, None, None).read(logits, 1, "mine", model)
+
+
+def test_it_says_once_how_it_reads_names_and_axes(caplog):
+    caplog.set_level(logging.INFO, "pgmech")
+    reader = Reader(np.tile(WORDS[LABELS, None], 3), None, None)
+    for epoch in (1, 2):
+        reader.read(np.tile(LOGITS[:, None], (3, 1)), epoch, "mine", None)
+    axes, order, last = caplog.records
+    assert "30 inputs, 3 positions, 3 classes" in axes.message and "last axis" in last.message
+    assert "sorted order: ant, bee, fly" in order.message and order.levelno == logging.WARNING
+
+
+def test_a_data_frame_is_matched_by_its_columns_and_index():
+    index = [f"case {place}" for place in range(30)]
+    labels, logits = read(
+        pd.Series(WORDS[LABELS], index), pd.DataFrame(LOGITS, index, WORDS).iloc[::-1, ::-1]
+    )
+    np.testing.assert_array_equal(labels[:, 0], LABELS)
+    np.testing.assert_array_equal(logits[:, 0], LOGITS)
+
+
+@pytest.mark.parametrize(
+    ("labels", "logits", "model", "message"),
+    [
+        (LABELS, softmax(LOGITS, -1), None, "softmax"),
+        (BITS, expit(2 * BITS - 1.0), None, "sigmoid"),
+        (BITS, SMALL, nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()), "sigmoid"),
+        (BITS, np.log(0.05 + 0.9 * BITS), None, "log-probabilities"),
+        (np.eye(3)[LABELS], LOGITS, None, "one-hot"),
+        (np.where(LABELS == 1, -1, LABELS), LOGITS, None, "holds -1"),
+    ],
+)
+def test_what_is_refused(labels, logits, model, message):
+    with pytest.raises(UsageError, match=message):
+        read(labels, logits, model)
+
+
+def test_true_logits_may_pass_between_0_and_1():
+    reader = Reader(BITS, None, None)
+    for epoch, logits in enumerate([SMALL, 2.0 * BITS - 0.5, 0.1 + 0.8 * BITS]):
+        np.testing.assert_array_equal(reader.read(logits, epoch, "mine", nn.Linear(1, 1))[1][:, 0], logits)
+
+
+def test_accuracies_are_shares():
+    for curves in ({"train_bit_acc": 100}, {"train_block_acc": 1.5}, {"train_bit_acc": -0.1}):
+        with pytest.raises(UsageError, match="a share from 0 to 1"):
+            checked_curves(curves)
+    assert checked_curves({"train_bit_acc": 1 + 1e-7, "train_loss": 7}) == {
+        "train_bit_acc": 1,
+        "train_loss": 7,
+    }
+
+
+def test_probabilities_that_a_store_holds_as_logits_are_analysed_only_as_what_they_are(store, monkeypatch):
+    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+    monkeypatch.setattr(Reader, "_refuse_probabilities", lambda *_: [])
+    p, path = softmax(LOGITS, -1), store.parent / "p.npz"
+    with pgmech.record("mine", seed=0, labels=LABELS, store=store) as run:
+        run.log(1, logits=p)
+    with pytest.raises(UsageError, match="--outputs probabilities"):
+        pgmech.geometry("mine", store=store)
+    pgmech.export("mine", path, store=store)
+    found = pgmech.geometry(path, outputs="probabilities", store=store)
+    assert found.q_self == pytest.approx((3 * (p**2).sum(1).mean() - 1) / 2, rel=1e-6)
