@@ -1,5 +1,6 @@
 """Writing among a user's files, and locks."""
 
+import json
 import os
 import resource
 import stat
@@ -26,6 +27,21 @@ def test_a_used_folder_holds_one_call_and_the_users_own_files(tmp_path, caplog):
     report("both", "new").write(tmp_path)
     assert {path.stem for path in tmp_path.glob("*.csv")} == {"edited", "mine", "both", "new"}
     assert "not of this call: edited.csv." in caplog.text
+
+
+def test_another_analysis_takes_nothing_from_a_folder(tmp_path):
+    def write(analysis, number, table):
+        tables = {table: pd.DataFrame({"x": [number]})}
+        pgmech.Report("Title", {"n": number}, tables, analysis=analysis).write(tmp_path)
+        return {path.name: json.loads(path.read_text())["n"] for path in tmp_path.glob("result*")}
+
+    write("geometry a/b", 1, "pairs")
+    assert write("probe", 2, "layers") == {"result.json": 2, "result.geometry-a-b.json": 1}
+    assert {path.stem for path in tmp_path.glob("*.csv")} == {"pairs", "layers"}
+    assert write("geometry a/b", 3, "triples") == {"result.json": 3, "result.probe.json": 2}
+    assert {path.stem for path in tmp_path.glob("*.csv")} == {"triples", "layers"}
+    (tmp_path / "pgmech-files.json").write_text('{"result.json": ["of the first release"]}')
+    assert write("probe", 4, "layers")["result.earlier.json"] == 3
 
 
 def test_a_pdf_embeds_real_fonts():

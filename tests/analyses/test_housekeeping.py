@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -87,6 +88,31 @@ def test_delete_takes_a_part_of_a_sweep(store):
     assert pgmech.events("sweep", store=store).summary["set"].tolist() == ["sweep lr=0.002"]
     with pytest.raises(pgmech.UsageError, match="none of these seeds"):
         pgmech.delete("sweep", seeds="7", yes=True, store=store)
+
+
+def test_what_was_deleted_comes_back_only_if_it_is_named(store):
+    def asked(seeds, **arms):
+        replicas = tiny(store, seeds, "e", arms={"plain": {}} | arms, epochs=1).replicas
+        return list(zip(replicas["arm"], replicas["seed"], strict=True))
+
+    asked("0-1", clipped={"clip": 1})
+    pgmech.delete("e", where={"arm": "clipped"}, seeds="1", yes=True, store=store)
+    assert asked("2") == [("plain", 0), ("plain", 1), ("plain", 2), ("clipped", 0), ("clipped", 2)]
+    assert ("clipped", 1) in asked("1", clipped={"clip": 1})
+    pgmech.delete("e", where={"arm": "clipped"}, yes=True, store=store)
+    assert asked("0") == [("plain", 0), ("plain", 1), ("plain", 2)]
+
+
+@pytest.mark.parametrize(("seeds", "left"), [("1", ["1 replica"]), ("0-1", [])])
+def test_a_part_that_is_deleted_through_crashes_leaves_the_pages_right(seeds, left, store, through_crashes):
+    def delete():
+        with suppress(pgmech.UsageError):  # Nothing is left of it.
+            pgmech.delete("e", seeds=seeds, yes=True, store=store)
+
+    tiny(store, "0-1", "e")
+    through_crashes(delete)
+    _, pages = mlflow_runs(store, "ensembles", deleted_too=True)
+    assert [page.data.tags["classes"].partition(":")[0] for page in pages] == left
 
 
 def test_a_run_that_two_cells_share_stays_for_the_other(store):

@@ -97,6 +97,9 @@ def test_probes_and_zoom_show_on_their_retreat_and_come_along_in_a_copy(client, 
         stored = [file.path for file in where.list_artifacts(replica, "probes/gradient.inputs-all")]
         assert len(paths) >= 2 and set(paths) <= set(stored)
         assert run.info.run_id in where.get_run(replica).data.tags[NOTE]
+    client.set_tag(shown(client, "events")[event["event"]].info.run_id, "seen", "later")
+    pgmech.copy(event, store)
+    assert where.get_run(run.info.run_id).data.tags["seen"] == "later"
 
 
 def test_what_a_user_wrote_or_deleted_stays_so(client, event):

@@ -1,0 +1,70 @@
+"""A user's settings are kept so that seeds share them, and different ones stay different."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from recording import recorded
+
+import pgmech
+from pgmech.analyses.params import checked_params
+from pgmech.analyses.selection import select_cell
+from pgmech.store.client import Store
+
+
+def kept(value):
+    return checked_params("params", {"it": value})["it"]
+
+
+def decay(rate, seed=0):
+    return lambda epoch: rate**epoch + 0 * seed
+
+
+class Schedule:
+    def __init__(self, rate):
+        self.rate, self.owner = rate, object()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        decay,
+        Schedule,
+        lambda rate: {"seed": id(object()), "all": [Schedule(rate)]},
+        lambda rate: "é" * 999 + str(rate),
+    ],
+)
+def test_a_setting_is_told_by_what_it_holds_and_not_by_its_address(make):
+    one, same, other = make(0.9), make(0.9), make(0.5)
+    assert kept(one) == kept(same) != kept(other)
+
+
+def test_what_differs_between_seeds_is_no_setting():
+    assert kept(decay(0.9, seed=1)) == kept(decay(0.9, seed=2))
+    assert kept(lambda x: x + 2) != kept(lambda x: x * 2)
+    assert (kept({"lr": 0.1, "seed": 3}), kept({"b", "a"})) == ("{'lr': 0.1}", "{'a', 'b'}")
+
+
+@pytest.mark.parametrize(
+    "value", [[1, "a"], (1,), (), {"a": {"b": None}}, {10, 9}, Path("a b"), np.nan, np.float32]
+)
+def test_a_short_setting_is_its_text_as_in_stored_keys(value):
+    assert kept(value) == str(value)
+
+
+def test_many_long_settings_fit_the_runs_tag():
+    many = checked_params("params", {f"data/path{i}": f"/{'folder/' * 60}{i}" for i in range(65)})
+    assert len(set(many.values())) == 65 and len(json.dumps(list(many.items()))) < 7500
+    with pytest.raises(pgmech.UsageError, match="Give fewer"):
+        checked_params("params", {f"setting{i}": i for i in range(1000)})
+
+
+def test_long_and_nested_settings_are_recorded_and_choose_a_cell(store, monkeypatch):
+    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+    path, long = "/scratch/" + "folder/" * 20, {f"layer{i}": {"width": i} for i in range(50)}
+    run = recorded(store, 0, params={"data/dir": path, "net": long})
+    recorded(store, 0, params={"data/dir": "here", "net": [1, 2]})
+    for where in ({"data/dir": path}, {"net": long}):
+        [member] = select_cell(Store(store), "mine", where=where).members
+        assert (member.replica.run_id, member.replica.spec.used()["data/dir"]) == (run.run_id, path)
