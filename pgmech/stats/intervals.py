@@ -65,13 +65,18 @@ def difference_of(
     `pairs` holds the two outcomes of each unit that has both, and `overlap` is the share of such units.
     """
     assert first.value is not None and second.value is not None
-    ours, theirs = (np.asarray(one, np.float64) for one in pairs)
-    correlation = 0.0
-    if len(ours) and np.ptp(ours) and np.ptp(theirs):
-        correlation = float(np.corrcoef(ours, theirs)[0, 1])
-        if correlation > 0:  # His correction for continuity, which keeps equal outcomes from a width of 0.
-            correlation = max(correlation - 1 / (2 * len(ours) * ours.std() * theirs.std()), 0)
+    correlation = paired_correlation(*(np.asarray(one, np.float64) for one in pairs))
     return Estimate(first.value - second.value, ci=_combined(first, second, correlation * overlap))
+
+
+def paired_correlation(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
+    """With Newcombe's correction for continuity, which keeps equal outcomes from an interval of width 0."""
+    if not (len(ours) and np.ptp(ours) and np.ptp(theirs)):
+        return 0.0
+    covariance = np.mean((ours - ours.mean()) * (theirs - theirs.mean()))
+    if covariance > 0:
+        covariance = max(covariance - 1 / (2 * len(ours)), 0)
+    return float(covariance / (ours.std() * theirs.std()))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

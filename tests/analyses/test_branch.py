@@ -10,7 +10,9 @@ from common import RETREATING, flags, mlflow_runs
 from stock import stock_batch, stock_loss, stock_model
 
 import pgmech
+from pgmech.analyses.branch.arms import Arm, Branch, evaluated_alike
 from pgmech.analyses.branch.maths import matched_stable_time
+from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
 from pgmech.data import named_inputs
 from pgmech.probes.sharpness.measure import sharpness
 from pgmech.probes.subject import Subject
@@ -22,7 +24,7 @@ from pgmech.store.client import Store
 from pgmech.store.replicas import Replica, find_replica
 from pgmech.training import simd
 from pgmech.training.batches import Batches
-from pgmech.training.loop import advance
+from pgmech.training.loop import Trainer, advance
 from pgmech.training.schedules import learning_rate
 from pgmech.training.state import initial_state
 
@@ -271,6 +273,46 @@ def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trai
         "--where chooses"
         in cli("branch", alone["run_id"][0], "--where", "lr=1", "--store", trained_store).err
     )
+
+
+def pooled_verdict(seeds, chosen, control, reshuffles=1, uneven=()):
+    rows = [
+        {"arm": arm, "seed": seed, "branches": reshuffles, "failed": 0, "retreats": count}
+        | {"rate": count / reshuffles}
+        for seed in range(seeds)
+        for arm, count in [("chosen", chosen), ("control", control)]
+    ]
+    return list(pooled_findings(pooled_rows(rows, reshuffles, uneven), "epoch 1", 1))[-1]
+
+
+def test_what_is_said_of_pooled_branches():
+    assert "can't tell" in pooled_verdict(2, 1, 0)
+    assert pooled_verdict(6, 1, 0).startswith("A retreat is more likely")
+    assert "within 2 percentage points" in pooled_verdict(2000, 0, 0)
+    assert "likely" not in pooled_verdict(6, 1, 0, uneven={"control"})
+
+
+def test_arms_with_different_numbers_of_evaluations_are_not_compared():
+    def arm(*updates):
+        history = np.array([(update,) for update in updates], [("update", int)])
+        return Arm("arm", history[0], updates[-1], [Branch(Spec(), "branch", None, history, None)])
+
+    assert evaluated_alike(arm(0, 2, 4), arm(8, 10, 12)) and not evaluated_alike(arm(0, 2, 4), arm(8, 12))
+
+
+def test_a_replica_that_diverged_later_is_branched_too(store):
+    pgmech.ensemble("0-1", name="e", jobs=1, store=store, **RETREATING | {"epochs": 2})
+    original = Trainer._check_losses
+
+    def diverging(self, losses, update):
+        original(self, losses * (1e9 if self.specs[0].init_seed == 2 and update > 8 else 1), update)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_check_losses", diverging)
+        grown = pgmech.ensemble("0-2", name="e", jobs=1, store=store, **RETREATING | {"epochs": 2})
+    assert grown.failures["seed"].tolist() == [2] and set(grown.classes["of"]) - {0} == {3}
+    found = pgmech.branch("e", 1, horizon=1, control=False, jobs=1, store=store)
+    assert found.branches["seed"].tolist() == [0, 1, 2]
 
 
 def test_an_averaged_run_is_replayed_probed_and_exported_as_it_was_evaluated(store):

@@ -1,6 +1,7 @@
 """Arms from a file, and `compare`, against a real store."""
 
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -10,11 +11,16 @@ from conftest import made_once
 
 import pgmech
 from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import ArmRecord, Difference
+from pgmech.analyses.compare.maths import Difference, differences
 from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.options import EnsembleOptions
+from pgmech.analyses.ensemble.report import class_findings
+from pgmech.analyses.events.maths import ArmRecord
+from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
+from pgmech.results import style
 from pgmech.stats.estimate import Estimate
+from pgmech.store.client import open_store
 from pgmech.thresholds import Thresholds
 
 
@@ -149,8 +155,9 @@ def test_compare_counts_as_a_walk_along_each_curve_does(cli, arms_store, tmp_pat
     events = pgmech.events("small", store=arms_store)
     [summary] = events.summary.to_dict("records")
     assert plain["mean_depth"] == pytest.approx(events.events["depth"].mean())
-    assert plain["median_duration"] == 6 * summary["median_duration"]
-    assert plain["rate_per_update_ci"] == pytest.approx(summary["rate_per_update_seed_ci"])
+    for key in ("median_duration", "median_duration_updates", "rate_per_update"):
+        assert (plain[key], tuple(plain[f"{key}_ci"])) == (summary[key], summary[f"{key}_ci"])
+    assert plain["median_duration_updates"] == pytest.approx(6 * plain["median_duration"])
     reaches = events.events.query("number == 1")["reach_epoch"]
     if len(reaches) == 8:
         assert second["time_to_learn_difference"] == pytest.approx(6 * (60 - reaches.mean()))
@@ -161,34 +168,107 @@ def test_compare_counts_as_a_walk_along_each_curve_does(cli, arms_store, tmp_pat
     assert {"forest.pdf", "survival.png", "differences.csv"} <= {p.name for p in (tmp_path / "out").iterdir()}
 
 
-def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store):
+def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store, undrawn):
     def compared(*names, **options):
         return pgmech.compare(*names, store=arms_store, **options)
 
     same = compared("small", "arms", where={"arm": "plain"})
     [row] = same.differences.to_dict("records")
     assert (row["arm"], row["against"], row["rate_ratio"], row["p"]) == ("arms", "small", 1, pytest.approx(1))
-    assert "ruling out below" in same.report.findings[1]
+    assert "can't tell" in same.report.findings[1]
     assert set(compared("arms", against="arm=clipped").differences["against"]) == {"clipped"}
     with pytest.raises(UsageError, match="Did you mean clipped"):
         compared("arms", against="cliped")
     with pytest.raises(UsageError, match="Only small has replicas"):
         compared("small")
-    pgmech.ensemble([0], name="rates", vary={"lr": [0.002, 0.001]}, jobs=1, store=arms_store, **TINY)
+    short = RETREATING | {"epochs": 2}
+    del short["lr"]
+    pgmech.ensemble([0], name="rates", vary={"lr": [0.002, 0.001]}, jobs=1, store=arms_store, **short)
     mixed = compared("small", "rates", against="lr=1e-3")
     assert mixed.differences["arm"].tolist() == ["small", "rates lr=0.002"]
-    assert any("not evaluated equally often" in note for note in mixed.report.notes)
+    assert "3 evaluations that they share, up to update 12" in mixed.report.findings[-1]
 
 
-def test_a_ratio_that_only_the_adjustment_leaves_open_is_not_said_to_rule_out_one():
-    history = np.array([(0, 0), (1, 1), (2, 1)], [("update", int), ("block_acc", float)])
-    arm = ArmRecord.of("a", {0: history}, [0], Thresholds())
-    [_, sentence] = compare_findings(
-        arm, [Difference(arm, arm, Estimate(0.6, ci=(0.4, 0.9)), 0.02, 0.14)], "update"
-    )
+def record(store, name, seed, curve, **options):
+    """`curve` has the accuracy by epoch, 0 or 1. NaN diverges, and None is a crash."""
+    labels = np.arange(4) % 2
+    recorder = pgmech.record(name, seed=seed, labels=labels, store=store, **options)
+    with suppress(pgmech.PgmechError, TypeError), recorder as run:
+        for epoch, right in curve.items():
+            run.log(epoch, logits=(2 * right - 1) * (4.0 * labels - 2))
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr(style, "render", lambda *_, **__: b"")
+
+
+def test_compare_judges_arms_at_the_same_evaluations_and_levels(store, undrawn):
+    curve = {1: 1, 2: 0, 3: 1, 4: 1, 5: 0, 6: 1, 7: 0}
+    for name, epochs in [("dense", curve), ("sparse", (1, 3, 5)), ("between", (2, 4))]:
+        record(store, name, 0, {epoch: curve[epoch] for epoch in epochs})
+    found = pgmech.compare("dense", "sparse", store=store)
+    assert found.arms[["n_events", "updates_at_risk"]].values.tolist() == [[1, 4], [1, 4]]
+    assert found.report.findings[-1].endswith("up to epoch 5. That leaves out some of dense.")
+    with pytest.raises(UsageError, match="share too few"):
+        pgmech.compare("sparse", "between", store=store)
+
+    record(store, "lenient", 0, curve, reach=0.6, fall=0.2)
+    with pytest.raises(UsageError, match=r"lenient has --reach 0\.6 --fall 0\.2\. Give"):
+        pgmech.compare("dense", "lenient", store=store)
     assert (
-        "can't tell" in sentence and "only if it is taken alone" in sentence and "ruling out" not in sentence
+        pgmech.compare("dense", "lenient", reach=0.9, fall=0.7, store=store).differences["rate_ratio"][0] == 1
     )
+
+
+def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_far_as_it_got(store, undrawn):
+    calm = {1: 1, 2: 1, 3: 1, 4: 1}
+    record(store, "calm", 0, calm)
+    for seed, curve in enumerate([calm, {1: 1, 2: 1, 3: np.nan}, {1: np.nan}, {1: 1, 2: 1, 3: None}]):
+        record(store, "wild", seed, curve)
+    record(store, "lost", 0, {1: 1, 2: np.nan})
+
+    found = pgmech.compare("calm", "wild", "lost", store=store)
+    counts = found.arms[["n_replicas", "n_failed", "n_learned", "n_events", "updates_at_risk"]]
+    assert counts.values.tolist() == [[1, 0, 1, 0, 3], [4, 3, 3, 1, 3 + 2 + 1], [1, 1, 1, 1, 1]]
+    assert "failed: 3 of 4 in wild; 1 of 1 in lost." in found.report.findings[1]
+    notes = " ".join(found.report.notes)
+    assert "(diverged): seeds 1-2" in notes and "(failed): seeds 3" in notes and "Left out" not in notes
+
+    for subject in ("wild", None):
+        row = pgmech.events(subject, store=store).summary.set_index("set").loc["wild"]
+        assert row[["replicas", "n_failed", "retreats", "updates_at_risk"]].tolist() == [4, 3, 1, 6]
+    [sentence] = class_findings(select_cells(open_store(store), "wild"))
+    assert "3 of 4 replicas learned" in sentence and "1 lost it" in sentence and "failed in 3" in sentence
+
+
+def arm_of(name, learned):
+    history = np.array([(0, 0), (1, 1), (2, 1)], [("update", int), ("block_acc", float)])
+    curves = {seed: (history if one else history[:1], Thresholds()) for seed, one in enumerate(learned)}
+    return ArmRecord.of(name, curves, range(len(learned)))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "seeds", "words"),
+    [
+        (2, 0, 2, "too few seeds"),
+        (6, 0, 6, "learns differs"),
+        (1500, 1485, 1500, "within 2 percentage points"),
+    ],
+)
+def test_what_is_said_of_the_share_that_learns(ours, theirs, seeds, words):
+    arms = arm_of("a", np.arange(seeds) < ours), arm_of("b", np.arange(seeds) < theirs)
+    assert words in compare_findings(arms[0], differences(arms, arms[0]), "update")[-1]
+
+
+@pytest.mark.parametrize(
+    ("interval", "p", "words"),
+    [((0.4, 0.9), 0.14, "can't tell"), ((0.4, 0.9), 0.02, "rarer"), ((0.96, 0.99), 0.001, "within 10%")],
+)
+def test_what_is_said_of_a_rate_ratio(interval, p, words):
+    arm, ratio = arm_of("a", [True]), Estimate(np.mean(interval), ci=interval)
+    [_, sentence] = compare_findings(arm, [Difference(arm, arm, ratio, 0.001, p, Estimate(0), 1)], "update")
+    assert words in sentence
 
 
 def test_a_balanced_scan_keeps_the_papers_evaluation_set():

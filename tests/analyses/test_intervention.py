@@ -13,6 +13,7 @@ from pgmech.analyses.intervention.report import intervention_report
 from pgmech.analyses.selection import observed_at, select_cell
 from pgmech.progress import silent
 from pgmech.runner.pool import Pool
+from pgmech.stats.estimate import mean_of
 from pgmech.store.client import open_store
 from pgmech.store.replicas import all_replicas
 from pgmech.training.loop import advance
@@ -30,7 +31,9 @@ def test_both_tests_by_enumeration():
     totals = change.reshape(8, 3).sum(1)
     flipped = [abs(totals @ signs) >= abs(totals.sum()) for signs in itertools.product((-1, 1), repeat=8)]
     assert found.p_splits == pytest.approx(np.mean(flipped))
-    assert found.difference.ci == pytest.approx(stats.ttest_1samp(totals / 3, 0).confidence_interval())
+    assert (found.difference.se, *found.difference.ci) == pytest.approx(
+        (stats.sem(totals / 3), *mean_of(totals / 3).ci)
+    )
 
 
 def test_pairs_of_one_split_are_not_independent_evidence():

@@ -1,20 +1,19 @@
 """Statistics with the seed as the unit, against statsmodels, SciPy and simulation."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.stats.by_seed import Events, Waits, jackknifed, mean_share, rate_ratio
+from pgmech.stats.by_seed import Events, Shares, Waits, jackknifed, rate_ratio, share_difference
+from pgmech.stats.estimate import mean_of
 from pgmech.stats.intervals import difference_of, holm, proportion, wilson
 
-World = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "comparisons.py")["World"]
 
-
-def arms(seeds, paired=True, factor=0.5, seed=0):
-    return [Events(*one) for one in World(1, paired).arms([factor, 1], (seeds,), np.random.default_rng(seed))]
+def arms(seeds, paired=True, seed=0):
+    """Two arms, of which the first has half the rate. Each seed has a rate and a time at risk of its own."""
+    rng = np.random.default_rng(seed)
+    proneness, exposure = rng.exponential(size=(2, 1 if paired else 2, seeds)) * np.ones((2, 1))
+    return list(map(Events, rng.poisson([[1], [2]] * proneness * exposure) * 1.0, exposure))
 
 
 @pytest.mark.parametrize("paired", [False, True])
@@ -28,15 +27,9 @@ def test_the_rate_ratio_is_that_of_a_poisson_regression_with_errors_clustered_by
     fit = model.fit(disp=0, cov_type="cluster", cov_kwds={"groups": seeds[kept]})
     ratio, p = rate_ratio(arm, baseline)
     assert np.log(ratio.value) == pytest.approx(fit.params[1], abs=1e-7)
-    assert np.ptp(np.log(ratio.ci)) == pytest.approx(np.ptp(fit.conf_int()[1]), rel=0.03)
-    assert stats.norm.isf(p / 2) == pytest.approx(abs(fit.tvalues[1]), rel=0.05)
-
-
-@pytest.mark.parametrize(("seeds", "paired"), [(30, False), (100, True)])
-def test_intervals_cover_and_false_alarms_are_few_among_unequal_replicas(seeds, paired):
-    world, rng = World(1, paired), np.random.default_rng(0)
-    assert 0.93 <= world.coverage(0.5, 1500, seeds, rng) <= 0.97
-    assert world.false_alarms(3, 600, seeds, rng) <= 0.06
+    # One side is the regression's, and the other is lengthened for skew.
+    shorter, longer = np.sort(np.abs(np.log(ratio.ci) - fit.params[1])) / (np.ptp(fit.conf_int()[1]) / 2)
+    assert shorter == pytest.approx(1, rel=0.03) and longer < 1.15 and p >= fit.pvalues[1]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -73,15 +66,45 @@ def test_weighted_survival_is_scipys_of_the_repeated_seeds(seed):
     weights = rng.integers(0, 3, (1, 9))
     rows = np.repeat(np.arange(40), weights[0][waits.seed])
     curve = stats.ecdf(stats.CensoredData.right_censored(waits.times[rows], waits.censored[rows])).sf
-    times, [shares] = waits.survival(weights.astype(float))
+    times, [shares] = waits.shares(weights.astype(float))
     np.testing.assert_allclose(shares, curve.evaluate(times), atol=1e-12)
     assert waits.restricted_mean(weights.astype(float), 11) == pytest.approx(curve.evaluate(range(11)).sum())
 
 
-def test_the_jackknife_of_a_mean_is_students_interval():
+def one_each(times, censored=False):
+    return Waits(np.arange(len(times)), np.array(times, float), np.zeros(len(times), bool) | censored)
+
+
+def test_kaplan_meier_by_hand():
+    curve = one_each([1, 2, 2, 4, 5], [False, False, True, False, True]).survival
+    assert curve.times.tolist() == [0, 1, 2, 4, 5] and curve.median.value == 4
+    np.testing.assert_allclose(curve.share, [1, 4 / 5, 4 / 5 * 3 / 4, 3 / 5 * 1 / 2, 3 / 10])
+    assert one_each([3, 7], True).median.value is None and one_each([]).median.value is None
+
+
+def test_a_band_is_the_binomials_and_a_median_lies_between_order_statistics():
+    curve = one_each(range(1, 11)).survival
+    longer, (low, high) = np.arange(10, -1, -1), curve.band
+    above = stats.binom.sf(longer, 10, low) + stats.binom.pmf(longer, 10, low) / 2
+    below = stats.binom.cdf(longer, 10, high) - stats.binom.pmf(longer, 10, high) / 2
+    np.testing.assert_allclose([above[:-1], below[1:]], 0.025, rtol=1e-6)
+    assert (low[-1], high[0], curve.median.ci) == (0, 1, (2, 9))
+    assert one_each(range(1, 6)).median.ci == (1, 5) and one_each(range(1, 5)).median.ci == (0, None)
+
+
+def test_a_seeds_repeated_waits_are_no_more_evidence():
+    once = one_each(range(1, 11))
+    thrice = Waits(*(np.repeat(own, 3) for own in (once.seed, once.times, once.censored)))
+    np.testing.assert_allclose(thrice.survival.band, once.survival.band)
+
+
+def test_the_jackknife_of_a_mean_is_that_of_the_mean_and_widens_for_fewer_seeds():
     values, present = np.random.default_rng(0).normal(size=20), np.arange(20) % 4 > 0
-    found = jackknifed(lambda weights: weights @ values / weights.sum(1), present)
-    assert found.ci == pytest.approx(tuple(stats.ttest_1samp(values[present], 0).confidence_interval()))
+    found, fewer = (jackknifed(lambda kept: kept @ values / kept.sum(1), present, n) for n in (15, 4))
+    assert (found.se, *found.ci) == pytest.approx((stats.sem(values[present]), *mean_of(values[present]).ci))
+    assert np.ptp(fewer.ci) / np.ptp(found.ci) == pytest.approx(
+        stats.t.isf(0.025, 3) / stats.t.isf(0.025, 14)
+    )
 
 
 def test_holm_and_wilson_are_statsmodels():
@@ -103,9 +126,20 @@ def test_paired_shares_have_newcombes_published_interval():
     assert low < 0 < high < 0.08
 
 
-def test_a_mean_of_shares_covers_when_seeds_differ():
-    rng = np.random.default_rng(0)
-    shares = rng.binomial(4, rng.beta(0.6, 1.4, (2000, 30))) / 4
-    covered = [low <= 0.3 <= high for low, high in (mean_share(row, 4).ci for row in shares)]
-    assert 0.93 <= np.mean(covered) <= 0.97
-    assert mean_share(np.zeros(10), 4).ci == wilson(0, 10)
+def shares(values, trials=1):
+    return Shares(np.array(values, float), np.ones(len(values), bool), trials)
+
+
+def test_a_mean_of_shares_counts_between_one_trial_a_seed_and_all():
+    assert shares([0] * 10, 4).mean.ci == wilson(0, 10)
+    assert shares([0, 1] * 5, 4).mean.ci == wilson(5, 10)
+    assert shares([0.5] * 9 + [0.75], 4).mean.ci == pytest.approx(wilson(21, 40))
+
+
+@pytest.mark.parametrize(
+    ("seeds", "first", "second"), [(2, 2, 0), (3, 3, 0), (5, 5, 0), (10, 8, 0), (30, 9, 0)]
+)
+def test_the_test_of_two_shares_is_near_barnards(seeds, first, second):
+    _, p = share_difference(*(shares(np.arange(seeds) < count) for count in (first, second)))
+    exact = stats.barnard_exact([[first, second], [seeds - first, seeds - second]]).pvalue
+    assert exact <= p <= 6 * exact

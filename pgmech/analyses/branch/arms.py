@@ -38,8 +38,14 @@ class Arm:
 def can_retreat(history: History, update: int, thresholds: Thresholds) -> bool:
     """Whether a retreat could begin at `update`: the run has been high, and is not in retreat already."""
     past = history[history["update"] <= update]
-    reached = first_reach(trained_accuracy(past), thresholds) is not None
+    reached = first_reach(trained_accuracy(past, thresholds.curve), thresholds) is not None
     return reached and all(event.recovery is not None for event in retreats(past, thresholds))
+
+
+def evaluated_alike(arm: Arm, other: Arm) -> bool:
+    """Whether their branches have equally many evaluations. More of them would show more short retreats."""
+    curves = [(one, branch.history) for one in (arm, other) for branch in one.branches]
+    return len({(curve["update"] > one.start).sum() for one, curve in curves if curve is not None}) <= 1
 
 
 def _first_retreat(history: History, arm: Arm, thresholds: Thresholds) -> int | None:
@@ -66,8 +72,8 @@ def branch_row(branch: Branch, arm: Arm, parent: Member, thresholds: Thresholds)
     return row | {
         "retreats": onset is not None,
         "retreat_epoch": onset and branch.spec.epoch(onset),
-        "lowest_block_acc": float(history["block_acc"][history["update"] > arm.start].min()),
-        "last_block_acc": float(history["block_acc"][-1]),
+        "lowest_block_acc": float(history[thresholds.curve][history["update"] > arm.start].min()),
+        "last_block_acc": float(history[thresholds.curve][-1]),
         "equals_parent": _equals_parent(history, parent.history, arm.start),
         "weights_digest": history["digest"][-1].decode(),
     }
@@ -82,7 +88,7 @@ def rate_row(
     return {
         "arm": arm.name,
         "epoch": parent.replica.spec.epoch(arm.start),
-        "block_acc": float(arm.origin["block_acc"]),
+        "block_acc": float(arm.origin[thresholds.curve]),
         "parent_retreats": fell if fell or parent.update >= arm.end else None,
         "branches": len(rows),
         "failed": failed,

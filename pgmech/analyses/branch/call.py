@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -104,21 +104,26 @@ def _branch_ensemble(
 ) -> BranchResult:
     cell = select_cell(store, ensemble, where=options.where)
     plans, left_out = [], defaultdict(list)
-    for number, member in enumerate(cell.members, 1):
+    # One that failed later has this epoch too, and is likely the least safe there.
+    failed = [member for member in cell.failed if len(member.history)]
+    members = sorted([*cell.members, *failed], key=lambda member: member.seed)
+    for number, member in enumerate(members, 1):
         try:
             plans.append(_plan(store, member, options, settings, with_unchanged=True))
         except MissingEpochError:
-            if names_a_number(options.epoch):
+            if names_a_number(options.epoch) and member.seed not in cell.left_out:
                 raise
-            left_out[f"Left out, for lack of a {options.epoch} epoch"].append(member.seed)
+            left_out[f"Left out, for lack of the epoch {options.epoch}"].append(member.seed)
         else:
             if options.control and plans[-1].no_control:
                 left_out["Without a matched stable epoch, and so not in its comparison"].append(member.seed)
-        progress(number, len(cell.members), "planning")
+        progress(number, len(members), "planning")
     if not plans:
         raise UsageError(f"No replica of {cell.label} has a {options.epoch} epoch to branch from.")
     parents = [plan.parent for plan in plans]
     branched = list(zip(parents, _train(store, plans, options, progress), strict=True))
+    tried = {member.seed for member in failed}
+    cell = replace(cell, left_out={seed: why for seed, why in cell.left_out.items() if seed not in tried})
     report = pooled_report(cell, branched, options, settings, left_out)
     question = options.question() | dict(settings)
     report = publish(
@@ -195,8 +200,9 @@ def _stable_update(parent: Member, start: int, span: int, thresholds: Thresholds
     spec, history = parent.replica.spec, parent.history
     if not can_retreat(history, start, thresholds):
         raise _NoControlError("no matched stable epoch fits one at which there is no rule to lose")
+    accuracy = trained_accuracy(history, thresholds.curve)
     stable = matched_stable_time(
-        trained_accuracy(history), history["update"], start, span, thresholds, earliest=spec.branch_at
+        accuracy, history["update"], start, span, thresholds, earliest=spec.branch_at
     )
     if stable is None:
         raise _NoControlError(

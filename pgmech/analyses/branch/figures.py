@@ -37,15 +37,15 @@ def branches_figure(
         for history, fell in fan.branches:
             own = history[history["update"] > start]
             epochs = [start / per_epoch, *own["update"] / per_epoch]
-            accuracy = [fan.origin["block_acc"], *own["block_acc"]]
+            accuracy = [fan.origin[thresholds.curve], *own[thresholds.curve]]
             axis.plot(
                 epochs, accuracy, color=_COLOURS[fell], lw=1.2, alpha=max(0.15, len(fan.branches) ** -0.2)
             )
         shown = parent[(parent["update"] >= start - (fan.end - start) / 2) & (parent["update"] <= fan.end)]
         axis.plot(
-            shown["update"] / per_epoch, shown["block_acc"], color=style.BLACK, lw=1.6, ls=(0, (3, 1.5))
+            shown["update"] / per_epoch, shown[thresholds.curve], color=style.BLACK, lw=1.6, ls=(0, (3, 1.5))
         )
-        axis.plot(start / per_epoch, fan.origin["block_acc"], "o", color=style.BLACK)
+        axis.plot(start / per_epoch, fan.origin[thresholds.curve], "o", color=style.BLACK)
         for level in (thresholds.reach, thresholds.fall):
             axis.axhline(level, color=style.LIGHT_GREY, lw=0.8, zorder=0)
         count = f"{sum(fell for _, fell in fan.branches)} of {len(fan.branches)} retreat"
@@ -53,7 +53,7 @@ def branches_figure(
         axis.set_title(f"{fan.label}: {count}{interval}")
         axis.set(xlabel="epoch", ylim=(-0.02, 1.02))
         axis.xaxis.get_major_locator().set_params(integer=True)
-    axes[0].set_ylabel("block accuracy")
+    axes[0].set_ylabel(thresholds.curve_name)
     keys = [
         Line2D([], [], color=style.BLACK, ls=(0, (3, 1.5)), label="parent"),
         Line2D([], [], color=_COLOURS[True], label="branch that retreats"),

@@ -2,47 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.branch.arms import Arm, branch_row, rate_row
+from pgmech.analyses.branch.arms import Arm, branch_row, evaluated_alike, rate_row
 from pgmech.analyses.branch.figures import pooled_figure
 from pgmech.analyses.branch.options import BranchOptions
-from pgmech.analyses.branch.report import cautions_of
+from pgmech.analyses.branch.report import cautions_of, verdict
+from pgmech.analyses.epochs import names_a_number
 from pgmech.analyses.selection import Cell, Member
 from pgmech.options import flag
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
-from pgmech.results.wording import percent, side, stated
-from pgmech.stats.by_seed import mean_share
+from pgmech.results.wording import percent, stated
+from pgmech.stats.by_seed import Shares, share_difference
 from pgmech.stats.estimate import Estimate
-from pgmech.stats.intervals import difference_of
+from pgmech.stats.intervals import holm
 from pgmech.text import counted, spans
 
 _WORDS = {"control": "from a matched stable epoch", "unchanged": "with nothing changed"}
+Row = dict[str, Any]
 
 
-def _rate(rates: pd.Series[float], trials: int) -> Estimate:
-    """There is none if any branch failed: leaving those out would favour a setting that diverges."""
-    if rates.isna().any() or not len(rates):
-        return Estimate(None, reason="some branches failed" if len(rates) else "no replica has this arm")
-    return mean_share(np.asarray(rates, np.float64), trials)
+def _shares(rates: Sequence[float], trials: int) -> Shares:
+    return Shares(np.array(rates, np.float64), np.ones(len(rates), np.bool_), trials)
 
 
-def _difference(chosen: pd.Series[float], other: pd.Series[float], trials: int) -> Estimate:
-    """Over the seeds that have both."""
-    chosen = chosen[other.index]
-    ours, theirs = _rate(chosen, trials), _rate(other, trials)
-    if ours.value is None or theirs.value is None:
-        return Estimate(None, reason=ours.reason or theirs.reason)
-    return difference_of(ours, theirs, (chosen.to_numpy(np.float64), other.to_numpy(np.float64)))
+def pooled_rows(seed_rows: Sequence[Row], reshuffles: int | None, uneven: Collection[str] = ()) -> list[Row]:
+    """A row for each arm, from one for each seed and arm. Differences are over the seeds that have both arms.
+
+    An arm has no rate if any branch failed: leaving those out would favour a setting that diverges. One that
+    is `uneven`, so not evaluated as often as the chosen arm, has no difference.
+    """
+    by_arm: dict[str, dict[int, Row]] = defaultdict(dict)
+    for row in seed_rows:
+        by_arm[row["arm"]][row["seed"]] = row
+    rows: list[Row] = []
+    for name, own in by_arm.items():
+        row = {"arm": name, "seeds": len(own)}
+        row |= {key: sum(one[key] for one in own.values()) for key in ("branches", "failed", "retreats")}
+        rate, difference, p = Estimate(None), Estimate(None), None
+        if not row["failed"]:
+            shares = _shares([one["rate"] for one in own.values()], reshuffles or 1)
+            # Without reshuffles, the outcomes follow from how the epochs were picked.
+            rate = shares.mean if reshuffles else Estimate(shares.mean.value)
+            if reshuffles and name != "chosen" and name not in uneven and not rows[0]["failed"]:
+                chosen = _shares([by_arm["chosen"][seed]["rate"] for seed in own], reshuffles)
+                difference, p = share_difference(chosen, shares)
+        rows.append(
+            row | rate.columns("rate", se=False) | difference.columns("difference", se=False) | {"p": p}
+        )
+    return [row | {"p_adjusted": p} for row, p in zip(rows, holm([row["p"] for row in rows]), strict=True)]
 
 
-def _findings(rows: Sequence[dict[str, Any]], start: str, horizon: int) -> Iterator[str]:
+def pooled_findings(rows: Sequence[Row], start: str, horizon: int) -> Iterator[str]:
     for row in rows:
         seeds, where = counted(row["seeds"], "seed"), _WORDS.get(row["arm"], f"from {start}")
         opening = f"{where[0].upper()}{where[1:]}"
@@ -58,15 +76,11 @@ def _findings(rows: Sequence[dict[str, Any]], start: str, horizon: int) -> Itera
         )
         if row["difference"] is not None:
             difference = Estimate(row["difference"], ci=row["difference_ci"])
-            claim = {
-                1: "A retreat is more likely",
-                -1: "A retreat is less likely",
-                0: "The data can't tell whether a retreat is more likely",
-            }[side(difference)]
             chosen = "with the changes" if row["arm"] == "unchanged" else f"from {start}"
             yield (
-                f"{claim} {chosen} than {where}: by {stated(difference, scale=100)} percentage points, "
-                f"in pairs over {seeds}."
+                f"{verdict(difference, row['p_adjusted'], chosen, where)}: the difference is "
+                f"{stated(difference, scale=100)} percentage points, in pairs over {seeds}, with "
+                f"p = {row['p_adjusted']:.2g}."
             )
 
 
@@ -81,33 +95,21 @@ def pooled_report(
     thresholds, reshuffled = options.thresholds.of(cell.spec), options.reshuffles is not None
     branch_rows, seed_rows = [], []
     for parent, arms in branched:
+        own = options.thresholds.of(parent.replica.spec)
         for arm in arms:
-            listed = [branch_row(branch, arm, parent, thresholds) for branch in arm.branches]
+            listed = [branch_row(branch, arm, parent, own) for branch in arm.branches]
             branch_rows += [{"seed": parent.seed, **row} for row in listed]
-            seed_rows.append({"seed": parent.seed, **rate_row(arm, listed, parent, thresholds, reshuffled)})
-    seeds, trials = pd.DataFrame(seed_rows), options.reshuffles or 1
-    by_arm = {str(name): own.set_index("seed") for name, own in seeds.groupby("arm", sort=False)}
-    rows: list[dict[str, Any]] = []
-    for name, own in by_arm.items():
-        rate, paired = _rate(own["rate"], trials), Estimate(None)
-        if not reshuffled:  # The outcomes follow from how the epochs were picked.
-            rate = Estimate(rate.value)
-        elif name != "chosen":
-            paired = _difference(by_arm["chosen"]["rate"], own["rate"], trials)
-        rows.append(
-            {"arm": name, "seeds": len(own)}
-            | {count: int(own[count].sum()) for count in ("branches", "failed", "retreats")}
-            | rate.columns("rate", se=False)
-            | paired.columns("difference", se=False)
-        )
+            seed_rows.append({"seed": parent.seed, **rate_row(arm, listed, parent, own, reshuffled)})
+    uneven = {arm.name for _, arms in branched for arm in arms if not evaluated_alike(arm, arms[0])}
+    seeds, rows = pd.DataFrame(seed_rows), pooled_rows(seed_rows, options.reshuffles, uneven)
     chosen, control = rows[0], next((row for row in rows if row["arm"] == "control"), {})
 
-    start = f"each replica's {options.epoch}" if str(options.epoch)[0] in "lpr" else f"epoch {options.epoch}"
-    fell = by_arm["chosen"]["parent_retreats"]
+    start = f"epoch {options.epoch}" if names_a_number(options.epoch) else f"each replica's {options.epoch}"
+    fell = seeds.loc[seeds["arm"] == "chosen", "parent_retreats"]
     notes = [
-        f"A branch retreats if its block accuracy falls below {thresholds.fall:g}, having been at least "
-        f"{thresholds.reach:g}, at an evaluation within the horizon. The runs themselves do so in "
-        f"{int(fell.eq(True).sum())} of {fell.count()} cases. Intervals are 95%, over seeds.",
+        f"A branch retreats if its {thresholds.curve_name} falls below {thresholds.fall:g}, having been at "
+        f"least {thresholds.reach:g}, at an evaluation within the horizon. The runs themselves do so "
+        f"in {int(fell.eq(True).sum())} of {fell.count()} cases. Intervals are 95%, over seeds.",
         *(f"{why}: seeds {spans(some, 40)}." for why, some in left_out.items()),
         *cell.notes(),
     ]
@@ -143,6 +145,6 @@ def pooled_report(
         {"seeds": seeds, "branches": branches},
         Figures({"branches": partial(pooled_figure, rates, seeds, title)}),
         notes,
-        findings=list(_findings(rows, start, options.horizon)),
+        findings=list(pooled_findings(rows, start, options.horizon)),
         brief=Brief({"rates": rates[["arm", "seeds", "branches", "retreats", "rate", "difference"]]}, notes),
     )

@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from pgmech.analyses.branch.arms import Arm, branch_row, can_retreat, rate_row
+from pgmech.analyses.branch.arms import Arm, branch_row, can_retreat, evaluated_alike, rate_row
 from pgmech.analyses.branch.figures import Fan, branches_figure
 from pgmech.analyses.selection import Member
 from pgmech.options import flag
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
-from pgmech.results.wording import share, side, stated
+from pgmech.results.wording import negligible, share, side, stated
 from pgmech.spec import BRANCH_SETTINGS
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import fisher_p, newcombe
@@ -20,6 +20,8 @@ from pgmech.thresholds import Thresholds
 from pgmech.training.engines import engine_version
 
 _MOST_PRINTED = 4  # More branches than this are left to --json and --out.
+_SMALL = 0.02  # A difference of rates that is too small to matter.
+_UNEVEN = "the run's --eval-every gives the two epochs' branches different numbers of evaluations"
 
 
 def cautions_of(
@@ -43,9 +45,23 @@ def cautions_of(
         yield "One minibatch holds the whole training set, so a reshuffle changes only the rounding."
     if len({float(arm.origin["lr"]) for arm in arms}) > 1:
         yield "The schedule has the run at different learning rates at the two epochs."
-    curves = [(arm, b.history) for arm in arms for b in arm.branches if b.history is not None]
-    if len({int((curve["update"] > arm.start).sum()) for arm, curve in curves}) > 1:
-        yield "The arms are not evaluated equally often, so one can miss a short retreat more easily."
+    if not all(evaluated_alike(arm, arms[0]) for arm in arms):
+        yield f"There is no difference from the control: {_UNEVEN}."
+
+
+def verdict(difference: Estimate, p: float, ours: str, theirs: str) -> str:
+    """Whether a retreat is more likely `ours` than `theirs`.
+
+    Newcombe's interval leaves out 0 too readily for a handful of branches, so the test decides.
+    """
+    if negligible(difference, _SMALL):
+        return f"The chance of a retreat {ours} is within {100 * _SMALL:g} percentage points of that {theirs}"
+    claim = {
+        1: "A retreat is more likely",
+        -1: "A retreat is less likely",
+        0: "The data can't tell whether a retreat is more likely",
+    }[side(difference) if p < 0.05 else 0]
+    return f"{claim} {ours} than {theirs}"
 
 
 def _fan(arm: Arm, rows: Sequence[dict[str, Any]], rate: dict[str, Any]) -> Fan:
@@ -76,17 +92,11 @@ def _findings(
             "can."
         )
     elif difference.ci:
-        # Newcombe's interval leaves out zero too readily for a handful of branches, so the exact test
-        # decides.
         p = fisher_p(*((row["retreats"], row["branches"]) for row in rates))
-        claim = {
-            1: "In this run, a retreat is more likely",
-            -1: "In this run, a retreat is less likely",
-            0: "The data can't tell whether a retreat is more likely",
-        }[side(difference) if p < 0.05 else 0]
+        claim = verdict(difference, p, "from the chosen epoch", "from the control")
         yield (
-            f"{claim} from the chosen epoch than from the control: the rates differ by {stated(difference)} "
-            f"over {rates[0]['branches']} branches each, with Fisher's p = {p:.2g}."
+            f"In this run, {claim[0].lower()}{claim[1:]}: the rates differ by {stated(difference)} over "
+            f"{rates[0]['branches']} branches each, with Fisher's p = {p:.2g}."
         )
 
 
@@ -103,8 +113,8 @@ def branch_report(
     horizon = spec.epoch(arms[0].end - arms[0].start)
 
     notes = [
-        f"A branch retreats if its block accuracy falls below {thresholds.fall:g}, having been at least "
-        f"{thresholds.reach:g}, at an evaluation within the horizon."
+        f"A branch retreats if its {thresholds.curve_name} falls below {thresholds.fall:g}, having been at "
+        f"least {thresholds.reach:g}, at an evaluation within the horizon."
     ]
     undefined = {} if control else dict.fromkeys(("control_rate", "difference"), no_control)
     difference = difference_ci = None
@@ -113,7 +123,9 @@ def branch_report(
             "The control is a matched stable epoch: one from which the run itself stays high through the "
             "horizon."
         )
-        if chosen["rate"] is not None and control["rate"] is not None:
+        if not evaluated_alike(*arms):
+            undefined["difference"] = _UNEVEN
+        elif chosen["rate"] is not None and control["rate"] is not None:
             difference = chosen["rate"] - control["rate"]
     else:
         notes.append(f"There is no control: {no_control}.")

@@ -1,16 +1,22 @@
 """Arms, cells or ensembles against a baseline: do they learn, and do they retreat?"""
 
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from pgmech.analyses.compare.maths import ArmRecord, differences
+from pgmech.analyses.compare.maths import differences, shared_updates
 from pgmech.analyses.compare.options import CompareOptions
 from pgmech.analyses.compare.report import compare_report
+from pgmech.analyses.events.findings import levels_note
+from pgmech.analyses.events.maths import ArmRecord
+from pgmech.analyses.failures import diverged, failure_notes, with_failed
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Cell, members_of, select_cells
+from pgmech.analyses.selection import Cell, Member, members_of, select_cells
 from pgmech.errors import UsageError
 from pgmech.options import literal, option_name
 from pgmech.public import public
@@ -19,8 +25,11 @@ from pgmech.results.report import Report
 from pgmech.spec import RecordedSpec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import ARM, require_roster
-from pgmech.text import did_you_mean
-from pgmech.thresholds import Thresholds
+from pgmech.text import counted, did_you_mean
+from pgmech.thresholds import CURVES, Thresholds
+
+# Default levels follow the evaluation's labels, and so differ a little where each arm has its own.
+_LEVELS_APART = 0.025
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,8 @@ def compare(
         raise UsageError("Name the ensemble whose arms or cells to compare, or several ensembles.")
     opened, ensembles = open_store(store, project), tuple(dict.fromkeys(ensembles))
     with opened.one_listing():
-        every = [cell for name in ensembles for cell in _cells(opened, name, ensembles, options)]
+        stored = [cell for name in ensembles for cell in _cells(opened, name, ensembles, options)]
+    every = [with_failed(cell, stored) for cell in stored]
     named = {_name(cell, every): cell for cell in every}
     against = _baseline(named, options.against)
     named[against].require_members()
@@ -71,18 +81,29 @@ def compare(
             "Recorded runs count time in epochs and others in updates, so they can't be compared."
         )
 
+    unit = "epoch" if any(recorded) else "update"
+    levels, updates = _levels(cells, options.thresholds), _shared_updates(cells, unit)
+
+    def judged(member: Member) -> tuple[NDArray[Any], Thresholds]:
+        shared = np.isin(member.history["update"], updates)
+        return member.history[shared], options.thresholds.of(member.replica.spec)
+
     seeds = sorted({member.seed for member in members_of(every)})
     arms = {
         name: ArmRecord.of(
-            name, {one.seed: one.history for one in cell.members}, seeds, options.thresholds.of(cell.spec)
+            name,
+            {one.seed: judged(one) for one in cell.members},
+            seeds,
+            n_failed=len(cell.failed),
+            updates_per_epoch=cell.spec.updates_per_epoch,
         )
         for name, cell in cells.items()
     }
     found = differences(list(arms.values()), arms[against])
-    cautions = [*_cautions(cells, options.thresholds), *_notes(every)]
-    report = compare_report(list(arms.values()), found, "epoch" if any(recorded) else "update", cautions)
+    cautions = [levels_note(levels), *_notes(every)]
+    report = compare_report(list(arms.values()), found, unit, _thinning(cells, updates, unit), cautions)
     question = options.question() | {"against": against}
-    subject, members = " ".join(ensembles), members_of(every)
+    subject, members = " ".join(ensembles), members_of(stored)
     report = publish(
         report, opened, "compare", subject, question, options.out, members=members, ensembles=ensembles
     )
@@ -105,7 +126,7 @@ def _cells(store: Store, ensemble: str, among: Sequence[str], options: CompareOp
         by=list(filter(applies, options.by)),
         epoch=options.epoch,
         thresholds=options.thresholds,
-        columns=("block_acc",),
+        columns=CURVES,
     )
 
 
@@ -131,29 +152,55 @@ def _baseline(cells: Mapping[str, Cell], asked: str | None) -> str:
 
     matching = [name for name, cell in cells.items() if all(fits(word, cell) for word in asked.split())]
     if len(matching) != 1:
-        hint = "" if matching else did_you_mean(asked, cells)
-        raise UsageError(f"--against {asked} must name one of: {', '.join(matching or cells)}.{hint}")
+        hint = "" if matching else did_you_mean(asked, cells, shlex.quote)
+        names = ", ".join(map(shlex.quote, matching or cells))
+        raise UsageError(f"--against {asked} must name one of: {names}.{hint}")
     return matching[0]
 
 
 def _notes(cells: Sequence[Cell]) -> list[str]:
-    return [note for cell in cells for note in cell.notes()]
+    return [note for cell in cells for note in [*cell.notes(), *failure_notes(cell)]]
 
 
-def _cautions(cells: Mapping[str, Cell], thresholds: Thresholds) -> Iterator[str]:
-    levels = {thresholds.of(cell.spec) for cell in cells.values()}
-    if len(levels) > 1:
-        yield "The arms have different thresholds. --reach and --fall give them the same."
-    else:
-        [level] = levels
-        yield f"A retreat falls from at least {level.reach:g} to below {level.fall:g}."
-    curves = [cell.members[0].history["update"] for cell in cells.values()]
-    if len({int(curve[-1]) for curve in curves}) > 1:
-        yield "The arms train for different lengths, so a rate that changes with time makes them differ too."
-    if len({float(np.median(np.diff(curve))) for curve in curves if len(curve) > 1}) > 1:
-        yield (
-            "The arms are not evaluated equally often, so one misses short retreats more easily. "
-            "--eval-every K in training puts that right."
+def _levels(cells: Mapping[str, Cell], asked: Thresholds) -> dict[str, Thresholds]:
+    levels = {name: asked.of(cell.spec) for name, cell in cells.items()}
+    if np.ptp([(level.reach, level.fall) for level in levels.values()], axis=0).max() > _LEVELS_APART:
+        examples = {str(level): name for name, level in levels.items()}
+        own = "; ".join(f"{name} has {level}" for level, name in examples.items())
+        raise UsageError(
+            f"The arms count retreats by different levels, so even equal curves would differ: {own}. Give "
+            "--reach and --fall for all of them."
         )
-    if any(why == "failed" for cell in cells.values() for why in cell.left_out.values()):
-        yield "Replicas that failed are left out, which flatters an arm whose training diverges."
+    return levels
+
+
+def _shared_updates(cells: Mapping[str, Cell], unit: str) -> NDArray[Any]:
+    curves = [one.history["update"] for one in members_of(cells.values())]
+    budgets = []
+    for cell in cells.values():
+        failed = {one.seed for one in cell.failed}
+        budgets.append([one.update for one in cell.members if one.seed not in failed])
+    updates = shared_updates(curves, budgets)
+    own = [max(np.count_nonzero(one.history["update"]) for one in cell.members) for cell in cells.values()]
+    if np.count_nonzero(updates) < min(2, *own):
+        remedy = "Log the same epochs in each" if unit == "epoch" else "Train them with one --eval-every K"
+        raise UsageError(
+            f"The replicas were evaluated at different {unit}s, and share too few to show a retreat. One "
+            f"that is evaluated more often shows more of them. {remedy}."
+        )
+    return updates
+
+
+def _thinning(cells: Mapping[str, Cell], updates: NDArray[Any], unit: str) -> list[str]:
+    """A sentence, if some replicas have evaluations that are not counted."""
+    thinned = [
+        name
+        for name, cell in cells.items()
+        if not all(np.isin(one.history["update"], updates).all() for one in cell.members if not diverged(one))
+    ]
+    if not thinned:
+        return []
+    return [
+        f"All arms are judged at the {counted(len(updates), 'evaluation')} that they share, up to {unit} "
+        f"{updates[-1]:,}. That leaves out some of {', '.join(thinned)}."
+    ]

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from pgmech.analyses.compare.findings import LEVEL
-from pgmech.analyses.compare.maths import ArmRecord, Difference
+from pgmech.analyses.compare.maths import RATE_LEVEL, Difference
+from pgmech.analyses.events.maths import ArmRecord
 from pgmech.results import style
 
 if TYPE_CHECKING:
@@ -37,7 +35,7 @@ def _forest(axis: Any, found: Sequence[Difference]) -> None:
             if not known_end:
                 axis.plot(end, row, arrow, color=style.BLACK, ms=4, clip_on=False)
         if ratio.value:
-            fill = style.BLACK if (one.p_adjusted or 0) < LEVEL else "white"
+            fill = style.BLACK if (one.p_adjusted or 0) < RATE_LEVEL else "white"
             axis.plot(ratio.value, row, "o", color=style.BLACK, mfc=fill, ms=5)
     axis.axvline(1, color=style.GREY, lw=0.8, zorder=0)
     axis.set(xscale="log", xlim=(left, right), ylim=(len(found) - 0.5, -0.5))
@@ -45,17 +43,17 @@ def _forest(axis: Any, found: Sequence[Difference]) -> None:
     axis.xaxis.set_major_formatter("{x:g}")
     axis.tick_params(axis="x", which="minor", labelbottom=False)
     axis.set_xlabel(
-        f"retreat rate over that of {style.plain(found[0].baseline.name)}\n(filled: Holm's p < {LEVEL})"
+        f"retreat rate over that of {style.plain(found[0].baseline.name)}\n(filled: Holm's p < {RATE_LEVEL})"
     )
 
 
 def _learning(axis: Any, found: Sequence[Difference]) -> None:
     for row, one in enumerate(found):
-        share = one.arm.share_learned
+        share = one.arm.learning.mean
         axis.plot(share.ci, [row, row], color=style.BLACK, lw=1)
         axis.plot(share.value, row, "s", color=style.BLACK, ms=4, clip_on=False)
     baseline = found[0].baseline
-    axis.axvline(baseline.share_learned.value, color=style.GREY, lw=0.8, zorder=0)
+    axis.axvline(baseline.learning.mean.value, color=style.GREY, lw=0.8, zorder=0)
     axis.set(xlim=(0, 1.02), xlabel=f"share that learns\n(line: {style.plain(baseline.name)})")
 
 
@@ -80,14 +78,12 @@ def survival_figure(arms: Sequence[ArmRecord], baseline: ArmRecord, unit: str, t
     ]
     for axis, (kind, (across, up)) in zip(axes, _CURVES.items(), strict=True):
         for arm, colour, dashes in looks:
-            if (curve := arm.survival(kind)) is None:
+            if (curve := arm.waits[kind].survival) is None:
                 continue
-            times = [0, *curve.durations]
             label = style.plain(arm.name) if axis is axes[0] else None
-            axis.step(times, [1, *curve.share], where="post", color=colour, ls=dashes, lw=1.2, label=label)
+            axis.step(curve.times, curve.share, where="post", color=colour, ls=dashes, lw=1.2, label=label)
             if arm is baseline or len(arms) < 4:
-                band = (np.concatenate([[1], edge]) for edge in (curve.low, curve.high))
-                axis.fill_between(times, *band, step="post", color=colour, alpha=0.12, lw=0)
+                axis.fill_between(curve.times, *curve.band, step="post", color=colour, alpha=0.12, lw=0)
         axis.set(xlabel=across.format(unit), ylabel=up, ylim=(-0.02, 1.02))
         axis.set_xlim(left=0)
     style.legend_below(figure, ncols=4)

@@ -1,84 +1,77 @@
 """What `compare` says first."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
-from pgmech.analyses.compare.maths import ArmRecord, Difference
-from pgmech.results.wording import side, stated
-from pgmech.stats.estimate import Estimate
+from pgmech.analyses.compare.maths import RATE_LEVEL, SHARE_LEVEL, Difference
+from pgmech.analyses.events.maths import ArmRecord
+from pgmech.results.wording import negligible, side, stated
 from pgmech.text import counted
 
-LEVEL = 0.05
 _MOST_NAMED = 5
+_SMALL_RATIO, _SMALL_SHARE = 0.1, 0.02  # A rate within 10% of another, or a share within 2 points.
 
 
-def ratio_text(ratio: Estimate) -> str:
-    if ratio.value is None:
-        assert ratio.ci
-        return f"at least {ratio.ci[0]:.2g}"
-    return stated(ratio)
+def _listed(parts: Sequence[str]) -> str:
+    rest = len(parts) - _MOST_NAMED
+    return "; ".join([*parts[:_MOST_NAMED], f"and {rest} more"] if rest > 0 else parts)
 
 
-def _listed(chosen: Sequence[Difference], text: Callable[[Difference], str]) -> str:
-    parts = [text(one) for one in chosen[:_MOST_NAMED]]
-    return "; ".join(parts + [f"and {len(chosen) - _MOST_NAMED} more"] * (len(chosen) > _MOST_NAMED))
+def _rate_verdict(one: Difference, adjusted: str) -> tuple[int, str, str]:
+    """The sentence's place among the findings, its opening, and this arm's part in it."""
+    name, ratio = one.baseline.name, one.rate_ratio
+    if one.p_adjusted is None:
+        return 4, "There is no rate ratio, and so no sign of safety", f"for {one.arm.name}, {ratio.reason}"
+    assert ratio.ci
+    size = f"at least {ratio.ci[0]:.2g}" if ratio.value is None else stated(ratio)
+    part, by = f"{one.arm.name} {size}, p = {one.p_adjusted:.2g}", f"by these rate ratios{adjusted}"
+    if negligible(ratio, _SMALL_RATIO, 1):
+        return 2, f"The rate of retreat is within {_SMALL_RATIO:.0%} of that in {name}, {by}", part
+    if one.p_adjusted >= RATE_LEVEL:
+        return 3, f"The data can't tell the rate of retreat from that in {name}, {by}", part
+    if side(ratio, 1) < 0:
+        return 0, f"Retreats are rarer than in {name}, {by}", part
+    return 1, f"Retreats are more frequent than in {name}, {by}", part
 
 
-def _with_p(one: Difference) -> str:
-    return f"{one.arm.name} {ratio_text(one.rate_ratio)}, p = {one.p_adjusted:.2g}"
-
-
-def _ruled_out(one: Difference) -> str:
-    if side(one.rate_ratio, 1):
-        return f"{_with_p(one)}, whose interval leaves out 1 only if it is taken alone"
-    low, high = one.rate_ratio.ci or (None, None)
-    bounds = [f"{word} {end:.3g}" for word, end in (("below", low), ("above", high)) if end]
-    value = "" if one.rate_ratio.value is None else f" {one.rate_ratio.value:.3g},"
-    return f"{one.arm.name}{value} ruling out {' and '.join(bounds)}"
-
-
-def _learning(one: Difference) -> str:
-    return f"{one.arm.name} {stated(one.share_learned, scale=100)}"
+def _share_verdict(one: Difference) -> tuple[int, str, str] | None:
+    arm, name, difference = one.arm, one.baseline.name, one.share_learned
+    counts = f"{arm.learned.sum():,} of {arm.n_replicas:,} learn"
+    if one.share_p_adjusted is None or one.share_p_adjusted >= SHARE_LEVEL:
+        if not side(difference):
+            return None
+        opening = f"There are too few seeds to tell the share that learns from that of {name}"
+        return 7, opening, f"in {arm.name}, {counts}"
+    part = f"{arm.name} {stated(difference, scale=100)}, where {counts}"
+    if negligible(difference, _SMALL_SHARE):
+        opening = (
+            f"The share that learns is within {100 * _SMALL_SHARE:g} percentage points of that of {name}"
+        )
+        return 6, opening, part
+    return 5, f"The share that learns differs from that of {name}, in percentage points", part
 
 
 def compare_findings(baseline: ArmRecord, found: Sequence[Difference], unit: str) -> list[str]:
     """`unit` is what the time at risk is counted in."""
-    name, events = baseline.name, baseline.retreats
+    events = baseline.retreats
     opening = (
-        f"In {name}, {baseline.learned.sum():,} of {counted(int(baseline.present.sum()), 'replica')} learn"
+        f"In {baseline.name}, {baseline.learned.sum():,} of {counted(baseline.n_replicas, 'replica')} learn"
     )
     if events.exposure.any():
         opening += (
             f", and then retreat {stated(events.rate, scale=1000)} times in 1,000 {unit}s at risk "
             f"({counted(int(events.counts.sum()), 'retreat')})"
         )
-    tested = [one for one in found if one.p_adjusted is not None]
-    shown = [one for one in tested if (one.p_adjusted or 0) < LEVEL]
-    adjusted = f" (Holm's p over {len(tested)} arms)" if len(tested) > 1 else ""
-    groups: list[tuple[str, Sequence[Difference], Callable[[Difference], str]]] = [
-        (
-            f"Retreats are rarer than in {name}, by these rate ratios{adjusted}",
-            [one for one in shown if side(one.rate_ratio, 1) < 0],
-            _with_p,
-        ),
-        (
-            f"Retreats are more frequent than in {name}, by these rate ratios{adjusted}",
-            [one for one in shown if side(one.rate_ratio, 1) > 0],
-            _with_p,
-        ),
-        (
-            f"The data can't tell these rate ratios to {name} from 1{adjusted}",
-            [one for one in tested if (one.p_adjusted or 0) >= LEVEL],
-            _ruled_out,
-        ),
-        (
-            "There is no rate ratio, and so no sign of safety",
-            [one for one in found if one.p_adjusted is None],
-            lambda one: f"for {one.arm.name}, {one.rate_ratio.reason}",
-        ),
-        (
-            f"The share that learns differs from that of {name}, in percentage points",
-            [one for one in found if side(one.share_learned)],
-            _learning,
-        ),
-    ]
-    return [f"{opening}.", *(f"{lead}: {_listed(chosen, text)}." for lead, chosen, text in groups if chosen)]
+    sentences = [f"{opening}."]
+    arms = [baseline, *(one.arm for one in found)]
+    failures = [f"{arm.n_failed:,} of {arm.n_replicas:,} in {arm.name}" for arm in arms if arm.n_failed]
+    if failures:
+        sentences.append(f"Some replicas diverged or failed: {_listed(failures)}.")
+
+    tested = sum(one.p_adjusted is not None for one in found)
+    adjusted = f" (Holm's p over {tested} arms)" if tested > 1 else ""
+    verdicts = [*(_rate_verdict(one, adjusted) for one in found), *filter(None, map(_share_verdict, found))]
+    parts = defaultdict(list)
+    for _, lead, part in sorted(verdicts, key=lambda verdict: verdict[0]):
+        parts[lead].append(part)
+    return sentences + [f"{lead}: {_listed(some)}." for lead, some in parts.items()]

@@ -1,6 +1,6 @@
 """What `ensemble` prints, draws and logs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -8,11 +8,12 @@ import pandas as pd
 
 from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.ensemble.figures import classes_figure
+from pgmech.analyses.failures import failure_notes, with_failed
 from pgmech.analyses.selection import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.results.figures import Figures
 from pgmech.results.report import Report
-from pgmech.results.wording import at_most, share, stated, with_interval
+from pgmech.results.wording import at_most, share, stated
 from pgmech.stats.estimate import mean_of
 from pgmech.stats.intervals import proportion
 from pgmech.text import counted
@@ -23,7 +24,7 @@ from pgmech.training.history import class_of
 def class_table(cells: Sequence[Cell]) -> pd.DataFrame:
     """Table C1 with 95% Wilson intervals. `returning` is a share of the replicas that ever fell."""
     rows = []
-    for cell in cells:
+    for cell in map(with_failed, cells):
         for name, (count, total) in class_counts(cell).items():
             columns = proportion(count, total).columns("share", se=False)
             rows.append({**cell.values, "class": name, "count": count, "of": total, **columns})
@@ -37,7 +38,7 @@ def replica_table(cells: Sequence[Cell]) -> pd.DataFrame:
             "seed": member.seed,
             "run_id": member.replica.run_id,
             "epochs": cell.spec.epoch(member.update),
-            "endpoint_class": class_of(cell.spec, member.history),
+            "endpoint_class": class_of(member.replica.spec, member.history),
             "block_acc": member.history["block_acc"][-1],
             "heldout_block_acc": member.history["heldout_block_acc"][-1],
             "weights_digest": member.replica.endpoints[member.update],
@@ -57,7 +58,7 @@ def ensemble_report(
     notes = [
         "Classes of Table C1, with 95% Wilson intervals. The class `stable` reached the rule and never fell. "
         "`returning` is of the replicas that ever fell.",
-        *(note for cell in cells for note in cell.notes()),
+        *(note for cell in map(with_failed, cells) for note in [*cell.notes(), *failure_notes(cell)]),
         *dict.fromkeys(engine_note(cell.spec) for cell in cells if cell.spec.seal),
     ]
     values = {"name": name, "classes": counts, "shares": classes, "replicas": replicas, "failures": failures}
@@ -76,17 +77,27 @@ def ensemble_report(
 
 def class_findings(cells: Sequence[Cell]) -> list[str]:
     def sentence(cell: Cell) -> str:
-        counts, total = {name: count for name, (count, _) in class_counts(cell).items()}, len(cell.members)
-        learned, fell = total - counts["never"], total - counts["never"] - counts["stable"]
-        text = f"{learned:,} of {counted(total, 'replica')} learned the rule: {share(learned, total)}."
-        text += f" Of these, {fell:,} lost it at least once: {share(fell, learned)}." if learned else ""
-        if cell.spec.seal:
-            final = mean_of(np.array([member.history["block_acc"][-1] for member in cell.members]))
-            text += (
-                f" All {total:,} together end at a block accuracy of "
-                f"{stated(with_interval(final, total, 0, 1))}."
-            )
+        counts = {name: count for name, (count, _) in class_counts(with_failed(cell)).items()}
+        levels = cell.spec.thresholds
+        finals = [member.history[levels.curve][-1] for member in cell.members if cell.spec.seal]
+        text = class_sentence(counts, len(cell.failed), finals, levels.curve_name)
         return f"In {cell.label}, {text}" if cell.values else text
 
-    sentences = [sentence(cell) for cell in cells if cell.members]
+    sentences = [sentence(cell) for cell in cells if cell.members or cell.failed]
     return at_most(sentences, "The table has {} more cells. `pgmech compare` tests their differences.")
+
+
+def class_sentence(counts: Mapping[str, int], n_failed: int, finals: Sequence[float], curve: str) -> str:
+    """`counts` is by class. `finals` has the last value of the `curve` of each that finished, if wanted."""
+    total = sum(counts[name] for name in CLASSES)
+    learned = total - counts["never"]
+    fell = learned - counts["stable"]
+    text = f"{learned:,} of {counted(total, 'replica')} learned the rule: {share(learned, total)}."
+    if learned:
+        text += f" Of these, {fell:,} lost it at least once: {share(fell, learned)}."
+    if n_failed:
+        text += f" Training failed in {n_failed:,} of {total:,}."
+    if len(finals):
+        who = f"The other {len(finals):,}" if n_failed else f"All {total:,}"
+        text += f" {who} together end at a {curve} of {stated(mean_of(np.array(finals)).within(0, 1))}."
+    return text

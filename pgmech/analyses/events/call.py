@@ -12,6 +12,7 @@ import pandas as pd
 from pgmech.analyses.epochs import MissingEpochError
 from pgmech.analyses.events.options import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.events.report import event_rows, events_report, summarize
+from pgmech.analyses.failures import with_failed
 from pgmech.analyses.publish import traced
 from pgmech.analyses.selection import (
     Cell,
@@ -33,7 +34,7 @@ from pgmech.runner.request import name_suffix
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
-from pgmech.store.replicas import all_replicas, current_replicas, find_runs
+from pgmech.store.replicas import Replica, all_replicas, current_replicas, find_runs
 from pgmech.text import counted
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import retreats
@@ -56,14 +57,15 @@ def find_event(store: Store, text: str, thresholds: Thresholds = USUAL_THRESHOLD
     if match := re.fullmatch(r"(.+):([1-9]\d{0,8})", text):
         return _numbered(run_member(store, match[1]), int(match[2]), thresholds)
     found = find_runs(store, "events", text)
+    hint = f"Give RUN:K, as `{store.location.command_line('events')}` lists them."
     if len(found) != 1 or REPLICA_TAG not in found[0].data.tags:
         problem = "is ambiguous" if len(found) > 1 else "is no event"
-        raise UsageError(f"{text!r} {problem}. Give RUN:K, as `pgmech events` lists them.")
+        raise UsageError(f"{text!r} {problem}. {hint}")
     member = run_member(store, found[0].data.tags[REPLICA_TAG])
     for event in retreats(member.history, thresholds.of(member.replica.spec)):
         if str(member.history["update"][event.retreat]) == found[0].data.tags.get(UPDATE_TAG):
             return member, event
-    raise UsageError(f"{text!r} is no retreat at {thresholds}. Give RUN:K, as `pgmech events` lists them.")
+    raise UsageError(f"{text!r} is no retreat at {thresholds}. {hint}")
 
 
 def _numbered(member: Member, number: int, thresholds: Thresholds) -> tuple[Member, Retreat]:
@@ -100,7 +102,7 @@ def events(
 
     tables = [
         # A varied `depth` is the model's, not the retreat's.
-        event_rows(cell.members, thresholds).assign(
+        event_rows(sorted(cell.members + cell.failed, key=lambda member: member.seed), thresholds).assign(
             **{
                 f"model_{name}" if name in COLUMNS else name: partial(_repeated, value)
                 for name, value in cell.values.items()
@@ -115,12 +117,13 @@ def events(
         table = table.sort_values(column_named(options.sort), ascending=not options.descending, kind="stable")
     table = table.iloc[: options.limit].reset_index(drop=True)
 
-    summaries = [summarize(cell, part, thresholds) for cell, part in zip(cells, tables, strict=True)]
+    whole_cells = list(map(with_failed, cells))
+    summaries = [summarize(cell, thresholds) for cell in whole_cells]
     rows = [row for row, _ in summaries]
     survival = pd.DataFrame(row for _, curve in summaries for row in curve)
     ensembles = [subject] if whole and subject else []
     report = traced(
-        events_report(table, rows, survival, cells, thresholds), opened, members_of(cells), ensembles
+        events_report(table, rows, survival, whole_cells, thresholds), opened, members_of(cells), ensembles
     )
     if out and options.out_is_file:
         write_output(out, to_csv(table))
@@ -139,8 +142,11 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
         raise UsageError("--where and --by choose among the cells of an ensemble. Name one, or use --filter.")
     if subject is not None:
         member = run_member(store, subject)
+        name, spec = member.replica.name, member.replica.spec
+        if epoch is None and _failed(member.replica):
+            return [Cell(name, {}, spec, (), {}, (member,))]
         member = member if epoch is None else observed_at(member, epoch, thresholds)
-        return [Cell(member.replica.name, {}, member.replica.spec, (member,), {})]
+        return [Cell(name, {}, spec, (member,), {})]
 
     # The whole store, in sets of replicas that differ in their seeds alone.
     sets = defaultdict(list)
@@ -151,23 +157,32 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
             sets[replica.spec.reseeded(init_seed=0, order_seed=1)].append(replica)
     cells = []
     for spec, replicas in sets.items():
-        members, left_out = [], {}
+        members, left_out, failed = [], {}, []
         current = current_replicas(replicas)
         if copies := len(replicas) - len(current):
             log.info("Passing over %s that --new replaced.", counted(copies, "run"))
         for replica in current.values():
             try:
-                if not replica.endpoints:
-                    left_out[replica.seed] = "failed" if replica.status == "FAILED" else "unfinished"
+                if not replica.endpoints and not _failed(replica):
+                    left_out[replica.seed] = "unfinished"
                     continue
-                member = Member(replica.seed, replica, replica.history(max(replica.endpoints)))
-                members.append(member if epoch is None else observed_at(member, epoch, thresholds))
+                member = Member(replica.seed, replica, replica.history(max(replica.endpoints, default=None)))
+                if epoch is None and _failed(replica):
+                    failed.append(member)
+                else:
+                    members.append(member if epoch is None else observed_at(member, epoch, thresholds))
             except MissingEpochError:
                 left_out[replica.seed] = f"no epoch {epoch}"
+                if _failed(replica):
+                    failed.append(member)
             except DamagedError as error:
                 left_out[replica.seed] = str(error).rstrip(".")
-        cells.append(Cell(_set_name(spec), {}, spec, tuple(members), left_out))
+        cells.append(Cell(_set_name(spec), {}, spec, tuple(members), left_out, tuple(failed)))
     return cells
+
+
+def _failed(replica: Replica) -> bool:
+    return replica.status == "FAILED" and not replica.endpoints
 
 
 def _repeated(value: Any, table: pd.DataFrame) -> list[Any]:

@@ -19,8 +19,8 @@ def survival_figure(survival: pd.DataFrame) -> Figure:
     sets = survival.groupby("set", sort=False)
     figure, (axis,) = style.panels(height=2.4 + 0.15 * len(sets), narrow=True)
     for colour, (name, rows) in zip(cycle(style.CYCLE), sets):
-        durations, band = [0, *rows["duration"]], np.array([(1, 1), *rows["longer_ci"]], np.float64)
-        axis.step(durations, [1, *rows["longer"]], where="post", color=colour, label=style.plain(str(name)))
+        durations, band = rows["duration"], np.array([*rows["longer_ci"]], np.float64)
+        axis.step(durations, rows["longer"], where="post", color=colour, label=style.plain(str(name)))
         axis.fill_between(durations, *band.T, step="post", color=colour, alpha=0.15, lw=0)
     axis.set(xlabel="epochs since the retreat", ylabel="share not yet recovered", ylim=(-0.02, 1.02))
     axis.set_xlim(left=0)

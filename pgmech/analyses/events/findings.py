@@ -6,8 +6,20 @@ from typing import Any
 from pgmech.results.wording import at_most, share, stated
 from pgmech.stats.estimate import Estimate
 from pgmech.text import counted
+from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 Row = Mapping[str, Any]
+
+
+def levels_note(levels: Mapping[str, Thresholds]) -> str:
+    """What counts as a retreat in the first of these sets, and in each that differs from it."""
+
+    def fall(one: Thresholds) -> str:
+        return f"{one.curve_name} falls from at least {one.reach:g} to below {one.fall:g}."
+
+    first = next(iter(levels.values()), PAPER_THRESHOLDS)
+    others = [f"In {name}, the {fall(one)}" for name, one in levels.items() if one != first]
+    return " ".join([f"In a retreat, the {fall(first)}", *others])
 
 
 def event_findings(rows: Sequence[Row], unit: str) -> list[str]:
@@ -22,17 +34,16 @@ def event_findings(rows: Sequence[Row], unit: str) -> list[str]:
 
 
 def _retreated(row: Row) -> str:
-    count, total = row["replicas_retreated"], row["replicas"]
+    count, total, failed = row["replicas_retreated"], row["replicas"], row["n_failed"]
     if total == 1:
-        return f"the one run has {counted(row['retreats'], 'retreat')}"
-    return f"{count:,} of {total:,} replicas retreated: {share(count, total)}"
+        text = f"the one run has {counted(row['retreats'], 'retreat')}"
+    else:
+        text = f"{count:,} of {total:,} replicas retreated: {share(count, total)}"
+    return f"{text}. Training failed in {failed:,} of {total:,}" if failed else text
 
 
-def _by_seed(row: Row, name: str, scale: float = 1) -> tuple[str, str]:
-    """A value with its interval over seeds. If there is none, with the plain one, and words that say so."""
-    interval = row[f"{name}_seed_ci"]
-    text = stated(Estimate(row[name], ci=interval or row[f"{name}_ci"]), scale=scale)
-    return text, "" if interval else " (taking retreats as independent)"
+def _stated(row: Row, name: str, scale: float = 1) -> str:
+    return stated(Estimate(row[name], ci=row[f"{name}_ci"]), scale=scale)
 
 
 def _of_one(row: Row, unit: str) -> Iterator[str]:
@@ -42,14 +53,12 @@ def _of_one(row: Row, unit: str) -> Iterator[str]:
     if not exposure:
         yield "No replica trained on after learning the rule, so the rate of retreat is unknown."
         return
-    rate, caveat = _by_seed(row, "rate_per_update", scale=1000)
     yield (
-        f"A replica that has the rule retreats {rate} times in 1,000 {unit}s, from "
-        f"{counted(count, 'retreat')} in {counted(exposure, unit)}{caveat}."
+        f"A replica that has the rule retreats {_stated(row, 'rate_per_update', scale=1000)} times in 1,000 "
+        f"{unit}s, from {counted(count, 'retreat')} in {counted(exposure, unit)}."
     )
     over = f"over {counted(count, 'retreat')}, {row['open']:,} of them still open"
     if row["median_duration"] is not None:
-        median, caveat = _by_seed(row, "median_duration")
-        yield f"The median retreat lasts {median} epochs, {over}{caveat}."
+        yield f"The median retreat lasts {_stated(row, 'median_duration')} epochs, {over}."
     elif count:
         yield f"The data can't tell how long the median retreat lasts, {over}: the runs end too soon."

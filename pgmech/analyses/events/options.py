@@ -17,7 +17,8 @@ from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 _TEXT_COLUMNS = ("event", "run_id")
 _EPOCHS = ("reach", "peak", "last_high", "retreat", "recovery", "stable_start", "stable_end")
 SIZES = ("depth", "duration", "duration_updates", "open", "delta_n_peak", "frontier_loss")
-COLUMNS = (*_TEXT_COLUMNS, "seed", "number", *(f"{name}_epoch" for name in _EPOCHS), *SIZES)
+_LEVELS = ("reach_level", "fall_level")  # So that a row names its retreat at any thresholds.
+COLUMNS = (*_TEXT_COLUMNS, "seed", "number", *(f"{name}_epoch" for name in _EPOCHS), *SIZES, *_LEVELS)
 _TESTS = {
     "<=": operator.le,
     ">=": operator.ge,

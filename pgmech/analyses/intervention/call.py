@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pgmech.analyses.intervention.maths import ARMS, Outcomes, Pair, outcomes
 from pgmech.analyses.intervention.report import intervention_report
-from pgmech.analyses.selection import Member, select_cells
+from pgmech.analyses.selection import Member, members_of, select_cells
 from pgmech.errors import PgmechError
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.progress import Progress, silent
@@ -39,7 +39,10 @@ def intervention(
     progress: Progress = silent,
 ) -> InterventionResult:
     """Branch every replica of a stored ensemble, and compare the two arms."""
-    members = [member for cell in select_cells(store, ensemble) for member in cell.members]
+    cells = select_cells(store, ensemble)
+    if failed := [member.replica.name for cell in cells for member in cell.failed]:
+        raise PgmechError(f"{failed[0]} failed, and leaving it out would flatter the constant rate.")
+    members = members_of(cells)
     with open_pool(jobs, scheduler, tasks=len(members)) as pool:
         found = outcomes(matched_pairs(store, members, pool, progress))
     return InterventionResult(found, intervention_report(found))

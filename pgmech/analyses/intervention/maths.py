@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
 from pgmech.observables.retreats import endpoint_class
-from pgmech.stats.estimate import TOLERANCE, Estimate
-from pgmech.stats.intervals import proportion, student
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate
+from pgmech.stats.intervals import proportion
 from pgmech.stats.jackknife import grouped_jackknife
 from pgmech.thresholds import PAPER_THRESHOLDS
 
@@ -83,21 +83,20 @@ class PairedTest:
     p_splits: float  # By swapping the arms of whole splits, whose pairs share data and seeds.
 
 
+def paired_difference(change: Array, splits: ArrayLike) -> Estimate:
+    """The mean of the pairs' changes, with the data split as the unit."""
+    found = grouped_jackknife(lambda kept: change[kept].mean(), splits, len(change)).within(-1, 1)
+    if not found.se or found.se <= TOLERANCE:  # An interval of zero width would claim too much.
+        return Estimate(found.value, reason="needs splits that differ")
+    return found
+
+
 def paired_test(constant: ArrayLike, intervention: ArrayLike, splits: ArrayLike) -> PairedTest:
     """Takes, for each pair, whether each arm has the outcome, and the split. Needs at least one pair."""
     first, second = np.asarray(constant, np.bool_), np.asarray(intervention, np.bool_)
     change = second.astype(np.float64) - first
     lost, gained = int((change < 0).sum()), int((change > 0).sum())
     totals = np.bincount(np.unique(splits, return_inverse=True)[1], change)
-    mean, se = (
-        float(change.mean()),
-        grouped_jackknife(lambda kept: change[kept].mean(), splits, len(totals)).se,
-    )
-    if se and se > TOLERANCE:
-        low, high = student(mean, se, len(totals) - 1)
-        difference = Estimate(mean, se, (max(low, -1.0), min(high, 1.0)))
-    else:  # An interval of zero width would claim too much.
-        difference = Estimate(mean, reason="needs splits that differ")
 
     p_splits = 1.0
     if len(totals) > 1:
@@ -116,7 +115,7 @@ def paired_test(constant: ArrayLike, intervention: ArrayLike, splits: ArrayLike)
         constant_only=lost,
         intervention_only=gained,
         neither=int((~first & ~second).sum()),
-        difference=difference,
+        difference=paired_difference(change, splits),
         p_mcnemar=float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0,
         p_splits=float(p_splits),
     )

@@ -22,7 +22,7 @@ from pgmech.analyses.optimum import optimum_of
 from pgmech.analyses.selection import Cell
 from pgmech.data import evaluation_set
 from pgmech.results import style
-from pgmech.results.wording import share, stated, with_interval
+from pgmech.results.wording import share, stated
 from pgmech.stats.estimate import Array, Estimate, mean_of
 from pgmech.studies.further.protocols import BEYOND
 from pgmech.studies.lab import Ensemble, Lab, Runs
@@ -72,7 +72,7 @@ class Decoders:
     def memorized(self) -> Estimate:
         seen = evaluation_set(self.cell.spec, "train")
         fitted = [one.replica.endpoint(one.update)["train_block_acc"][0] for one in self.cell.members]
-        return _mean(np.array(fitted) - (answers(seen["posterior"]) == seen["labels"]).mean())
+        return mean_of(np.array(fitted) - (answers(seen["posterior"]) == seen["labels"]).mean())
 
     @property
     def falls(self) -> tuple[int, int]:
@@ -88,20 +88,16 @@ class Decoders:
         return np.asarray(within.max(1).compressed())
 
     def estimate(self, name: str) -> Estimate:
-        return with_interval(self.at_the_end.estimates[name], len(self.cell.members))
+        return self.at_the_end.estimates[name]
 
     @property
     def by_length(self) -> pd.DataFrame:
         rows = [
             {"train_size": self.size, "correction": one.group, "n_inputs": one.n_inputs}
-            | one.estimates["chi_sg"].columns("chi_sg", ci=False)
+            | one.estimates["chi_sg"].columns("chi_sg")
             for one in self.at_the_end.by_group or ()
         ]
         return pd.DataFrame(rows).query(f"n_inputs >= {_LEAST_GROUP}")
-
-
-def _mean(values: Array) -> Estimate:
-    return with_interval(mean_of(values), len(values))
 
 
 def _measure(lab: Lab, ensemble: Ensemble) -> Decoders:
@@ -113,7 +109,7 @@ def _measure(lab: Lab, ensemble: Ensemble) -> Decoders:
 
 
 def _row(one: Decoders) -> dict[str, object]:
-    estimates = {"excess_failure": _mean(one.excess[:, -1]), "memorized": one.memorized}
+    estimates = {"excess_failure": mean_of(one.excess[:, -1]), "memorized": one.memorized}
     estimates |= {name: one.estimate(name) for name in ("m", "q_self", "delta_n", "chi_sg")}
     row: dict[str, object] = {"train_size": one.size, "replicas": len(one.cell.members)}
     row |= dict(zip(("fell", "reached"), one.falls, strict=True))
@@ -137,7 +133,7 @@ def _sentences(sets: list[Decoders]) -> list[str]:
         return f"{stated(first)} at N = {small.size:,} and {stated(last)} at N = {large.size:,}"
 
     def at_length(row: pd.Series) -> str:
-        chi = with_interval(Estimate(row["chi_sg"], row["chi_sg_se"]), count, 0)
+        chi = Estimate(row["chi_sg"], ci=row["chi_sg_ci"])
         return f"{stated(chi)} at length {row['correction']:g}"
 
     fell, reached = map(sum, zip(*(one.falls for one in sets), strict=True))
@@ -147,7 +143,7 @@ def _sentences(sets: list[Decoders]) -> list[str]:
     return [
         f"The best possible decoder fails on {small.best:.4f} of the evaluation set. Learned ones, {count} "
         "of each "
-        f"size N, fail on a further {ends(_mean(small.excess[:, -1]), _mean(large.excess[:, -1]))}.",
+        f"size N, fail on a further {ends(mean_of(small.excess[:, -1]), mean_of(large.excess[:, -1]))}.",
         f"Memorizing: on its own training set, a learned decoder's accuracy less the best one's is "
         f"{ends(small.memorized, large.memorized)}.",
         f"Fragmenting: χ_SG is {ends(small.estimate('chi_sg'), large.estimate('chi_sg'))}.",
@@ -163,7 +159,7 @@ def _sentences(sets: list[Decoders]) -> list[str]:
         f"sizes, and within each of {within}."
         + (
             f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further "
-            f"{stated(_mean(worst))}, "
+            f"{stated(mean_of(worst))}, "
             f"over {len(worst)}."
             if len(worst)
             else ""

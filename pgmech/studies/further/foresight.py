@@ -76,13 +76,6 @@ class RunUps:
         return jackknifed(mean, np.ones(places.max() + 1, np.bool_))
 
 
-def _share(estimate: Estimate) -> Estimate:
-    low, high = estimate.ci or (None, None)
-    return (
-        estimate if low is None or high is None else Estimate(estimate.value, ci=(max(low, 0), min(high, 1)))
-    )
-
-
 def scores(tuning: RunUps, test: RunUps) -> pd.DataFrame:
     rows = []
     for lead in LEADS:
@@ -92,7 +85,7 @@ def scores(tuning: RunUps, test: RunUps) -> pd.DataFrame:
         wins = {name: test.wins(name, size, lead) for name, size in chosen.items()}
         rows += [
             {"lead": lead, "signal": name, "window": size}
-            | _share(test.over_seeds(wins[name])).columns("auc", se=False)
+            | test.over_seeds(wins[name]).within(0, 1).columns("auc", se=False)
             | test.over_seeds(wins[name] - wins[BASELINE]).columns("over_grad_norm", se=False)
             for name, size in chosen.items()
         ]
@@ -106,7 +99,7 @@ def _of_quiet(test: RunUps, windows: Mapping[str, int], reach: float) -> str:
     if not len(quiet.seeds):
         return f"{opening}."
     curvature, norm = (
-        stated(_share(quiet.over_seeds(quiet.wins(name, windows[name], MAIN_LEAD))))
+        stated(quiet.over_seeds(quiet.wins(name, windows[name], MAIN_LEAD)).within(0, 1))
         for name in ("curvature", BASELINE)
     )
     return f"{opening}. There the curvature has an AUC of {curvature}, and the norm {norm}."
@@ -121,7 +114,7 @@ def _sentences(every: RunUps, test: RunUps, table: pd.DataFrame, total: int, rea
     gain = auc(MAIN_LEAD, "curvature", "over_grad_norm")
     verdict = {1: "It warns better", -1: "It warns worse", 0: "The data can't tell whether it warns better"}
     passed = np.asarray((every.before("curvature", max(WINDOWS), 1) > 1).any(2), np.float64)
-    falls, controls = (percent(_share(every.over_seeds(one))) for one in passed.T)
+    falls, controls = (percent(every.over_seeds(one).within(0, 1)) for one in passed.T)
     return [
         f"Of {total} retreats, {len(every.seeds)} are abrupt and have a control. The scores are of "
         f"{len(test.seeds)} of these, in {len(set(test.seeds))} seeds that were not tuned on.",

@@ -36,7 +36,7 @@ from pgmech.data import training_set
 from pgmech.probes.errors.result import Errors
 from pgmech.results import style
 from pgmech.results.panels import whole_ticks
-from pgmech.results.wording import percent, stated, with_interval
+from pgmech.results.wording import percent, stated
 from pgmech.stats.estimate import Array, Estimate, mean_of
 from pgmech.studies.further.protocols import BEYOND, LONGER, PLAIN, comparison_tables, with_arms
 from pgmech.studies.lab import Ensemble, Lab
@@ -85,7 +85,7 @@ class Limits:
 
 def _mean(values: Array, *bounds: float) -> Estimate:
     values = values[~np.isnan(values)]
-    return with_interval(mean_of(values), len(values), *bounds) if len(values) else Estimate(None)
+    return mean_of(values).within(*bounds) if len(values) else Estimate(None)
 
 
 def _share_within(one: Errors) -> float:

@@ -40,7 +40,8 @@ def falls_of(spec: Spec, history: History) -> list[Fall]:
     updates, span, found = history["update"], ABRUPT * spec.updates_per_epoch, []
     for event in retreats(history, spec.thresholds):
         start, end = int(updates[event.last_high]), int(updates[event.retreat])
-        control = matched_stable_time(trained_accuracy(history), updates, start, span, spec.thresholds)
+        accuracy = trained_accuracy(history, spec.thresholds.curve)
+        control = matched_stable_time(accuracy, updates, start, span, spec.thresholds)
         if end - start <= span and control is not None and min(start, control) + OFFSETS[0] > 0:
             found.append(Fall(start, end, control))
     return found
@@ -88,7 +89,7 @@ def run_ups(order: Replay, falls: list[Fall]) -> Array:
 
     @cache
     def accuracy_at(update: int) -> float:
-        return float(trainer_for([spec]).evaluate([state_at(update)])[0]["block_acc"][0])
+        return float(trainer_for([spec]).evaluate([state_at(update)])[0][spec.thresholds.curve][0])
 
     def around(anchor: int) -> list[list[float]]:
         updates = [anchor + offset for offset in OFFSETS]

@@ -1,0 +1,306 @@
+"""`compare`, `events` and `ensemble`, on replicas that learn, retreat and recover by known laws."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pytest
+from worlds import PROMISED, by_replicas, by_skew, generator, standard
+
+from pgmech.analyses.compare.findings import compare_findings
+from pgmech.analyses.compare.maths import differences, shared_updates
+from pgmech.analyses.ensemble.report import class_sentence
+from pgmech.analyses.events.findings import event_findings
+from pgmech.analyses.events.maths import WAITS, ArmRecord
+from pgmech.analyses.events.report import summary_row
+from pgmech.observables.classes import CLASSES
+from pgmech.stats.by_seed import Events, Shares, Waits, rate_ratio, share_difference
+from pgmech.thresholds import PAPER_THRESHOLDS
+
+BUDGET, POPULATION = 150, 50_000
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The means over seeds. A seed's own differ from them by about half, as a lognormal's with σ = 0.5 do."""
+
+    rate: float = 0.03  # About two retreats for each replica.
+    learns: float = 0.95
+    time_to_learn: float = 40
+    duration: float = 15
+    depth: float = 0.6
+
+    def simulate(self, traits, rng):
+        """A function from some seeds to their record. `traits` is `[4, seed]`, with mean 0 and variance 1."""
+        means = np.array([[self.rate], [self.time_to_learn], [self.duration]])
+        (rate, learned_at, duration), count = means * np.maximum(1 + 0.53 * traits[:3], 0.02), traits.shape[1]
+        learned_at = np.where(rng.random(count) < self.learns, learned_at, np.inf)
+        time, exposure, falls, lengths = learned_at, np.zeros(count), [], []
+        while (time < BUDGET).any() or not falls:
+            wait = rng.exponential(1 / rate)
+            exposure += np.clip(BUDGET - time, 0, wait)
+            falls.append(time + wait)
+            lengths.append(duration * rng.lognormal(0, 0.3, count))
+            time = falls[-1] + lengths[-1]
+        falls, lengths = np.transpose(falls), np.transpose(lengths)
+        depths = (self.depth + 0.05 * (traits[3][:, None] + rng.normal(0, 0.5, falls.shape))) * (
+            falls < BUDGET
+        )
+
+        def waits(starts, ends):
+            seed, which = np.nonzero(starts < BUDGET)
+            starts, ends = starts[seed, which], ends[seed, which]
+            return Waits(seed, np.minimum(ends, BUDGET) - starts, ends > BUDGET)
+
+        def record(seeds):
+            start, fell = learned_at[seeds, None], falls[seeds]
+            spans = (np.zeros_like(start), start), (start, fell), (fell, fell + lengths[seeds])
+            return ArmRecord(
+                "arm",
+                np.ones(len(start), bool),
+                start[:, 0] < BUDGET,
+                Events((fell < BUDGET).sum(1).astype(float), exposure[seeds]),
+                depths[seeds].sum(1),
+                {kind: waits(*span) for kind, span in zip(WAITS, spans, strict=True)},
+            )
+
+        return record
+
+
+USUAL, CALMER = Arm(), Arm(rate=0.02, time_to_learn=30, duration=10, depth=0.5)
+RARE = Arm(rate=0.008, learns=0.75)  # Under half of the replicas retreat.
+
+
+def trials(arms, skew, replicas, count, *, alike=0.5):
+    """Each trial's record of each arm. A share `alike` of the seeds have the same traits in all arms."""
+    rng, shape = generator(arms, skew, replicas, alike), (4, count * replicas)
+    common, paired = standard(skew, rng, shape), rng.random(shape[1]) < alike
+    records = [arm.simulate(np.where(paired, common, standard(skew, rng, shape)), rng) for arm in arms]
+    for start in range(0, shape[1], replicas):
+        yield [record(slice(start, start + replicas)) for record in records]
+
+
+@dataclass(frozen=True)
+class Truth:
+    rate: float
+    depth: float
+    curves: dict  # Of each kind of wait: the times, the share that is longer, and the area up to there.
+
+    def median(self, kind):
+        times, shares, _ = self.curves[kind]
+        return times[(shares <= 0.5).argmax()]
+
+    def mean(self, kind, horizon):
+        times, _, areas = self.curves[kind]
+        return np.interp(horizon, times, areas)
+
+
+@cache
+def truth(arm, skew):
+    """From a great many replicas, with SciPy's Kaplan–Meier curves."""
+    from scipy import stats
+
+    [[record]], curves = trials((arm,), skew, POPULATION, 1), {}
+    for kind, waits in record.waits.items():
+        curve = stats.ecdf(stats.CensoredData.right_censored(waits.times, waits.censored)).sf
+        times, shares = np.r_[0, curve.quantiles], np.r_[1, curve.probabilities]
+        curves[kind] = times, shares, np.r_[0, np.cumsum(shares[:-1] * np.diff(times))]
+    count = record.retreats.counts.sum()
+    return Truth(count / record.retreats.exposure.sum(), record.depths.sum() / count, curves)
+
+
+def words(kind):
+    return kind.replace("_", " ")
+
+
+@by_skew
+@by_replicas
+def test_the_intervals_of_an_arm(measured, skew, replicas):
+    arms, true = [arm for [arm] in trials((USUAL,), skew, replicas, 500)], truth(USUAL, skew)
+
+    def covers(what, estimates, value):
+        measured.coverage(
+            what, skew, replicas, (one.ci for one in estimates), value, promised=skew in PROMISED
+        )
+
+    covers("events, compare: rate of retreat", (arm.retreats.rate for arm in arms), true.rate)
+    covers("compare: mean depth", (arm.depth for arm in arms), true.depth)
+    for kind in WAITS:
+        # A median's interval is where the curve's band holds one half, so this measures the band there too.
+        what = f"{'events, ' if kind == 'duration' else ''}compare: median {words(kind)}"
+        covers(what, (arm.waits[kind].median for arm in arms), true.median(kind))
+
+
+@by_skew
+@by_replicas
+def test_the_intervals_of_a_difference(measured, skew, replicas):
+    found = [differences(arms, arms[0])[0] for arms in trials((USUAL, CALMER), skew, replicas, 400)]
+    ours, theirs = truth(CALMER, skew), truth(USUAL, skew)
+
+    def covers(what, intervals, value):
+        measured.coverage(f"compare: {what}", skew, replicas, intervals, value, promised=skew in PROMISED)
+
+    def error(one, kind):
+        """The interval less the truth, which depends on the trial's own horizon."""
+        estimate, horizon = one.wait(kind)
+        return estimate.ci and tuple(
+            np.array(estimate.ci) - ours.mean(kind, horizon) + theirs.mean(kind, horizon)
+        )
+
+    covers("rate ratio", (one.rate_ratio.ci for one in found), ours.rate / theirs.rate)
+    covers("difference in depth", (one.depth.ci for one in found), ours.depth - theirs.depth)
+    for kind in WAITS:
+        covers(f"difference in {words(kind)}", (error(one, kind) for one in found), 0)
+
+
+@by_replicas
+def test_the_intervals_of_rare_retreats(measured, replicas):
+    skew, world = "lognormal 0.5", "lognormal 0.5, rare retreats"
+    pairs, rate = list(trials((RARE, USUAL), skew, replicas, 600)), truth(RARE, skew).rate
+    rates = (arm.retreats.rate.ci for arm, _ in pairs)
+    measured.coverage("events, compare: rate of retreat", world, replicas, rates, rate)
+    ratios = (rate_ratio(arm.retreats, other.retreats)[0].ci for arm, other in pairs)
+    measured.coverage("compare: rate ratio", world, replicas, ratios, rate / truth(USUAL, skew).rate)
+
+
+def placed(arm, before, after):
+    """The arm among more seeds, which it lacks."""
+    present, learned, counts, exposure, depths = (
+        np.pad(own, (before, after))
+        for own in (arm.present, arm.learned, arm.retreats.counts, arm.retreats.exposure, arm.depths)
+    )
+    waits = {kind: replace(own, seed=own.seed + before) for kind, own in arm.waits.items()}
+    return ArmRecord(arm.name, present, learned, Events(counts, exposure), depths, waits)
+
+
+@pytest.mark.parametrize("replicas", [5, 10])
+def test_a_small_arm_against_a_large_one(measured, replicas):
+    world, found = "lognormal 0.5, against 40 other seeds", []
+    for [small], [large] in zip(
+        *(trials((USUAL,), "lognormal 0.5", n, 500) for n in (replicas, 40)), strict=True
+    ):
+        arms = placed(large, 0, replicas), placed(small, 40, 0)
+        found += differences(arms, arms[0])
+    for what, estimates, true in [
+        ("rate ratio", [one.rate_ratio for one in found], 1),
+        ("difference in depth", [one.depth for one in found], 0),
+        ("difference in time to learn", [one.wait("time_to_learn")[0] for one in found], 0),
+    ]:
+        measured.coverage(f"compare: {what}", world, replicas, (one.ci for one in estimates), true)
+    claims = (finds_any(" ".join(compare_findings(one.baseline, [one], "update"))) for one in found)
+    measured.false_findings("compare: any difference", "an equal arm of 40 other seeds", replicas, claims)
+
+
+def interval_in(sentence, after):
+    """The first interval that follows some words, or None."""
+    text = sentence.partition(after)[2].partition("[")[2].partition("]")[0]
+    return tuple(float(end.strip("% ")) for end in text.split(",")) if text else None
+
+
+@by_replicas
+def test_the_shares_that_events_and_ensemble_state(measured, replicas):
+    """A count has no skew to vary. Its interval's coverage swings with the true share, so that is drawn."""
+    rng, errors = generator("shares", replicas), {"learn": [], "fall": [], "retreat": []}
+    [[record]] = trials((USUAL,), "normal", replicas, 1)
+    row = summary_row(record)
+    for learns, falls in rng.uniform(0.05, 0.95, (1000, 2)):
+        learned = int(rng.binomial(replicas, learns))
+        fell = int(rng.binomial(learned, falls))
+        counts = dict.fromkeys(CLASSES, 0) | {"never": replicas - learned, "stable": learned - fell}
+        said = class_sentence(counts | {"retreat": fell}, 0, [], "accuracy")
+        [retreated, *_] = event_findings([row | {"replicas_retreated": fell}], "update")
+        stated = interval_in(said, "the rule"), interval_in(said, "once"), interval_in(retreated, "retreated")
+        for own, ends, true in zip(errors.values(), stated, (learns, falls, learns * falls), strict=True):
+            own.append(ends and tuple(np.array(ends) / 100 - true))
+    for command, verb in [("ensemble, compare", "learn"), ("ensemble", "fall"), ("events", "retreat")]:
+        measured.coverage(f"{command}: share that {verb}s", "any share", replicas, errors[verb], 0)
+
+
+@by_skew
+@by_replicas
+def test_the_final_accuracy_that_ensemble_states(measured, skew, replicas):
+    finals = 0.9 - 0.01 * standard(skew, generator("finals", skew, replicas), (1000, replicas))
+    counts = dict.fromkeys(CLASSES, 0) | {"stable": replicas}
+    intervals = (interval_in(class_sentence(counts, 0, own, "accuracy"), "accuracy") for own in finals)
+    measured.coverage("ensemble: final accuracy", skew, replicas, intervals, 0.9, promised=skew in PROMISED)
+
+
+@pytest.mark.parametrize(("world", "alike"), [("independent arms", 0), ("paired arms", 0.7)])
+@by_replicas
+def test_the_difference_in_the_share_that_learns(measured, world, alike, replicas):
+    rng, errors = generator("learning", world, replicas), []
+    for chances in rng.uniform(0.05, 0.95, (800, 2, 1)):
+        luck = np.where(rng.random(replicas) < alike, rng.random(replicas), rng.random((2, replicas)))
+        arm, baseline = (Shares(own * 1.0, np.ones(replicas, bool)) for own in luck < chances)
+        errors.append(tuple(share_difference(arm, baseline)[0].ci - (chances[0] - chances[1])))
+    measured.coverage("compare: difference in the share that learns", world, replicas, errors, 0)
+
+
+def said(arms):
+    return " ".join(compare_findings(arms[0], differences(arms, arms[0]), "update"))
+
+
+RARER, MORE, DIFFERS = "Retreats are rarer", "Retreats are more frequent", "share that learns differs"
+WITHIN = "rate of retreat is within"
+
+
+def finds_any(text):
+    return RARER in text or MORE in text or DIFFERS in text
+
+
+@pytest.mark.parametrize(("count", "alike"), [(2, 0), (2, 1), (5, 0.5)])
+@by_replicas
+def test_equal_arms_are_seldom_said_to_differ(measured, count, alike, replicas):
+    world = f"{count} equal arms, {({0: 'independent', 1: 'paired'}).get(alike, 'partly paired')}"
+    found = trials((replace(USUAL, learns=0.7),) * count, "lognormal 0.5", replicas, 400, alike=alike)
+    measured.false_findings("compare: any difference", world, replicas, map(finds_any, map(said, found)))
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_a_handful_of_seeds_show_no_difference(measured, replicas):
+    found = trials((replace(USUAL, learns=0.5),) * 2, "normal", replicas, 400)
+    measured.false_findings(
+        "compare: any difference", "2 equal arms, few seeds", replicas, map(finds_any, map(said, found))
+    )
+
+
+@by_replicas
+def test_equal_curves_at_other_cadences_and_budgets_are_seldom_said_to_differ(measured, replicas):
+    rng, seeds, verdicts = generator("cadences", replicas), range(replicas), []
+    for _ in range(3000 // (replicas + 10)):
+        curves = np.zeros((2, replicas, 25), [("update", int), ("block_acc", float)])
+        curves["update"] = np.arange(25)
+        has_rule = curves["update"] > rng.uniform(0, 20, (2, replicas, 1))
+        curves["block_acc"] = has_rule & (rng.random(curves.shape) > 0.15)  # Each retreat is brief.
+        arms = curves[0], curves[1, :, :13:3]
+        updates = shared_updates([*arms[0]["update"], *arms[1]["update"]], [[24], [12]])
+        shared = [arm[:, np.isin(arm[0]["update"], updates)] for arm in arms]
+        judged = [{seed: (arm[seed], PAPER_THRESHOLDS) for seed in seeds} for arm in shared]
+        verdicts.append(finds_any(said([ArmRecord.of("arm", arm, seeds) for arm in judged])))
+    measured.false_findings("compare: any difference", "one arm evaluated less", replicas, verdicts)
+
+
+@by_replicas
+def test_plain_differences_are_found(measured, replicas):
+    arms = USUAL, replace(USUAL, rate=USUAL.rate / 10), replace(USUAL, rate=USUAL.rate * 5)
+    for claim, what, world, arm in [
+        (RARER, "retreats are rarer", "a tenth of the rate", arms[1]),
+        (MORE, "retreats are more frequent", "five times the rate", arms[2]),
+        (DIFFERS, "the share that learns differs", "95% against 10%", replace(USUAL, learns=0.1)),
+    ]:
+        found = (claim in said(pair) for pair in trials((USUAL, arm), "lognormal 0.5", replicas, 100))
+        measured.power(f"compare: {what}", world, replicas, found, least=0.8 if replicas > 5 else 0.25)
+
+
+def test_only_a_small_difference_is_called_small(measured):
+    def verdicts(arm, words):
+        return [words in said(pair) for pair in trials((USUAL, arm), "lognormal 0.5", 3000, 40)]
+
+    rate, share = "compare: the rate is within 10%", "compare: the share that learns is within 2 points"
+    measured.power(rate, "equal rates", 3000, verdicts(USUAL, WITHIN))
+    measured.false_findings(rate, "13% more", 3000, verdicts(replace(USUAL, rate=0.0345), WITHIN))
+    within = "share that learns is within"
+    measured.false_findings(share, "2 points less", 3000, verdicts(replace(USUAL, learns=0.93), within))
+    all_learn = replace(USUAL, learns=1, time_to_learn=10)
+    pairs = trials((all_learn, replace(all_learn, learns=0.99)), "normal", 3000, 40)
+    measured.power(share, "1 point less", 3000, (within in said(pair) for pair in pairs))
