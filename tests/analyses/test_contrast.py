@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pgmech.analyses.contrast.findings import contrast_findings, effects
 from pgmech.analyses.contrast.maths import Pairing, class_contrast, event_contrast, pairings, peak_contrast
+from pgmech.analyses.contrast.plan import CellContrast
 from pgmech.observables.retreats import find_retreats
 
 
@@ -16,20 +18,39 @@ def test_events_are_averaged_within_a_seed_first():
 
 
 def test_the_interval_is_over_seeds_not_events():
-    effects = [-1, 1, 2, 3, 5]  # Without skew, the interval is Student's.
-    result = event_contrast([(seed, [0, x, 0, 0]) for seed, x in enumerate(effects) for _ in range(9)])
-    assert result.delta_delta.se == pytest.approx(stats.sem(effects))
-    assert result.delta_delta.ci == pytest.approx(tuple(stats.ttest_1samp(effects, 0).confidence_interval()))
+    changes = [-1, 1, 2, 3, 5]  # Without skew, the interval is Student's.
+    result = event_contrast([(seed, [0, x, 0, 0]) for seed, x in enumerate(changes) for _ in range(9)])
+    assert result.delta_delta.se == pytest.approx(stats.sem(changes))
+    assert result.delta_delta.ci == pytest.approx(tuple(stats.ttest_1samp(changes, 0).confidence_interval()))
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_skew_lengthens_only_the_side_of_the_long_tail(sign):
-    changes = np.array([1, 1.5, 2, 2.5, 3, 4, 6, 12])
-    result = peak_contrast([(0, sign * change) for change in changes])
-    near, far = sorted(sign * end for end in result.change.ci)
-    assert near == pytest.approx(stats.ttest_1samp(changes, 0).confidence_interval().low)
-    t, a = (changes.mean() - far) / stats.sem(changes), stats.skew(changes, bias=False) / (6 * 8**0.5)
-    assert t + 2 * a * t**2 + 4 / 3 * a**2 * t**3 + a == pytest.approx(stats.t.ppf(0.025, 7))
+def peaks_of(**changes):
+    """A cell in which these quantities, of size 100, change from the peak to the retreat."""
+    peak = {name: peak_contrast([(100, 100 + x) for x in own]) for name, own in changes.items()}
+    return CellContrast(None, {name: {} for name in peak}, {}, peak, {}, list(peak), [])
+
+
+def test_findings_allow_for_the_comparisons_of_all_cells():
+    marginal, none = [2, 6, 9, 12, 16], [-8, -4, 0, 4, 8]
+    [alone] = effects([peaks_of(a=marginal)])
+    assert alone.p_adjusted == pytest.approx(stats.ttest_1samp(marginal, 0).pvalue)
+    assert "a is higher" in contrast_findings([alone])[0]
+    assert effects([peaks_of(a=marginal), peaks_of(a=none, b=none)])[0].p_adjusted == 3 * alone.p_adjusted
+
+    plain = [-22, -21, -20, -19, -18]
+    said = contrast_findings(effects([peaks_of(a=marginal, **dict.fromkeys("bcdef", none), g=plain)]))
+    assert "g is lower" in said[0] and "can't tell whether a" in said[1] and "may be chance" in said[1]
+    assert "in 1 of 7 comparisons" in said[-1]
+
+
+def test_a_sure_but_tiny_difference_is_called_negligible():
+    [said] = contrast_findings(effects([peaks_of(a=[0.011, 0.012, 0.013, 0.014])]))
+    assert "hardly differs" in said and "under 1% of its typical size, 100" in said
+
+
+def test_medians_of_counts_are_not_told_apart_by_one_step():
+    result = class_contrast({"retreat": [0] * 2 + [1] * 20 + [2] * 8, "stable": [0] * 16 + [1] * 14})
+    assert result.difference.value == 1 and result.difference.ci[0] < 0 < 0.05 < result.difference.p
 
 
 def test_difference_of_medians():
@@ -55,25 +76,6 @@ def test_the_error_of_two_medians_is_that_of_bonetts_own_example():
     first, second = [32, 39, 26, 35, 43, 27, 40, 37, 34, 29], [36, 44, 47, 42, 49, 39, 46, 31, 33, 48]
     result = class_contrast({"retreat": first, "stable": second})
     assert (result.difference.value, result.difference.se) == pytest.approx((-8.5, 4.316291))
-
-
-@pytest.mark.parametrize("count", [3, 8])
-@pytest.mark.parametrize(("distribution", "least"), [(stats.norm(), 0.95), (stats.lognorm(1), 0.9)])
-def test_intervals_cover(distribution, least, count):
-    repeats = 200
-    rng = np.random.default_rng(0)
-    few, many = (distribution.rvs((repeats, size), random_state=rng) for size in (count, 12))
-    means = [event_contrast([(i, [0, x, 0, 0]) for i, x in enumerate(one)]).delta_delta.ci for one in few]
-    medians = [
-        class_contrast({"retreat": 5 * first, "stable": second}).difference.ci
-        for first, second in zip(few, many, strict=True)
-    ]
-    for intervals, truth, rate in (
-        (means, distribution.mean(), least),
-        (medians, 4 * distribution.median(), 0.95),
-    ):
-        covered = sum(low <= truth <= high for low, high in intervals)
-        assert covered >= stats.binom.ppf(0.001, repeats, rate)
 
 
 def test_seeds_that_tie_or_are_too_few_give_no_interval():

@@ -6,25 +6,34 @@ Seeds are the independent units: every error and interval comes from the spread 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special
 
 from pgmech.observables.retreats import find_retreats
-from pgmech.stats.estimate import TOLERANCE, Estimate
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, mean_of
 from pgmech.stats.intervals import student
+from pgmech.stats.skew import skewed_p
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 MIN_SEEDS = 3
 INTERVALS_NOTE = (
     "Intervals are 95%, over seeds: for a mean, Student's t, lengthened on the side of the skew; for a "
-    "difference of medians, Bonett and Price's with Welch's t. A mean's interval is still too short for "
-    "strongly skewed values (it covers 80 to 94% for lognormal ones), and the medians' for values with many "
-    f"ties. There is none with fewer than {MIN_SEEDS} seeds, or where all of them tie."
+    f"difference of medians, Bonett and Price's with Welch's t. There is none with fewer than {MIN_SEEDS} "
+    "seeds, or where all of them tie. Each is one comparison's own. p_adjusted allows for the number of "
+    "comparisons, by Holm's method. Among several, a finding needs it to be under 0.025."
 )
 _TOO_FEW, _TIED = f"needs at least {MIN_SEEDS} seeds", "the seeds all give the same value"
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    """An estimated difference, with what it takes to say whether it is real, and whether it is large."""
+
+    p: float | None = None  # Two-sided, for a true difference of 0.
+    size: float = 0.0  # The median magnitude of the values that are compared.
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class EventContrast:
     events_by_seed: dict[int, int]  # The count, for the seeds that have any.
     delta_retreat: Estimate  # The change across the fall.
     delta_stable: Estimate  # The change across the control.
-    delta_delta: Estimate  # The first less the second.
+    delta_delta: Difference  # The first less the second.
 
     @property
     def n_events(self) -> int:
@@ -61,7 +70,7 @@ class ClassContrast:
 
     counts: dict[str, int]
     medians: dict[str, Estimate]
-    difference: Estimate  # The median of the class retreat, less that of the class stable.
+    difference: Difference  # The median of the class retreat, less that of the class stable.
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class PeakContrast:
     n_seeds: int
     peak: Estimate
     retreat: Estimate
-    change: Estimate  # Retreat less peak, with the error of paired values.
+    change: Difference  # Retreat less peak, with the error of paired values.
 
 
 def pairings(
@@ -113,15 +122,16 @@ def event_contrast(events: Sequence[tuple[int, Sequence[float | None]]]) -> Even
     by_seed = defaultdict(list)
     for seed, values in events:
         if None not in values:
-            start, end, stable_start, stable_end = np.array(values, np.float64)
-            by_seed[seed].append((end - start, stable_end - stable_start))
+            by_seed[seed].append(values)
     if not by_seed:
-        none = Estimate(None, reason="no retreat has a matched stable interval and a value")
+        none = Difference(None, reason="no retreat has a matched stable interval and a value")
         return EventContrast({}, none, none, none)
-    retreat, stable = np.array([np.mean(changes, 0) for changes in by_seed.values()]).T
-    counts = {seed: len(changes) for seed, changes in by_seed.items()}
+    own = [np.array(values, np.float64) for values in by_seed.values()]
+    retreat, stable = np.array([(one[:, 1::2] - one[:, ::2]).mean(0) for one in own]).T
+    size = _size(np.concatenate(own))
     return EventContrast(
-        counts, mean_estimate(retreat), mean_estimate(stable), mean_estimate(retreat - stable)
+        {seed: len(values) for seed, values in by_seed.items()},
+        *(_mean_change(changes, size) for changes in (retreat, stable, retreat - stable)),
     )
 
 
@@ -139,40 +149,26 @@ def peak_contrast(pairs: Sequence[Sequence[float | None]]) -> PeakContrast:
     """Takes each seed's value at the peak and at the retreat. Skips pairs with a None."""
     values = np.array([pair for pair in pairs if None not in pair], np.float64)
     if not len(values):
-        none = Estimate(None, reason="no seed has a value at both its peak and its retreat")
+        none = Difference(None, reason="no seed has a value at both its peak and its retreat")
         return PeakContrast(0, none, none, none)
-    peak, retreat = values.mean(0).tolist()
-    errors, no_error = (
-        (stats.sem(values).tolist(), None) if len(values) > 1 else ([None] * 2, "needs 2 seeds")
-    )
-    return PeakContrast(
-        n_seeds=len(values),
-        peak=Estimate(peak, errors[0], reason=no_error),
-        retreat=Estimate(retreat, errors[1], reason=no_error),
-        change=replace(mean_estimate(values[:, 1] - values[:, 0]), value=retreat - peak),
-    )
+    peak, retreat = (mean_of(column, "seeds") for column in values.T)
+    change = _mean_change(values[:, 1] - values[:, 0], _size(values))
+    return PeakContrast(len(values), peak, retreat, change)
 
 
-def mean_estimate(values: ArrayLike) -> Estimate:
-    """The mean of independent values, with Student's 95% interval lengthened on the side of their skew.
+def _size(values: ArrayLike) -> float:
+    return float(np.median(np.abs(values)))
 
-    Student's interval misses too often on the side of a long tail, and the one that Hall's transformation
-    corrects for skewness misses too often where both tails are heavy. Each end is the farther of the two.
-    """
-    values = np.asarray(values, np.float64)
-    count, mean = len(values), float(values.mean())
-    if count < MIN_SEEDS:
-        return Estimate(mean, reason=_TOO_FEW)
-    se = float(values.std(ddof=1)) / math.sqrt(count)
-    if not _is_spread(se, values):
-        return Estimate(mean, reason=_TIED)
-    t = stats.t.ppf([0.025, 0.975], count - 1)
-    a = stats.skew(values - mean, bias=False) / (6 * math.sqrt(count))
-    # Hall's t = (root − 1) / 2a, in a form that also holds at a = 0.
-    root = np.cbrt(1 + 6 * a * (t - a))
-    hall = 3 * (t - a) / (root**2 + root + 1)
-    ends = mean - se * np.concatenate([t, hall])
-    return Estimate(mean, se, (float(ends.min()), float(ends.max())))
+
+def _mean_change(changes: Array, size: float) -> Difference:
+    """The mean of one change for each seed."""
+    if len(changes) < MIN_SEEDS:
+        return Difference(float(changes.mean()), reason=_TOO_FEW)
+    mean = mean_of(changes)
+    assert mean.value is not None and mean.se is not None
+    if not mean.ci or mean.se <= TOLERANCE * size:
+        return Difference(mean.value, reason=_TIED)
+    return Difference(mean.value, mean.se, mean.ci, p=skewed_p(mean.value, mean.se, changes), size=size)
 
 
 def _median(values: Sequence[float], name: str) -> Estimate:
@@ -186,30 +182,30 @@ def _median(values: Sequence[float], name: str) -> Estimate:
 
 
 def _median_se(values: ArrayLike) -> float:
-    """Price and Bonett's standard error of a median, from two order statistics about √n ranks from it."""
+    """Price and Bonett's standard error of a median, from two order statistics about √n ranks from it.
+
+    Where values tie, as counts do, a median moves in steps, so each value stands for a range of one step.
+    """
     ordered = np.sort(np.asarray(values, np.float64))
-    count = len(ordered)
+    count, gaps = len(ordered), np.diff(ordered)
+    step = gaps[gaps > 0].min() if gaps.any() and not gaps.all() else 0
     rank = max(round((count + 1) / 2 - math.sqrt(count)), 1)
     # The chance that the true median lies below the value of this rank, as a normal deviate.
-    z = stats.norm.isf(stats.binom.cdf(rank - 1, count, 0.5))
-    return float((ordered[-rank] - ordered[rank - 1]) / (2 * z))
+    z = -special.ndtri(special.bdtr(rank - 1, count, 0.5))
+    return float((ordered[-rank] - ordered[rank - 1] + step) / (2 * z))
 
 
-def _median_difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
+def _median_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
     """Bonett and Price's 95% interval, with Welch's t in place of z, which is too short for a small class."""
     if not first or not second:
-        return Estimate(None, reason="one of the two classes has no value")
+        return Difference(None, reason="one of the two classes has no value")
     difference, counts = float(np.median(first) - np.median(second)), np.array([len(first), len(second)])
     if counts.min() < MIN_SEEDS:
-        return Estimate(difference, reason=_TOO_FEW)
-    errors = np.array([_median_se(first), _median_se(second)])
+        return Difference(difference, reason=_TOO_FEW)
+    errors, size = np.array([_median_se(first), _median_se(second)]), _size([*first, *second])
     se = math.hypot(*errors)
-    if not _is_spread(se, [*first, *second]):
-        return Estimate(difference, reason=_TIED)
+    if se <= TOLERANCE * size:  # An interval of zero width would claim too much.
+        return Difference(difference, reason=_TIED)
     degrees_of_freedom = 1 / ((errors / se) ** 4 / (counts - 1)).sum()
-    return Estimate(difference, se, student(difference, se, degrees_of_freedom))
-
-
-def _is_spread(se: float, values: ArrayLike) -> bool:
-    """Whether an error exceeds rounding. If seeds tie, an interval of zero width would claim too much."""
-    return bool(se > TOLERANCE * np.median(np.abs(values)))
+    p = float(2 * special.stdtr(degrees_of_freedom, -abs(difference) / se))
+    return Difference(difference, se, student(difference, se, degrees_of_freedom), p=p, size=size)

@@ -75,7 +75,7 @@ class Plan:
         self._unpaired: Counter[int] = Counter()
         self._n_retreats = 0
         for member in cell.members:
-            accuracy, updates = trained_accuracy(member.history), member.history["update"]
+            accuracy, updates = trained_accuracy(member.history, thresholds.curve), member.history["update"]
             events = retreats(member.history, thresholds)[: 1 if first_only else None]
             self._n_retreats += len(events)
             for offset, paired in self._events.items():

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from pgmech.analyses.contrast.figures import contrast_figure, profile_figure
-from pgmech.analyses.contrast.findings import contrast_findings, effects, effects_table
+from pgmech.analyses.contrast.findings import Effect, contrast_findings, effects, effects_table
 from pgmech.analyses.contrast.maths import INTERVALS_NOTE, ClassContrast, EventContrast, PeakContrast
 from pgmech.analyses.contrast.options import COMPARISONS
 from pgmech.analyses.contrast.plan import CellContrast
@@ -29,7 +29,7 @@ _LEGENDS = {
 _BRIEFLY = (
     "events: the change across a fall, less that across a matched stable interval. classes: the median in "
     "the class retreat, less that in App. A.2's class stable. peak: at the first retreat, less at its peak. "
-    "Intervals are 95%, and too short for strongly skewed values."
+    "Intervals are 95%. p_adjusted allows for the number of comparisons."
 )
 
 
@@ -60,16 +60,19 @@ def _peak_row(found: PeakContrast) -> Row:
     }
 
 
-def _rows(found: CellContrast) -> dict[str, list[Row]]:
+def _rows(found: CellContrast, listed: Sequence[Effect]) -> dict[str, list[Row]]:
     """One cell's rows of each table. A quantity that no checkpoint has, like a skipped trace, gets none."""
     rows: dict[str, list[Row]] = {name: [] for name in TABLES}
-    for name in found.measured:
-        for offset, events in found.events[name].items():
-            rows["events"].append({"quantity": name, "offset": offset, **_event_row(events)})
-        if name in found.classes:
-            rows["classes"].append({"quantity": name, **_class_row(found.classes[name])})
-        if name in found.peak:
-            rows["peak"].append({"quantity": name, **_peak_row(found.peak[name])})
+    for effect in listed:
+        name = effect.quantity
+        if effect.comparison == "events":
+            row = {"offset": effect.offset, **_event_row(found.events[name][effect.offset])}
+        elif effect.comparison == "classes":
+            row = _class_row(found.classes[name])
+        else:
+            row = _peak_row(found.peak[name])
+        tests = {"p": effect.difference.p, "p_adjusted": effect.p_adjusted}
+        rows[effect.comparison].append({"quantity": name, **row, **tests})
     for name, profile in found.profiles.items():
         for position, peak in enumerate(profile):
             rows["profiles"].append({"quantity": name, "position": position, **_peak_row(peak)})
@@ -87,8 +90,9 @@ def contrast_report(
     probe, ensemble = question["probe"], cells[0].cell.ensemble
     rows: dict[str, list[Row]] = {name: [] for name in TABLES}
     figures: dict[str, Drawing] = {}
+    listed = effects(cells)
     for number, found in enumerate(cells, 1):
-        own = _rows(found)
+        own = _rows(found, [effect for effect in listed if effect.found is found])
         for name in TABLES:
             rows[name] += [found.cell.values | row for row in own[name]]
         suffix, title = f"-{number}" if len(cells) > 1 else "", f"{probe} in {found.cell.label}"
@@ -100,7 +104,6 @@ def contrast_report(
             figures[f"profiles{suffix}"] = partial(profile_figure, own["profiles"], title)
 
     tables = {name: pd.DataFrame(rows[name]) for name in COMPARISONS if rows[name]}
-    listed = [effect for found in cells for effect in effects(found)]
     brief = Brief({"differences": effects_table(listed)}, [_BRIEFLY, *notes])
     notes = [*(_LEGENDS[name] for name in tables), INTERVALS_NOTE, *notes]
     return Report(
