@@ -4,14 +4,15 @@ The evaluations of one run are correlated, so every error comes from the spread 
 entry is masked: a mean over no replica, or an error from too few.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pgmech.stats.estimate import Estimate, checked
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, checked
+from pgmech.stats.jackknife import jackknife, jackknife_se
 
 Masked = Any  # A `numpy.ma.MaskedArray` of float64, most of whose functions have no types.
 
@@ -21,8 +22,9 @@ class Mean:
     """The counterpart of `Estimate` for a whole curve: three arrays of one shape.
 
     >>> curve = replica_mean(masked([[1.0, 5.0], [3.0, np.nan]]))
-    >>> curve[0].estimate()
-    Estimate(value=2.0, se=1.0, ci=None, reason=None)
+    >>> first = curve[0].estimate()
+    >>> first.value, first.se, [round(end, 1) for end in first.ci]
+    (2.0, 1.0, [-10.7, 14.7])
     >>> curve[1].estimate()
     Estimate(value=5.0, se=None, ci=None, reason='needs more replicas')
     """
@@ -30,14 +32,19 @@ class Mean:
     value: Masked
     se: Masked
     n: NDArray[np.int_]  # How many replicas contribute to each value.
+    deleted: Masked = None  # `[..., replica]`: the value without each of those. An interval needs it.
 
     def __getitem__(self, index: Any) -> "Mean":
-        return Mean(self.value[index], self.se[index], self.n[index])
+        deleted = None if self.deleted is None else self.deleted[index]
+        return Mean(self.value[index], self.se[index], self.n[index], deleted)
 
     def estimate(self) -> Estimate:
         """A single value as an `Estimate`. Index a curve first, to choose the point."""
         value, se = (float(np.ma.filled(part, np.nan)) for part in (self.value, self.se))
-        return checked(value, se, no_value="no replica has a value", no_error="needs more replicas")
+        reasons = {"no_value": "no replica has a value", "no_error": "needs more replicas"}
+        if self.deleted is None or math.isnan(se):
+            return checked(value, se, **reasons)
+        return jackknife(value, self.deleted.compressed(), **reasons)
 
 
 def masked(values: ArrayLike, defined: ArrayLike | None = None) -> Masked:
@@ -61,9 +68,29 @@ def pooled_mean(sums: ArrayLike, counts: ArrayLike, *, shared_by: int = 1) -> Me
     sums, counts = np.asarray(sums, np.float64), np.asarray(counts)
     total, count, present = sums.sum(0), counts.sum(0), counts > 0
     deleted = ratio(total - shared_by * sums, count - shared_by * counts)
-    return Mean(ratio(total, count), masked(jackknife_se(deleted, present)), present.sum(0))
+    by_replica = masked(np.moveaxis(deleted.filled(0), 0, -1), np.moveaxis(present, 0, -1))
+    return Mean(ratio(total, count), masked(jackknife_se(deleted, present)), present.sum(0), by_replica)
 
 
 def replica_mean(values: Masked) -> Mean:
     """The mean of `[replica, ...]` over replicas. Its error equals the sample deviation over √n."""
     return pooled_mean(np.ma.filled(values, 0), ~np.ma.getmaskarray(values))
+
+
+def gap_interval(overlaps: Array) -> tuple[float | None, float | None] | None:
+    """The 95% interval of χ_SG: the mean on the diagonal of `[replica, replica]`, less the mean off it.
+
+    That is a variance between replicas, so it is its logarithm that is jackknifed.
+    """
+    count, own = len(overlaps), overlaps.diagonal()
+    if count < 3:
+        return None
+    distances = ((own[:, None] + own) / 2 - overlaps).sum(1)
+    gap = distances.sum() / (count * (count - 1))
+    deleted = (distances.sum() - 2 * distances) / ((count - 1) * (count - 2))
+    if deleted.min() <= TOLERANCE:
+        return None
+    found = jackknife(math.log(gap), np.log(deleted), no_value="", no_error="")
+    # Overlaps lie within ±1, so the gap is at most 2.
+    low, high = (end and math.exp(end) for end in found.within(most=math.log(2)).ci or (None, None))
+    return (low, high) if found.ci else None

@@ -4,7 +4,9 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from scipy import stats
 
+from pgmech.analyses.dynamics.findings import confidence_finding
 from pgmech.analyses.dynamics.maths.alignment import align, first_crossings, first_retreats
 from pgmech.analyses.dynamics.maths.nishimori import gap_peaks, gap_pools
 from pgmech.analyses.dynamics.maths.two_time import REGIMES, TwoTimeOverlaps, pooled_lags, regimes
@@ -198,3 +200,21 @@ def test_decay_is_told_from_persistence():
     assert (persistence(0.25, 2).decay_lag, persistence(0.25, 2).decay_lag_ci) == (70, None)
     for lonely in (persistence(0.25, 1), persistence(0.25, shared=False)):
         assert (numbers(lonely.cross), lonely.decay_lag) == ((None, None, 0), None)
+
+
+@pytest.mark.parametrize(
+    ("gap", "n_inputs", "words"),
+    [(0.03, 200, "can't tell"), (0.03, 20_000, "more confident"), (0.003, 10**6, "as confident as")],
+)
+def test_a_gap_that_all_replicas_share_may_be_the_luck_of_the_inputs(gap, n_inputs, words):
+    histories = blank_history(1, 8)
+    histories["update"], histories["block_acc"], histories["q_self"] = 1, 0.7, 0.5
+    histories["delta_n"] = gap + 1e-4 * np.arange(8)
+    assert words in confidence_finding(gap_pools(histories[:, None], (0, 1))["span"], n_inputs, "at the end")
+
+
+def test_the_luck_of_the_inputs_is_exact_for_hard_answers():
+    terms, histories = np.repeat([0.0, 2.0], [900, 100]), blank_history(1, 3)
+    histories["update"], histories["block_acc"], histories["q_self"], histories["delta_n"] = 1, 0.9, 1, 0.2
+    found = gap_pools(histories[:, None], (0, 1))["span"].overconfidence(len(terms))
+    assert found.ci == pytest.approx(tuple(stats.ttest_1samp(terms, 0).confidence_interval()), abs=1e-4)

@@ -25,6 +25,7 @@ Runs = Mapping[int, History]  # By seed.
 _MOST_DRAWN = 100  # More faint curves than this are a solid block.
 _LINES = {
     "block_acc": (style.BLACK, "block"),
+    "heldout_block_acc": (style.BLACK, "held-out block"),
     "acc_product": (style.PURPLE, r"$\Pi_j\,A_j$"),
     "bit_acc": (style.SKY, "bit"),
     "train_block_acc": (style.GREY, "training set"),
@@ -101,7 +102,7 @@ def progress_figure(
     for place, (seed, history) in enumerate(islice(runs.items(), _MOST_DRAWN)):
         look = {"color": style.CYCLE[place], "label": f"seed {seed}", "zorder": 3} if place < 3 else {}
         look = {"color": style.LIGHT_GREY, "lw": 0.9, **look}
-        every.plot(scale.epochs(history["update"]), history["block_acc"], **look)
+        every.plot(scale.epochs(history["update"]), history[thresholds.curve], **look)
     tracked = over_time.values("train_block_acc")[:, 0].count()  # Otherwise only the end has it.
     if tracked:
         _draw_mean(
@@ -109,10 +110,10 @@ def progress_figure(
         )
     _levels(every, thresholds.reach, thresholds.fall)
     drawn = f"the first {_MOST_DRAWN} of " * (len(runs) > _MOST_DRAWN) + counted(len(runs), "replica")
-    every.set(title=f"(a) {drawn}", ylabel="block accuracy", ylim=_ACCURACY)
+    every.set(title=f"(a) {drawn}", ylabel=thresholds.curve_name, ylim=_ACCURACY)
 
     seed = list(runs)[next(iter(crossing.origins)) if crossing else 0] if example is None else example
-    for name in ("block_acc", "m", "q_self", "delta_n"):
+    for name in (thresholds.curve, "m", "q_self", "delta_n"):
         colour, label = _LINES[name]
         one.plot(scale.epochs(runs[seed]["update"]), runs[seed][name], color=colour, label=label, lw=1)
     one.set(title=f"(c) seed {seed}", ylabel="overlap, accuracy")
@@ -121,7 +122,7 @@ def progress_figure(
     tau = scale.epochs(aligned.tau)
     by_position = ["acc_product", "bit_acc"] * (runs[seed]["acc_by_position"].shape[1] > 1)
     for axis, letter, names in (
-        (accuracies, "b", ("block_acc", *by_position, *["train_block_acc"] * bool(tracked))),
+        (accuracies, "b", (thresholds.curve, *by_position, *["train_block_acc"] * bool(tracked))),
         (overlaps, "d", ("m", "q_self", "certainty_0.5", "delta_n")),
     ):
         for name in names:
@@ -156,12 +157,12 @@ def gap_figure(
             epochs, peaks = scale.epochs(history["update"]), gap_peaks(history, band)
             gap.plot(epochs, history["delta_n"], color=colour, lw=1)
             gap.plot(epochs[peaks], history["delta_n"][peaks], "o", color=colour, ms=3.5)
-            accuracy.plot(epochs, history["block_acc"], color=colour, lw=1, label=f"seed {seed}")
+            accuracy.plot(epochs, history[thresholds.curve], color=colour, lw=1, label=f"seed {seed}")
             accuracy.vlines(epochs[peaks], 0, 1, color=colour, lw=0.6, alpha=0.35)
         gap.axhspan(-band, band, color=style.LIGHT_GREY, alpha=0.4, lw=0, zorder=0)
         gap.set(title=style.plain(title), ylabel=f"{style.SYMBOLS['delta_n']}; dots: peaks")
         _levels(accuracy, thresholds.reach, thresholds.fall)
-        accuracy.set(ylabel="block accuracy", ylim=_ACCURACY)
+        accuracy.set(ylabel=thresholds.curve_name, ylim=_ACCURACY)
         scale.label(accuracy)
         _legend_below(accuracy)
     return figure
@@ -174,17 +175,17 @@ def retreat_figure(
     figure, (accuracy, frontiers, *maps) = style.panels(2, 2, height=2.5, title=title)
     tau, faint = scale.epochs(aligned.tau), {"lw": 0.7, "alpha": 0.3}
     for axis, curves, colour, label in (
-        (accuracy, aligned.values("block_acc"), style.GREY, "one replica"),
+        (accuracy, aligned.values(thresholds.curve), style.GREY, "one replica"),
         (frontiers, aligned.frontiers("m_by_position"), style.BLUE, r"$j^\star_{m,r}$"),
     ):
         for place, curve in enumerate(curves[:_MOST_DRAWN]):
             axis.plot(
                 tau[~curve.mask], curve.compressed(), color=colour, label=None if place else label, **faint
             )
-    _draw_mean(accuracy, tau, aligned.mean("block_acc"), style.BLACK, "mean")
+    _draw_mean(accuracy, tau, aligned.mean(thresholds.curve), style.BLACK, "mean")
     _share(accuracy, tau, aligned)
     _levels(accuracy, thresholds.reach, thresholds.fall)
-    accuracy.set(title=f"(a) {_behind(aligned)}", ylabel="block accuracy", ylim=_ACCURACY)
+    accuracy.set(title=f"(a) {_behind(aligned)}", ylabel=thresholds.curve_name, ylim=_ACCURACY)
 
     for axis, letter, name in zip(maps, "cd", ("m", "q_self"), strict=True):
         profiles = aligned.mean(f"{name}_by_position").value

@@ -1,18 +1,22 @@
 """What `dynamics` says first. The sentences that need no replay come before those that do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pgmech.analyses.dynamics.cell import CellDynamics
 from pgmech.analyses.dynamics.maths.alignment import FITTED, Aligned
+from pgmech.analyses.dynamics.maths.nishimori import GapPool
+from pgmech.analyses.dynamics.maths.two_time import RegimeMemory
 from pgmech.analyses.dynamics.notes import evaluated_span
-from pgmech.results.wording import MOST_FINDINGS, at_most, share, side, stated, with_interval
+from pgmech.results.wording import MOST_FINDINGS, at_most, negligible, share, side, stated
 from pgmech.stats.estimate import Estimate, mean_of
 from pgmech.stats.replica_means import Mean
 from pgmech.text import counted
 
 _LOOK_BACK = 20  # Epochs before the first crossing, as in Sec. 3.2.
+_NEGLIGIBLE_GAP = 0.02
 
 
 def dynamics_findings(results: Sequence[CellDynamics]) -> list[str]:
@@ -24,16 +28,16 @@ def dynamics_findings(results: Sequence[CellDynamics]) -> list[str]:
     return [_counts(result), *(sentence for part in parts for sentence in part(result))][:MOST_FINDINGS]
 
 
-def _mean(mean: Mean, *bounds: float) -> Estimate:
-    return with_interval(mean.estimate(), int(mean.n), *bounds)
+def _accuracy(mean: Mean) -> str:
+    return stated(mean.estimate().within(0, 1))
 
 
 def _counts(result: CellDynamics) -> str:
-    total, reach = len(result.cell.members), result.settings.thresholds.reach
+    total, thresholds = len(result.cell.members), result.settings.thresholds
     reached, fell = (len(aligned.origins) if aligned else 0 for aligned in (result.crossing, result.retreat))
     first = (
-        f"{reached:,} of {counted(total, 'replica')} reached a block accuracy of {reach:g}: "
-        f"{share(reached, total)}"
+        f"{reached:,} of {counted(total, 'replica')} reached a {thresholds.curve_name} of "
+        f"{thresholds.reach:g}: {share(reached, total)}"
     )
     return f"{first}. Of these, {fell:,} retreated: {share(fell, reached)}." if reached else f"{first}."
 
@@ -47,15 +51,14 @@ def _delay(result: CellDynamics) -> Iterator[str]:
         return
 
     def epochs(updates: list[int]) -> str:
-        mean = mean_of(np.array(updates) / result.cell.spec.updates_per_epoch)
-        return stated(with_interval(mean, len(updates)))
+        return stated(mean_of(np.array(updates) / result.cell.spec.updates_per_epoch))
 
     unseen = fit.mean("heldout_block_acc")[0]
     name, accuracy = ("on unseen inputs", unseen) if unseen.n else ("otherwise", fit.mean("block_acc")[0])
     text = (
         f"{counted(len(fit.origins), 'replica')} fitted {FITTED:.0%} of the training set, at epoch "
         f"{epochs(list(fit.origins.values()))}, with a block accuracy {name} of "
-        f"{stated(_mean(accuracy, 0, 1))}."
+        f"{_accuracy(accuracy)}."
     )
     crossings = result.crossing.origins if result.crossing else {}
     if delays := [crossings[i] - update for i, update in fit.origins.items() if i in crossings]:
@@ -79,14 +82,12 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
         if result.crossing
         else f"At epoch {epochs:g}"
     )
-    block, bit = (stated(_mean(aligned.mean(name)[row], 0, 1)) for name in ("block_acc", "bit_acc"))
+    thresholds, over = result.settings.thresholds, f"over {counted(aligned.n[row], 'replica')}"
+    block, bit = (_accuracy(aligned.mean(name)[row]) for name in (thresholds.curve, "bit_acc"))
     if spec.positions == 1:
-        yield f"{when}, the accuracy is {block}, over {counted(aligned.n[row], 'replica')}."
-        return
-    yield (
-        f"{when}, block accuracy is {block} and bit accuracy {bit}, over "
-        f"{counted(aligned.n[row], 'replica')}."
-    )
+        yield f"{when}, the {thresholds.curve_name.replace('block ', '')} is {block}, {over}."
+    else:
+        yield f"{when}, {thresholds.curve_name} is {block} and bit accuracy {bit}, {over}."
 
 
 def _overconfidence(result: CellDynamics) -> Iterator[str]:
@@ -96,24 +97,29 @@ def _overconfidence(result: CellDynamics) -> Iterator[str]:
         name, when = "span", f"at epochs {span[0]:g} to {span[1]:g}"
     else:
         return
-    mean = result.gap[name].delta_n
-    gap = _mean(mean)
-    claim = {
-        1: f"Replicas {when} are more confident than they are right",
-        -1: f"Replicas {when} are less confident than they are right",
-        0: f"The data can't tell whether replicas {when} are overconfident",
-    }[side(gap)]
-    yield f"{claim}: Δ_N = {stated(gap)} over {counted(int(mean.n), 'replica')}."
+    n_inputs = len(result.cell.members[0].replica.evaluation_set()["labels"])
+    yield confidence_finding(result.gap[name], n_inputs, when)
+
+
+def confidence_finding(pool: GapPool, n_inputs: int, when: str) -> str:
+    gap = pool.overconfidence(n_inputs)
+    if negligible(gap, _NEGLIGIBLE_GAP):
+        claim = f"Replicas {when} are as confident as they are right, to within {_NEGLIGIBLE_GAP:g}"
+    else:
+        claim = {
+            1: f"Replicas {when} are more confident than they are right",
+            -1: f"Replicas {when} are less confident than they are right",
+            0: f"The data can't tell whether replicas {when} are overconfident",
+        }[side(gap)]
+    over = f"over {counted(int(pool.delta_n.n), 'replica')} and {counted(n_inputs, 'input')}"
+    return f"{claim}: Δ_N = {stated(gap)} {over}."
 
 
 def _frontier(result: CellDynamics) -> Iterator[str]:
     aligned = result.retreat
     if not aligned or result.cell.spec.positions == 1 or (row := _nearest(aligned, 0)) == 0:
         return
-    frontier = aligned.group_frontier("m_by_position")
-    before, after = (
-        stated(_mean(frontier[place], 0, result.cell.spec.positions)) for place in (row - 1, row)
-    )
+    before, after = (stated(aligned.frontier_at("m_by_position", place)) for place in (row - 1, row))
     yield (
         f"At the first retreat the rule holds up to position {after}, over "
         f"{counted(aligned.n[row], 'replica')}; "
@@ -124,10 +130,10 @@ def _frontier(result: CellDynamics) -> Iterator[str]:
 def _fragmentation(result: CellDynamics) -> Iterator[str]:
     if not (outputs := result.outputs) or not outputs.shared or len(outputs.seeds) < 2:
         return
-    window, curves = next(iter(outputs.overlaps.items()))
+    window = next(iter(outputs.overlaps))
     yield (
         f"At epoch {result.cell.spec.epoch(outputs.times[-1]):g}, the gap between the replicas' overlap with "
-        f"themselves and with each other is χ_SG = {stated(_mean(curves['chi_sg'][-1], 0))}, over "
+        f"themselves and with each other is χ_SG = {stated(outputs.last_gap(window))}, over "
         f"{len(outputs.seeds):,} (positions: {window})."
     )
 
@@ -136,17 +142,24 @@ def _forgetting(result: CellDynamics) -> Iterator[str]:
     if not (outputs := result.outputs):
         return
     window, two_time = list(outputs.two_time.items())[-1]
-    memory, epoch = two_time.by_regime.get("retreat"), result.cell.spec.epoch
-    if not memory or not memory.cross_pairs or not memory.pairs[1:].any():
-        return
-    over = f"over {counted(int(memory.cross.n), 'replica')} (positions: {window})"
-    if memory.decay_lag is None:
-        longest = epoch(two_time.lags[memory.pairs > 0][-1])
-        yield (
-            f"The data can't tell when a replica in retreat forgets its own outputs: not within {longest:g} "
-            f"epochs, {over}."
-        )
-        return
-    low, high = (None if end is None else epoch(end) for end in memory.decay_lag_ci or (None, None))
-    lag = stated(Estimate(epoch(memory.decay_lag), ci=(low, high)))
-    yield f"After {lag} epochs, a replica in retreat is no more like its past self than like another, {over}."
+    memory = two_time.by_regime.get("retreat")
+    if memory and memory.cross_pairs and memory.pairs[1:].any():
+        yield f"{memory_finding(memory, two_time.lags, result.cell.spec.epoch)} (positions: {window})."
+
+
+def memory_finding(memory: RegimeMemory, lags: NDArray[np.int64], epoch: Callable[[int], float]) -> str:
+    over = f"over {counted(int(memory.cross.n), 'replica')}"
+    low, high = memory.decay_lag_ci or (0, None)
+    if memory.decay_lag and low and high:
+        lag = stated(Estimate(epoch(memory.decay_lag), ci=(epoch(low), epoch(high))))
+        claim = "a replica in retreat is no more like its past self than like another"
+        return f"After {lag} epochs, {claim}, {over}"
+    shown = np.flatnonzero((memory.pairs > 0) & (lags > 0) & (lags < (np.inf if low is None else low)))
+    if not len(shown):
+        return f"The data can't tell when a replica in retreat forgets its own outputs, {over}"
+    last = shown[-1]
+    cosines = f"{memory.overlap.value[last]:.2f} and {float(memory.cross.value):.2f}"
+    return (
+        f"At a lag of {epoch(lags[last]):g} epochs, a replica in retreat is still more like its past self "
+        f"than like another, with cosines of {cosines}. The data can't tell when that ends, {over}"
+    )

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pgmech.analyses.dynamics.cell import CellDynamics
-from pgmech.stats.bootstrap import FEW_REPLICAS
 from pgmech.text import counted, spans
 
 
@@ -63,7 +62,7 @@ def definitions(result: CellDynamics) -> list[str]:
         "needs 2 replicas, or 3 for a quantity of pairs.",
         "Classes and regimes are Table C1's, so the class stable has been high and never low since.",
         f"gap: the shares of evaluations with |Δ_N| ≤ {settings.band:g} (within) and Δ_N > {settings.band:g} "
-        f"(above); low is a block accuracy below {settings.thresholds.fall:g}.",
+        f"(above); low is a {settings.thresholds.curve_name} below {settings.thresholds.fall:g}.",
     ]
     if result.outputs:
         notes.append(
@@ -105,9 +104,6 @@ def caveats(result: CellDynamics) -> Iterator[str]:
         )
     if not outputs:
         return
-    persistence = [one for window in outputs.two_time.values() for one in window.by_regime.values()]
-    if any(one.decay_lag_ci and one.cross.n < FEW_REPLICAS for one in persistence):
-        yield f"over fewer than {FEW_REPLICAS} replicas, the 95% interval of a lag (decay_lag) is too narrow."
     if outputs.not_replayed:
         yield (
             f"{outputs.not_replayed}, so outputs exist only at the epochs that all have stored, "

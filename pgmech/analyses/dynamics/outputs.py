@@ -24,7 +24,8 @@ from pgmech.observables.spins import class_spins
 from pgmech.progress import Progress
 from pgmech.runner.pool import Pool
 from pgmech.spec import Spec
-from pgmech.stats.replica_means import Mean, masked
+from pgmech.stats.estimate import Estimate
+from pgmech.stats.replica_means import Mean, gap_interval, masked
 from pgmech.store.replays import KeptReplay
 from pgmech.store.replicas import Replica
 from pgmech.text import spans
@@ -37,7 +38,7 @@ Times = NDArray[np.int64]
 
 MAX_INPUTS = 4096
 STRETCH = 24  # The evaluations that are replayed at a time.
-_VERSION = 1  # Raise it when the numbers change, so that stored replays are not reused.
+_VERSION = 2  # Raise it when the numbers change, so that stored replays are not reused.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class OutputDynamics:
     overlaps: dict[str, dict[str, Mean]]  # By window and observable, `[time]`; empty unless `shared`.
     two_time: dict[str, TwoTime]  # By window.
     not_replayed: str | None  # Why only the stored checkpoints were used.
+    last_pairs: dict[str, NDArray[np.float64]]  # By window: `[replica, replica]`, the overlaps at the end.
+
+    def last_gap(self, window: str) -> Estimate:
+        """χ_SG at the last time."""
+        found = self.overlaps[window]["chi_sg"][-1].estimate()
+        return replace(found, ci=gap_interval(self.last_pairs[window]))
 
 
 def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:
@@ -154,7 +161,8 @@ def _measure(
     truth = _truth(members[0].replica)
     # `[window, time, observable, value or error]`, with NaN for None.
     found = np.full((len(windows) if shared else 0, len(times), len(OBSERVABLES), 2), np.nan)
-    sums = {"overlaps": found, **two_time.sums()}
+    last_pairs = np.zeros((len(found), len(members), len(members)))
+    sums = {"overlaps": found, "last_pairs": last_pairs, **two_time.sums()}
 
     runs = [member.origin() | {"name": None} for member in members]
     question = repr([_VERSION, runs, times.tolist(), waiting, windows, settings.lags, settings.thresholds])
@@ -172,6 +180,9 @@ def _measure(
                     rows[time] = np.array(
                         [(one.value, one.se) for one in map(result.estimate, OBSERVABLES)], np.float64
                     )
+        for matrix, window in zip(last_pairs, windows.values(), strict=False):
+            last = np.array([own[-1, :, window].ravel() for own in spins], np.float64)
+            matrix[...] = last @ last.T / last.shape[1]
         kept.write(sums)
 
     def means(rows: NDArray[np.float64]) -> dict[str, Mean]:
@@ -180,9 +191,8 @@ def _measure(
 
     by_window = {name: means(rows) for name, rows in zip(windows, found, strict=False)}
     seeds = tuple(member.seed for member in members)
-    return OutputDynamics(
-        seeds, times, len(_inputs(members[0].replica)), shared, by_window, two_time.result(), None
-    )
+    n_inputs, at_the_end = len(_inputs(members[0].replica)), dict(zip(windows, last_pairs, strict=False))
+    return OutputDynamics(seeds, times, n_inputs, shared, by_window, two_time.result(), None, at_the_end)
 
 
 def _best_unseen(member: Member) -> NDArray[np.float64]:
@@ -201,7 +211,7 @@ def _stretches(
     inputs = [_inputs(member.replica) for member in members]
     # A regime is judged on the whole history, even if `times` holds only some of its evaluations.
     rows = [np.searchsorted(member.history["update"], times) for member in members]
-    curves = [trained_accuracy(member.history) for member in members]
+    curves = [trained_accuracy(member.history, settings.thresholds.curve) for member in members]
     states = np.stack([regimes(c, settings.thresholds)[r] for c, r in zip(curves, rows, strict=True)])
     best = np.stack([_best_unseen(member)[own] for member, own in zip(members, rows, strict=True)])
     candidates = (best < settings.thresholds.reach) & (states == REGIMES.index("never"))

@@ -106,7 +106,7 @@ def _peaks(result: CellDynamics) -> pd.DataFrame:
         peaks = member.history[gap_peaks(member.history, result.settings.band)]
         parts.append(
             {"seed": member.seed, "epoch": _epochs(result.cell.spec, peaks["update"])}
-            | {name: peaks[name] for name in ("delta_n", "block_acc")}
+            | {name: peaks[name] for name in ("delta_n", "block_acc", result.settings.thresholds.curve)}
             | {"after_crossing": peaks["update"] >= crossings.get(i, np.inf)}
         )
     return _joined(parts)
@@ -117,13 +117,14 @@ def _retreat(result: CellDynamics, aligned: Aligned) -> Tables:
     tau, seeds = _epochs(spec, aligned.tau), np.array([result.cell.members[i].seed for i in aligned.origins])
     profiles = {"m": "m_by_position", "q": "q_self_by_position"}
     group = {f"j_{name}": aligned.group_frontier(profile) for name, profile in profiles.items()}
-    means = {name: aligned.mean(name) for name in ("block_acc", "delta_n")}
+    accuracies = "block_acc", result.settings.thresholds.curve
+    means = {name: aligned.mean(name) for name in (*accuracies, "delta_n")}
     m, q_self = map(aligned.mean, profiles.values())
     places = {"tau": tau.repeat(spec.positions), "position": np.tile(np.arange(spec.positions), len(tau))}
     present = aligned.rows >= 0
     replica, time = np.nonzero(present)
     own = {f"j_{name}": aligned.frontiers(profile) for name, profile in profiles.items()}
-    own["block_acc"] = aligned.values("block_acc")
+    own |= {name: aligned.values(name) for name in accuracies}
     return {
         "frontiers": pd.DataFrame({"tau": tau, "n": aligned.n, **_columns(**group, **means)}),
         "profiles": pd.DataFrame({**places, "n": m.n.ravel(), **_columns(m=m, q_self=q_self)}),

@@ -70,7 +70,8 @@ def _crossings(found: CellDynamics) -> Values:
         (aligned.tau >= -40 * cell.spec.updates_per_epoch) & (aligned.tau <= 0)
     ]
     widest = approach[np.abs(approach.value).argmax()]
-    values["widest_gap"] = averaged(replace(widest, value=abs(widest.value)))
+    sign = -1 if widest.value < 0 else 1
+    values["widest_gap"] = averaged(replace(widest, value=sign * widest.value, deleted=sign * widest.deleted))
     return values
 
 

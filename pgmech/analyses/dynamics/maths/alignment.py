@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pgmech.observables.frontier import frontier
 from pgmech.observables.retreats import find_retreats, first_reach, trained_accuracy
+from pgmech.stats.estimate import Estimate
 from pgmech.stats.jackknife import jackknife_se
 from pgmech.stats.replica_means import Masked, Mean, masked, replica_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
@@ -65,6 +66,21 @@ class Aligned:
         error = masked(jackknife_se(deleted, present))
         return Mean(masked(frontier(values.sum(0) / n), self.n > 0), error, self.n)
 
+    def frontier_at(self, profile: str, row: int) -> Estimate:
+        """The group frontier at one τ, between the frontiers of the two ends of the profile's intervals.
+
+        Where replicas' profiles are steep it behaves like a median, for which the jackknife is too short.
+        """
+        means = replica_mean(self.values(profile)[:, row])
+        value = float(frontier(means.value.filled(0)))
+        if self.n[row] < 2:
+            return Estimate(value, reason="needs more replicas")
+        points = [means[position].estimate() for position in range(len(means.n))]
+        low, high = frontier(
+            np.array([point.ci or (point.value, point.value) for point in points]).T
+        ).tolist()
+        return Estimate(value, ci=(low, high))
+
 
 def align(
     histories: Sequence[History], origins: Mapping[int, int], window: tuple[float, float], step: int = 1
@@ -86,7 +102,7 @@ def first_crossings(
     histories: Sequence[History], thresholds: Thresholds = PAPER_THRESHOLDS
 ) -> dict[int, int]:
     """The update t_0.8 at which each replica first crosses, by its index. Some may have none."""
-    rows = [first_reach(trained_accuracy(history), thresholds) for history in histories]
+    rows = [first_reach(trained_accuracy(history, thresholds.curve), thresholds) for history in histories]
     return {i: int(histories[i]["update"][row]) for i, row in enumerate(rows) if row is not None}
 
 
@@ -98,5 +114,5 @@ def first_fits(histories: Sequence[History]) -> dict[int, int]:
 
 def first_retreats(histories: Sequence[History], thresholds: Thresholds = PAPER_THRESHOLDS) -> dict[int, int]:
     """The update of the first fall after the first crossing, for each replica that has one."""
-    found = [find_retreats(trained_accuracy(history), thresholds) for history in histories]
+    found = [find_retreats(trained_accuracy(history, thresholds.curve), thresholds) for history in histories]
     return {i: int(histories[i]["update"][events[0].retreat]) for i, events in enumerate(found) if events}

@@ -1,5 +1,6 @@
 """The peaks of the Nishimori gap Δ_N, and how often it stays near zero (Sec. 3.3)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from pgmech.analyses.dynamics.options import BAND
 from pgmech.observables.retreats import trained_accuracy
+from pgmech.stats.estimate import Estimate
+from pgmech.stats.intervals import student
 from pgmech.stats.replica_means import Mean, pooled_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History
@@ -31,6 +34,22 @@ class GapPool:
     within: Mean  # The share with |Δ_N| ≤ band.
     above: Mean  # The share with Δ_N > band.
     delta_n: Mean
+    q_self: Mean
+
+    def overconfidence(self, n_inputs: int) -> Estimate:
+        """Δ_N, with an interval that adds the luck of the inputs, which all replicas share, to their own.
+
+        A history has no term for each input, so the terms' variance is taken at its most. For calibrated
+        outputs that is q_self (1 − q_self), and overconfidence adds 2 Δ_N − Δ_N².
+        """
+        found = self.delta_n.estimate()
+        if found.value is None or found.se is None:
+            return found
+        gap, q_self, excess = found.value, float(self.q_self.value), max(found.value, 0)
+        luck = math.sqrt(max(q_self * (1 - q_self) + 2 * excess - excess**2, 0) / n_inputs)
+        _, margin = student(0, luck, max(n_inputs - 1, 1))
+        below, above = (math.hypot(margin, end - gap) for end in np.array(found.ci or (gap, gap)))
+        return Estimate(gap, found.se, (gap - below, gap + above))
 
 
 def gap_pools(
@@ -46,7 +65,7 @@ def gap_pools(
     """
     chosen: dict[str, list[NDArray[np.bool_]]] = {name: [] for name in POOLS}
     for history in histories:
-        accuracy, updates = trained_accuracy(history), history["update"]
+        accuracy, updates = trained_accuracy(history, thresholds.curve), history["update"]
         crossed = np.logical_or.accumulate(accuracy >= thresholds.reach)
         chosen["after_crossing"].append(crossed)
         chosen["after_crossing_low"].append(crossed & (accuracy < thresholds.fall))
@@ -63,4 +82,5 @@ def _pool(histories: Sequence[History], chosen: Sequence[NDArray[np.bool_]], ban
         return pooled_mean([np.sum(own) for own in terms], counts)
 
     within, above = mean([np.abs(gap) <= band for gap in gaps]), mean([gap > band for gap in gaps])
-    return GapPool(sum(counts), int(peaks), within, above, mean(gaps))
+    q_self = mean([history["q_self"][rows] for history, rows in zip(histories, chosen, strict=True)])
+    return GapPool(sum(counts), int(peaks), within, above, mean(gaps), q_self)

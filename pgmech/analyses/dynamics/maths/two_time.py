@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pgmech.observables.classes import CLASSES
-from pgmech.stats.bootstrap import bootstrap_weights, percentile_interval
-from pgmech.stats.replica_means import Masked, Mean, masked, pooled_mean, ratio, replica_mean
+from pgmech.stats.estimate import TOLERANCE
+from pgmech.stats.intervals import holm
+from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.replica_means import Masked, Mean, masked, pooled_mean, replica_mean
+from pgmech.stats.skew import skewed_p
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 REGIMES = (*CLASSES, "memorization")
-_BOOTSTRAP = 2000
 
 
 def regimes(accuracy: ArrayLike, thresholds: Thresholds = PAPER_THRESHOLDS) -> NDArray[np.intp]:
@@ -170,7 +172,7 @@ class TwoTimeOverlaps:
                 _mean(self._with_others[w], shared_by=2),
                 self._lags,
                 {
-                    REGIMES[regime]: _persistence(self._lags, self._own[w, regime], self._pairs[w, regime])
+                    REGIMES[regime]: regime_memory(self._lags, self._own[w, regime], self._pairs[w, regime])
                     for regime in np.unique(self._regimes)
                 },
             )
@@ -190,42 +192,49 @@ def _mean(terms: NDArray[np.float64], shared_by: int = 1) -> Mean:
     return pooled_mean(terms[..., 0], terms[..., 1], shared_by=shared_by)
 
 
-def _persistence(
+def regime_memory(
     lags: NDArray[np.int64], own: NDArray[np.float64], pairs: NDArray[np.float64]
 ) -> RegimeMemory:
-    counts, cross = own[..., 1].sum(1).astype(int), _mean(pairs.sum(1), shared_by=2)
+    """From sums of cosines and their counts, laid out as in `TwoTimeOverlaps`."""
+    counts, overlap, cross = own[..., 1].sum(1).astype(int), _mean(own[0]), _mean(pairs.sum(1), shared_by=2)
     return RegimeMemory(
-        _mean(own[0]),
+        overlap,
         counts[0],
         _mean(own[1]),
         counts[1],
         cross,
         int(pairs[..., 1].sum()) // 2,
-        *_decay(lags, own[0], pairs),
+        *_decay(lags, overlap, cross),
     )
 
 
 def _decay(
-    lags: NDArray[np.int64], own: NDArray[np.float64], pairs: NDArray[np.float64]
+    lags: NDArray[np.int64], overlap: Mean, cross: Mean
 ) -> tuple[int | None, tuple[int | None, int | None] | None]:
     """The first lag at which a replica overlaps with its past no more than with others, and its interval.
 
-    That lag changes in jumps, for which the jackknife fails, so the interval is a bootstrap over replicas.
+    That lag changes in jumps, so the two overlaps are compared lag by lag. The interval starts at the first
+    lag where the one with the past is not shown to be higher. It ends at the first where that is shown to be
+    lower, allowing for the number of lags.
     """
-    present = np.flatnonzero(own[:, 0, 1])
-    if not pairs[..., 1].any():
+    if not cross.n:
         return None, None
-    own, pairs, count = own[present], pairs[np.ix_(present, present)], len(present)
-    # Row 0 is the set itself, and the others are its resamples.
-    weights = np.vstack([np.ones(count), bootstrap_weights(count, _BOOTSTRAP, seed=0)])
-    # The diagonal of `pairs` is empty, so a replica drawn twice is never paired with itself.
-    cross_sum, cross_count = (((weights @ pairs[..., i]) * weights).sum(1) for i in (0, 1))
-    cross = ratio(cross_sum, cross_count)
-    with_past = ratio(weights @ own[..., 0], weights @ own[..., 1])
-    below = (with_past <= cross[:, None]).filled(False)
-    below[:, 0] = False
-    first = np.where(below.any(1), lags[below.argmax(1)], np.inf)[~np.ma.getmaskarray(cross)]
-    ends = percentile_interval(first[1:], discrete=True)
-    value, low, high = (int(lag) if np.isfinite(lag) else None for lag in (first[0], *ends))
-    n_paired = pairs[..., 1].any(1).sum()
-    return value, (low, high) if n_paired >= 3 else None
+    measured = (lags > 0) & (overlap.n > 0)
+    lags, overlap = lags[measured], overlap[measured]
+    excess = overlap.value.filled(0) - float(cross.value)
+
+    def first(found: NDArray[np.bool_]) -> int | None:
+        return int(lags[found][0]) if found.any() else None
+
+    if np.ma.is_masked(cross.se):
+        return first(excess <= 0), None
+    # `[lag, replica]`: how far leaving out a replica moves the excess.
+    moves = (overlap.deleted - overlap.value[:, None]).filled(0) - (cross.deleted - cross.value).filled(0)
+    in_own, in_cross = ~np.ma.getmaskarray(overlap.deleted), ~np.ma.getmaskarray(cross.deleted)
+    errors = np.maximum(jackknife_se(moves.T, (in_own | in_cross).T), TOLERANCE)
+    p = np.ones(len(lags))
+    for lag in np.flatnonzero(overlap.n >= 3):
+        fewer = min(in_own[lag], in_cross, key=np.count_nonzero)  # They set the degrees of freedom.
+        p[lag] = skewed_p(excess[lag], errors[lag], -moves[lag, fewer])
+    higher, lower = (excess > 0) & (p < 0.05), (excess < 0) & (np.array(holm(p.tolist())) < 0.05)
+    return first(excess <= 0), (first(~higher), first(lower))
