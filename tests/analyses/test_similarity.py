@@ -10,7 +10,8 @@ from stock import stock_batch, stock_model
 
 import pgmech
 from pgmech.analyses.selection import select_cell
-from pgmech.analyses.similarity.maths import Representation, chosen_pairs, likeness, loaded_pairs
+from pgmech.analyses.similarity.maths import Representation, Similarity, chosen_pairs, likeness, loaded_pairs
+from pgmech.analyses.similarity.report import similarity_findings
 from pgmech.data import named_inputs
 from pgmech.errors import UsageError
 from pgmech.store.client import Store
@@ -56,6 +57,18 @@ def test_pairs_are_distinct_and_even_and_each_replica_is_loaded_once(count, most
     assert sorted(loads) == list(range(count))
 
 
+def test_the_verdict_allows_for_the_number_of_sets():
+    pairs, rng = chosen_pairs(12, 300), np.random.default_rng(0)
+    cka, other = rng.normal(size=(2, len(pairs), 1))
+    sets = [
+        Similarity("a set", "all", range(12), ["last"], pairs, cka, cka, (tie * cka + other)[:, 0])
+        for tie in np.linspace(0, 2, 21)
+    ]
+    marginal = next(one for one in sets if one.with_agreement(cka[:, 0]).ci[0] > 0)
+    assert similarity_findings([marginal])[1].startswith("Pairs there that answer more alike are also")
+    assert "may be chance among so many sets" in similarity_findings([marginal] * 20)[1]
+
+
 @torch.no_grad()
 def stock_states(member, update):
     spec = member.replica.spec
@@ -79,7 +92,9 @@ def test_the_command_gives_the_mean_over_pairs_of_stock_hidden_states(cli, train
     assert found["layer"] == ["embed", "blocks.0", "blocks.1"] and found["n_pairs"] == 28
     np.testing.assert_allclose(found["cka"], mean(states), atol=1e-5)
     deleted = np.array([mean(states[:k] + states[k + 1 :]) for k in range(8)])
-    low = mean(states) - stats.t.ppf(0.975, 7) * np.sqrt(7) * deleted.std(0)
+    t, skew = stats.t.ppf(0.975, 7), stats.skew(deleted, bias=False)
+    longer = np.maximum(skew, 0) * (2 * t**2 + 1) / (6 * np.sqrt(8))
+    low = mean(states) - (t + longer) * np.sqrt(7) * deleted.std(0)
     np.testing.assert_allclose(np.array(found["cka_ci"])[:, 0], low, atol=1e-5)
     assert (tmp_path / "out" / "similarity.pdf").exists()
 

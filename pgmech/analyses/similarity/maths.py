@@ -11,15 +11,17 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from pgmech.stats.estimate import Array, Estimate, Mask, checked
-from pgmech.stats.intervals import student
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.correlation import from_fisher, to_fisher
+from pgmech.stats.estimate import Array, Estimate, Mask
+from pgmech.stats.jackknife import jackknife
+from pgmech.stats.skew import skewed_p
 
 T = TypeVar("T")
 Pair = tuple[int, int]
 
 LEAST_INPUTS = 4  # Of the unbiased HSIC.
 LEAST_FOR_INTERVAL = 4  # Replicas.
+_REASONS = {"no_value": "it does not vary", "no_error": "needs more replicas"}
 
 
 class Representation:
@@ -80,6 +82,11 @@ def loaded_pairs(pairs: Sequence[Pair], load: Callable[[int], T]) -> Iterator[tu
 
 
 @dataclass(frozen=True)
+class Correlation(Estimate):
+    p: float | None = None  # Two-sided, for a true correlation of 0.
+
+
+@dataclass(frozen=True)
 class Similarity:
     """A set of replicas, pair by pair."""
 
@@ -92,29 +99,30 @@ class Similarity:
     procrustes: Array
     agreement: Array  # `[pair]`: the share of inputs with the same answer at every position.
 
-    def _over_replicas(self, statistic: Callable[[Mask], float], most: float = 1) -> Estimate:
-        """Pairs that share a replica are not independent, so the jackknife leaves out a replica."""
+    def _over_replicas(self, statistic: Callable[[Mask], float]) -> tuple[float, Array]:
+        """A statistic of the pairs, and its value without each replica: the unit, since pairs share them."""
         count, pairs = len(self.seeds), np.array(self.pairs)
-        value = statistic(np.ones(len(pairs), np.bool_))
         enough = count >= LEAST_FOR_INTERVAL
         deleted = [statistic((pairs != one).all(1)) for one in range(count)] if enough else [math.nan]
-        found = checked(
-            value, jackknife_se(deleted), no_value="it does not vary", no_error="needs more replicas"
-        )
-        if found.se is None:
-            return found
-        low, high = student(value, found.se, count - 1)
-        return Estimate(value, found.se, (max(low, -most), min(high, most)))
+        return statistic(np.ones(len(pairs), np.bool_)), np.array(deleted)
 
     def mean(self, values: Array) -> Estimate:
-        return self._over_replicas(lambda kept: float(values[kept].mean()))
+        return jackknife(*self._over_replicas(lambda kept: values[kept].mean()), **_REASONS).within(-1, 1)
 
-    def with_agreement(self, values: Array) -> Estimate:
+    def with_agreement(self, values: Array) -> Correlation:
         """Spearman's correlation, over pairs, between these values and the agreement of the answers."""
+        both = np.stack([values, self.agreement])
 
         def correlation(kept: Mask) -> float:
-            ours, theirs = values[kept], self.agreement[kept]
-            defined = np.ptp(ours) > 0 and np.ptp(theirs) > 0
-            return float(scipy.stats.spearmanr(ours, theirs).statistic) if defined else math.nan
+            own = both[:, kept]
+            defined = (np.ptp(own, axis=1) > 0).all()
+            return float(np.corrcoef(scipy.stats.rankdata(own, axis=1))[0, 1]) if defined else math.nan
 
-        return self._over_replicas(correlation)
+        value, deleted = self._over_replicas(correlation)
+        found = jackknife(value, deleted, **_REASONS)
+        step = 1 / len(self.pairs)
+        fisher = jackknife(float(to_fisher(value, step)), to_fisher(deleted, step), **_REASONS)
+        if not (fisher.ci and fisher.se) or fisher.value is None:
+            return Correlation(found.value, reason=found.reason)
+        p = skewed_p(fisher.value, fisher.se, -to_fisher(deleted, step))
+        return Correlation(found.value, found.se, from_fisher(fisher.ci, step), p=p)

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from pgmech.analyses.similarity.maths import Similarity
+from pgmech.analyses.similarity.maths import Correlation, Similarity
 from pgmech.results import style
 from pgmech.results.figures import Figures
 from pgmech.results.panels import floats
 from pgmech.results.report import Brief, Report
 from pgmech.results.wording import at_most, percent, side, stated
+from pgmech.stats.intervals import holm
 from pgmech.text import counted
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _pair_table(sets: Sequence[Similarity]) -> pd.DataFrame:
     )
 
 
-def _sentences(one: Similarity) -> Iterator[str]:
+def _sentences(one: Similarity, correlation: Correlation, p_adjusted: float | None) -> Iterator[str]:
     first, last = one.mean(one.cka[:, 0]), one.mean(one.cka[:, -1])
     over = f"{counted(len(one.seeds), 'replica')} in {counted(len(one.pairs), 'pair')}"
     layers = {one.layers[0]: first, one.layers[-1]: last}
@@ -50,16 +51,26 @@ def _sentences(one: Similarity) -> Iterator[str]:
     )
     yield (
         f"In {one.name} ({over}), CKA is {values}. Two replicas answer alike on "
-        f"{percent(one.mean(one.agreement))} of the inputs."
+        f"{percent(one.mean(one.agreement).within(0, 1))} of the inputs."
     )
-    correlation = one.with_agreement(one.cka[:, -1])
-    if correlation.value is not None:
-        claim = {
-            1: "Pairs there that answer more alike are also more alike",
-            -1: "Pairs there that answer more alike are less alike",
-            0: "The data can't tell whether pairs there that answer more alike are also more alike",
-        }[side(correlation)]
-        yield f"{claim} after {one.layers[-1]}: the rank correlation is {stated(correlation)}."
+    if correlation.value is None:
+        return
+    found = f"after {one.layers[-1]}: the rank correlation is {stated(correlation)}"
+    if p_adjusted is not None and p_adjusted < 0.05:
+        alike = "also more alike" if correlation.value > 0 else "less alike"
+        yield f"Pairs there that answer more alike are {alike} {found}."
+    else:
+        why = ", which may be chance among so many sets" if side(correlation) else ""
+        claim = "pairs there that answer more alike are also more alike"
+        yield f"The data can't tell whether {claim} {found}{why}."
+
+
+def similarity_findings(sets: Sequence[Similarity]) -> list[str]:
+    """The verdicts allow for the number of sets."""
+    correlations = [one.with_agreement(one.cka[:, -1]) for one in sets]
+    adjusted = holm([correlation.p for correlation in correlations])
+    sentences = [text for told in map(_sentences, sets, correlations, adjusted) for text in told]
+    return at_most(sentences, "The table has the other sets.")
 
 
 def _figure(sets: Sequence[Similarity], tables: Sequence[pd.DataFrame], title: str) -> Figure:
@@ -90,7 +101,7 @@ def similarity_report(
     tables = list(map(_layer_table, sets))
     documents: list[dict[str, Any]] = [
         {"name": one.name, "n_replicas": len(one.seeds), "n_pairs": len(one.pairs), "seeds": list(one.seeds)}
-        | one.mean(one.agreement).columns("agreement", se=False)
+        | one.mean(one.agreement).within(0, 1).columns("agreement", se=False)
         | {str(name): column.tolist() for name, column in table.items()}
         for one, table in zip(sets, tables, strict=True)
     ]
@@ -111,6 +122,6 @@ def similarity_report(
         {"pairs": _pair_table(sets)},
         Figures({"similarity": partial(_figure, sets, tables, title)}),
         notes,
-        findings=at_most([text for one in sets for text in _sentences(one)], "The table has the other sets."),
+        findings=similarity_findings(sets),
         brief=Brief({"layers": layers[shown]}, notes),
     )
