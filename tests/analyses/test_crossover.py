@@ -6,8 +6,11 @@ from common import RETREATING, flags, mlflow_runs
 from scipy import optimize, stats
 
 import pgmech
-from pgmech.analyses.crossover.maths.curves import ScanRun, learning_curve
+from pgmech.analyses.crossover.figures import probability_figure
+from pgmech.analyses.crossover.findings import half_way, lag_findings
+from pgmech.analyses.crossover.maths.curves import ScanRun, lag_of, learning_curve, learning_probability
 from pgmech.analyses.crossover.maths.logistic import fit_logistic
+from pgmech.analyses.crossover.report import fit_row
 from pgmech.analyses.selection import select_cells
 from pgmech.data import named_inputs
 from pgmech.models import build_model
@@ -32,36 +35,63 @@ def log_likelihood(sizes, success, n_c, w):
 
 
 def test_the_fit_maximizes_eq_16_and_its_intervals_end_on_the_profile():
-    sizes, success, _ = simulated(np.random.default_rng(0))
-    fit = fit_logistic(sizes, success, np.zeros(len(sizes)))
+    sizes, success, seeds = simulated(np.random.default_rng(0), shared=True)
+    fit = fit_logistic(sizes, success, seeds)
+
+    def unstretched(value, ends):
+        return value * (np.array(ends) / value) ** fit.inflation**-0.5
+
     best = optimize.minimize(
         lambda p: -log_likelihood(sizes, success, *np.exp(p)), [7, -1], method="Nelder-Mead", tol=1e-9
     )
     np.testing.assert_allclose([fit.n_c, fit.w], np.exp(best.x), rtol=1e-5)
     assert fit.probability(fit.n_c) == 0.5
-    for end in fit.n_c_ci:
-        profile = max(log_likelihood(sizes, success, end, w) for w in np.geomspace(0.2, 0.9, 150))
+    for end in unstretched(fit.n_c, fit.n_c_ci):
+        profile = max(log_likelihood(sizes, success, end, w) for w in np.geomspace(0.15, 0.9, 150))
         assert 2 * (-best.fun - profile) == pytest.approx(3.841, abs=0.01)
-    for end in fit.w_ci:
-        profile = max(log_likelihood(sizes, success, n_c, end) for n_c in np.geomspace(700, 1400, 150))
+    for end in unstretched(fit.w, fit.w_ci):
+        profile = max(log_likelihood(sizes, success, n_c, end) for n_c in np.geomspace(600, 1600, 150))
         assert 2 * (-best.fun - profile) == pytest.approx(3.841, abs=0.01)
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_the_intervals_cover_whether_or_not_a_seed_ties_its_runs(shared):
-    rng = np.random.default_rng(1)
-    fits = [fit_logistic(*simulated(rng, shared=shared)) for _ in range(60)]
-    assert np.mean([(fit.n_c_ci[0] or 0) < 1000 < (fit.n_c_ci[1] or np.inf) for fit in fits]) > 0.85
-    assert np.mean([fit.w_ci[0] < 0.4 < (fit.w_ci[1] or np.inf) for fit in fits]) > 0.85
-    assert (np.median([fit.inflation for fit in fits]) > 2) == shared
+def test_copies_of_a_seeds_runs_add_nothing_and_one_seed_gives_no_interval():
+    sizes, success, seeds = simulated(np.random.default_rng(1), 6, shared=True)
+    once, often = (fit_logistic(*np.tile([sizes, success, seeds], copies)) for copies in (1, 9))
+    assert often.inflation == pytest.approx(9 * once.inflation)
+    assert often.n_c_ci == pytest.approx(once.n_c_ci, rel=0.1)
+    lone = fit_logistic(sizes, success, np.zeros(len(sizes)))
+    assert (lone.n_c, lone.n_c_ci, lone.w_ci) == (once.n_c, (None, None), (None, None))
+
+
+@pytest.mark.parametrize(
+    ("successes", "seeds", "bounds", "words", "legend"),
+    [
+        ([0, 1, 1, 4], 10, (32, None), "N_c above 32,", "$N_c$ > 32"),
+        ([6, 9, 9, 10], 10, (None, 16), "N_c below 16,", "$N_c$ < 16"),
+        ([0, 0, 5, 5], 5, (16, 32), "N_c above 16 and below 32,", "16 < $N_c$ < 32"),
+        ([0, 0, 0, 0], 4, (None, None), "can't tell", "$N_c$ not found"),  # 1 time in 16 at a chance of ½.
+    ],
+)
+def test_a_size_that_the_scan_does_not_show_gives_way_to_bounds(successes, seeds, bounds, words, legend):
+    outcomes = [(8 << size, seed, seed < successes[size]) for size, seed in np.ndindex(4, seeds)]
+    curve = learning_probability("scan", outcomes, "test", 12)
+    assert (curve.fit, curve.n_c_ci, fit_row(curve)["n_c"]) == (None, bounds, None)
+    assert words in half_way(curve)
+    assert probability_figure([curve]).axes[0].get_legend_handles_labels()[1] == [f"scan: {legend}"]
+
+
+def test_a_lag_that_is_sure_but_tiny_is_called_negligible():
+    crossings = [(seed, 101 + seed / 10, 100) for seed in range(5)]
+    assert "nearly together" in next(lag_findings(lag_of(crossings)))
+    assert "after the training set" in next(lag_findings(lag_of(np.subtract(crossings, (0, 95, 95)))))
 
 
 @pytest.mark.parametrize(
     ("sizes", "success", "reason"),
     [
         ([], [], "no run to fit"),
-        ([8, 16], [1, 1], "every run succeeds, so N_c lies below 8"),
-        ([8, 16], [0, 0], "no run succeeds, so N_c lies above 16"),
+        ([8, 16], [1, 1], "every run succeeds, even at N = 8"),
+        ([8, 16], [0, 0], "no run succeeds, even at N = 16"),
         ([8, 8], [0, 1], "two sizes"),
         ([8, 16, 32, 64], [0, 0, 1, 1], "above N = 16 and none succeeds below 32"),
         ([8, 16, 16, 64], [0, 0, 1, 1], "no maximum"),
@@ -145,7 +175,7 @@ def test_the_command_trains_a_scan_and_counts_both_kinds_of_success(cli, store, 
     assert found["analysis_run_id"] in [run.info.run_id for run in mlflow_runs(store, "analyses")[1]]
 
     early = cli("crossover", "scan", "--epoch", 1, "--store", store)
-    assert "no run succeeds, so N_c lies above 24" in early.out
+    assert "no run succeeds, even at N = 24" in " ".join(early.out.split())
     assert "training sets of their own" in cli("crossover", "scan", "--tail", "--store", store).err
 
 

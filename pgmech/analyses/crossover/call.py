@@ -24,6 +24,9 @@ from pgmech.results.report import Report
 from pgmech.settings import completed
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.text import counted
+from pgmech.thresholds import UNSEEN
+
+_SAME_LEVEL = 0.025  # One task's levels differ by less, with the inputs that a constant answer is scored on.
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,10 @@ def crossover(
         for name in ensembles
         for label, cells in _scans(opened, name, options.where, options.epoch).items()
     }
-    reach, *others = {options.reach or cells[0].spec.thresholds.reach for cells in scans.values()}
-    if others and not tail:
+    judged = [cells[0].spec.thresholds for cells in scans.values()]
+    levels = [options.reach or thresholds.reach for thresholds in judged]
+    reach = max(levels)
+    if reach - min(levels) > _SAME_LEVEL and not tail:
         raise UsageError("These scans' tasks count as learned at different levels. Give --reach, or --where.")
     curves, points = list[Curve](), list[TailPoint]()
     if tail:
@@ -99,7 +104,8 @@ def crossover(
         report = tail_report(points, scans)
     else:
         curves = [curve for label, cells in scans.items() for curve in _curves(label, cells, reach)]
-        report = crossover_report(curves, scans, reach)
+        inputs = "unseen" if any(thresholds.curve == UNSEEN for thresholds in judged) else "test"
+        report = crossover_report(curves, scans, reach, inputs)
     asked = options.question() | {"reach": reach}
     members = members_of(cell for cells in scans.values() for cell in cells)
     report = publish(

@@ -27,6 +27,17 @@ def _size_axis(axis: Any, sizes: Sequence[int]) -> None:
     axis.xaxis.set_minor_locator(NullLocator())
 
 
+def _n_c_label(curve: Probability) -> str:
+    fit, (low, high) = curve.fit, curve.n_c_ci
+    if fit and low and high:
+        return f"$N_c$ = {fit.n_c:.0f}, w = {fit.w:.2f}"
+    if low and high:
+        return f"{low:.0f} < $N_c$ < {high:.0f}"
+    if low or high:
+        return f"$N_c$ > {low:.0f}" if low else f"$N_c$ < {high:.0f}"
+    return "$N_c$ not found"
+
+
 def probability_figure(curves: Sequence[Probability]) -> Figure:
     """Fig. 1b and c, on the test draws and on their unseen part. Dotted lines mark N_c."""
     figure, axes = style.panels(1, 2, height=3.1, sharey=True)
@@ -39,14 +50,13 @@ def probability_figure(curves: Sequence[Probability]) -> Figure:
             n, p, low, high = np.array(
                 [(q.train_size, q.probability, *q.probability_ci) for q in curve.points]
             ).T
-            result = f"$N_c$ = {fit.n_c:.0f}, w = {fit.w:.2f}" if fit else "no fit"
             axis.vlines(n, low, high, color=colour, lw=0.8, alpha=0.6)
-            label = f"{style.plain(curve.label)}: {result}"
+            label = f"{style.plain(curve.label)}: {_n_c_label(curve)}"
             axis.plot(n, p, _MARKERS[place % len(_MARKERS)], color=colour, ms=4.5, label=label)
             if fit:
                 grid = np.geomspace(n[0], n[-1], 200)
                 axis.plot(grid, fit.probability(grid), color=colour)
-                if n[0] <= fit.n_c <= n[-1]:
+                if all(curve.n_c_ci):
                     axis.axvline(fit.n_c, color=colour, ls=":", lw=1)
         axis.set(title=title, ylim=_ACCURACY)
         _size_axis(axis, sizes)

@@ -21,12 +21,13 @@ from pgmech.thresholds import LEVEL
 
 # The paper's settings of `train`, for Sec. 3.1's scans and for the small training sets of Sec. 3.5.
 SCAN = {"epochs": 120, "eval_inputs": "draws:1000:777", "track_train": True, "keep": "last"}
-SMALL_DATA = {"updates": 4000, "eval_inputs": "heldout", "keep": "last"}
+SMALL_DATA = {"updates": 4000, "eval_inputs": "heldout", "eval_every": "coarse", "keep": "last"}
 _SET_BY_THE_SCAN = ("keep", "seeding", "train_size", "init_seed", "order_seed", "track_train")
 _SHOWN = {
     "epochs": "120",
     "updates": "4000 with --tail",
     "eval_inputs": "draws:1000:777; heldout with --tail",
+    "eval_every": "epoch; coarse with --tail",
 }
 SCAN_SETTINGS = {
     name: replace(one, shown=_SHOWN.get(name, one.shown))
@@ -48,7 +49,7 @@ class CrossoverOptions(Options):
         None, SEEDS, "Its runs at each size.", shown="0-19; 0-5 with --tail", logged=False
     )
     tail: bool = option(False, SWITCH, "Measure Fig. 5 instead, on one shared training set for each size.")
-    reach: float | None = option(None, LEVEL, "Block accuracy that counts as success.", shown="0.8")
+    reach: float | None = option(None, LEVEL, "Block accuracy that counts as success.", shown="the runs' own")
     epoch: Epochs | None = epoch_option("Observe the runs at this earlier epoch.")
     where: Where = where_option()
     jobs: int | None = jobs_option()

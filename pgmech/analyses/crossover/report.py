@@ -10,7 +10,7 @@ import pandas as pd
 
 from pgmech.analyses.crossover.figures import bit_block_figure, probability_figure, tail_figure
 from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
-from pgmech.analyses.crossover.maths.curves import Curve, TailPoint
+from pgmech.analyses.crossover.maths.curves import Curve, Probability, TailPoint
 from pgmech.analyses.selection import Cell
 from pgmech.observables.windows import window_of
 from pgmech.results.figures import Drawing, Figures
@@ -29,15 +29,26 @@ def _seen_share(cell: Cell) -> float:
     return float(np.mean([1 - replica.evaluation_set()["unseen"].mean() for replica in replicas]))
 
 
+def fit_row(curve: Probability) -> Row:
+    """Without a fit, `n_c_ci` still holds any bounds."""
+    row = {
+        name: curve.fit and getattr(curve.fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci", "inflation")
+    }
+    if any(curve.n_c_ci):
+        row["n_c_ci"] = curve.n_c_ci
+    if curve.n_seeds < 2:
+        row["inflation"] = None
+    return {"runs": curve.n_runs, "seeds": curve.n_seeds, **row}
+
+
 def _rows(curve: Curve, cells: Sequence[Cell]) -> dict[str, list[Row]]:
-    by_size, fit, lag = {cell.spec.train_size: cell for cell in cells}, curve.fit, curve.lag
-    fitted = {name: fit and getattr(fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci", "inflation")}
+    by_size, lag = {cell.spec.train_size: cell for cell in cells}, curve.lag
     bit_block: Row = {"checkpoints": len(curve.bit_block.x)}
     for name, estimate in curve.bit_block.estimates.items():
         bit_block |= estimate.columns(name, ci=False)
     drawn = (curve.bit_block.x, curve.bit_block.y), curve.bit_block.binned()
     return {
-        "fit": [{"runs": curve.n_runs, "seeds": curve.n_seeds, **fitted}],
+        "fit": [fit_row(curve)],
         "points": [
             {
                 **asdict(point),
@@ -45,7 +56,7 @@ def _rows(curve: Curve, cells: Sequence[Cell]) -> dict[str, list[Row]]:
             }
             for point in curve.points
         ],
-        "lag": [{"runs": lag.runs, **lag.mean.columns("mean", ci=False), "median": lag.median}],
+        "lag": [{"runs": lag.runs, **lag.mean.columns("mean"), "median": lag.median}],
         "bit_block": [bit_block],
         **{
             name: [{"bit_acc_to_the_l": x, "block_acc": y} for x, y in zip(*columns, strict=True)]
@@ -76,12 +87,16 @@ def _context(label: str, cells: Sequence[Cell], unseen_runs: int) -> Iterator[st
     yield from (note for cell in cells for note in cell.notes())
 
 
-def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]], reach: float) -> Report:
+def crossover_report(
+    curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]], reach: float, inputs: str
+) -> Report:
+    """The findings and the top of the JSON lead with the curves on these `inputs`."""
     notes = [
         f"A run succeeds if its block accuracy is ever at least {reach:g}: on all its test draws (`test`), "
         "or on those outside its training set (`unseen`). `seen` is the share of the draws inside it.",
-        "Intervals are 95%: Wilson's for a probability, profile likelihood for N_c and w. `lag` is the first "
-        "crossing less that of the training set, in epochs. Errors are by jackknife over seeds.",
+        "Intervals are 95%: Wilson's for a probability, and profile likelihood for N_c and w, with the seed "
+        "as the unit. `lag` is the first crossing less that of the training set, in epochs. Errors are by "
+        "jackknife over seeds.",
     ]
     rows: dict[str, list[Row]] = {}
     documents, cautions = [], notes[:1]
@@ -97,8 +112,6 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
         for reason in dict.fromkeys(undefined.values()):
             names = ", ".join(name for name in undefined if undefined[name] == reason)
             notes.append(f"{curve.label}, {curve.inputs}: no {names}: {reason}.")
-        if curve.fit and not curve.points[0].train_size <= curve.fit.n_c <= curve.points[-1].train_size:
-            notes.append(f"{curve.label}, {curve.inputs}: N_c lies outside the scanned sizes.")
         if curve.inputs == "unseen":
             context = list(_context(curve.label, scans[curve.label], curve.n_runs))
             notes, cautions = notes + context, cautions + context
@@ -107,7 +120,8 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
     data = {name: tables.pop(name) for name in _DATA}
     points = tables["points"].drop(columns=["seen", *["scan"] * (len(scans) == 1)], errors="ignore")
     # MLflow shows the numbers at the top as the run's metrics.
-    headline = {name: documents[0][name] for name in ("n_c", "n_c_ci", "w", "w_ci") if len(scans) == 1}
+    first = next(document for document in documents if document["inputs"] == inputs)
+    headline = {name: first[name] for name in ("n_c", "n_c_ci", "w", "w_ci") if len(scans) == 1}
     return Report(
         f"Learning probability against N in {', '.join(scans)}",
         {**headline, "reach": reach, "curves": documents, "notes": notes},
@@ -120,7 +134,7 @@ def crossover_report(curves: Sequence[Curve], scans: Mapping[str, Sequence[Cell]
             }
         ),
         notes,
-        findings=crossover_findings(curves),
+        findings=crossover_findings(curves, inputs),
         brief=Brief({"points": points}, cautions),
     )
 
@@ -134,7 +148,7 @@ def _tail_row(point: TailPoint) -> Row:
         "inputs": point.n_unseen_inputs,
     }
     for name, estimate in point.unseen.items():
-        row |= estimate.columns(name, ci=False)
+        row |= estimate.columns(name, ci=name in ("m", "chi_sg"))
     for name in ("bit_acc", "q_self"):
         row |= point.train[name].columns(f"train_{name}", ci=False)
     return row

@@ -1,16 +1,20 @@
 """The tail crossover of Sec. 3.5: overlaps and accuracies on the last positions, against the size N."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pgmech.analyses.crossover.maths.curves import TailPoint
 from pgmech.analyses.crossover.options import CrossoverOptions
 from pgmech.analyses.geometry.ensembles import cell_sources
+from pgmech.analyses.geometry.maths.decomposition import decompose
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.selection import Cell
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress
 from pgmech.stats.estimate import Estimate, mean_of
+from pgmech.stats.replica_means import gap_interval
 from pgmech.store.client import Store
 
 # Each overlap, and the field of `Overlaps` that holds its jackknife error.
@@ -22,13 +26,18 @@ _ERRORS = {
 }
 
 
-def _estimates(outputs: Outputs) -> dict[str, Estimate]:
-    """The bit accuracy and the overlaps, with the delete-one jackknife errors of Fig. 5."""
+def tail_estimates(outputs: Outputs) -> dict[str, Estimate]:
+    """The bit accuracy and the overlaps, with the delete-one jackknife errors of Fig. 5.
+
+    m and χ_SG, which the findings state, have intervals over replicas too.
+    """
     found = outputs.overlaps()
     estimates = {"bit_acc": mean_of(outputs.right.mean((1, 2)))}
     for name, error in _ERRORS.items():
         reason = found.undefined.get(name) or found.undefined.get(error)
         estimates[name] = Estimate(getattr(found, name), getattr(found, error), reason=reason)
+    estimates["m"] = replace(estimates["m"], ci=mean_of(outputs.alignment.mean((1, 2))).ci).within(-1, 1)
+    estimates["chi_sg"] = replace(estimates["chi_sg"], ci=gap_interval(decompose(outputs).raw))
     return estimates
 
 
@@ -50,6 +59,6 @@ def tail_point(
         n_replicas=len(cell.members),
         updates=cell.members[0].update,
         n_unseen_inputs=len(unseen.labels),
-        unseen=_estimates(unseen),
-        train=_estimates(on_the_tail("train")),
+        unseen=tail_estimates(unseen),
+        train=tail_estimates(on_the_tail("train")),
     )

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
+from scipy import stats
 
 from pgmech.analyses.crossover.call import crossover, scan_run
 from pgmech.analyses.crossover.figures import bit_block_figure, examples_figure, probability_figure
 from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, learning_probability
 from pgmech.analyses.crossover.options import SCAN, SMALL_DATA
+from pgmech.analyses.crossover.report import fit_row
 from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.selection import Member
 from pgmech.stats.estimate import Estimate
@@ -17,7 +19,7 @@ from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.paper.protocols import QUICK, QUICK_SMALL_DATA
 from pgmech.studies.paper.tables import among, curves_table
 from pgmech.studies.study import Findings, Study, not_measurable
-from pgmech.studies.values import Z95, estimated, mean, share
+from pgmech.studies.values import estimated, mean, share
 from pgmech.thresholds import PAPER_THRESHOLDS
 
 _MODELS = {"transformer": {}, "cnn": {"model": "cnn", "engine": "torch"}}
@@ -72,11 +74,11 @@ def _fit(curve: Probability, suffix: str) -> Findings:
     """N_c and w. Their intervals are nearly symmetric in the logarithm, so the error is taken from that."""
     if curve.no_fit:
         return not_measurable(curve.no_fit, f"n_c_{suffix}", f"w_{suffix}")
-    values = {}
+    values, t = {}, float(stats.t.ppf(0.975, curve.n_seeds - 1))
     for name in ("n_c", "w"):
         value, (low, high) = getattr(curve.fit, name), getattr(curve.fit, f"{name}_ci")
-        se = value * math.log(high / low) / (2 * Z95) if low and high else None
-        values[f"{name}_{suffix}"] = estimated(Estimate(value, se, (low, high)), curve.n_runs)
+        se = value * math.log(high / low) / (2 * t) if low and high else None
+        values[f"{name}_{suffix}"] = estimated(Estimate(value, se, (low, high)), curve.n_runs, curve.n_seeds)
     return Findings(values)
 
 
@@ -121,11 +123,7 @@ def _probability(lab: Lab, scan: Ensemble, inputs: str) -> Probability:
 def _read_lengths(lab: Lab) -> Findings:
     curves = [_probability(lab, scan, inputs) for scan in TRANSFORMERS.values() for inputs in INPUTS]
     on_test = [curve for curve in curves if curve.inputs == "test"]
-    fits = pd.DataFrame(
-        {"scan": curve.label, "inputs": curve.inputs, "runs": curve.n_runs}
-        | {name: curve.fit and getattr(curve.fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci")}
-        for curve in curves
-    )
+    fits = pd.DataFrame({"scan": curve.label, "inputs": curve.inputs, **fit_row(curve)} for curve in curves)
     points = pd.DataFrame(
         {"scan": curve.label, "inputs": curve.inputs, **vars(point)}
         for curve in curves

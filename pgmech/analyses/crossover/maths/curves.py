@@ -1,13 +1,15 @@
 """Learning probability against the training-set size (Sec. 3.1), and bit against block accuracy (App. B)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import special
 
-from pgmech.analyses.crossover.maths.logistic import Logistic, fit_logistic
+from pgmech.analyses.crossover.maths.logistic import Logistic, OpenInterval, fit_logistic
+from pgmech.stats.correlation import from_fisher, to_fisher
 from pgmech.stats.estimate import Array, Estimate, Mask, Undefined
 from pgmech.stats.intervals import wilson
 from pgmech.stats.jackknife import grouped_jackknife
@@ -51,6 +53,7 @@ class Lag:
     runs: int  # Those in which both accuracies reach it.
     mean: Estimate
     median: float | None
+    training_epochs: float | None = None  # The mean first crossing on the training set, in those runs.
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Probability:
     points: list[Point]
     fit: Logistic | None
     no_fit: str | None  # Why `fit` is None.
+    n_c_ci: OpenInterval  # The fit's or, without one, the bounds that the scanned sizes put on N_c.
 
 
 @dataclass(frozen=True)
@@ -112,13 +116,20 @@ def _lag(runs: Sequence[ScanRun], column: str, reach: float) -> Lag:
     crossings = [
         (run.seed, run.crossing(column, reach), run.crossing("train_block_acc", reach)) for run in runs
     ]
-    both = [(seed, test - train) for seed, test, train in crossings if test is not None and train is not None]
+    both = [(seed, test, train) for seed, test, train in crossings if test is not None and train is not None]
     if not both:
         tracked = all(np.isfinite(run.history["train_block_acc"]).all() for run in runs)
         why = "no run crosses on both sets" if tracked else "the runs were trained without --track-train"
         return Lag(0, Estimate(None, reason=why), None)
-    seeds, lags = np.array(both).T
-    return Lag(len(lags), grouped_jackknife(lambda kept: lags[kept].mean(), seeds), float(np.median(lags)))
+    return lag_of(both)
+
+
+def lag_of(crossings: Sequence[tuple[int, float, float]]) -> Lag:
+    """From each run's seed, and the epochs at which it first crosses on the test and the training set."""
+    seeds, tests, trains = np.array(crossings).T
+    lags = tests - trains
+    mean = grouped_jackknife(lambda kept: lags[kept].mean(), seeds)
+    return Lag(len(lags), mean, float(np.median(lags)), float(trains.mean()))
 
 
 def _correlation(x: Array, y: Array) -> float:
@@ -149,7 +160,10 @@ def bit_block(runs: Sequence[ScanRun], prefix: str, length: int) -> BitBlock:
         "offset": lambda kept: (y - x)[kept].mean(),
         "absolute_offset": lambda kept: np.abs(y - x)[kept].mean(),
     }
-    return BitBlock(x, y, {name: grouped_jackknife(one, seeds) for name, one in statistics.items()})
+    estimates = {name: grouped_jackknife(one, seeds) for name, one in statistics.items()}
+    fisher = grouped_jackknife(lambda kept: float(to_fisher(statistics["correlation"](kept))), seeds)
+    estimates["correlation"] = replace(estimates["correlation"], ci=from_fisher(fisher.ci))
+    return BitBlock(x, y, estimates)
 
 
 def learning_curve(label: str, runs: Sequence[ScanRun], inputs: str, length: int, reach: float) -> Curve:
@@ -165,6 +179,35 @@ def learning_curve(label: str, runs: Sequence[ScanRun], inputs: str, length: int
     return Curve(**vars(found), lag=_lag(runs, column, reach), bit_block=bit_block(runs, prefix, length))
 
 
+def _bounds(points: Sequence[Point]) -> OpenInterval:
+    """The sizes up to which under half of the runs succeed, and from which over half do, by sign tests.
+
+    Each search starts at its end of the scan and stops at the first size that is not shown to be so. That
+    keeps its error within 5%, however a seed's runs are related.
+    """
+
+    def last_shown(ordered: Sequence[Point], rarer: Sequence[int]) -> float | None:
+        chances = special.bdtr(rarer, [point.runs for point in ordered], 0.5)
+        count = int(np.cumprod(chances < 0.05).sum())
+        return ordered[count - 1].train_size if count else None
+
+    if not points:
+        return None, None
+    return (
+        last_shown(points, [point.successes for point in points]),
+        last_shown(points[::-1], [point.runs - point.successes for point in points[::-1]]),
+    )
+
+
+def _require_within_the_scan(fit: Logistic, sizes: NDArray[Any]) -> Logistic:
+    """Beyond the sizes that were run, N_c would rest on the logistic shape alone."""
+    if fit.n_c > sizes.max():
+        raise Undefined(f"the fit is still under a half at N = {sizes.max()}; add larger sizes or epochs")
+    if fit.n_c < sizes.min():
+        raise Undefined(f"the fit is already over a half at N = {sizes.min()}; add smaller sizes")
+    return fit
+
+
 def learning_probability(
     label: str, outcomes: Sequence[tuple[int, int, bool]], inputs: str, length: int
 ) -> Probability:
@@ -174,8 +217,9 @@ def learning_probability(
     counts = [
         (size, int(success[sizes == size].sum()), int((sizes == size).sum())) for size in np.unique(sizes)
     ]
+    points = [Point(int(size), k, n, k / n, wilson(k, n)) for size, k, n in counts]
     try:
-        fit, no_fit = fit_logistic(sizes, success, seeds), None
+        fit, no_fit = _require_within_the_scan(fit_logistic(sizes, success, seeds), sizes), None
     except Undefined as reason:
         fit, no_fit = None, str(reason)
     return Probability(
@@ -184,7 +228,8 @@ def learning_probability(
         length=length,
         n_runs=len(outcomes),
         n_seeds=len(set(seeds)),
-        points=[Point(int(size), k, n, k / n, wilson(k, n)) for size, k, n in counts],
+        points=points,
         fit=fit,
         no_fit=no_fit,
+        n_c_ci=fit.n_c_ci if fit else _bounds(points),
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
 from pgmech.stats.estimate import Array, Undefined
 
@@ -14,6 +14,8 @@ OpenInterval = tuple[float | None, float | None]
 
 # An interval's end is sought this far from the estimate, in ln N_c or ln w. Past that it is open.
 _SEARCH = 8.0
+_WIDTHS = (-12, 12)  # The range of ln w.
+_CHI_SQUARE = float(special.chdtri(1, 0.05))
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Logistic:
     n_c_ci: OpenInterval
     w: float
     w_ci: OpenInterval
-    inflation: float  # The factor, at least 1, by which correlation within a seed widens the variances.
+    inflation: float  # The factor, at least 1, by which taking the seed as the unit widens the variances.
 
     def probability(self, sizes: ArrayLike) -> Array:
         """Eq. 16."""
@@ -38,9 +40,9 @@ def _require_crossover(sizes: Array, success: NDArray[np.bool_]) -> None:
     if not len(sizes):
         raise Undefined("there is no run to fit")
     if success.all():
-        raise Undefined(f"every run succeeds, so N_c lies below {sizes.min():.0f}; add smaller sizes")
+        raise Undefined(f"every run succeeds, even at N = {sizes.min():.0f}; add smaller sizes")
     if not success.any():
-        raise Undefined(f"no run succeeds, so N_c lies above {sizes.max():.0f}; add larger sizes or epochs")
+        raise Undefined(f"no run succeeds, even at N = {sizes.max():.0f}; add larger sizes or epochs")
     if sizes.min() == sizes.max():
         raise Undefined("a fit needs at least two sizes")
     # The likelihood is concave, so this is the sign of the best slope.
@@ -55,36 +57,44 @@ def _require_crossover(sizes: Array, success: NDArray[np.bool_]) -> None:
 
 
 def _inflation(x: Array, success: NDArray[np.bool_], seeds: ArrayLike, centre: float, w: float) -> float:
-    """The variance of a parameter if each seed is one cluster, over its variance if runs are independent.
+    """An interval's squared width with the seed as the unit, over that for independent runs.
 
-    The first is the sandwich estimate. Of the ratios for N_c and w the larger is returned, and at least 1.
+    The first has the sandwich variance and Student's t. Of the ratios for N_c and w the larger is returned,
+    and at least 1. One seed tells nothing of how seeds differ, and gives infinity.
     """
     _, cluster = np.unique(seeds, return_inverse=True)
     count, p = cluster.max() + 1, special.expit((x - centre) / w)
     if count < 2:
-        return 1.0
+        return math.inf
     design = np.stack([np.ones(len(x)), x - centre], 1)
     binomial = np.linalg.inv(design.T @ (design * (p * (1 - p))[:, None]))
     scores = np.zeros((count, 2))
     np.add.at(scores, cluster, design * (success - p)[:, None])
-    clustered = binomial @ scores.T @ scores @ binomial * count / (count - 1)
-    return max(1.0, float((clustered.diagonal() / binomial.diagonal()).max()))
+    influences = scores @ binomial
+    ratios = (influences**2).sum(0) * count / (count - 1) / binomial.diagonal()
+    return max(1.0, float(ratios.max() * special.stdtrit(count - 1, 0.975) ** 2 / _CHI_SQUARE))
 
 
-def _interval(excess: Callable[[float], float], best: float) -> OpenInterval:
-    """The zeros of `excess` below and above `best`. These are logarithms; the ends returned are not."""
-    low, high = (
-        math.exp(optimize.brentq(excess, best, far, xtol=1e-7)) if excess(far) > 0 else None
-        for far in (best - _SEARCH, best + _SEARCH)
-    )
-    return low, high
+def _interval(excess: Callable[[float], float], best: float, stretch: float) -> OpenInterval:
+    """The zeros of `excess` below and above `best`, moved to `stretch` times as far from it.
+
+    These are logarithms; the ends returned are not.
+    """
+
+    def end(far: float) -> float | None:
+        if excess(far) <= 0:
+            return None
+        distance = stretch * (optimize.brentq(excess, best, far, xtol=1e-7) - best)
+        return math.exp(best + distance) if abs(distance) < _SEARCH else None
+
+    return end(best - _SEARCH), end(best + _SEARCH)
 
 
 def fit_logistic(sizes: ArrayLike, success: ArrayLike, seeds: ArrayLike) -> Logistic:
     """Fit Eq. 16 to one entry for each run. Raises `Undefined` where the likelihood has no finite maximum.
 
     Runs with one seed share their initialization and have nested training sets. Their outcomes may be
-    correlated, so the likelihood ratio is divided by `inflation`.
+    correlated, so the intervals of independent runs are stretched by the root of `inflation`.
     """
     sizes, success = np.asarray(sizes, np.float64), np.asarray(success, np.bool_)
     _require_crossover(sizes, success)
@@ -100,20 +110,28 @@ def fit_logistic(sizes: ArrayLike, success: ArrayLike, seeds: ArrayLike) -> Logi
         centre = optimize.brentq(lambda c: special.expit((x - c) / w).sum() - success.sum(), *ends)
         return deviance((x - centre) / w), centre
 
-    def over_widths(function: Callable[[float], float]) -> tuple[float, float]:
-        found = optimize.minimize_scalar(function, bounds=(-12, 12), options={"xatol": 1e-8})
-        return float(found.fun), float(found.x)
+    def at_centre(centre: float) -> float:
+        """The least deviance at this ln N_c. It is convex in the slope 1/w, which may not be negative."""
+        signed = sign * (x - centre)
 
-    least, log_w = over_widths(lambda log_w: at_width(log_w)[0])
+        def descent(log_w: float) -> float:
+            return float(signed @ special.expit(-signed / math.exp(log_w)))
+
+        flat, steep = descent(_WIDTHS[1]) <= 0, descent(_WIDTHS[0]) >= 0
+        log_w = _WIDTHS[flat] if flat or steep else optimize.brentq(descent, *_WIDTHS, xtol=1e-6)
+        return deviance((x - centre) / math.exp(log_w))
+
+    best = optimize.minimize_scalar(lambda log_w: at_width(log_w)[0], bounds=_WIDTHS, options={"xatol": 1e-8})
+    least, log_w = float(best.fun), float(best.x)
     centre = at_width(log_w)[1]
     if abs(centre - x.mean()) > _SEARCH:
         raise Undefined("success rises too slowly with N to place N_c; widen the range of sizes")
     inflation = _inflation(x, success, seeds, centre, math.exp(log_w))
-    limit = least + inflation * stats.chi2.ppf(0.95, 1)
+    limit, stretch = least + _CHI_SQUARE, math.sqrt(inflation)
     return Logistic(
         n_c=math.exp(centre),
-        n_c_ci=_interval(lambda c: over_widths(lambda s: deviance((x - c) / math.exp(s)))[0] - limit, centre),
+        n_c_ci=_interval(lambda c: at_centre(c) - limit, centre, stretch),
         w=math.exp(log_w),
-        w_ci=_interval(lambda s: at_width(s)[0] - limit, log_w),
+        w_ci=_interval(lambda s: at_width(s)[0] - limit, log_w, stretch),
         inflation=inflation,
     )
