@@ -17,8 +17,9 @@ RULE = (
     "σ joins our standard error and the paper's in quadrature; where the paper gives none, ours is scaled to "
     "its replica count. A claim `differs` if our value lies outside the paper's, rounding included, by more "
     "than 99% of Student's t allows for σ. Otherwise it `agrees` only if the comparison could have failed: "
-    "the half-width of Student's 95% interval for σ, less any distance inside a bound, is within the margin, "
-    "which is half the paper's value and at most 0.15 for one within ±1, unless paper_values.toml sets it. "
+    "the half-width of Student's 95% interval for σ is within the margin, which is half the paper's value "
+    "and at most 0.15 for one within ±1, unless paper_values.toml sets it. For a bound, neither that "
+    "interval about our value nor our own may pass the bound by more than the usual margin. "
     "Otherwise, and where either side has no error, there are `too few replicas`. A quick run has other "
     "sizes, so its rows stay `not run`. By chance about 1 comparison in 100 differs, and rows from the same "
     "runs are not independent."
@@ -42,10 +43,14 @@ class PaperClaim:
     same_count: bool = False
 
     @property
+    def is_bound(self) -> bool:
+        return self.paper[0] in "<>"
+
+    @property
     def bounds(self) -> tuple[float, float]:
         """The range that the printed value stands for: 0.205 to 0.215 for `0.21`."""
         text = self.paper
-        if text[0] in "<>":
+        if self.is_bound:
             return (-math.inf, float(text[1:])) if text[0] == "<" else (float(text[1:]), math.inf)
         if " to " in text:
             low, high = map(float, text.split(" to "))
@@ -63,7 +68,7 @@ class PaperClaim:
         ends = [end for end in self.bounds if math.isfinite(end)]
         size = abs(sum(ends) / len(ends))
         default = min(size / 2, 0.15) if size <= 1 + 1e-9 else size / 2
-        return default if self.margin is None else self.margin
+        return default if self.margin is None or self.is_bound else self.margin
 
 
 @dataclass(frozen=True)
@@ -93,10 +98,14 @@ def judge(claim: PaperClaim, ours: Value | None) -> Judgement:
     sigma = math.hypot(ours.se, stated or ours.se * math.sqrt(ours.n / count))
     if abs(outside) > stats.t.ppf(0.995, units - 1) * sigma:
         return Judgement(DIFFERS, outside / sigma)
-    inside = max(min(ours.value - low, high - ours.value), 0) if math.isinf(high - low) else 0
-    reach = stats.t.ppf(0.975, units - 1) * sigma
-    if reach - inside > claim.resolution:
-        note = f"the difference is known to ±{reach:.2g}, the margin is {claim.resolution:.2g}"
+    reach, margin = stats.t.ppf(0.975, units - 1) * sigma, claim.resolution
+    if claim.is_bound:
+        ends = [ours.value - reach, ours.value + reach, *(end for end in ours.ci or () if end is not None)]
+        farthest = max(ends) if math.isinf(low) else min(ends)
+        if not low - margin <= farthest <= high + margin:
+            return Judgement(TOO_FEW, outside / sigma, f"the errors of both sides allow {farthest:.2g}")
+    elif reach > margin:
+        note = f"the difference is known to ±{reach:.2g}, the margin is {margin:.2g}"
         return Judgement(TOO_FEW, outside / sigma, note)
     return Judgement(AGREES, outside / sigma)
 

@@ -55,6 +55,10 @@ def test_a_printed_value_stands_for_a_range(text, bounds, margin):
         (claim("> 0"), Value(0.035, 0.01, n=100), "agrees"),
         (claim("> 0", n=4), Value(0.035, 0.01, n=4), "too few replicas"),  # Four replicas give a poor error.
         (claim("> 0"), Value(-0.1, 0.01, n=100), "differs"),
+        (claim("< 0.02", margin=0.1), Value(0.01, 0.02, n=100), "too few replicas"),  # It could be 0.06.
+        (claim("< 0.02"), Value(0.01, 0.002, (0, 0.08), n=100), "too few replicas"),
+        (claim("< 0.02"), Value(0.028, 0.003, n=100), "too few replicas"),
+        (claim("< 0.02"), Value(0.018, 0.003, n=100), "agrees"),
         (claim("1085"), Value(1085, n=None), "agrees"),
         (claim("1085"), Value(1086, n=None), "differs"),
         (claim("16/16", n=16), share(2, 2), "too few replicas"),
@@ -85,7 +89,7 @@ def test_every_study_has_claims_and_every_claim_can_be_met():
         for one in own.values():
             low, high = one.bounds
             assert low <= high
-            assert one.resolution > 0 or math.isinf(high - low), one
+            assert one.margin is None if one.is_bound else one.resolution > 0, one
 
 
 def test_a_small_set_without_spread_refutes_nothing():
