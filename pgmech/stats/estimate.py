@@ -43,9 +43,11 @@ class Estimate:
         return columns
 
     def within(self, least: float = -math.inf, most: float = math.inf) -> "Estimate":
-        """With its interval cut to the values that the quantity can take."""
+        """With its interval cut to the values that the quantity can take, but never past the estimate."""
         if self.ci is None:
             return self
+        if self.value is not None:
+            least, most = min(least, self.value), max(most, self.value)
         low, high = (None if end is None else min(max(end, least), most) for end in self.ci)
         return replace(self, ci=(low, high))
 

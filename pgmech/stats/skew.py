@@ -34,9 +34,9 @@ def margins(skew: float, count: float, tail: float = 0.025) -> tuple[float, floa
     return t + max(-shift, 0), t + max(shift, 0)
 
 
-def skewed_interval(value: float, se: float, units: NDArray[Any]) -> tuple[float, float]:
+def skewed_interval(value: float, se: float, units: NDArray[Any], tail: float = 0.025) -> tuple[float, float]:
     """About a mean of `units`. For another statistic they are the units' influences, on any scale."""
-    below, above = margins(skewness(units), len(units))
+    below, above = margins(skewness(units), len(units), tail)
     return value - below * se, value + above * se
 
 

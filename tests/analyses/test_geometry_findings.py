@@ -21,7 +21,7 @@ def test_the_numbers_are_the_results_own():
     first, *_ = sentences = set_findings(found)
     assert f"less with each other than with themselves: χ_SG = {stated(found.estimates['chi_sg'])}" in first
     assert all("24 replicas" in sentence for sentence in sentences)
-    assert "fit a tree better than shuffled" in " ".join(sentences)
+    assert "fit a tree better than they fit independent noise" in " ".join(sentences)
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,8 @@ def test_the_numbers_are_the_results_own():
         (SPINS[:1], {}, "can't tell how replicas differ", "χ_SG"),
         (SPINS[:2], {}, "(no interval) over 2 replicas", "tree"),
         (SPINS[[0] * 9], {}, "give the same outputs: χ_SG = 0", "tree"),
-        (SPINS, {"permutations": 0}, "not tested against shuffles", "better"),
-        (SPINS, {"permutations": 5}, "can't tell their tree", "better"),  # p can't be below 1/6.
+        (SPINS, {"permutations": 0}, "not tested against independent noise", "better"),
+        (SPINS, {"permutations": 5}, "can't tell their tree", "tree better"),  # p can't be below 1/6.
         (0.9 * SPINS[0] + 0.1 * SPINS, {}, "nearly as well as", "agree less"),
         (np.tanh(9 * SPINS), {"bootstrap": 0}, "more confident than right", "no interval"),
         (0.2 * SPINS, {}, "less confident than right", "more confident"),
@@ -69,3 +69,23 @@ def test_a_comparison_describes_and_tests_nothing():
     assert "no difference between sets was tested" in findings[-1]
     opening, tables, notes = report_parts(result.report, 80)
     assert max(map(len, "\n".join([*opening, *tables, notes]).splitlines())) <= 80
+
+
+def test_a_sure_but_negligible_overconfidence_is_called_small():
+    rng = np.random.default_rng(0)
+    odds = rng.normal(0, 2, 100_000)
+    labels = rng.random(len(odds)) < 1 / (1 + np.exp(-odds))
+    logits = 1.1 * odds + rng.normal(0, 0.01, (3, len(odds)))
+    found = pgmech.geometry(labels=labels.astype(int), logits=logits, **QUICK)
+    assert found.delta_n_ci[0] > 0
+    assert "confidence fits their accuracy" in found.report.findings[1]
+
+
+def test_noise_of_unequal_size_beats_the_papers_references_and_is_no_tree():
+    rng = np.random.default_rng(0)
+    noise = rng.lognormal(-1, 0.5, (16, 1, 1)) * rng.normal(size=(16, 500, 1))
+    found = measure(
+        np.tanh(0.5 + 0.3 * rng.normal(size=(500, 1)) + noise), np.ones((500, 1)), permutations=39
+    )
+    assert found.controls.entry_permutation.r2_tree.p_value < 0.05
+    assert "little or no better than independent noise" in set_findings(found)[-1]

@@ -18,7 +18,6 @@ from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.analyses.geometry.maths.matched import Matched
 from pgmech.analyses.geometry.maths.outline import outline
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
-from pgmech.analyses.geometry.maths.resampling import MIN_BOOTSTRAP_REPLICAS
 from pgmech.observables.overlaps import OBSERVABLES
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
@@ -28,10 +27,7 @@ from pgmech.text import counted, spans
 _RESIDUALS = ("gap_connected", "residual_share", "obtuse_fraction")
 _BRIEFLY = ("m", "m_se", "q_self", "q_self_se", "chi_sg", "chi_sg_se")
 _MOST_GROUPS = 12
-_NO_INTERVAL = (
-    "intervals are for a set's overlaps, gaps and pair means, not a control's, and need "
-    f"{MIN_BOOTSTRAP_REPLICAS} replicas and --bootstrap above 0"
-)
+_NO_INTERVAL = "this quantity has only an error, or the replicas do not differ in it"
 
 
 def _reasons(name: str, estimate: Estimate) -> dict[str, str]:
@@ -39,7 +35,7 @@ def _reasons(name: str, estimate: Estimate) -> dict[str, str]:
     nulls = [key for key, part in estimate.columns(name, ci=False).items() if part is None]
     reasons = dict.fromkeys(nulls, estimate.reason) if estimate.reason else {}
     if estimate.ci is None:
-        reasons[f"{name}_ci"] = reasons.get(name, _NO_INTERVAL)
+        reasons[f"{name}_ci"] = estimate.reason or _NO_INTERVAL
     return reasons
 
 

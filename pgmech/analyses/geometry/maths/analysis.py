@@ -2,14 +2,21 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.answers import InputGroup, by_group
 from pgmech.analyses.geometry.maths.controls import Persistence, SplitHalf, persistence, split_half
-from pgmech.analyses.geometry.maths.decomposition import canonical_order, position_gaps
+from pgmech.analyses.geometry.maths.decomposition import (
+    Decomposition,
+    canonical_order,
+    decompose,
+    position_gaps,
+)
+from pgmech.analyses.geometry.maths.groups import InputGroup, by_group, extremes
 from pgmech.analyses.geometry.maths.interpretation import answer_notes, mismatch_warnings, notes, regime
 from pgmech.analyses.geometry.maths.memorization import Memorization, memorization
+from pgmech.analyses.geometry.maths.noise import IndependentNoise, independent_noise
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.references import (
     Reference,
@@ -36,6 +43,7 @@ class Controls:
 
     entry_permutation: Reference | None
     row_centred: Reference | None
+    independent_noise: IndependentNoise | None  # Ours, on which the tree's finding rests.
     split_half: SplitHalf | None  # The first half of the inputs against the second.
     random_split_half: SplitHalf | None
     other_thresholds: SetSummary | None
@@ -66,6 +74,7 @@ class Geometry(SetSummary):
     frontier_depths: Array | None
     mean_profiles: Array = field(repr=False)  # μ [replica, position]
     by_group: list[InputGroup] | None
+    extreme_groups: dict[str, InputGroup] | None
     filtered: SetSummary | None  # After the norm filter, as in Fig. 7.
     tail: SetSummary | None  # As in Table C3: on the tail, or on the window if one was chosen.
     memorization: Memorization | None
@@ -125,18 +134,41 @@ class _Set:
         inputs = task.inputs_of((1 - 2 * self.outputs.labels).astype(np.int8))
         return memorization(task, self.replicas.train_inputs, inputs, self.outputs.right)
 
-    def by_group(self) -> list[InputGroup]:
+    def by_group(self) -> tuple[list[InputGroup], dict[str, InputGroup]] | tuple[None, None]:
         if self.replicas.groups is None:
-            raise Undefined("no groups are given")
-        return by_group(self.outputs.within(self.window), self.replicas.groups[self.inputs])
+            return None, None
+        outputs, groups = self.outputs.within(self.window), self.replicas.groups[self.inputs]
+        rows = by_group(outputs, groups)
+        return rows, extremes(outputs, groups, rows)
+
+    @cached_property
+    def similarity(self) -> Array:
+        members = self.summary.tree.members if self.summary.tree else np.arange(0)
+        return self.summary.decomposition.similarity(members)
 
     def reference(self, shuffle: Shuffle) -> Reference:
-        members = self.summary.tree.members if self.summary.tree else np.arange(0)
-        similarity = self.summary.decomposition.similarity(members)
-        return reference(similarity, shuffle, draws=self.settings.permutations, seed=self.settings.seed)
+        return reference(self.similarity, shuffle, draws=self.settings.permutations, seed=self.settings.seed)
 
-    def split_half(self, inputs: Indices) -> SplitHalf:
-        return split_half(self.outputs.within(self.window), self.summary.decomposition, inputs)
+    def halves(self, inputs: Indices) -> list[Decomposition]:
+        """Each half of `inputs`, decomposed by itself."""
+        if len(inputs) < 4:
+            raise Undefined("needs at least 4 inputs")
+        outputs = self.outputs.within(self.window)
+        return [decompose(outputs.take(inputs=half)) for half in np.array_split(inputs, 2)]
+
+    @cached_property
+    def random_halves(self) -> list[Decomposition]:
+        return self.halves(np.random.default_rng(self.settings.seed).permutation(self.summary.n_inputs))
+
+    def independent_noise(self) -> IndependentNoise:
+        if self.settings.permutations < 2:
+            raise Undefined("needs --permutations of at least 2")
+        if self.summary.tree is None:
+            raise Undefined("needs at least 4 replicas with a residual")
+        halves = [half.take(self.summary.tree.members) for half in self.random_halves]
+        return independent_noise(
+            self.similarity, halves, draws=self.settings.permutations, seed=self.settings.seed
+        )
 
     def class_history(self) -> AccuracyHistory:
         if self.settings.endpoint_class == "all" or self.replicas.history is None:
@@ -157,13 +189,13 @@ class _Set:
         return self.variation(self.outputs.take(inputs=unseen), self.seeds, self.window)
 
     def controls(self) -> Controls:
-        rng, why = np.random.default_rng(self.settings.seed), dict[str, str]()
-        n_inputs = self.summary.n_inputs
+        why, whole, in_order = dict[str, str](), self.summary.decomposition, np.arange(self.summary.n_inputs)
         return Controls(
             attempt(why, "entry_permutation", lambda: self.reference(permute_entries)),
             attempt(why, "row_centred", lambda: self.reference(permute_centred_rows)),
-            attempt(why, "split_half", lambda: self.split_half(np.arange(n_inputs))),
-            attempt(why, "random_split_half", lambda: self.split_half(rng.permutation(n_inputs))),
+            attempt(why, "independent_noise", self.independent_noise),
+            attempt(why, "split_half", lambda: split_half(whole, lambda: self.halves(in_order))),
+            attempt(why, "random_split_half", lambda: split_half(whole, lambda: self.random_halves)),
             attempt(why, "other_thresholds", self.other_thresholds),
             attempt(why, "persistence", lambda: persistence(self.class_history(), self.settings)),
             attempt(why, "unseen_inputs", self.unseen_inputs),
@@ -187,6 +219,9 @@ def analyse(replicas: Replicas, settings: SetOptions) -> Geometry:
         undefined["frontier_depths"] = "there is one position"
     if replicas.unseen is None:
         undefined["n_unseen_inputs"] = "the training inputs are not known"
+    if replicas.groups is None:
+        undefined |= dict.fromkeys(("by_group", "extreme_groups"), "no groups are given")
+    groups, extreme_groups = chosen.by_group()
     label, rule = regime(summary.m, summary.q_self, summary.chi_sg) if with_pairs else (None, None)
     profiles = outputs.alignment.mean(1)
     return Geometry(
@@ -207,7 +242,8 @@ def analyse(replicas: Replicas, settings: SetOptions) -> Geometry:
         position_gaps=position_gaps(outputs) if with_pairs else None,
         frontier_depths=frontier(profiles) if chosen.n_positions > 1 else None,
         mean_profiles=profiles,
-        by_group=attempt(undefined, "by_group", chosen.by_group),
+        by_group=groups,
+        extreme_groups=extreme_groups,
         filtered=attempt(undefined, "filtered", chosen.filtered),
         tail=attempt(undefined, "tail", chosen.tail),
         memorization=attempt(undefined, "memorization", chosen.memorization),

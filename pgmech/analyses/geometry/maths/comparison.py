@@ -10,6 +10,7 @@ from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.maths.selection import select
+from pgmech.analyses.geometry.maths.summary import within_ranges
 from pgmech.analyses.geometry.options import PAPER_MATCHED, SetOptions
 from pgmech.stats.estimate import Estimate, Measured, Undefined, mean_of
 
@@ -59,4 +60,6 @@ def average(name: str, sets: Sequence[Geometry]) -> Average:
     for key in TREE_STATISTICS:
         values = [one.matched.estimates[key].value if one.matched else None for one in sets]
         estimates[f"matched_{key}"] = over_sets(values)
-    return Average(estimates, name, sets[0].settings.endpoint_class, len(sets), [one.name for one in sets])
+    return Average(
+        within_ranges(estimates), name, sets[0].settings.endpoint_class, len(sets), [one.name for one in sets]
+    )

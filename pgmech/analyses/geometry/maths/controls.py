@@ -1,15 +1,15 @@
 """The split-half and persistence controls (Secs. 4.2 and 4.3)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.decomposition import Decomposition, decompose
-from pgmech.analyses.geometry.maths.outputs import Outputs
+from pgmech.analyses.geometry.maths.decomposition import Decomposition
 from pgmech.analyses.geometry.maths.pairs import obtuse
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory
 from pgmech.analyses.geometry.options import SetOptions
-from pgmech.stats.estimate import Indices, Mask, Undefined
+from pgmech.stats.estimate import Mask, Undefined
 from pgmech.stats.intervals import wilson
 
 
@@ -20,8 +20,8 @@ class SplitHalf:
     ratios: tuple[float, float]  # Each half's count of obtuse pairs, over `n_obtuse`.
 
 
-def split_half(outputs: Outputs, whole: Decomposition, inputs: Indices) -> SplitHalf:
-    """Whether obtuse pairs are also obtuse on each half of `inputs`, with each half decomposed by itself."""
+def split_half(whole: Decomposition, halves: Callable[[], list[Decomposition]]) -> SplitHalf:
+    """Whether obtuse pairs are also obtuse on each half of the inputs. Those are costly, and come on call."""
 
     def obtuse_pairs(parts: Decomposition) -> Mask:
         found, members = np.zeros(parts.residual.shape, np.bool_), parts.with_residual
@@ -32,9 +32,7 @@ def split_half(outputs: Outputs, whole: Decomposition, inputs: Indices) -> Split
     total = int(pairs.sum())
     if not total:
         raise Undefined("no pair is obtuse")
-    if len(inputs) < 4:
-        raise Undefined("needs at least 4 inputs")
-    first, second = (obtuse_pairs(decompose(outputs.take(inputs=half))) for half in np.array_split(inputs, 2))
+    first, second = map(obtuse_pairs, halves())
     kept = int((pairs & first & second).sum())
     return SplitHalf(total, kept / total, (int(first.sum()) / total, int(second.sum()) / total))
 

@@ -5,6 +5,7 @@ import numpy as np
 from pgmech.analyses.geometry.maths.decomposition import ZERO_RESIDUAL, Decomposition
 from pgmech.analyses.geometry.maths.resampling import Resamples, resample
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
+from pgmech.stats.variances import half_distances, share_interval, variance
 
 GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
 RESIDUALS = ("shared_residual", "individual_residual")
@@ -21,7 +22,7 @@ def gaps(parts: Decomposition, *, draws: int, seed: int) -> dict[str, Estimate]:
     terms, raw = (parts.scalar, parts.profile, parts.residual), parts.raw
     # Eq. 25 is a mean over replicas minus a mean over pairs. Resampled separately, the two would weight the
     # replicas differently and the gap could come out negative, so it is written as one mean over pairs.
-    pair_gaps = [(term.diagonal()[:, None] + term.diagonal()) / 2 - term for term in terms]
+    pair_gaps = list(map(half_distances, terms))
 
     def statistics(resamples: Resamples) -> dict[str, Array]:
         own = np.array([resamples.mean(term.diagonal()) for term in terms])
@@ -46,4 +47,21 @@ def gaps(parts: Decomposition, *, draws: int, seed: int) -> dict[str, Estimate]:
             "individual_residual": individual,
         }
 
-    return resample(statistics, count, no_value="the connected gap is zero", draws=draws, seed=seed)
+    def gap(products: Array) -> Estimate:
+        return variance(
+            half_distances(products), rounding=TOLERANCE * products.trace() / count + ZERO_RESIDUAL
+        )
+
+    whole, (scalar, profile, residual) = gap(raw), map(gap, terms)
+    intervals = {
+        "chi_sg": whole.ci,
+        "gap_raw": whole.ci,
+        "gap_scalar": scalar.ci,
+        "gap_connected": gap(parts.connected).ci,
+        "gap_profile": profile.ci,
+        "gap_residual": residual.ci,
+        "residual_share": share_interval(residual, profile),
+        "individual_residual": gap(parts.residual * (count - 1) / count).ci,
+    }
+    no_value = "the connected gap is zero"
+    return resample(statistics, count, no_value=no_value, intervals=intervals, draws=draws, seed=seed)

@@ -9,7 +9,6 @@ from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import affordable
 from pgmech.analyses.geometry.options import SetOptions
-from pgmech.stats.bootstrap import FEW_REPLICAS
 from pgmech.stats.estimate import mean_of
 
 # Table 1 describes its regimes in words and gives no cut-offs, so these are ours.
@@ -86,12 +85,10 @@ def answer_notes(outputs: Outputs) -> Iterator[str]:
 
 
 def notes(summary: SetSummary, settings: SetOptions) -> Iterator[str]:
-    """Cautions about a set that is very small, very large, or has replicas without a residual."""
+    """Cautions about a set that is very large, or has replicas without a residual."""
     count, with_residual = summary.n_replicas, summary.n_with_residual
     if with_residual < count:
         yield f"{count - with_residual} of {count} replicas have a zero residual, and are left out of R^W."
-    if 2 <= count < FEW_REPLICAS:
-        yield f"With {count} replicas, errors are rough and 95% intervals are too narrow."
     if summary.triples_sampled:
         yield f"The near-ultrametric fraction is taken on {summary.n_triples:,} random triples, not on all."
     draws = affordable(settings.permutations, with_residual) if with_residual else settings.permutations

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmech.analyses.geometry.maths.pairs import obtuse
-from pgmech.analyses.geometry.maths.tree import cluster_labels, cut_tree, fit_tree, pair_values
+from pgmech.analyses.geometry.maths.tree import cluster_labels, cut_tree, fit_tree, pair_values, with_student
 from pgmech.analyses.geometry.maths.triples import Triples
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.stats.estimate import Array, Estimate, Mask, Measured, Undefined, checked
@@ -104,11 +104,12 @@ def matched(similarity: Array, whole: dict[str, Estimate], settings: SetOptions)
         # a tree's fit (see `fit_estimates`).
         errors |= {name: se for name in ("r_coph", "r2_tree") if (se := whole[name].se) is not None}
     spreads = {name: float(values.std(ddof=1)) for name, values in columns.items()}
+    means = {
+        name: checked(values.mean(), errors[name], no_value=no_value, no_error=no_value)
+        for name, values in columns.items()
+    }
     return Matched(
-        estimates={
-            name: checked(values.mean(), errors[name], no_value=no_value, no_error=no_value)
-            for name, values in columns.items()
-        },
+        estimates=means | {"r2_tree": with_student(means["r2_tree"], count)},
         n_replicas=size,
         n_subsets=len(holds),
         sd={name: None if math.isnan(spread) else spread for name, spread in spreads.items()},

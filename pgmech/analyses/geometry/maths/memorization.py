@@ -68,7 +68,7 @@ def memorization(task: Parities, train_inputs: Bits, inputs: Bits, right: Mask) 
         right_here = right[:, :, position]
         groups = {"covered_acc": unseen & covered, "uncovered_acc": unseen & ~covered}
         estimates = {
-            name: mean_of(right_here[:, group].mean(1))
+            name: mean_of(right_here[:, group].mean(1)).within(0, 1)
             if group.any()
             else Estimate(None, reason="no such input")
             for name, group in groups.items()

@@ -47,12 +47,21 @@ def _probabilities(scores: NDArray[Any], form: str) -> Array:
     return values
 
 
+def _moments(probabilities: Array) -> Array:
+    """`Outputs.by_input` at one position, from `[replica, input, class]`."""
+    count, _, n_classes = probabilities.shape
+    squares, mean = np.einsum("rbk,rbk->b", probabilities, probabilities) / count, probabilities.mean(0)
+    of_label = (mean**3).sum(1) - (mean**2).sum(1) ** 2
+    return np.array([n_classes * squares - 1, n_classes**2 * of_label / (n_classes - 1)]) / (n_classes - 1)
+
+
 class Across(NamedTuple):
     """The part of the overlaps that lies across the label, as means over inputs."""
 
     pairs: Array  # [replica, replica], also averaged over positions.
     own: Array  # [replica, position]: each replica with itself.
     with_all: Array  # [replica, position]: each replica with the sum of all, itself included.
+    by_input: Array  # The two rows of `Outputs.by_input`, if there are scores for over two classes.
 
 
 @dataclass(frozen=True)
@@ -101,8 +110,8 @@ class Outputs:
         made = sparse.csr_array((np.ones(len(columns)), (replicas, columns)), (len(wrong), len(mistakes)))
         return both, (made @ made.T).toarray()
 
-    def _across_at(self, position: int) -> Array:
-        """The module's second term for each pair, summed over inputs."""
+    def _across_at(self, position: int, by_input: Array) -> Array:
+        """The module's second term for each pair, summed over inputs. It adds its part to `by_input`."""
         count, n_wrong = len(self.alignment), self.n_classes - 1
         if not self.scores:  # For hard answers it is a matter of counting, whatever K is.
             both, alike = self.wrong_together(position)
@@ -111,6 +120,7 @@ class Outputs:
         for start in range(0, len(self.rows), step):
             rows, labels = self.rows[start : start + step], self.labels[start : start + step, position]
             block = _probabilities(np.stack([one[rows, position] for one in self.scores]), self.form)
+            by_input[:, start : start + step] += _moments(block) / self.labels.shape[1]
             at_label = (_ALL, np.arange(len(rows)), labels)
             block[at_label] = 0
             block -= block.sum(-1, keepdims=True) / n_wrong
@@ -123,11 +133,27 @@ class Outputs:
     def across(self) -> Across:
         count, n_inputs, n_positions = self.alignment.shape
         pairs, (own, with_all) = np.zeros((count, count)), np.zeros((2, count, n_positions))
+        by_input = np.zeros((2, n_inputs))
         for position in range(n_positions) if self.n_classes > 2 else ():
-            matrix = self._across_at(position) / n_inputs
+            matrix = self._across_at(position, by_input) / n_inputs
             pairs += matrix / n_positions
             own[:, position], with_all[:, position] = matrix.diagonal(), matrix.sum(1)
-        return Across(pairs, own, with_all)
+        return Across(pairs, own, with_all, by_input)
+
+    @property
+    def by_input(self) -> Array:
+        """`[2, input]`: q_self, and the variance of m if the label were drawn from the mean probabilities.
+
+        Both are means over positions. Hard answers are certain, so they have 1 and 0.
+        """
+        count, n_inputs, n_positions = self.alignment.shape
+        if self.form == "predictions":
+            return np.array([np.ones(n_inputs), np.zeros(n_inputs)])
+        if self.n_classes > 2:
+            return self.across.by_input
+        along, squares = self.alignment, self.alignment.mean(0) ** 2
+        q_self = np.einsum("rbj,rbj->b", along, along) / (count * n_positions)
+        return np.array([q_self, (squares * (1 - squares)).mean(1)])
 
     def overlaps(self) -> Overlaps:
         along, n_inputs = self.alignment, len(self.labels)

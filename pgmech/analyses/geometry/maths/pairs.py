@@ -1,12 +1,16 @@
 """Statistics over the pairs of replicas: distributions (Fig. 8c, Table C3) and correlations (App. C.2)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.resampling import Resamples, resample
+from pgmech.analyses.geometry.maths.resampling import Deletions, Resamples, resample
 from pgmech.analyses.geometry.maths.tree import pair_values
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Mask, Undefined
+from pgmech.stats.intervals import wilson
+from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.skew import margins
 
 PAIR_STATISTICS = ("obtuse_fraction", "mean_similarity")
 
@@ -46,9 +50,24 @@ def pair_estimates(similarity: Array, *, draws: int, seed: int) -> dict[str, Est
     return resample(
         lambda resamples: {name: resamples.pair_mean(matrix) for name, matrix in matrices.items()},
         len(similarity),
+        intervals={"obtuse_fraction": _share_interval(matrices["obtuse_fraction"])},
         draws=draws,
         seed=seed,
     )
+
+
+def _share_interval(marked: Array) -> tuple[float, float] | None:
+    """Of the share of pairs that are marked 1: Wilson's, for as many trials as give the jackknife's error.
+
+    Those are at most the pairs, and at least the disjoint ones, which also serve if the error is 0.
+    """
+    count = len(marked)
+    if count < 3:
+        return None
+    share, se = float(pair_values(marked).mean()), float(jackknife_se(Deletions().pair_mean(marked)))
+    trials = share * (1 - share) / se**2 * (margins(0, math.inf)[0] / margins(0, count)[0]) ** 2 if se else 0
+    trials = min(max(trials, count / 2), math.comb(count, 2))
+    return wilson(share * trials, trials)
 
 
 def pair_correlation(first: Array, second: Array) -> Estimate:
@@ -69,4 +88,5 @@ def pair_correlation(first: Array, second: Array) -> Estimate:
         covariance = resamples.pair_mean(x * y) - mean_x * mean_y
         return {"r": np.clip(covariance / (spread(x, mean_x) * spread(y, mean_y)), -1, 1)}
 
-    return resample(correlation, len(x), no_value="one of the two quantities is the same for every pair")["r"]
+    no_value = "one of the two quantities is the same for every pair"
+    return resample(correlation, len(x), no_value=no_value, intervals={"r": None})["r"]

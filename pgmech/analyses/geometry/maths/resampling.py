@@ -4,17 +4,17 @@ Such a mean can be taken for all resamples at once from a `[replica, replica]` m
 never resampled themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
 from pgmech.stats.bootstrap import bootstrap_weights, percentile_interval
-from pgmech.stats.estimate import Array, Estimate, checked
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.estimate import Array, Estimate
+from pgmech.stats.jackknife import jackknife
 
-MIN_BOOTSTRAP_REPLICAS = 5
+_MIN_BOOTSTRAP_REPLICAS = 5
 
 
 class Resamples(Protocol):
@@ -57,31 +57,33 @@ def resample(
     count: int,
     *,
     no_value: str = "",
+    intervals: Mapping[str, tuple[float | None, float | None] | None] | None = None,
     draws: int = 0,
     seed: int = 0,
 ) -> dict[str, Estimate]:
-    """Statistics of `count` replicas (two or more), with jackknife errors and bootstrap intervals.
+    """Statistics of `count` replicas (two or more), with the jackknife's errors and intervals.
 
     `statistics` computes them by name from the means that `Resamples` offers. It gives NaN where one is
-    undefined, and `no_value` is the reason for that. There is no interval if `draws` is 0.
+    undefined, and `no_value` is the reason for that. `intervals` replaces those of some statistics. Each
+    interval is then widened to span the paper's, a percentile bootstrap of `draws` resamples.
     """
     whole = statistics(Weighted(np.ones((1, count))))
     deleted = statistics(Deletions()) if count > 2 else {}
+    no_error = f"with one replica left out, {no_value}" if deleted else "needs at least 3 replicas"
     estimates = {
-        name: checked(
-            value[0],
-            jackknife_se(deleted[name]) if deleted else np.nan,
-            no_value=no_value,
-            no_error=f"with one replica left out, {no_value}" if deleted else "needs at least 3 replicas",
-        )
+        name: jackknife(value[0], deleted.get(name, [np.nan]), no_value=no_value, no_error=no_error)
         for name, value in whole.items()
     }
-    if not draws or count < MIN_BOOTSTRAP_REPLICAS:
+    for name, interval in (intervals or {}).items():
+        if estimates[name].value is not None:
+            estimates[name] = replace(estimates[name], ci=interval)
+    if not draws or count < _MIN_BOOTSTRAP_REPLICAS:
         return estimates
 
     weights = bootstrap_weights(count, draws, seed)
     with_pairs = weights[weights.max(1) < count]  # A resample that repeats a single replica has no pair.
     for name, values in statistics(Weighted(with_pairs)).items():
-        if estimates[name].value is not None:
-            estimates[name] = replace(estimates[name], ci=percentile_interval(values))
+        if estimates[name].ci:
+            ends = np.array([estimates[name].ci, percentile_interval(values)], np.float64)
+            estimates[name] = replace(estimates[name], ci=(float(ends.min()), float(ends.max())))
     return estimates

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.answers import accuracies, answer_estimates
+from pgmech.analyses.geometry.maths.answers import SPREADS, accuracies, answer_estimates
+from pgmech.analyses.geometry.maths.confidence import with_luck_of_inputs
 from pgmech.analyses.geometry.maths.decomposition import Decomposition, canonical_order, decompose
-from pgmech.analyses.geometry.maths.gaps import gaps
+from pgmech.analyses.geometry.maths.gaps import GAPS, RESIDUALS, gaps
 from pgmech.analyses.geometry.maths.matched import Matched, matched
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.pairs import (
@@ -22,7 +23,22 @@ from pgmech.analyses.geometry.maths.tree import Cut, cluster_labels, cut_tree, f
 from pgmech.analyses.geometry.maths.triples import MAX_TRIPLES, Triples
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.observables.overlaps import OBSERVABLES, Overlaps
-from pgmech.stats.estimate import Array, Estimate, Indices, Mask, Measured, Undefined, attempt
+from pgmech.stats.estimate import Array, Estimate, Indices, Measured, Undefined, attempt
+
+_RANGES = {
+    **dict.fromkeys(("chi_sg", *GAPS, *RESIDUALS), (0.0, 1.0)),
+    **dict.fromkeys(SPREADS, (0.0, 0.5)),
+    **dict.fromkeys(("q_self", "bit_acc", "block_acc", "disagreement"), (0.0, 1.0)),
+    **dict.fromkeys(("obtuse_fraction", "near_ultrametric", "matched_near_ultrametric"), (0.0, 1.0)),
+    **dict.fromkeys(("m", "q_cross", "error_consistency", "mean_similarity"), (-1.0, 1.0)),
+    **dict.fromkeys(("corr_raw_scalar", "corr_similarity_mismatch"), (-1.0, 1.0)),
+    **dict.fromkeys(("matched_r_coph", "matched_r2_tree"), (-1.0, 1.0)),
+}
+
+
+def within_ranges(estimates: dict[str, Estimate]) -> dict[str, Estimate]:
+    """With each interval cut to the values that its quantity can take."""
+    return {name: one.within(*_RANGES.get(name, ())) for name, one in estimates.items()}
 
 
 @dataclass(frozen=True)
@@ -57,19 +73,20 @@ class SetSummary(Measured):
     tree: Tree | None = field(repr=False)
 
 
-def _amplitudes(
-    found: Overlaps, right: Mask, parts: Decomposition, settings: SetOptions
+def amplitudes(
+    found: Overlaps, outputs: Outputs, parts: Decomposition, settings: SetOptions
 ) -> dict[str, Estimate]:
     """The overlaps with Fig. 6's errors, the accuracies, and the gaps."""
     resampled = gaps(parts, draws=settings.bootstrap, seed=settings.seed)
     with_errors = {}
     for name in OBSERVABLES:
-        # The interval is the bootstrap's, but the error is the paper's formula and not the jackknife's.
+        # The error is the paper's formula, and not the jackknife's.
         papers = found.estimate(name)
         with_errors[name] = replace(resampled.pop(name, papers), se=papers.se, reason=papers.reason)
     return {
         **with_errors,
-        **accuracies(right),
+        "delta_n": with_luck_of_inputs(with_errors["delta_n"], outputs),
+        **accuracies(outputs.right),
         **resampled,
         "corr_raw_scalar": pair_correlation(parts.raw, parts.scalar),
     }
@@ -90,7 +107,7 @@ def summarize(
     decomposition, order = decompose(outputs), canonical_order(outputs)
     parts, seed = decomposition.take(order), settings.seed
     found = outputs.overlaps()
-    estimates = _amplitudes(found, outputs.right, parts, settings)
+    estimates = amplitudes(found, outputs, parts, settings)
     estimates |= answer_estimates(outputs, order, draws=settings.bootstrap, seed=seed)
     undefined = {name: reason for name, reason in found.undefined.items() if "jackknife" in name}
 
@@ -116,10 +133,10 @@ def summarize(
     def at_matched_count() -> Matched:
         if not match:
             raise Undefined("not measured for a control")
-        return matched(similarity, estimates, settings)
+        return matched(similarity, within_ranges(estimates), settings)
 
     return SetSummary(
-        estimates=estimates,
+        estimates=within_ranges(estimates),
         n_replicas=len(order),
         n_inputs=len(outputs.labels),
         window=window,

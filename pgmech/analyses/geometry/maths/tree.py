@@ -1,13 +1,14 @@
 """The average-linkage tree of R^W, its fit and its cut (Eqs. 27 and 28, Fig. 7)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, checked
+from pgmech.stats.intervals import student
 
 HALF_SAMPLES = 200
 MIN_HALF = 4
@@ -64,10 +65,18 @@ def fit_estimates(similarity: Array, fit: Fit, *, seed: int) -> dict[str, Estima
         errors = values.std(0, ddof=1) * math.sqrt(half / (count - half))
         no_error = "the fit is undefined on some halves of the set"
     equidistant = "every pair is equally far apart"
+    r2_tree = checked(fit.r2_tree, errors[1], no_value=equidistant, no_error=no_error)
     return {
         "r_coph": checked(fit.r_coph, errors[0], no_value=f"{equidistant} in the tree", no_error=no_error),
-        "r2_tree": checked(fit.r2_tree, errors[1], no_value=equidistant, no_error=no_error),
+        "r2_tree": with_student(r2_tree, count),
     }
+
+
+def with_student(fit: Estimate, count: int) -> Estimate:
+    """R²_tree with Student's interval, from its error over `count` replicas."""
+    if fit.value is None or not fit.se:
+        return fit
+    return replace(fit, ci=student(fit.value, fit.se, count - 1)).within(0, 1)
 
 
 @dataclass(frozen=True)
