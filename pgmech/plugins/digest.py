@@ -3,17 +3,21 @@
 import dis
 import hashlib
 import inspect
+import logging
+import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
+from importlib.util import resolve_name
+from itertools import pairwise
 from operator import attrgetter
-from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pgmech.options import plain
@@ -21,13 +25,14 @@ from pgmech.plugins.blame import is_users
 from pgmech.plugins.source import nested, source_of
 
 _PLAIN = int | float | complex | str | bytes | range | Enum | None
+_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "EXTENDED_ARG")
 
 
 class Reach:
     """Walks from a plugin through the names that its code uses. A library's code counts by its name.
 
-    The digest does not depend on the file's name, nor on what else the file holds. A variable that the code
-    writes to, such as a cache, counts as it was when it was entered in `first_seen`.
+    The digest does not depend on the file's name or folder, nor on what else the file holds. A variable that
+    the code writes to, such as a cache, counts as it was when it was entered in `first_seen`.
     """
 
     def __init__(self, code: Any, first_seen: dict[str, str] | None = None, home: str | None = None) -> None:
@@ -37,20 +42,38 @@ class Reach:
         self._variables: list[tuple[str, Any]] = []
         self._written: set[str] = set()
         self._parts: list[Any] = []
+        self._words: set[str] = set()  # Every name and text that the code holds.
+        self._passed_on: dict[str, ModuleType] = {}  # The user's modules that it uses as values.
+        self._imported: set[str] = set()  # The global names that it binds by an import.
         self._parts.append(self._describe(code))
         first_seen = {} if first_seen is None else first_seen
-        for name, value in self._variables:  # Last, when it is known which of them are written to.
+        for name, value in self._every_variable():  # Last, when it is known which of them are written to.
             if re.sub(r".*\.", ".", name) not in self._written:
                 self._parts.append((name, self._describe(value)))
                 continue
             if name not in first_seen:
                 first_seen[name] = ""  # It may hold a function that refers to it.
-                first_seen[name] = Reach(value, first_seen, self._home).digest
+                first_seen[name] = type(self)(value, first_seen, self._home).digest
             self._parts.append((name, first_seen[name]))
+
+    def _every_variable(self) -> Iterator[tuple[str, Any]]:
+        """Describing one may add others. Of a module that is passed on, all counts that the code may name."""
+        taken: set[tuple[str, str]] = set()
+        while True:
+            while self._variables:
+                yield self._variables.pop(0)
+            for module in list(self._passed_on.values()):
+                for name in sorted(self._words & vars(module).keys()):
+                    if not name.startswith("__") and (module.__name__, name) not in taken:
+                        taken.add((module.__name__, name))
+                        self._variables.append((name, vars(module)[name]))
+            if not self._variables:
+                return
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self._parts).encode()).hexdigest()[:16]
+        parts = [one for one in self._parts if not (isinstance(one, tuple) and str(one[0]) in self._imported)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     def _is_users(self, module: str | None) -> bool:
         if found := is_users(module, self._home):
@@ -58,6 +81,23 @@ class Reach:
         return found
 
     def _describe(self, value: Any) -> Any:
+        """As `_content`, without what tells where the plugin lies."""
+        if isinstance(value, logging.Logger | logging.LoggerAdapter):
+            return "logger"
+        if isinstance(value, str | PurePath) and PurePath(value).is_absolute() and PurePath(value).name:
+            return self._place(PurePath(os.path.normpath(value)))
+        if isinstance(value, str):
+            self._words.add(value)
+        elif isinstance(value, ModuleType) and self._is_users(value.__name__):
+            self._passed_on[value.__name__] = value
+        return self._content(value)
+
+    def _place(self, path: PurePath) -> str:
+        file = getattr(sys.modules.get(self._home), "__file__", None)
+        own = (Path(file).absolute(), Path(file).resolve()) if file else ()
+        return "own place" if any(one.is_relative_to(path) for one in own) else path.name
+
+    def _content(self, value: Any) -> Any:
         if isinstance(value, _PLAIN):
             return plain(value)
         if isinstance(value, set | frozenset):
@@ -137,9 +177,43 @@ class Reach:
             return False
         return self._is_users(function.__globals__.get("__name__"))
 
+    def _source(self, code: CodeType) -> tuple[str, frozenset[str]]:
+        return source_of(code)
+
+    def _own_imports(self, function: FunctionType, steps: Sequence[dis.Instruction]) -> dict[str, ModuleType]:
+        """Run its imports of the user's submodules ahead of its first call. Gives the relative ones."""
+        found, steps = {}, [step for step in steps if step.opname != "EXTENDED_ARG"]
+        for level, listed, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname != "IMPORT_NAME":
+                continue
+            written = "." * level.argval + step.argval
+            with suppress(Exception):  # It shows when the code runs, if it ever gets there.
+                name = resolve_name(written, function.__globals__.get("__package__"))
+                if is_users(name, self._home):
+                    module = import_module(name)
+                    found |= {written: module} if level.argval else {}
+                    __import__(name, fromlist=listed.argval or ())
+        return found
+
+    def _note(
+        self, function: FunctionType, steps: Sequence[dis.Instruction], used: Mapping[str, Any]
+    ) -> None:
+        """Note its words, the modules that it passes on, and the global names that it imports."""
+        for code in nested(function.__code__):
+            self._words |= {*code.co_names, *(one for one in code.co_consts if isinstance(one, str))}
+        for step, following in pairwise(steps):
+            if step.opname.startswith("IMPORT_") and following.opname == "STORE_GLOBAL":
+                self._imported.add(following.argval)
+            is_variable = step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
+            value = (
+                used.get(step.argval) if is_variable and following.opname not in _READS_ATTRIBUTE else None
+            )
+            if isinstance(value, ModuleType) and self._is_users(value.__name__):
+                self._passed_on[value.__name__] = value
+
     def _function(self, function: FunctionType) -> Any:
         code = function.__code__
-        text, written = source_of(code)
+        text, written = self._source(code)
         steps = [step for one in nested(code) for step in dis.get_instructions(one)]
         names = sorted({name for one in nested(code) for name in one.co_names if not name.startswith("__")})
         loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -152,6 +226,8 @@ class Reach:
         for name in sorted({step.argval for step in steps if step.opname == "IMPORT_NAME"}):
             with suppress(ImportError, ValueError):
                 used[name] = sys.modules.get(name) or import_module(name)
+        used |= self._own_imports(function, steps)
+        self._note(function, steps, used)
         self._written |= {name for name in written if name in used or name.startswith(".")}
         pending = list(used.items())
         for name, value in pending:
@@ -163,3 +239,21 @@ class Reach:
             else:
                 self._variables.append((name, value))
         return text, self._describe((function.__defaults__, function.__kwdefaults__))
+
+
+class ReleasedReach(Reach):
+    """As the first release read a source. Its runs have these digests in their keys."""
+
+    def _describe(self, value: Any) -> Any:
+        return self._content(value)
+
+    def _source(self, code: CodeType) -> tuple[str, frozenset[str]]:
+        return source_of(code, inner_docstrings=True)
+
+    def _own_imports(self, function: FunctionType, steps: Sequence[dis.Instruction]) -> dict[str, ModuleType]:
+        return {}
+
+    def _note(
+        self, function: FunctionType, steps: Sequence[dis.Instruction], used: Mapping[str, Any]
+    ) -> None:
+        pass

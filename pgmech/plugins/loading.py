@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,10 @@ from types import ModuleType
 from pgmech.errors import UsageError
 from pgmech.files import user_path
 from pgmech.plugins.blame import blamed
+from pgmech.plugins.neighbours import Neighbours, beside
+
+# Whether the code that runs now was loaded unasked, being installed or listed in $PGMECH_PLUGINS.
+is_usual: ContextVar[bool] = ContextVar("is_usual", default=False)
 
 
 def load(source: str) -> None:
@@ -31,14 +36,19 @@ def _run(path: Path) -> None:
     module.__file__, sys.modules[module.__name__] = str(path), module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    with blamed(f"The plugin {path.name}", module.__name__):
+    with beside(Neighbours(path.parent)), blamed(f"The plugin {path.name}", module.__name__):
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 
 def load_usual() -> None:
     """Load the installed plugins and those of $PGMECH_PLUGINS, once."""
-    _load_installed()
-    _load_listed(os.environ.get("PGMECH_PLUGINS", ""))
+    token = is_usual.set(True)
+    try:
+        with beside(None):
+            _load_installed()
+            _load_listed(os.environ.get("PGMECH_PLUGINS", ""))
+    finally:
+        is_usual.reset(token)
 
 
 @cache

@@ -1,21 +1,29 @@
 """The door through which tasks, models and probes come in, and the finding of one by its name."""
 
+import logging
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pgmech.errors import MissingPluginError, UsageError
 from pgmech.options import Option
+from pgmech.origin import once_a_command
+from pgmech.plugins import neighbours
 from pgmech.plugins.blame import blamed
 from pgmech.plugins.declared import declared_options
-from pgmech.plugins.digest import Reach
-from pgmech.plugins.loading import load_usual
+from pgmech.plugins.digest import Reach, ReleasedReach
+from pgmech.plugins.loading import is_usual, load_usual
+from pgmech.plugins.seal import BUILT_IN
 from pgmech.text import did_you_mean
+
+log = logging.getLogger("pgmech")
 
 NAME = r"[a-z][a-z0-9_-]{0,39}"
 
@@ -31,8 +39,11 @@ class Plugin:
     kind: str
     name: str
     code: Any  # A class or a function.
-    known_digest: str | None = None  # A worker has the code without its source.
-    first_seen: dict[str, str] = field(default_factory=dict)  # See `Reach`.
+    known_digests: tuple[str, str] | None = None  # A worker has the code without its source.
+    beside: neighbours.Neighbours | None = field(default_factory=neighbours.current.get)
+    is_usual: bool = field(default_factory=is_usual.get)
+    origin: str = ""  # Its name and file, for a message.
+    first_seen: dict[type[Reach], dict[str, str]] = field(default_factory=dict)  # See `Reach`.
 
     @property
     def is_built_in(self) -> bool:
@@ -54,23 +65,37 @@ class Plugin:
             name: one.rule.check(one.name, given.get(name, one.default)) for name, one in self.options.items()
         }
 
-    def reach(self) -> Reach:
-        return Reach(self.code, self.first_seen)
+    def reach(self, kind: type[Reach] = Reach) -> Reach:
+        with neighbours.beside(self.beside):
+            return kind(self.code, self.first_seen.setdefault(kind, {}))
+
+    def digests(self) -> tuple[str, str]:
+        """Of the source, and of the same as the first release read it, by which its runs are still found.
+
+        Ours is left out, so that an upgrade keeps the runs; replay checks their weights. What the code does
+        to its own variables during a command is no edit.
+        """
+        if self.is_built_in:
+            return BUILT_IN, BUILT_IN
+        return self.known_digests or once_a_command(
+            ("digests", self), lambda: (self.reach().digest, self.reach(ReleasedReach).digest)
+        )
 
     def digest(self) -> str:
-        """Of the source. Ours is left out, so that an upgrade keeps the runs; replay checks their weights."""
-        return "built in" if self.is_built_in else self.known_digest or self.reach().digest
+        return self.digests()[0]
 
     def require_digest(self, digest: str | None) -> None:
-        if digest not in (None, self.digest()):
+        if digest is not None and digest not in self.digests():
             raise MissingPluginError(
                 f"The {self.kind} {self.name} was edited since this run was trained. Give --plugin the file "
                 "as it was, or train anew."
             )
 
-    def blamed(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
         """A block that runs the plugin's code."""
-        return blamed(f"The {self.kind} {self.name}", self.code)
+        with neighbours.beside(self.beside), blamed(f"The {self.kind} {self.name}", self.code):
+            yield
 
 
 _registered: dict[tuple[str, str], Plugin] = {}
@@ -89,14 +114,24 @@ def check_name(kind: str, name: Any) -> None:
 
 
 def add(kind: str, name: str, code: Any) -> None:
-    """A user's plugin takes the place of their earlier one of that name, as when a cell is run again."""
-    plugin, earlier = Plugin(kind, name, code), _registered.get((kind, name))
+    """Of a user's two plugins of one name the later counts, unless only the earlier was asked for."""
+    plugin, earlier = Plugin(kind, name, code, origin=_origin(code)), _registered.get((kind, name))
     if not plugin.is_built_in:
         if name in (*_BUILT_IN.get(kind, ()), "recorded") or (earlier and earlier.is_built_in):
             raise UsageError(f"The name {name} is pgmech's own. Give your {kind} another.")
         plugin.settings({})  # A fault in its options shows now, at the line that registers it.
-        plugin.reach()  # Before it has run, and written to any variable.
+        for reading in (Reach, ReleasedReach):  # Before it has run, and written to any variable.
+            plugin.reach(reading)
+    if earlier and plugin.is_usual and not earlier.is_usual:
+        plugin, earlier = earlier, plugin
+    if earlier and earlier.origin != plugin.origin:  # A cell or a file that is run again is no clash.
+        log.warning("Two %ss are called %s. Using %s, not %s.", kind, name, plugin.origin, earlier.origin)
     _registered[kind, name] = plugin
+
+
+def _origin(code: Any) -> str:
+    file = getattr(sys.modules.get(getattr(code, "__module__", "")), "__file__", None)
+    return f"`{getattr(code, '__name__', code)}` of {Path(file).resolve() if file else 'this session'}"
 
 
 def register_model(name: str) -> Callable[[Any], Any]:

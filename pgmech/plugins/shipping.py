@@ -10,6 +10,7 @@ from typing import Any
 
 from pgmech.errors import PluginError
 from pgmech.plugins.blame import blamed
+from pgmech.plugins.neighbours import beside
 from pgmech.plugins.registry import Plugin, received, users_plugins
 from pgmech.text import first_line
 
@@ -38,7 +39,7 @@ def _pickled(plugin: Plugin) -> bytes:
         for name in imported - cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        Pickler(buffer).dump(Plugin(plugin.kind, plugin.name, plugin.code, reach.digest))
+        Pickler(buffer).dump(Plugin(plugin.kind, plugin.name, plugin.code, plugin.digests(), plugin.beside))
     return buffer.getvalue()
 
 
@@ -46,7 +47,8 @@ def pack() -> Parcel:
     parcel: Parcel = {}
     for plugin in users_plugins():
         try:
-            parcel[plugin.kind, plugin.name] = _pickled(plugin)
+            with beside(plugin.beside):
+                parcel[plugin.kind, plugin.name] = _pickled(plugin)
         except Exception as error:  # Any object of the user's may object.
             parcel[plugin.kind, plugin.name] = first_line(error)
     return parcel

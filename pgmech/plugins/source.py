@@ -1,4 +1,4 @@
-"""The source of a function as it runs, without its comments, layout and docstring."""
+"""The source of a function as it runs, without its comments, layout and docstrings."""
 
 import ast
 import linecache
@@ -54,8 +54,14 @@ def _name(target: ast.expr) -> str:
     return f".{target.attr}" if isinstance(target, ast.Attribute) else getattr(target, "id", "")
 
 
+class _Undocumented(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        is_text = isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+        return None if is_text else node
+
+
 @lru_cache(maxsize=4096)
-def _source(code: CodeType, _file: str) -> tuple[str, frozenset[str]]:
+def _source(code: CodeType, _file: str, inner_docstrings: bool) -> tuple[str, frozenset[str]]:
     if not (functions := _definitions(code)):
         parts = [
             (one.co_code, one.co_names, [_constant(value) for value in one.co_consts]) for one in nested(code)
@@ -64,6 +70,8 @@ def _source(code: CodeType, _file: str) -> tuple[str, frozenset[str]]:
     for function in functions:
         if isinstance(function, ast.FunctionDef) and ast.get_docstring(function) is not None:
             del function.body[0]
+        if not inner_docstrings:
+            _Undocumented().visit(function)
     return "\n".join(map(ast.unparse, functions)), frozenset(n for one in functions for n in _assigned(one))
 
 
@@ -73,6 +81,6 @@ def _constant(value: object) -> str:
     return "code" if isinstance(value, CodeType) else repr(value)
 
 
-def source_of(code: CodeType) -> tuple[str, frozenset[str]]:
+def source_of(code: CodeType, *, inner_docstrings: bool = False) -> tuple[str, frozenset[str]]:
     """The text or else the bytecode, which depends on Python's version; and the names it writes to."""
-    return _source(code, code.co_filename)
+    return _source(code, code.co_filename, inner_docstrings)
