@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pgmech.errors import PgmechError
 from pgmech.origin import once_a_command
-from pgmech.plugins.sketch import Sketch, sketch, widened
+from pgmech.plugins.sketch import Sketch, sketch
 from pgmech.probes.own import OwnOptions
 from pgmech.spec import RecordedSpec, Spec
 
@@ -23,24 +23,23 @@ def trial_of(settings: OwnOptions, spec: Spec) -> list[Sketch]:
 
 
 def _tried(settings: OwnOptions, spec: Spec) -> list[Sketch]:
-    from pgmech.models.behaviour import TRIAL_INPUTS, jittered, moved  # These import torch.
+    from pgmech.models.behaviour import TRIAL_INPUTS, allowing_for_rounding, moved  # These import torch.
     from pgmech.probes.subject import Subject
     from pgmech.training.state import initial_state
 
     state = initial_state(spec)
 
-    def numbers(weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    def sketches(weights: NDArray[Any]) -> list[Sketch]:
         subject = Subject.of(spec, replace(state, weights=weights), f"draws:{TRIAL_INPUTS}:0")
         values = vars(settings.measure(subject))["values"]
-        return {name: np.array(_flat(value), np.float64) for name, value in values.items()}
+        numbers = {name: np.array(_flat(value), np.float64) for name, value in values.items()}
+        is_telling = any(np.isfinite(value).any() for value in numbers.values())
+        return [sketch(pair) for pair in numbers.items()] if is_telling else []
 
     try:
-        own, shaken = numbers(moved(state.weights)), numbers(jittered(moved(state.weights)))
-    except PgmechError:
+        return allowing_for_rounding(sketches, moved(state.weights))
+    except PgmechError:  # It may need a trained network, or more inputs.
         return []
-    if not any(np.isfinite(value).any() for value in own.values()):
-        return []
-    return [widened(sketch([name, own[name]]), sketch([name, shaken.get(name, 0.0)])) for name in own]
 
 
 def _flat(value: Any) -> list[Any]:

@@ -31,8 +31,15 @@ def moved(weights: NDArray[Any]) -> NDArray[Any]:
     return np.where(weights == 0, filling, _GROWTH * weights).astype(weights.dtype)
 
 
-def jittered(weights: NDArray[Any]) -> NDArray[Any]:
-    return (weights * (1 + JITTER * _noise(weights.shape))).astype(weights.dtype)
+def allowing_for_rounding(at: Callable[[NDArray[Any]], list[Sketch]], weights: NDArray[Any]) -> list[Sketch]:
+    """The sketches at these weights, widened by what a jitter of the weights does to each.
+
+    It goes both ways, so that a ReLU which rounding could flip is flipped by one of the two.
+    """
+    found, jitter = at(weights), JITTER * _noise(weights.shape)
+    for factor in (1 + jitter, 1 - jitter):
+        found = list(map(widened, found, at((weights * factor).astype(weights.dtype))))
+    return found
 
 
 class _Trial:
@@ -91,7 +98,7 @@ def tried(
     trial, twin = _Trial(plugin, model, encoded), _Trial(plugin, build(), encoded) if for_storing else None
 
     def run(at: Callable[[NDArray[Any]], list[Sketch]], weights: NDArray[Any]) -> list[Sketch]:
-        return list(map(widened, at(weights), at(jittered(weights)))) if for_storing else at(weights)
+        return allowing_for_rounding(at, weights) if for_storing else at(weights)
 
     try:
         outputs, gradient, next_buffers = run(trial.at, trial.weights)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 from pgmech.options import frozen
 from pgmech.plugins.sketch import Sketch, agree, all_agree
@@ -88,17 +88,18 @@ class Seal:
     reach: float
     fall: float
     data: tuple[str, ...] = ()  # Digests of the training set and of the evaluation set.
-    behaviour: ClassVar[Behaviour | None] = None
+    behaviour: Behaviour | None = None
     # Of a user's task: its training set, its evaluation set, and that set's groups and posterior.
-    sketches: ClassVar[tuple[Sketch, ...]] = ()
+    sketches: tuple[Sketch, ...] = field(default=(), compare=False)
     # The digests that the first release gave to the same two sources, if they are others.
-    released_code: ClassVar[tuple[str, ...]] = ()
+    released_code: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Seal":
         shape = Shape(**{name: frozen(value) for name, value in values["shape"].items()})
+        behaviour = Behaviour(*values["behaviour"]) if "behaviour" in values else None
         rest = {name: frozen(value) for name, value in values.items()}
-        return cls(**{**rest, "shape": shape})
+        return cls(**{**rest, "shape": shape, "behaviour": behaviour})
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name in _KEYED or value}

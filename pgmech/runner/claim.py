@@ -15,7 +15,7 @@ from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import Roster, entry_runs, find_ensemble, label_member, roster_of
 from pgmech.store.events import event_run_ids
 from pgmech.store.recording import create_replica, record_stretch
-from pgmech.store.replicas import Replica, current_replicas, replicas_of, unused_name
+from pgmech.store.replicas import Replica, current_replicas, readable, replicas_of, unused_name
 from pgmech.store.unchanged import require_unchanged
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
@@ -29,13 +29,62 @@ _BEHAVIOUR = {"task_data", "model_behaviour"}
 
 
 def stored_run(store: Store, request: Request, listed: Sequence[Replica] | None = None) -> Replica | None:
-    """The run that serves a request. `listed` holds the runs with its spec, if they are known already."""
-    key = request.spec.key
-    runs = replicas_of(store, request.spec) if listed is None else listed
+    """The run that serves a request. `listed` holds the runs of its `lineage`, if they are known already."""
+    runs = _runs_of_lineage(store, request.spec) if listed is None else listed
     # Two runs of one spec differ if their engine versions do, so a branch belongs to a run, not to a spec.
     runs = [run for run in runs if run.parent_run_id == request.parent_run_id]
-    current = current_replicas(run for run in runs if run.generation >= request.generation).get(key)
+    runs = [run for run in runs if _is_of_this_code(run, request.spec)]
+    by_key = current_replicas(run for run in runs if run.generation >= request.generation)
+    current = max(by_key.values(), key=lambda run: run.generation, default=None)
     return next((run for run in runs if run.run_id == request.run_id), current)
+
+
+def lineage(spec: Spec) -> str:
+    """What the runs that may serve a spec have in common.
+
+    With a user's code that is only the settings. The key holds digests of the data, which rounding changes,
+    and of the source, which the first release read otherwise.
+    """
+    return repr(spec.settings()) if _has_own_code(spec) else spec.key
+
+
+def _has_own_code(spec: Spec) -> bool:
+    """A branch has its parent's, whatever that does by now."""
+    return bool(spec.seal and spec.seal.has_own_code and not spec.parent)
+
+
+def _runs_of_lineage(store: Store, spec: Spec) -> list[Replica]:
+    runs = replicas_of(store, spec)
+    if not _has_own_code(spec):
+        return runs
+    seeds = " AND ".join(f"params.{name} = '{getattr(spec, name)}'" for name in ("init_seed", "data_seed"))
+    others = readable(store, store.search("replicas", f"{seeds} AND params.model = '{spec.model}'"))
+    return runs + [run for run in others if run.key != spec.key and lineage(run.spec) == lineage(spec)]
+
+
+def _is_of_this_code(run: Replica, spec: Spec) -> bool:
+    """Whether the plugins that sealed `spec` do what they did for a run of its lineage."""
+    if not _has_own_code(spec):
+        return True
+    assert spec.seal and run.spec.seal
+    if spec.seal.differences(run.spec.seal):
+        return False
+    try:
+        if run.spec.seal.is_untried:
+            require_unchanged(run)
+    except MissingPluginError:
+        return False
+    return True
+
+
+def _free_generation(store: Store, request: Request) -> int:
+    """The generation of a new run. It lies past those that have its key and come from other code."""
+    spec = request.spec
+    runs = replicas_of(store, spec) if _has_own_code(spec) else []
+    others = [run.generation for run in runs if not _is_of_this_code(run, spec)]
+    if others:
+        log.info("The task or the model does something else than for a stored run, so that is not reused.")
+    return max(request.generation, max(others, default=0) + 1)
 
 
 def renewed(store: Store, request: Request) -> Request:
@@ -78,10 +127,6 @@ def _has_other_code(store: Store, ensemble: Run, requests: Sequence[Request]) ->
         except UsageError:
             return True
     return False
-
-
-def _has_own_code(spec: Spec) -> bool:
-    return bool(spec.seal and spec.seal.has_own_code)
 
 
 def missing_checkpoints(replica: Replica, request: Request) -> list[int]:
@@ -128,7 +173,11 @@ class Claim:
     def __init__(self, store: Store, request: Request, found: Replica | None) -> None:
         self.request, self.spec = request, request.spec
         parent = Replica(store, store.get(request.parent_run_id)) if request.parent_run_id else None
-        generation = found.generation if found else request.generation
+        if parent:
+            require_unchanged(parent)
+        if sealed := parent or found:  # Its seal may differ from the request's by rounding.
+            self.spec = replace(self.spec, seal=sealed.spec.seal)
+        generation = found.generation if found else _free_generation(store, request)
         if found and found.repairs:
             store.log(found.run_id, tags=found.repairs)
         if found and self._discard_if_outdated(found):

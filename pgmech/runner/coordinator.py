@@ -12,7 +12,7 @@ from typing import Any
 from pgmech.errors import DamagedError, DivergedError, PgmechError, StoreError
 from pgmech.locks import Lock
 from pgmech.progress import Progress, silent
-from pgmech.runner.claim import Claim, is_satisfied, stored_run
+from pgmech.runner.claim import Claim, is_satisfied, lineage, stored_run
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request
 from pgmech.runner.worker import Job, train_and_draw
@@ -71,6 +71,7 @@ class _Coordinator:
         self.outcomes: dict[int, Outcome] = {}
         self.waiting: deque[int] = deque()
         self.claims: dict[int, Claim] = {}
+        self.keys = [request.spec.key for request in requests]  # Of the run to lock.
         self.locks: dict[int, Lock] = {}
         self.ready: dict[int, Job] = {}
         self.reached: dict[int, int] = {}  # The update that each claimed replica has got to.
@@ -94,10 +95,11 @@ class _Coordinator:
         """Settle the requests that the store already satisfies, and queue the rest."""
         many, listed = len(self.requests) >= LIST_ALL_FROM, defaultdict(list)
         for run in all_replicas(self.store) if many else ():
-            listed[run.key].append(run)
+            listed[lineage(run.spec)].append(run)
         for index, request in enumerate(self.requests):
             with suppress(DamagedError):  # A damaged run is reported when it is claimed.
-                replica = stored_run(self.store, request, listed[request.spec.key] if many else None)
+                replica = stored_run(self.store, request, listed[lineage(request.spec)] if many else None)
+                self.keys[index] = replica.key if replica else self.keys[index]
                 if replica and is_satisfied(replica, request):
                     self._reused(index, replica)
             if index not in self.outcomes:
@@ -121,7 +123,7 @@ class _Coordinator:
 
     def _claim(self, index: int) -> None:
         request = self.requests[index]
-        lock = self.store.lock(request.spec.key)
+        lock = self.store.lock(self.keys[index])
         with self.store.failures():
             if not lock.try_acquire():
                 self.waiting.append(index)
