@@ -2,7 +2,7 @@
 
 python benchmarks/geometry.py cost 269        CPU time and peak memory of the command
 python benchmarks/geometry.py classes 100     the same for 10,000 inputs of 100 classes, and a tenth of them
-python benchmarks/geometry.py coverage 47     how often the intervals hold the truth
+python benchmarks/geometry.py errors 47       the standard errors beside the true spread
 """
 
 import argparse
@@ -93,32 +93,26 @@ def classes(count):
         start = start or peak
 
 
-def coverage(count, repeats):
-    """The truth is each statistic's mean over all the repeats, which are independent ensembles."""
+def errors(count, repeats):
+    """The true spread is each statistic's over the repeats, which are independent ensembles."""
     truth = np.random.default_rng(1).choice([-1.0, 1.0], (128, 6))
     draw, found = population(truth), {}
     for repeat in range(repeats):
-        settings = SetOptions(matched=min(47, count // 2), subsets=300, seed=repeat)
+        settings = SetOptions(matched=min(47, count // 2), subsets=300, bootstrap=0, seed=repeat)
         outputs = convert(draw(count), "logits", (truth < 0).astype(np.intp), 2)
         summary = summarize(outputs, np.arange(count), (0, 5), settings, match=True)
         matched = {f"matched {name}": one for name, one in summary.matched.estimates.items()}
         for name, estimate in (summary.estimates | matched).items():
             found.setdefault(name, []).append(estimate)
-    print(
-        f"{count} replicas, {repeats} ensembles\n{'':28}{'±1.96 se':>10}{'bootstrap':>11}{'se / spread':>13}"
-    )
+    print(f"{count} replicas, {repeats} ensembles\n{'':28}{'se / spread':>13}")
     for name, estimates in found.items():
-        values, errors = np.array([(one.value, one.se) for one in estimates], np.float64).T
-        by_error = np.mean(np.abs(values - values.mean()) <= 1.96 * errors)
-        held = [one.ci[0] <= values.mean() <= one.ci[1] for one in estimates if one.ci]
-        by_interval = f"{np.mean(held):.3f}" if held else ""
-        ratio = np.sqrt(np.mean(errors**2)) / values.std(ddof=1)
-        print(f"{name:28}{by_error:10.3f}{by_interval:>11}{ratio:13.2f}")
+        values, stated = np.array([(one.value, one.se) for one in estimates], np.float64).T
+        print(f"{name:28}{np.sqrt(np.mean(stated**2)) / values.std(ddof=1):13.2f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("cost", "classes", "coverage"))
+    parser.add_argument("what", choices=("cost", "classes", "errors"))
     parser.add_argument("replicas", type=int)
     parser.add_argument("--repeats", type=int, default=600)
     arguments = parser.parse_args()
@@ -128,4 +122,4 @@ if __name__ == "__main__":
         elif arguments.what == "classes":
             classes(arguments.replicas)
         else:
-            coverage(arguments.replicas, arguments.repeats)
+            errors(arguments.replicas, arguments.repeats)

@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 def skewness(values: NDArray[Any]) -> float:
     """The sample skewness, adjusted for the count. It is 0 for two values, or equal ones."""
-    count, deviations = len(values), values - values.mean()
-    if count < 3 or not deviations.any():
+    count = len(values)
+    if count < 3 or not np.ptp(values):
         return 0.0
-    deviations = deviations / np.abs(deviations).max()  # So that no power of them underflows.
+    scaled = (values - values.min()) / np.ptp(values)  # So that no power of them underflows.
+    deviations = scaled - scaled.mean()
     return float(count / ((count - 1) * (count - 2)) * (deviations**3).sum() / deviations.std(ddof=1) ** 3)
 
 

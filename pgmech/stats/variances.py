@@ -55,19 +55,29 @@ def _ends(estimate: Estimate) -> Array:
     return np.array([low, estimate.value, high], np.float64)
 
 
-def _less(first: Array, second: Array) -> tuple[float, float]:
-    """The interval of a difference, from the two margins in quadrature (Zou and Donner, 2008)."""
-    below, above = np.hypot(np.diff(first), np.diff(second)[::-1])
+def correlation(first: Array, second: Array) -> float:
+    """Of two variances' estimates, from their `halves`. To be safe, it is one of Fisher's errors lower."""
+    ours, theirs = first.sum(1), second.sum(1)
+    if len(ours) < 4 or not (np.ptp(ours) and np.ptp(theirs)):
+        return 0.0
+    found = np.corrcoef(ours / np.ptp(ours), theirs / np.ptp(theirs))[0, 1].clip(-0.99, 0.99)
+    return math.tanh(math.atanh(found) - 1 / math.sqrt(len(ours) - 3))
+
+
+def _less(first: Array, second: Array, correlated: float) -> tuple[float, float]:
+    """The interval of a difference, from the margins of its two terms (Zou and Donner, 2008)."""
+    ours, theirs = np.diff(first), np.diff(second)[::-1]
+    below, above = np.sqrt(ours**2 + theirs**2 - 2 * correlated * ours * theirs)
     return float(first[1] - second[1] - below), float(first[1] - second[1] + above)
 
 
 def difference_interval(first: Estimate, second: Estimate) -> tuple[float, float] | None:
-    return _less(_ends(first), _ends(second)) if first.ci or second.ci else None
+    return _less(_ends(first), _ends(second), 0) if first.ci or second.ci else None
 
 
-def share_interval(part: Estimate, rest: Estimate) -> tuple[float, float] | None:
+def share_interval(part: Estimate, rest: Estimate, correlated: float) -> tuple[float, float] | None:
     """Of part / (part + rest)."""
     if not (part.ci and rest.ci):
         return None
-    low, high = scipy.special.expit(_less(np.log(_ends(part)), np.log(_ends(rest))))
+    low, high = scipy.special.expit(_less(np.log(_ends(part)), np.log(_ends(rest)), correlated))
     return float(low), float(high)

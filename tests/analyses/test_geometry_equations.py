@@ -8,8 +8,11 @@ from pytest import approx
 from scipy.special import softmax
 from synthetic import CURVES, classifiers, ensemble, measure, measure_arrays
 
+from pgmech.analyses.geometry.maths.decomposition import Decomposition
 from pgmech.analyses.geometry.maths.interpretation import regime
 from pgmech.analyses.geometry.maths.memorization import memorization
+from pgmech.analyses.geometry.maths.noise import independent_noise
+from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.maths.references import permute_centred_rows, permute_entries
 from pgmech.data import named_inputs, training_set
 from pgmech.spec import Spec
@@ -358,3 +361,22 @@ def test_the_papers_table_c2():
 )
 def test_table_1(m, q_self, chi_sg, expected):
     assert regime(m, q_self, chi_sg)[0] == expected
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_each_inputs_confidence_and_the_variance_of_its_label(n_classes):
+    logits, labels = classifiers(n_classes, shape=(7, 2))
+    p = softmax(logits, -1)
+    q_self, variance = convert(list(logits), "logits", labels, n_classes).by_input
+    assert q_self == approx(((n_classes * (p**2).sum(-1) - 1) / (n_classes - 1)).mean((0, 2)))
+    mean = p.mean(0)
+    m_if_label = (n_classes * mean - 1) / (n_classes - 1)
+    centred = m_if_label - (mean * m_if_label).sum(-1, keepdims=True)
+    assert variance == approx((mean * centred**2).sum(-1).mean(1))
+
+
+def test_independent_noise_explains_products_of_cosines_exactly():
+    cosines = np.linspace(0.3, 0.9, 8)
+    products = np.outer(cosines, cosines) + np.diag(1 - cosines**2)
+    halves = [Decomposition(np.zeros((8, 1)), products)] * 2
+    assert independent_noise(products, halves, draws=19, seed=0).r2 == approx(1)

@@ -194,7 +194,7 @@ def test_the_json_has_the_same_keys_whatever_is_undefined():
     assert full["gap_raw_ci"] and full["r_coph_ci"] is None
     for chosen, settings in ((range(9), {"bootstrap": 0}), (range(4), {}), ([0], {}), ([0] * 9, {})):
         values = document(measure(spins[list(chosen)], truth, matched=7, **settings))
-        assert values["residual_share_ci"] is None
+        assert (values["residual_share_ci"] is None) == (len(set(chosen)) == 1)
         assert_same_keys(full, values)
         assert_nulls_are_explained(values)
 

@@ -20,9 +20,20 @@ from pgmech.training.loop import Trainer
 
 OWN = {"task": "sums", "model": "net", "train_size": 16, "batch_size": 8, "eval_inputs": "draws:32:1"}
 USUAL = {
-    "scale": 1.0, "shift": 0.0, "flipped": -1, "cut": 0.0, "power": 2,
-    "width": 6, "gain": 1.0, "frozen": 1.0, "slope": 0.1, "dropout": 0.2, "momentum": 0.1, "limit": 1e3,
-    "hidden_slope": 0.1, "backward": 1.0,
+    "scale": 1.0,
+    "shift": 0.0,
+    "flipped": -1,
+    "cut": 0.0,
+    "power": 2,
+    "width": 6,
+    "gain": 1.0,
+    "frozen": 1.0,
+    "slope": 0.1,
+    "dropout": 0.2,
+    "momentum": 0.1,
+    "limit": 1e3,
+    "hidden_slope": 0.1,
+    "backward": 1.0,
 }
 
 

@@ -15,7 +15,9 @@ def test_the_value_and_error_are_those_of_the_sample_variance(seed):
     points = np.random.default_rng(seed).lognormal(size=(4 + seed, 1 + seed % 3 * 20))
     found = variance_of(points)
     deleted = [np.delete(points, row, 0).var(0, ddof=1).sum() for row in range(len(points))]
-    assert (found.value, found.se) == pytest.approx((points.var(0, ddof=1).sum(), jackknife_se(deleted)))
+    assert (found.value, found.se) == pytest.approx(
+        (points.var(0, ddof=1).sum(), float(jackknife_se(deleted)))
+    )
     assert 0 < found.ci[0] < found.value < found.ci[1]
     assert variance_of(3 * points + 5).ci == pytest.approx(9 * np.array(found.ci))
 
@@ -36,5 +38,5 @@ def test_a_difference_and_a_share_hold_their_estimates():
     first, second = (variance_of(np.random.default_rng(k).normal(size=(8, 5 * k))) for k in (1, 2))
     low, high = difference_interval(first, second)
     assert first.ci[0] - second.ci[1] < low < first.value - second.value < high < first.ci[1] - second.ci[0]
-    low, high = share_interval(first, second)
+    low, high = share_interval(first, second, 0.5)
     assert 0 < low < first.value / (first.value + second.value) < high < 1

@@ -5,7 +5,7 @@ import numpy as np
 from pgmech.analyses.geometry.maths.decomposition import ZERO_RESIDUAL, Decomposition
 from pgmech.analyses.geometry.maths.resampling import Resamples, resample
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
-from pgmech.stats.variances import half_distances, share_interval, variance
+from pgmech.stats.variances import correlation, half_distances, share_interval, variance
 
 GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
 RESIDUALS = ("shared_residual", "individual_residual")
@@ -60,7 +60,7 @@ def gaps(parts: Decomposition, *, draws: int, seed: int) -> dict[str, Estimate]:
         "gap_connected": gap(parts.connected).ci,
         "gap_profile": profile.ci,
         "gap_residual": residual.ci,
-        "residual_share": share_interval(residual, profile),
+        "residual_share": share_interval(residual, profile, correlation(*pair_gaps[1:])),
         "individual_residual": gap(parts.residual * (count - 1) / count).ci,
     }
     no_value = "the connected gap is zero"
