@@ -1,24 +1,11 @@
 """Numbers as findings state them: rounded to what their 95% interval supports, with that interval."""
 
 import math
-from dataclasses import replace
 
 from pgmech.stats.estimate import Estimate
-from pgmech.stats.intervals import proportion, student
+from pgmech.stats.intervals import proportion
 
 MOST_FINDINGS = 6
-
-
-def with_interval(
-    estimate: Estimate, count: int, least: float = -math.inf, most: float = math.inf
-) -> Estimate:
-    """An estimate that has only an error, from `count` independent units, with Student's interval.
-
-    The interval is cut to the values from `least` to `most` that the quantity can take.
-    """
-    if not estimate.ci and estimate.value is not None and estimate.se and count > 1:
-        estimate = replace(estimate, ci=student(estimate.value, estimate.se, count - 1))
-    return estimate.within(least, most)
 
 
 def side(estimate: Estimate, level: float = 0.0) -> int:

@@ -12,9 +12,6 @@ import numpy as np
 
 from pgmech.stats.estimate import Array
 
-# With fewer replicas than this, a percentile interval holds the true value less often than it claims.
-FEW_REPLICAS = 20
-
 
 def bootstrap_weights(count: int, draws: int, seed: int) -> Array:
     """`[draw, replica]`: how often each of `count` replicas occurs in each resample.
