@@ -193,10 +193,11 @@ def _shared_updates(cells: Mapping[str, Cell], unit: str) -> NDArray[Any]:
 
 def _thinning(cells: Mapping[str, Cell], updates: NDArray[Any], unit: str) -> list[str]:
     """A sentence, if some replicas have evaluations that are not counted."""
+    known = np.r_[0, updates]  # The untrained network counts in no arm.
     thinned = [
         name
         for name, cell in cells.items()
-        if not all(np.isin(one.history["update"], updates).all() for one in cell.members if not diverged(one))
+        if not all(np.isin(one.history["update"], known).all() for one in cell.members if not diverged(one))
     ]
     if not thinned:
         return []
