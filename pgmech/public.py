@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pgmech.context import own_context
 from pgmech.errors import SignatureError, UsageError
+from pgmech.event_rows import at_own_retreat
 from pgmech.options import REQUIRED, Option, Options, as_name, plain, stood_for
 from pgmech.origin import answering, call_text
 from pgmech.progress import Progress, is_watched, progress_bar, silent
@@ -44,12 +45,14 @@ def public(
         def call(*args: Any, **kwargs: Any) -> T:
             given = _bind(function.__name__, signature, args, kwargs)
             progress = given.pop("progress", True)
+            changes = at_own_retreat(given, {name: one.default for name, one in declared.items()})
+            given |= changes
             names, keywords = _sorted_out(own, given)
             typed = [*names, *(keywords[name] for name in list(given)[: len(args)] if name in keywords)]
             text = call_text(
                 function.__name__,
                 names or typed,
-                {name: keywords[name] for name in kwargs if name in keywords},
+                {name: keywords[name] for name in (*kwargs, *changes) if name in keywords},
             )
             if "options" in own.parameters:
                 asked = {name: keywords.pop(name) for name in declared if name in keywords}

@@ -1,0 +1,62 @@
+"""A row of `events`, or the result of `zoom`, stands for one retreat of its run, and not for the first."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pgmech.errors import UsageError
+
+_MOMENT = re.compile(r"\s*(peak|last-high|retreat|recovery)\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Event:
+    """Retreat `number` of a run, as they are counted at the thresholds in `levels`."""
+
+    run_id: str
+    number: int
+    levels: dict[str, float]
+
+
+def event_of(value: Any) -> Event | None:
+    if type(value).__name__ == "Series" and {"event", "run_id", "number"} <= set(value.index):
+        levels = {
+            name: float(value[f"{name}_level"]) for name in ("reach", "fall") if f"{name}_level" in value
+        }
+        return Event(value["run_id"], int(value["number"]), levels)
+    if type(value).__module__.startswith("pgmech.") and type(value).__name__ == "ZoomResult":
+        levels = {name: value.report.values["thresholds"][name] for name in ("reach", "fall")}
+        return Event(value.report.subject, int(value.event.rpartition(":")[2]), levels)
+    return None
+
+
+def at_own_retreat(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that change if its subject is an event. `defaults` are those of its options.
+
+    A moment such as `peak` gets the event's number, and the thresholds are those that gave it that number.
+    """
+    argument, subject = next(iter(given.items()), ("", None))
+    event, epoch = event_of(subject), given.get("epoch", defaults.get("epoch"))
+    if event is None or "reach" not in defaults:
+        return {}
+    parts = [epoch] if isinstance(epoch, str) or not isinstance(epoch, Iterable) else list(epoch)
+    parts = [one for part in parts for one in (part.split(",") if isinstance(part, str) else [part])]
+    moments = [_MOMENT.fullmatch(str(part)) for part in parts]
+    changes: dict[str, Any] = {}
+    if argument == "event":
+        changes["event"] = f"{event.run_id}:{event.number}"
+    elif any(moments):
+        suffix = f":{event.number}" if event.number > 1 else ""
+        changes["epoch"] = [
+            one[1] + suffix if one else part for part, one in zip(parts, moments, strict=True)
+        ]
+    else:
+        return {}
+    for name, level in event.levels.items():
+        if given.get(name) not in (None, level):
+            raise UsageError(
+                f"This retreat was found at `{name}={level:g}`, and at {given[name]} its number may be "
+                f"another's. Leave `{name}` out, or give the run and an epoch."
+            )
+    return changes | event.levels
