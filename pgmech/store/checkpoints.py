@@ -43,6 +43,10 @@ def unpickled(path: pathlib.Path, content: bytes) -> Any:
         try:
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except Exception as error:  # The unpickler fails in many ways.
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                raise PgmechError(
+                    f"Can't read {path}: it is too large for the memory that is free."
+                ) from error
             cause = _cause(str(error), " ".join(str(warning.message) for warning in said))
             raise PgmechError(f"Can't read weights from {path}: {cause}. {_PLAIN}") from error
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ from pgmech.options import flag
 from pgmech.spec import Spec
 from pgmech.store import formats
 from pgmech.store.checkpoints import Tensors, chosen_weights, unpickled
+from pgmech.store.module_states import is_dense
 from pgmech.text import first_line
 from pgmech.training.state import State
 
 MAX_BYTES = 2 * 10**9
+_FACTS = "pgmech/export"
 # From the keys of the authors' CNN to those of ours.
 _CNN_KEYS = {
     r"in_proj\.": "stem.",
@@ -34,15 +37,20 @@ _CNN_KEYS = {
 
 
 def write_weights(path: Path, weights: Mapping[str, Any], spec: Spec | None = None) -> None:
-    """Write a state dict. A `.safetensors` file also records the spec; a `.pt` file has no place for it."""
-    tensors = {name: torch.as_tensor(value).clone() for name, value in weights.items()}
+    """Write a state dict, which also records the spec, and still loads with a strict `load_state_dict`."""
+    facts = {"pgmech": json.dumps({"spec": spec.to_dict()})} if spec else {}
+    state = OrderedDict(
+        (name, value.clone() if isinstance(value, torch.Tensor) else value) for name, value in weights.items()
+    )
     if path.suffix.lower() == ".safetensors":
-        content = safetensors.torch.save(
-            tensors, {"pgmech": json.dumps({"spec": spec.to_dict()})} if spec else None
-        )
+        if others := [name for name, value in state.items() if not is_dense(value)]:
+            raise UsageError(f"A .safetensors file can't hold {others[0]}. Export to a .pt file.")
+        content = safetensors.torch.save(state, facts or None)
     else:
+        # Torch keeps a dict for each submodule there, by its name, and passes over any other.
+        vars(state)["_metadata"] = {_FACTS: facts}
         buffer = io.BytesIO()
-        torch.save(tensors, buffer)
+        torch.save(state, buffer)
         content = buffer.getvalue()
     write_output(path, content)
 
@@ -51,13 +59,15 @@ def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[S
     """The spec and state of a weights file. `key` picks one of several sets of weights.
 
     The architecture comes from the shapes. What they can't tell (the training set, the number of heads, a
-    CNN's length) comes from `settings`, else from the header of a file that pgmech wrote, else the defaults.
+    CNN's length) comes from `settings`, else from a file that pgmech wrote, else the defaults. The heads
+    have none, since with another number the same weights are another network.
     """
     content = _content(path)
     facts: dict[str, Any] = {}
     state = None
     if content[8:9] != b"{":
         loaded = unpickled(path, content)
+        facts = json.loads(getattr(loaded, "_metadata", {}).get(_FACTS, {}).get("pgmech", "{}"))
     else:
         try:
             facts = formats.recorded_facts(content)
@@ -74,10 +84,14 @@ def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[S
         return _of_plugins(path, Spec.from_dict(facts["spec"]), loaded, state, settings)
     tensors = _with_our_keys(chosen_weights(path, loaded, key))
     shown = _architecture(path, tensors)
+    if shown["model"] == "transformer" and "spec" in facts:
+        shown["heads"] = Spec.from_dict(facts["spec"]).heads
     for name, value in settings.items():
         if shown.get(name, value) != value:
             raise UsageError(f"{path} has {name} {shown[name]}, but {flag(name)} is {value}.")
-    spec = Spec.from_dict({**facts.get("spec", {}), **settings, **shown})
+    # Any width has room for one head, so the weights are checked before the heads are asked for.
+    unknown = {"heads": 1} if shown["model"] == "transformer" else {}
+    spec = Spec.from_dict({**unknown, **facts.get("spec", {}), **settings, **shown})
     expected, found = weight_shapes(spec), {name: tuple(value.shape) for name, value in tensors.items()}
     for name in [*expected, *found]:
         if expected.get(name) != found.get(name):
@@ -90,6 +104,11 @@ def read_weights(path: Path, key: str | None = None, **settings: Any) -> tuple[S
         state = State(0, torch.cat(parts).numpy())
     if not np.isfinite(state.weights).all():
         raise PgmechError(f"{path} holds weights that are NaN or infinite.")
+    if unknown and "heads" not in shown | settings:
+        raise UsageError(
+            f"{path} does not tell its number of attention heads, and the weights' shapes can't. Give "
+            f"--heads; the paper's networks have {Spec().heads}."
+        )
     return spec, state
 
 
@@ -114,6 +133,8 @@ def _content(path: Path) -> bytes:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_BYTES / 1e9:g} GB.")
         return path.read_bytes()
+    except MemoryError as error:
+        raise PgmechError(f"Can't read {path}: it is too large for the memory that is free.") from error
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror or first_line(error)}.") from error
 

@@ -181,7 +181,7 @@ def test_a_store_that_cannot_be_written_still_gives_the_result(cli, lab, undrawn
 
 
 def test_a_weights_file_gives_the_runs_numbers(cli, lab, undrawn, tmp_path):
-    replica, size = lab[0].replica, ("--train-size", RETREATING["train_size"])
+    replica, size = lab[0].replica, ("--train-size", RETREATING["train_size"], "--heads", 4)
     torch.save(stock_model(replica.spec, replica.state(360).weights).state_dict(), "model.pt")
     of_run = asdict(pgmech.probe("gradient", replica.name).result)
     alone = cli("probe", "gradient", "model.pt", *size, "--store", "none", "--json").json
@@ -192,8 +192,11 @@ def test_a_weights_file_gives_the_runs_numbers(cli, lab, undrawn, tmp_path):
     shutil.move("model.pt", "renamed.pt")
     again = cli("probe", "gradient", "renamed.pt", *size, "--json").json
     assert (first["reused"], again["reused"], again["run_id"]) == (False, True, first["run_id"])
-    assert cli("probe", "gradient", "renamed.pt", "--train-size", 3, "--json").json["loss"] != first["loss"]
-    assert "no optimizer state" in cli("probe", "sharpness", "renamed.pt").err
+    assert (
+        cli("probe", "gradient", "renamed.pt", "--train-size", 3, "--heads", 4, "--json").json["loss"]
+        != first["loss"]
+    )
+    assert "no optimizer state" in cli("probe", "sharpness", "renamed.pt", *size).err
 
 
 def test_wrong_calls(cli, lab, tmp_path):

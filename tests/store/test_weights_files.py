@@ -13,7 +13,7 @@ from pgmech.errors import PgmechError, UsageError
 from pgmech.models import build_model
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
-from pgmech.store.weights_files import read_weights
+from pgmech.store.weights_files import read_weights, write_weights
 
 SPEC = Spec(length=5, width=8, ffn=12, depth=2)
 MODEL = stock_model(SPEC)
@@ -65,7 +65,7 @@ WRONG = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_ordinary_files(name, tmp_path):
     ORDINARY[name](tmp_path / name)
-    spec, state = read_weights(tmp_path / name)
+    spec, state = read_weights(tmp_path / name, heads=4)
     assert spec == SPEC
     assert state.weights.tolist() == flat_weights(MODEL).tolist()
 
@@ -82,11 +82,26 @@ def test_a_key_picks_one_of_several_sets(layout, tmp_path):
     halved, path = {name: value / 2 for name, value in STATE.items()}, tmp_path / "both.pt"
     together = prefixed("model.") | {f"EMA.module.{name}": value for name, value in halved.items()}
     torch.save({"model": STATE, "EMA": halved} if layout == "dicts" else {"state_dict": together}, path)
-    assert read_weights(path, "model")[1].weights.tolist() == flat_weights(MODEL).tolist()
-    assert read_weights(path, "EMA")[1].weights.tolist() == (flat_weights(MODEL) / 2).tolist()
+    assert read_weights(path, "model", heads=4)[1].weights.tolist() == flat_weights(MODEL).tolist()
+    assert read_weights(path, "EMA", heads=4)[1].weights.tolist() == (flat_weights(MODEL) / 2).tolist()
     for key in (None, "best"):
         with pytest.raises(UsageError, match=r"model', '.*EMA.*--key"):
             read_weights(path, key)
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_an_export_tells_its_heads_and_a_bare_file_is_asked_for_them(name, tmp_path):
+    spec, path = Spec(length=5, width=6, ffn=12, depth=2, heads=3, train_size=9), tmp_path / name
+    write_weights(path, build_model(spec).state_dict(), spec)
+    assert read_weights(path)[0] == spec
+    with pytest.raises(UsageError, match="has heads 3, but --heads is 2"):
+        read_weights(path, heads=2)
+    stock = stock_model(spec)
+    stock.load_state_dict(torch.load(path) if name == "model.pt" else safetensors.torch.load_file(path))
+    write_weights(path, stock.state_dict())
+    with pytest.raises(UsageError, match="Give --heads"):
+        read_weights(path)
+    assert read_weights(path, heads=3, train_size=9)[0] == spec
 
 
 def test_the_authors_names_for_the_cnn(tmp_path):
