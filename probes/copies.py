@@ -1,30 +1,131 @@
 """Probes work on a copy, so the caller's model keeps its mode, weights, gradients and hooks."""
 
 import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pgmech.errors import UsageError
+from pgmech.models.foreign import containers_of, entries, load_state, tensor_tables, twin
 from pgmech.text import first_line
 
 
+class _Detaching(TorchFunctionMode):
+    """deepcopy refuses a tensor that is part of a graph, as `weight_norm` or a kept activation leaves one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and (not args[0].is_leaf or args[0].layout != torch.strided):
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def private_copy(model: nn.Module) -> nn.Module:
-    """A copy in evaluation mode: dropout is off, and BatchNorm uses its running statistics."""
-    model = getattr(model, "_orig_mod", model)  # What torch.compile makes has no second derivative.
-    # deepcopy refuses a tensor that is part of a graph, as `weight_norm` or a kept activation leaves one.
-    detached: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for part in model.modules()
-        for value in (*vars(part).values(), *part.buffers(recurse=False))
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
+    """A deep copy, whose lambdas and hooks refer to the copy wherever the model's refer to the model."""
+    copies: dict[int, Any] = {id(value): twin(value) for value in model.parameters()}
     try:
-        copied = copy.deepcopy(model, detached)
+        with _Detaching():
+            copied = copy.deepcopy(model, copies)
     except Exception as error:  # Any attribute of the user's may object.
         raise UsageError(f"A probe works on a copy, and deepcopy fails: {first_line(error)}.") from error
-    for part in copied.modules():
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-            part.sparse = False
-    copied.eval()
+    for table, own in zip(tensor_tables(copied), tensor_tables(model), strict=False):
+        if not isinstance(table, dict):  # A scripted part's copy has weights that are computed from its own.
+            for name, value in own.items():
+                table[name] = value if value is None else twin(value)
+    for container in containers_of(copied):
+        for place, value in entries(container):
+            if isinstance(value, FunctionType | MethodType | partial | tuple):
+                container[place] = _redirected(value, copies)
     return copied
+
+
+def _redirected(value: Any, copies: dict[int, Any]) -> Any:
+    """The value with the `copies` in place of their originals, also in functions, which deepcopy shares."""
+    if id(value) in copies:
+        return copies[id(value)]
+    parts: list[Any]
+    build: Callable[[list[Any]], Any]
+    if type(value) in (list, tuple):
+        parts, build = list(value), type(value)
+    elif type(value) is dict:
+        parts, build = list(value.values()), lambda new: dict(zip(value, new, strict=True))
+    elif isinstance(value, MethodType):
+        parts, build = [value.__func__, value.__self__], lambda new: MethodType(*new)
+    elif isinstance(value, partial):
+        parts, build = (
+            [value.func, value.args, value.keywords],
+            lambda new: partial(new[0], *new[1], **new[2]),
+        )
+    elif isinstance(value, CellType) and value != CellType():
+        parts, build = [value.cell_contents], lambda new: CellType(*new)
+    elif isinstance(value, FunctionType):
+        used = {name: value.__globals__.get(name) for name in value.__code__.co_names}
+        used = {name: one for name, one in used.items() if id(one) in copies or isinstance(one, MethodType)}
+        parts = [used, value.__defaults__, value.__kwdefaults__, value.__closure__]
+        build = partial(_function_with, value)
+    else:
+        return value
+    copies.setdefault(id(copies), []).append(value)  # As deepcopy does, so that its id stays its own.
+    copies[id(value)] = value  # For a function that refers to itself.
+    moved = [_redirected(part, copies) for part in parts]
+    if any(new is not old for new, old in zip(moved, parts, strict=True)):
+        copies[id(value)] = build(moved)
+    return copies[id(value)]
+
+
+def _function_with(function: FunctionType, parts: list[Any]) -> FunctionType:
+    used, defaults, keyword_defaults, closure = parts
+    made = FunctionType(function.__code__, function.__globals__ | used, function.__name__, defaults, closure)
+    made.__kwdefaults__ = keyword_defaults
+    return made
+
+
+def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
+    """A copy of the module in evaluation mode, with this state dict loaded."""
+    model = private_copy(getattr(module, "_orig_mod", module))
+    load_state(model, weights)
+    model.eval()
+    return model
+
+
+def widen(model: nn.Module, precision: torch.dtype, device: torch.device) -> None:
+    """Move every tensor to the device, and give it at least this precision. Complex ones stay complex."""
+
+    def converted(value: Tensor) -> Tensor:
+        inexact = value.is_floating_point() or value.is_complex()
+        if value.is_floating_point() and value.itemsize < 4:  # Torch promotes no 8-bit float.
+            return value.to(device, precision)
+        return value.to(device, torch.promote_types(value.dtype, precision) if inexact else value.dtype)
+
+    for value in model.parameters():
+        value.data = converted(value.data)
+    for part in model.modules():
+        for table in (part._buffers, vars(part)):
+            for name, value in entries(table):
+                if isinstance(value, Tensor):
+                    table[name] = converted(value)
+        if isinstance(part, nn.DataParallel):
+            part.device_ids = []  # It then calls its module as it is.
+
+
+class InFloat64(TorchFunctionMode):
+    """Undoes a module's own casts, such as `x.float()`, and widens the tensors that it makes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            func = Tensor.double
+        return _wide(func(*_wide(args), **{name: _wide(value) for name, value in (kwargs or {}).items()}))
+
+
+def _wide(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_wide, value))
+    if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    if isinstance(value, Tensor) and _wide(value.dtype) != value.dtype:
+        return value.to(_wide(value.dtype))
+    return value

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from pgmech.errors import UsageError
 from pgmech.models import Network
+from pgmech.models.foreign import has_own_modes, output_tensor
 from pgmech.models.transformer import Block
-from pgmech.probes.subject import Subject, array, output_tensor
+from pgmech.probes.fidelity import outputs_of
+from pgmech.probes.subject import Subject, array
 
 _MOST_NAMES = 12  # In an error.
 
@@ -22,6 +24,9 @@ class Modes:
     """
 
     def __init__(self, subject: Subject, layer: int | str, chosen: Sequence[int]) -> None:
+        if any(map(has_own_modes, subject.model.modules())):
+            subject = subject.copied()
+            subject.model.eval()  # The modes are those of the weight with any adapter folded in.
         self._model, self.block = subject.model, None  # The block, if the layer is that block's FFN.
         if isinstance(self._model, Network) and isinstance(layer, int):
             self.block = _ffn_block(self._model, layer)
@@ -50,7 +55,7 @@ class Modes:
 
         with self._linear.register_forward_pre_hook(record):
             if self.block is None:
-                output = output_tensor(self._model(encoded))
+                output = outputs_of(self._model, encoded)
             else:
                 assert isinstance(self._model, Network)
                 output = self._model.embed(encoded)
@@ -72,7 +77,7 @@ class Modes:
             for left, right in edits:
                 yield self._finish(hidden - activation @ right.T @ left.T, self.block)
             return
-        yield output_tensor(self._model(encoded.clone()))
+        yield outputs_of(self._model, encoded.clone())
         for left, right in edits:
             edited = {f"{self.layer}.weight".lstrip("."): self._linear.weight - left @ right}
             # Another layer that shares the weight keeps it whole.
@@ -101,6 +106,8 @@ def _ffn_block(model: Network, layer: int) -> int:
 
 def _linear_layer(model: nn.Module, layer: int | str) -> tuple[str, nn.Linear]:
     """The layer of that name, in any letter case. A negative number counts linear layers from the last."""
+    if isinstance(layer, int) and any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
+        raise UsageError("The layers of a scripted part can't be read. Give the module as it was before.")
     linear = {name: part for name, part in model.named_modules() if isinstance(part, nn.Linear)}
     names = [name for name in linear if name.lower() == str(layer).lower()]
     if isinstance(layer, int) and -len(linear) <= layer < 0:

@@ -3,25 +3,38 @@
 import copy
 import math
 import reprlib
-from collections.abc import Mapping
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from pgmech.context import own_context
-from pgmech.errors import PgmechError, UsageError
+from pgmech.errors import UsageError
 from pgmech.models import torch_device
-from pgmech.probes.copies import private_copy
+from pgmech.probes.fidelity import SAMPLE, faithful_copy, operations_behind
 from pgmech.probes.stepping import stepping_of_optimizer
 from pgmech.probes.subject import Loss, Subject, array
 from pgmech.text import counted, first_line
 
-_SAMPLE = 32  # Inputs that the module is tried on.
+_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy", "Clone")
+_HALVES = (torch.float16, torch.bfloat16)
 _IGNORED = -100  # The label that torch's losses pass over.
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A checkpoint of the run `name`: its state dict and, if they are known, its logits on some inputs."""
+
+    name: str
+    weights: Mapping[str, Any]
+    inputs: NDArray[Any] | None = None
+    logits: NDArray[Any] | None = None
 
 
 @own_context()
@@ -31,11 +44,11 @@ def module_subject(
     labels: Any,
     loss: Loss | None = None,
     *,
-    weights: Mapping[str, Any] | None = None,
+    recorded: Recorded | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     device: str = "cpu",
 ) -> tuple[Subject, list[str]]:
-    """The subject, with the state dict `weights` loaded into its copy, and notes on how it was read."""
+    """The subject, with any `recorded` weights loaded into its copy, and notes on how it was read."""
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not {reprlib.repr(module)}.")
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
@@ -43,29 +56,72 @@ def module_subject(
     inputs, labels = _as_array("inputs", inputs, "biuf"), _as_array("labels", labels, "biufUSO")
     if len(inputs) != len(labels):
         raise UsageError(f"There are {counted(len(inputs), 'input')}, but {counted(len(labels), 'label')}.")
-    subject = Subject(
-        None, module if weights is None else with_weights(module, weights), inputs, labels=labels
-    )
-    notes = _prepare(subject.model, device)
-    outputs = _tried(subject)
+    made = faithful_copy(module, inputs, torch_device(device), recorded.weights if recorded else None)
+    subject = Subject(None, made.model, inputs, labels=labels, copy=made)
+    if recorded is not None:
+        _require_recorded_logits(subject, recorded)
+    with torch.no_grad():
+        outputs = subject.outputs(subject.encode(inputs[np.arange(SAMPLE) % len(inputs)]))
     if optimizer is not None:
         subject = replace(subject, stepping=stepping_of_optimizer(optimizer, module))
-
+    squashed = _squashing(subject, outputs)
     if loss is None:
         labels, classes, read = _class_labels(labels, outputs)
-        return replace(subject, labels=labels, classes=classes), [*read, *notes]
+        fault = (
+            f"The module's outputs are probabilities, from a {squashed}, and the cross-entropy needs logits. "
+            f"Leave the {squashed} out, or pass `loss`."
+        )
+        if squashed == "sigmoid":
+            raise UsageError(fault)
+        if squashed:  # The likeliest class is the same, so a probe that needs no loss is right.
+            made = replace(made, faults={**made.faults, "loss": fault})
+        return replace(subject, labels=labels, classes=classes, copy=made), [*read, *made.notes]
     if labels.dtype.kind not in "biuf":
         raise UsageError(f"With `loss`, labels must be numbers, not {labels.dtype}.")
     if isinstance(loss, nn.Module):  # It may hold weights for the classes.
         loss = copy.deepcopy(loss).to(subject.weight).requires_grad_(False)
     labels = labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
-    subject = replace(subject, labels=labels, loss=loss, classes=_classes_if_plain(labels, outputs))
-    _check_loss(subject, outputs)
-    return subject, ["The loss is the one given, of all the inputs together.", *notes]
+    plain_classes = None if squashed == "sigmoid" else _classes_if_plain(labels, outputs)
+    subject, read = _paired(replace(subject, labels=labels, loss=loss, classes=plain_classes))
+    return subject, ["The loss is the one given, of all the inputs together.", *read, *made.notes]
+
+
+@torch.no_grad()
+def _require_recorded_logits(subject: Subject, recorded: Recorded) -> None:
+    """Weights that fit a module don't show that it is the one that was recorded, as its logits do."""
+    if recorded.inputs is None or recorded.logits is None:
+        return
+    found, wanted = array(subject.outputs(subject.encode(recorded.inputs))), torch.tensor(recorded.logits)
+    # The user's loop may have run in half precision, which leaves its mark on the logits or the weights.
+    rounded = any(torch.equal(wanted.to(half).to(wanted.dtype), wanted) for half in _HALVES) or any(
+        getattr(value, "dtype", None) in _HALVES for value in recorded.weights.values()
+    )
+    if found.size == wanted.numel():
+        rows = array(wanted).reshape(len(found), -1)
+        error, size = np.linalg.norm(found.reshape(rows.shape) - rows), np.linalg.norm(rows)
+        spread = np.linalg.norm(rows - rows.mean(0))
+        if error <= (0.1 * spread + 0.02 * size if rounded else 0.004 * spread + 0.001 * size):
+            return
+    raise UsageError(
+        f"With the weights of {recorded.name}, this {type(subject.model).__name__} does not give the "
+        "recorded logits, so it is another network. Give the architecture that was recorded. If the logits "
+        "were not the module's own, probe `pgmech.load_model(run, epoch, model=module)`."
+    )
 
 
 def _as_array(name: str, given: Any, kinds: str) -> NDArray[Any]:
-    if given is None or isinstance(given, str | Mapping):
+    if isinstance(given, DataLoader | Dataset | Iterator):
+        raise UsageError(
+            f"`{name}` is a loader or a data set ({type(given).__name__}), and must be one array or tensor. "
+            "Join its batches with torch.cat."
+        )
+    several = isinstance(given, tuple) and all(getattr(one, "ndim", 0) for one in given)
+    if isinstance(given, Mapping) or (several and name == "inputs"):
+        raise UsageError(
+            f"`{name}` is a {'tuple of arrays' if several else 'dict'}, and must be one array or tensor. For "
+            "a module with several arguments, stack them, and wrap it in one that takes them apart."
+        )
+    if given is None or isinstance(given, str):
         raise UsageError(f"A module needs `{name}`, an array or a tensor; not {reprlib.repr(given)}.")
     if np.ma.is_masked(given):
         raise UsageError(f"`{name}` has masked entries. Leave those inputs out.")
@@ -83,75 +139,6 @@ def _as_array(name: str, given: Any, kinds: str) -> NDArray[Any]:
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise UsageError(f"`{name}` holds values that are NaN or infinite.")
     return np.ascontiguousarray(values)
-
-
-def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
-    """A copy of the module in evaluation mode, with this state dict loaded."""
-    model = private_copy(module)
-    state = {name.removeprefix("_orig_mod."): torch.as_tensor(value) for name, value in weights.items()}
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        cause = " ".join(str(error).partition("\n")[2].split())[:300]
-        raise UsageError(f"The weights do not fit this {type(model).__name__}. {cause}") from error
-    return model
-
-
-def _prepare(model: nn.Module, device: str) -> list[str]:
-    """Give the copy one precision, a device and weights that are free. The notes say what that took."""
-    parameters = [value for value in model.parameters() if value.is_floating_point()]
-    if not parameters or any(isinstance(value, nn.UninitializedParameter) for value in parameters):
-        raise UsageError("The module has no weights, or lazy ones that are not made yet. Run it once first.")
-    notes = ["The module is probed in evaluation mode: no dropout, and BatchNorm's running statistics."]
-    types = {value.dtype for value in parameters}
-    precision = torch.float64 if torch.float64 in types else torch.float32
-    if types != {precision}:
-        notes.append(f"Its weights are taken as {str(precision).removeprefix('torch.')}.")
-    frozen = sum(value.numel() for value in parameters if not value.requires_grad)
-    if frozen == sum(value.numel() for value in parameters):
-        notes.append("All its weights are frozen, so derivatives are taken in all of them.")
-        for value in parameters:
-            value.requires_grad_()
-    elif frozen:
-        notes.append(f"Derivatives leave out its {counted(frozen, 'frozen weight')}.")
-    model.to(torch_device(device), precision)
-    return notes
-
-
-@torch.no_grad()
-def _tried(subject: Subject) -> Tensor:
-    """The outputs for the first inputs. Each must be a function of its own input, for chunks to add up."""
-
-    def run(inputs: NDArray[Any]) -> Tensor:
-        encoded = subject.encode(inputs)
-        try:
-            outputs = subject.outputs(encoded)
-        except PgmechError:
-            raise
-        except Exception as error:  # The user's code.
-            raise UsageError(
-                f"The module fails on inputs of shape {tuple(encoded.shape)} and type {encoded.dtype}: "
-                f"{first_line(error)}."
-            ) from error
-        if outputs.shape[:1] != (len(inputs),):
-            raise UsageError(
-                f"The module must give a row for each of {len(inputs)} inputs, not the shape "
-                f"{tuple(outputs.shape)}."
-            )
-        return outputs
-
-    sample = subject.inputs[np.arange(_SAMPLE) % len(subject.inputs)]
-    outputs = run(sample)
-    together = array(outputs)
-    tolerance = torch.finfo(outputs.dtype).eps ** 0.5 * np.abs(together).max()
-    if np.abs(array(run(sample)) - together).max() > tolerance / 100:
-        raise UsageError("The module's outputs are random even in evaluation mode, so it has no one loss.")
-    if np.abs(array(run(sample[2:5])) - together[2:5]).max() > tolerance:
-        raise UsageError(
-            "The module's output for an input depends on the others in its batch, as with BatchNorm without "
-            "running statistics, or attention without batch_first=True. Probes need it not to."
-        )
-    return outputs
 
 
 def _class_count(labels: NDArray[Any], outputs: Tensor) -> int:
@@ -182,10 +169,6 @@ def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int
     where = f" at each of {positions} positions" if positions > 1 else ""
     each = "one logit" if logits.shape[-1] == 1 else "a logit each"
     notes = [f"The loss is the mean cross-entropy of {classes} classes{where}, with {each}."]
-    if ((logits >= 0) & (logits <= 1)).all() and (logits.shape[-1] == 1 or np.allclose(logits.sum(-1), 1)):
-        notes.append(
-            "The outputs look like probabilities, but are read as logits. If they are not, pass `loss`."
-        )
     try:
         values, ranks = np.unique(labels, return_inverse=True)
     except TypeError as error:
@@ -215,18 +198,64 @@ def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int
     )
 
 
-def _check_loss(subject: Subject, outputs: Tensor) -> None:
-    rows = np.arange(len(outputs)) % len(subject.inputs)
+def _squashing(subject: Subject, outputs: Tensor) -> str | None:
+    """The function that has made probabilities of the outputs, if one has."""
+    if outputs.min() < 0 or outputs.max() > 1:
+        return None
+    if outputs.ndim > 1 and outputs.shape[-1] > 1 and np.allclose(array(outputs).sum(-1), 1, atol=1e-4):
+        return "softmax"
+    # An untrained network's logits may lie from 0 to 1 as well, so the values can't tell.
+    with torch.enable_grad():
+        steps = operations_behind(subject.outputs(subject.encode(subject.inputs[:2])))
+    last = next((step for step in steps if not step.startswith(_RESHAPING)), "")
+    return "sigmoid" if last.startswith("Sigmoid") else None
+
+
+def _paired(subject: Subject) -> tuple[Subject, list[str]]:
+    """The subject with labels in a shape in which its own loss pairs each output with its own label.
+
+    Outputs `[input, 1]` broadcast against labels `[input]`, so that every output meets every label.
+    """
+    given = subject.labels
+    assert given is not None
+    # Labels that differ come first, or a change in their order would show nothing.
+    distinct = np.unique(given.reshape(len(given), -1), axis=0, return_index=True)[1][:SAMPLE]
+    rows = np.concatenate([distinct, np.arange(SAMPLE) % len(given)])[:SAMPLE]
+    with torch.no_grad():
+        outputs = subject.outputs(subject.encode(subject.inputs[rows]))
+    shapes = [given.shape, (len(given), *(size for size in given.shape[1:] if size > 1))]
+    if [size for size in outputs.shape[1:] if size > 1] == list(shapes[1][1:]):
+        shapes.insert(1, (len(given), *outputs.shape[1:]))
+    failures, unordered = [], []
+    for shape in dict.fromkeys(shapes):
+        tried = replace(subject, labels=given.reshape(shape))
+        try:
+            slope, other = (_slope(tried, outputs, order) for order in (rows, np.roll(rows, 1)))
+        except UsageError as error:
+            failures.append(error)
+            continue
+        notes = [] if shape == given.shape else [f"The labels are taken in the shape {shape}."]
+        if (slope - other).abs().max() > torch.finfo(slope.dtype).eps ** 0.5 * slope.abs().max():
+            return tried, notes
+        unordered.append((tried, notes))
+    if not unordered:
+        raise failures[0]
+    return unordered[0]  # The labels are all alike, or the loss takes them as a set.
+
+
+def _slope(subject: Subject, outputs: Tensor, rows: NDArray[np.intp]) -> Tensor:
+    """The own loss's gradient in the outputs, with the labels of these rows."""
+    assert subject.labels is not None
     wanted = "`loss(outputs, labels)` must give a tensor: one number, or numbers to average"
+    shapes = f"outputs of shape {tuple(outputs.shape)} and labels of shape {subject.labels[rows].shape}"
+    free = outputs.clone().requires_grad_()
     try:
-        with torch.enable_grad():
-            constant = subject.own_loss(outputs, rows)
-            varying = subject.own_loss(outputs.clone().requires_grad_(), rows)
+        with torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")  # Torch's losses go on, and broadcast.
+            constant, varying = subject.own_loss(outputs.clone(), rows), subject.own_loss(free.clone(), rows)
     except Exception as error:  # The user's code.
-        assert subject.labels is not None
         raise UsageError(
-            f"{wanted}. On outputs {tuple(outputs.shape)} and labels {subject.labels[rows].shape} of type "
-            f"{subject.labels.dtype} it fails: {first_line(error)}."
+            f"{wanted}. On {shapes} and type {subject.labels.dtype} it fails: {first_line(error)}."
         ) from error
     if constant.requires_grad:
         raise UsageError(
@@ -235,3 +264,4 @@ def _check_loss(subject: Subject, outputs: Tensor) -> None:
         )
     if not varying.requires_grad:
         raise UsageError(f"{wanted}, with a gradient in the outputs. This one has none.")
+    return torch.autograd.grad(varying, free)[0]

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
 from pgmech.models.flat import free_weights
 from pgmech.probes import transformer_chunk
-from pgmech.probes.subject import Rows, Subject, array
+from pgmech.probes.autograd_chunk import AutogradChunk
+from pgmech.probes.differences import UNCHECKED, Differences
+from pgmech.probes.subject import Subject, array
 from pgmech.probes.transformer_chunk import TransformerChunk
-from pgmech.text import first_line
 
 T = TypeVar("T")
 Vector = NDArray[np.float64]
@@ -29,37 +30,6 @@ GRAPH_FACTOR = 3
 MOST_THREADS = 4
 
 
-class AutogradChunk:
-    """The loss of some rows, each with its share of the mean. Vectors are flat, in the model's precision."""
-
-    def __init__(self, subject: Subject, rows: Rows, shares: Tensor, *, keep_graph: bool) -> None:
-        self._parameters = list(free_weights(subject.model).values())
-        # The fused kernels of attention have no second derivative.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            loss = subject.losses(rows) @ shares
-            if not loss.requires_grad:
-                raise UsageError(
-                    "The loss has no gradient in any weight. Is the module's output detached, or computed "
-                    "under `torch.no_grad()`?"
-                )
-            self.loss, self.gradient = loss.detach(), self._derivative(loss, create_graph=keep_graph)
-
-    def _derivative(self, value: Tensor, **options: Any) -> Tensor:
-        parts = torch.autograd.grad(value, self._parameters, materialize_grads=True, **options)
-        return torch.cat([part.flatten() for part in parts])
-
-    def product(self, vector: Tensor) -> Tensor:
-        if not self.gradient.requires_grad:  # The loss is linear in the weights.
-            return torch.zeros_like(vector)
-        try:
-            with torch.enable_grad():  # Of a scalar, since torch imports SymPy to check a vector's shape.
-                return self._derivative(self.gradient @ vector, retain_graph=True)
-        except RuntimeError as error:
-            if "not implemented" not in str(error) and "differentiate twice" not in str(error):
-                raise
-            raise UsageError(f"The module has no second derivative: {first_line(error)}.") from error
-
-
 class Objective:
     """The `loss` and `gradient` of a subject's model, and products with its Hessian.
 
@@ -69,7 +39,14 @@ class Objective:
 
     @own_context()
     def __init__(self, subject: Subject, *, keep_graphs: bool = False) -> None:
-        self._subject = subject
+        subject.require("loss", "gradient", "weights")
+        for name, value in free_weights(subject.model).items():
+            if value.is_complex() or value.layout != torch.strided:
+                raise UsageError(
+                    f"Derivatives are taken in dense, real weights, and {name} is "
+                    f"{'complex' if value.is_complex() else 'sparse'}. Freeze it, or hold its real values."
+                )
+        self._subject, self.notes = subject, list[str]()
         self.size = sum(parameter.numel() for parameter in free_weights(subject.model).values())
         self._batches = subject.loss_batches()
         # A single chunk is quick either way, and autograd keeps the digits of the results that are stored.
@@ -93,7 +70,26 @@ class Objective:
         rows, shares = self._batches[index]
         if self._by_hand:
             return TransformerChunk(self._subject, rows, self._subject.tensor(shares))
-        return AutogradChunk(self._subject, rows, self._subject.tensor(shares), keep_graph=keep_graph)
+        loss = partial(self._subject.mean_loss, rows, self._subject.tensor(shares))
+        return AutogradChunk(self._subject.model, loss, keep_graph=keep_graph)
+
+    @cached_property
+    def _differences(self) -> Differences | None:
+        """What takes the place of autograd's products, if one of those is wrong."""
+        if self._subject.is_built_in:
+            return None
+        differences = Differences(self._subject)
+        confirmed = differences.confirm_autograd()
+        if confirmed is None:
+            self.notes.append(UNCHECKED)
+        if confirmed is not False:
+            return None
+        self._kept.clear()
+        self.notes.append(
+            "Autograd's second derivative of this module is missing or wrong, so the Hessian is from finite "
+            "differences of the gradient, in float64."
+        )
+        return differences
 
     def _each(self, work: Callable[[int], T]) -> Iterator[T]:
         """`work` of each chunk, in order.
@@ -117,6 +113,8 @@ class Objective:
     @own_context()
     def product(self, vector: Vector) -> Vector:
         """The Hessian of Eq. 34 times a vector."""
+        if self._differences:
+            return self._differences.product(self._batches, vector)
         direction, total = self._subject.tensor(vector), np.zeros(self.size)
         for part in self._each(lambda i: (self._kept.get(i) or self._chunk(i)).product(direction)):
             total += array(part)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +17,10 @@ from torch.nn import functional as F
 
 from pgmech.context import own_context
 from pgmech.data import encode, named_examples, parities_of, task_of
-from pgmech.errors import PgmechError, UsageError
-from pgmech.models import Network, build_model, torch_device
-from pgmech.probes.copies import private_copy
+from pgmech.errors import UsageError
+from pgmech.models import build_model, torch_device
+from pgmech.probes.copies import InFloat64, private_copy, widen
+from pgmech.probes.fidelity import SAMPLE, Copy, faithful_copy, finite, outputs_of
 from pgmech.spec import Spec
 from pgmech.tasks.parities import Bits, Parities
 
@@ -52,17 +55,52 @@ class Subject:
     stepping: Stepping | None = None  # For `sharpness`, in place of `state`.
     smoothing: float = 0.0  # Of the labels, in the cross-entropy.
     groups: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Ways to sort the inputs, by name.
+    # The checked copy, which `replace` hands on. With another `model`, a new one is made.
+    copy: Copy | None = None
+    all_float64: bool = False  # Whether the model's own casts to a lower precision are undone.
 
     @own_context()
     def __post_init__(self) -> None:
-        model = private_copy(self.model)
         if self.parity:
             _check_bits(self.inputs, self.parity.n_bits)
         elif self.labels is None:
             raise UsageError("A subject needs a spec or labels, and has neither.")
-        if self.spec and isinstance(model, Network):
-            model.requires_grad_()
-        object.__setattr__(self, "model", model)
+        if self.copy is not None and self.copy.model is self.model:
+            return
+        if self.is_built_in:
+            made = Copy(private_copy(self.model).eval().requires_grad_())
+        else:
+            first = self.inputs[:SAMPLE]
+            made = faithful_copy(self.model, np.asarray(self.parity.encode(first)) if self.parity else first)
+        vars(self).update(model=made.model, copy=made)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the model and the loss are pgmech's own, which need no checks."""
+        ours = type(self.model).__module__.startswith("pgmech.")
+        return ours and self.spec is not None and self.loss is None
+
+    def require(self, *needs: str) -> None:
+        """Raise if the checks found that a probe can't rely on one of these. `Copy.faults` lists them."""
+        assert self.copy
+        for need in needs:
+            if need in self.copy.faults:
+                raise UsageError(self.copy.faults[need])
+
+    def copied(self) -> Subject:
+        """The same subject with a model of its own, which may be changed."""
+        assert self.copy
+        model = private_copy(self.model)
+        return replace(self, model=model, copy=replace(self.copy, model=model))
+
+    def in_float64(self) -> Subject:
+        wide = self.copied()
+        widen(wide.model, torch.float64, self.weight.device)
+        loss = deepcopy(self.loss).double() if isinstance(self.loss, nn.Module) else self.loss
+        return replace(wide, loss=loss, all_float64=not self.is_built_in)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return InFloat64() if self.all_float64 else nullcontext()
 
     @classmethod
     @own_context()
@@ -137,7 +175,8 @@ class Subject:
         )
 
     def outputs(self, encoded: Tensor) -> Tensor:
-        return output_tensor(self.model(encoded))
+        with self._precision():
+            return outputs_of(self.model, encoded)
 
     def logits(self, outputs: Tensor) -> Tensor:
         """The model's outputs as `[input, position, class]`. Two classes may have one logit, for class 1."""
@@ -158,7 +197,13 @@ class Subject:
 
     def losses(self, rows: Rows) -> Tensor:
         """Each row's loss, averaged over positions. An own `loss` gives its one value to them all."""
-        outputs = self.outputs(self.encode(self.inputs[rows]))
+        return self.losses_of(self.outputs(self.encode(self.inputs[rows])), rows)
+
+    def mean_loss(self, rows: Rows, shares: Tensor) -> Tensor:
+        """What one of `loss_batches` adds to the loss."""
+        return self.losses(rows).to(shares.dtype) @ shares
+
+    def losses_of(self, outputs: Tensor, rows: Rows) -> Tensor:
         if self.loss is not None:
             return self.own_loss(outputs, rows).expand(len(outputs))
         logits, labels = self.logits(outputs), self.labels_at(rows)
@@ -174,7 +219,8 @@ class Subject:
     def own_loss(self, outputs: Tensor, rows: Rows) -> Tensor:
         assert self.loss is not None
         labels = self.tensor(self.labels_at(rows)) if self.labels is None else self._native(self.labels[rows])
-        return self.loss(outputs, labels).mean().to(self.weight.dtype)
+        with self._precision():
+            return self.loss(outputs, labels).mean().to(self.weight.dtype)
 
     def loss_batches(self) -> list[tuple[Rows, NDArray[np.float64]]]:
         """Chunks of rows, with each row's share in the loss."""
@@ -216,10 +262,11 @@ class Subject:
             storages = {}
 
             def keep(tensor: Tensor) -> None:
-                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+                if tensor.layout == torch.strided:
+                    storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
-                self.model(self.encode(self.inputs[[0] * count]))
+                self.outputs(self.encode(self.inputs[[0] * count]))
             return sum(storage.nbytes() for storage in storages.values())
 
         return max(kept(3) - kept(2), 1024)
@@ -246,17 +293,6 @@ def _check_bits(inputs: NDArray[Any], n_bits: int) -> None:
         raise UsageError("Inputs must be zeros and ones, of type uint8.")
 
 
-def output_tensor(output: Any) -> Tensor:
-    """What a module returned, or its `logits`, as Hugging Face's models name them."""
-    found = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-    if not isinstance(found, Tensor) or not found.is_floating_point():
-        came = f"tensor of {found.dtype}" if isinstance(found, Tensor) else type(output).__name__
-        raise UsageError(
-            f"The module must return a tensor of floats, or an object or dict with `logits`, not a {came}."
-        )
-    return found
-
-
 def bit_losses(logits: Tensor, bits: Tensor) -> Tensor:
     """Not `binary_cross_entropy_with_logits`: its σ(z) − y rounds to 0 for a confident, right output."""
     return F.softplus(-logits * (2 * bits - 1), threshold=40)
@@ -267,13 +303,6 @@ def class_losses(logits: Tensor, labels: Tensor) -> Tensor:
     own = logits.gather(-1, labels[..., None])[..., 0]
     others = logits.scatter(-1, labels[..., None], -torch.inf)
     return F.softplus(others.logsumexp(-1) - own, threshold=40)
-
-
-def finite(tensor: Tensor) -> Tensor:
-    """Return the tensor, or raise if it is not finite: a NaN logit would silently count as bit 0."""
-    if not tensor.isfinite().all():
-        raise PgmechError("These weights give values that are not finite. Probe an earlier checkpoint.")
-    return tensor
 
 
 def array(tensor: Tensor) -> NDArray[Any]:

@@ -93,19 +93,24 @@ def decode_state(content: bytes) -> State:
 
 
 def encode_weights(weights: Mapping[str, Any]) -> bytes:
-    """A user's state dict of torch tensors as safetensors bytes, with a checksum in the header."""
+    """A user's state dict as safetensors bytes, with a checksum in the header."""
     import safetensors.torch
 
-    checksum = _data_checksum(safetensors.torch.save(dict(weights)))
-    return safetensors.torch.save(dict(weights), {"pgmech": json.dumps({"checksum": checksum})})
+    from pgmech.store.module_states import packed
+
+    tensors = packed(weights)
+    checksum = _data_checksum(safetensors.torch.save(tensors))
+    return safetensors.torch.save(tensors, {"pgmech": json.dumps({"checksum": checksum})})
 
 
 def decode_weights(content: bytes) -> dict[str, Any]:
     """The inverse of `encode_weights`. Raises one of `DAMAGE` if the bytes are not what was written."""
     import safetensors.torch
 
+    from pgmech.store.module_states import unpacked
+
     check_weights(content)
-    return safetensors.torch.load(content)
+    return unpacked(safetensors.torch.load(content))
 
 
 def check_weights(content: bytes) -> None:

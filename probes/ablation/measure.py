@@ -18,6 +18,7 @@ def ablation(subject: Subject, settings: AblationOptions | None = None) -> Ablat
     """The accuracy lost by removing the chosen modes, and by random edits of the same size."""
     settings = settings or AblationOptions()
     subject.require_classes("ablation")
+    subject.require("weights")
     modes, length = Modes(subject, settings.layer, settings.modes), subject.n_positions
     chosen = np.array(settings.modes) - 1
     edits = [(modes.left[:, chosen] * modes.values[chosen], modes.right[chosen])]

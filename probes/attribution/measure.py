@@ -24,6 +24,7 @@ _STILL = "the logits do not change along the paths"
 @own_context()
 def attribution(subject: Subject, settings: AttributionOptions | None = None) -> Attribution:
     settings = settings or AttributionOptions()
+    subject.require("gradient")
     features, generator = Features(subject), np.random.default_rng(settings.seed)
     count = min(settings.samples, len(subject.inputs))
     rows = generator.choice(len(subject.inputs), count, replace=False)

@@ -1,8 +1,5 @@
 """The Hessian's extreme eigenvalues (Eq. 35), each layer's share of their eigenvectors, and its trace."""
 
-import copy
-from dataclasses import replace
-
 import numpy as np
 from torch import nn
 
@@ -29,9 +26,7 @@ def hessian(subject: Subject, settings: HessianOptions | None = None) -> Hessian
     if settings.trace == 1:
         raise UsageError("--trace needs at least 2 vectors, to give an error.")
     if settings.precision == "float64":
-        loss = copy.deepcopy(subject.loss).double() if isinstance(subject.loss, nn.Module) else subject.loss
-        subject = replace(subject, loss=loss)
-        subject.model.double()
+        subject = subject.in_float64()
     objective, model = Objective(subject, keep_graphs=True), subject.model
     if settings.top >= objective.size - 1:
         raise UsageError(f"--top must be below {objective.size - 1} for a model of {objective.size} weights.")
@@ -49,7 +44,9 @@ def hessian(subject: Subject, settings: HessianOptions | None = None) -> Hessian
     }
     if traces is None:
         undefined["trace"] = "not asked for; --trace 30 estimates it"
-    loose = not all(pair.converged for pair in pairs)
+    loose, notes = not all(pair.converged for pair in pairs), objective.notes
+    if loose:
+        notes.append("A residual exceeds --tol. Raise it, or use --precision float64.")
     return Hessian(
         n_inputs=len(subject.inputs),
         loss=objective.loss,
@@ -72,7 +69,7 @@ def hessian(subject: Subject, settings: HessianOptions | None = None) -> Hessian
         layer_trace=None if traces is None else traces.mean(0).tolist(),
         layer_trace_se=None if traces is None else (traces.std(0, ddof=1) / len(traces) ** 0.5).tolist(),
         undefined=undefined,
-        notes=["A residual exceeds --tol. Raise it, or use --precision float64."] if loose else [],
+        notes=notes,
     )
 
 

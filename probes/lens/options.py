@@ -9,4 +9,6 @@ from pgmech.probes.options import ProbeOptions, seed_option
 class LensOptions(ProbeOptions, kind="lens"):
     """How far the target can be read out after each block, and the attention maps."""
 
+    version = 2
+
     seed: int = seed_option("the split into inputs to fit and inputs to score")

@@ -6,10 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pgmech.errors import UsageError
 from pgmech.models import Network
+from pgmech.models.foreign import tensors_in, unwrapped
 from pgmech.probes.layers import stage_names
 from pgmech.probes.subject import Subject
 
@@ -29,14 +32,18 @@ def hidden_states(subject: Subject, inputs: NDArray[Any]) -> dict[str, Tensor]:
     outputs: dict[str, list[Tensor]] = defaultdict(list)
 
     def record(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) else output  # As attention and RNNs return theirs.
-        if isinstance(output, Tensor) and output.is_floating_point() and output.shape[:1] == (len(inputs),):
-            outputs[name].append(output.clone())  # The next layer may work in place.
+        # The state comes first, from attention, RNNs and Hugging Face's backbones alike.
+        state = next((one for one in tensors_in(output).values() if one.ndim), None)
+        if state is not None and len(state) == len(inputs):
+            outputs[name].append(state.to_dense().clone())  # The next layer may work in place.
 
     with ExitStack() as hooks:
+        # On its fast path, nn.TransformerEncoder hands nested tensors from layer to layer.
+        hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         for name, child in _children(model):
             hooks.enter_context(child.register_forward_hook(partial(record, name)))
-        model(encoded)
+        subject.outputs(encoded)
     positions = subject.n_positions
     return {
         name: state if state.ndim == 3 and state.shape[1] == positions else state.reshape(len(state), 1, -1)
@@ -48,6 +55,11 @@ def hidden_states(subject: Subject, inputs: NDArray[Any]) -> dict[str, Tensor]:
 def _children(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The model's children, with the members of a container in its place."""
     for name, child in model.named_children():
+        child = unwrapped(child)
+        if isinstance(child, torch.jit.ScriptModule):
+            raise UsageError(
+                f"{prefix}{name} is scripted, so its state can't be read. Give the module as it was before."
+            )
         container = nn.Sequential | nn.ModuleList | nn.ModuleDict | nn.TransformerEncoder
         if isinstance(child, container) and not isinstance(model, nn.Sequential | nn.ModuleList):
             yield from _children(child, f"{prefix}{name}.")

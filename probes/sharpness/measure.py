@@ -37,7 +37,7 @@ def sharpness(subject: Subject, settings: SharpnessOptions | None = None) -> Sha
     solver = Solver(product, objective.size, settings.tol, settings.restarts, settings.seed)
     top = None if scale is None else next(iter(solver.solve(1, "LA", BASIS)), None)
 
-    undefined, notes = {}, [GUIDE_ONLY]
+    undefined, notes = {}, [GUIDE_ONLY, *objective.notes]
     if threshold is None:
         undefined["threshold"] = undefined["ratio"] = "the learning rate is 0"
     if top is None:

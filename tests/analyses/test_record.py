@@ -173,7 +173,8 @@ def test_a_probe_loads_each_recorded_checkpoint_into_a_copy(tmp_path):
         [live[seed, epoch] for seed in (0, 1) for epoch in (2, 3)]
     )
     assert [value.tolist() for value in module.parameters()] == before
-    assert "recorded logits" in pgmech.probe("gradient", run, 2, model=make(nn.ReLU)).result.notes[0]
+    with pytest.raises(pgmech.UsageError, match="recorded logits"):
+        pgmech.probe("gradient", run, 2, model=make(nn.ReLU))
     with pytest.raises(pgmech.UsageError, match="do not fit"):
         pgmech.probe("gradient", run, 2, model=nn.Linear(5, 3))
 

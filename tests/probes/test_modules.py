@@ -18,6 +18,7 @@ from pgmech.analyses.probing.modules import measure_module
 from pgmech.errors import UsageError
 from pgmech.probes import subject
 from pgmech.probes.kinds import probe_options
+from pgmech.probes.modules import Recorded
 
 RANDOM = np.random.default_rng(0)
 X, Y = torch.tensor(RANDOM.normal(size=(40, 4))), torch.tensor(RANDOM.integers(0, 3, 40))
@@ -214,11 +215,12 @@ def test_the_callers_module_comes_back_as_it_was_and_the_result_can_be_shown(kin
 def test_stored_weights_go_into_the_copy():
     trained, blank = made(normalized), normalized().double()
     weights = {name: value.numpy() for name, value in trained.state_dict().items()}
+    recorded = Recorded("run", weights)
     before, options = blank[0].weight.tolist(), probe_options("gradient")
-    assert measure_module(options, blank, X, Y, weights=weights).result == probe("gradient", trained)
+    assert measure_module(options, blank, X, Y, recorded=recorded).result == probe("gradient", trained)
     assert blank[0].weight.tolist() == before
     with pytest.raises(UsageError, match=r"do not fit this MLP.*fc1"):
-        measure_module(options, made(MLP), X, Y, weights=weights)
+        measure_module(options, made(MLP), X, Y, recorded=recorded)
 
 
 @pytest.mark.parametrize("layer", ["fc1", "fc2"])
@@ -358,9 +360,13 @@ def test_what_would_give_a_wrong_number_is_refused(words):
         probe(**{"kind": "gradient", "model": NET, **WRONG[words]})
 
 
-def test_probabilities_are_not_taken_for_logits_in_silence():
-    assert any("look like probabilities" in note for note in probe("gradient", Then(nn.Softmax(1))).notes)
-    assert not any("probabilities" in note for note in probe("gradient", NET).notes)
+def test_probabilities_are_not_taken_for_logits():
+    with pytest.raises(UsageError, match="probabilities, from a softmax"):
+        probe("gradient", Then(nn.Softmax(1)))
+    assert probe("errors", Then(nn.Softmax(1))).block_acc == probe("errors", NET).block_acc
+    with pytest.raises(UsageError, match="probabilities, from a sigmoid"):
+        probe("errors", Then(lambda z: z.sigmoid()[:, 0]), X, Y % 2)
+    assert probe("gradient", Then(lambda z: z[:, 0] / 10 + 0.5), X, Y % 2).loss  # Logits from 0 to 1.
 
 
 def test_a_module_needs_no_store_and_no_mlflow(tmp_path):

@@ -30,7 +30,6 @@ from pgmech.store.client import StoreLike, open_store
 from pgmech.store.formats import encode_arrays
 from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -120,8 +119,8 @@ def _predictions(members: Sequence[Member], jobs: int | None, progress: Progress
     else:
         truth = PrefixParity(spec.length).truth(named_inputs(spec, "eval"))
         arrays |= {"truth": truth, "train_inputs": training_set(spec), "task": spec.task}
-    if spec.thresholds != PAPER_THRESHOLDS:
-        arrays |= spec.thresholds.keywords()
+    if not spec.is_parity:
+        arrays |= spec.thresholds.keywords() | {"judged_on": spec.thresholds.curve}
     optional = {"train_acc": rows["train_bit_acc"]}
     if members[0].update and (curves := common_history(members)) is not None:
         arrays["epochs"] = curves["update"][0] / spec.updates_per_epoch
@@ -152,7 +151,7 @@ def load_model(
         torch.Size([16, 5])
     """
     from pgmech.models import build_model
-    from pgmech.probes.modules import with_weights
+    from pgmech.probes.copies import with_weights
 
     member = run_member(open_store(store, project), run)
     spec = member.replica.spec

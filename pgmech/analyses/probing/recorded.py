@@ -1,21 +1,21 @@
 """A probe of a recorded run, whose weights are loaded into a copy of the user's module."""
 
-import logging
-from dataclasses import dataclass, replace
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from pgmech.errors import UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.store.replicas import Replica
 
-log = logging.getLogger("pgmech")
+if TYPE_CHECKING:
+    from pgmech.probes.modules import Recorded
 
 _LABELS = "labels", "given_labels"  # As class numbers, and as the user's own loss expects them.
 _CHECKED = 64  # Inputs on which the module must give the recorded logits.
-_TOLERANCE = 0.03  # Of the largest logit. The user's loop may have run in half precision.
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,8 @@ def measure_recorded(
             "module itself, with `optimizer`."
         )
     from pgmech.analyses.probing.modules import measure_module
-    from pgmech.probes.modules import module_subject
-    from pgmech.probes.subject import array
 
-    stored, weights = replica.evaluation_set(), replica.recorded_weights(update)
+    stored = replica.evaluation_set()
     classes, given = (one[:, 0] if one.shape[1] == 1 else one for one in map(stored.__getitem__, _LABELS))
     if own.inputs is None and "inputs" not in stored:
         raise UsageError(
@@ -59,25 +57,23 @@ def measure_recorded(
     if inputs is None:
         groups = stored.get("groups") if groups is None else groups
         inputs, labels = stored["inputs"], classes if own.loss is None else given
+    recorded = recorded_checkpoint(replica, update, stored)
     reading = measure_module(
-        settings, own.module, inputs, labels, own.loss, weights=weights, groups=groups, device=device
+        settings, own.module, inputs, labels, own.loss, recorded=recorded, groups=groups, device=device
     )
+    result = reading.result
+    if recorded.inputs is None:
+        unchecked = "No inputs are stored with the run, so your module is not checked against its logits."
+        result = replace(result, notes=[*result.notes, unchecked])
+    return reading.weights_digest, result, own.inputs is None and own.loss is None and own.groups is None
 
-    result, as_recorded = reading.result, own.inputs is None and own.loss is None and own.groups is None
-    if "inputs" in stored:
-        sample, _ = module_subject(
-            own.module, stored["inputs"][:_CHECKED], classes[:_CHECKED], weights=weights
-        )
-        logits = array(sample.outputs(sample.encode(sample.inputs))).ravel()
-        recorded = replica.recorded_logits(update)[:_CHECKED].ravel()
-        if (
-            logits.shape != recorded.shape
-            or np.abs(logits - recorded).max() > _TOLERANCE * np.abs(recorded).max()
-        ):
-            doubt = (
-                "With these weights your module does not give the recorded logits. Is it the same "
-                "architecture?"
-            )
-            log.warning("%s: %s", replica.name, doubt)
-            result, as_recorded = replace(result, notes=[doubt, *result.notes]), False
-    return reading.weights_digest, result, as_recorded
+
+def recorded_checkpoint(replica: Replica, update: int, stored: Mapping[str, Any]) -> Recorded:
+    """`stored` is the run's evaluation set. Where the inputs were too large, it has only the first."""
+    from pgmech.probes.modules import Recorded
+
+    weights, inputs = replica.recorded_weights(update), stored.get("inputs", stored.get("first_inputs"))
+    if inputs is None:
+        return Recorded(replica.name, weights)
+    inputs = inputs[:_CHECKED]
+    return Recorded(replica.name, weights, inputs, replica.recorded_logits(update)[: len(inputs)])

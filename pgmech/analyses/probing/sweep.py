@@ -20,6 +20,7 @@ from pgmech.runner.pool import Pool
 from pgmech.spec import Spec
 from pgmech.store.probe_results import Shelf
 from pgmech.store.replicas import Replica
+from pgmech.store.unchanged import require_unchanged
 from pgmech.text import counted
 from pgmech.training.memory import memory_limit
 from pgmech.training.state import State
@@ -93,7 +94,7 @@ class Prober:
         missing: list[tuple[Replica, list[int]]] = []
         witnesses: dict[Point, str] = {}
         for replica, updates in wanted:
-            replica.spec.require_plugins()
+            require_unchanged(replica)
             shelf, digests, absent = self.shelf(replica), replica.witness().digests, []
             evaluated = sorted(digests)
             for update in sorted(set(updates)):

@@ -107,7 +107,7 @@ class Recorder:
         if logits is None:
             if weights is None or "inputs" not in self._arrays:
                 raise UsageError("Give log() the `logits`, or a `model` after giving record() the `inputs`.")
-            logits = logits_of(model, weights, self._arrays["inputs"], self._options.batch_size)
+            logits = logits_of(model, self._arrays["inputs"], self._options.batch_size)
         with np.errstate(all="ignore"):
             labels, logits = self._read(logits, epoch, model)
             measured = scores(logits, labels)

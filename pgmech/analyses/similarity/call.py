@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.selection import select
 from pgmech.analyses.geometry.options import GeometryOptions, SetOptions
+from pgmech.analyses.probing.recorded import recorded_checkpoint
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Member
 from pgmech.analyses.similarity.maths import (
@@ -25,6 +26,7 @@ from pgmech.analyses.similarity.maths import (
 from pgmech.analyses.similarity.options import SimilarityOptions
 from pgmech.analyses.similarity.report import similarity_report
 from pgmech.errors import UsageError
+from pgmech.generators import random_streams_kept
 from pgmech.observables.classes import class_label
 from pgmech.probes.lens.stages import hidden_states
 from pgmech.probes.modules import module_subject
@@ -126,9 +128,12 @@ def _subjects(
                 "pgmech.similarity(NAME, model=module)."
             )
         labels = stored["labels"][:, 0] if stored["labels"].shape[1] == 1 else stored["labels"]
-        return lambda i: module_subject(
-            model, stored["inputs"], labels, weights=members[i].replica.recorded_weights(members[i].update)
-        )[0]
+
+        def subject_of(place: int) -> Subject:
+            recorded = recorded_checkpoint(members[place].replica, members[place].update, stored)
+            return module_subject(model, stored["inputs"], labels, recorded=recorded)[0]
+
+        return subject_of
     if model is not None:
         raise UsageError("`model` goes with a recorded ensemble, and this one has its own.")
     states, replayed = {}, sum(one.update not in one.replica.endpoints for one in members)
@@ -142,6 +147,7 @@ def _subjects(
 
 
 @torch.no_grad()
+@random_streams_kept()
 def _inside(subject: Subject, most_held: int) -> _Inside:
     if len(subject.inputs) < LEAST_INPUTS:
         raise UsageError(f"CKA needs at least {LEAST_INPUTS} inputs, and there are {len(subject.inputs)}.")

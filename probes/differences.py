@@ -1,0 +1,198 @@
+"""Hessian products from finite differences of the gradient: to check autograd's, and to replace them.
+
+Autograd's second derivative is silently wrong wherever a backward pass uses a value that it saved without a
+graph, as `weight_norm` and many custom functions do.
+
+A difference that crosses a kink, such as a ReLU's, is huge on one side only. So each is taken ahead and
+behind, and counts only where the two agree. Steps are tiny, in float64, so that they seldom cross one.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pgmech.errors import PgmechError, UsageError
+from pgmech.models.flat import free_weights, load_weights
+from pgmech.probes.autograd_chunk import AutogradChunk
+from pgmech.probes.fidelity import SAMPLE
+from pgmech.probes.subject import Rows, Subject, array
+
+Vector = NDArray[np.float64]
+
+# As shares of the weights' size. The long ones serve a module that rounds to float32 inside.
+_FINE = 1e-7
+_CHECKING_STEPS = (_FINE, 1e-9, 1e-5, 1e-3)
+_PRODUCT_STEPS = (1e-8, 1e-10, 1e-11)
+_NUDGE = 0.01  # Off the checkpoint, since a zero bias on a zero input lies exactly on a kink.
+_SMOOTH, _ROUGH = 1e-4, 0.03  # How far the two sides may differ: in float64, and at most.
+_AGREEMENT = 1e-5  # Of autograd's product with the differences, beyond what those leave in doubt.
+_ROUNDINGS = 100
+
+_WRONG = (
+    "Autograd's second derivative of this module is missing or disagrees with finite differences, as under "
+    "`weight_norm` or a custom function. The differences can't take its place, since"
+)
+UNCHECKED = "Finite differences are too rough on this module to check autograd's second derivative."
+
+
+@dataclass
+class _Sides:
+    """The gradient's change along a direction, ahead of a point and behind it, and the loss's slope."""
+
+    ahead: Tensor
+    behind: Tensor
+    slope: float
+
+    @property
+    def central(self) -> Tensor:
+        return (self.ahead + self.behind) / 2
+
+
+class _Point:
+    """A loss at some weights of a subject's model, whose own weights are overwritten."""
+
+    def __init__(
+        self, subject: Subject, loss: Callable[[], Tensor], weights: Tensor, *, keep_graph: bool = False
+    ) -> None:
+        self._model, self._loss, self._weights = subject.model, loss, weights
+        self.here = self._at(weights, keep_graph=keep_graph)
+        self.gradient = self.here.gradient.detach()
+
+    def _at(self, weights: Tensor, *, keep_graph: bool = False) -> AutogradChunk:
+        load_weights(self._model, weights)
+        return AutogradChunk(self._model, self._loss, keep_graph=keep_graph)
+
+    def sides(self, direction: Tensor, step: float) -> _Sides:
+        ahead, behind = (self._at(self._weights + sign * step * direction) for sign in (1, -1))
+        return _Sides(
+            (ahead.gradient - self.gradient) / step,
+            (self.gradient - behind.gradient) / step,
+            float(ahead.loss - behind.loss) / (2 * step),
+        )
+
+
+class Differences:
+    """Finite differences on a copy of a subject, in float64 if the module runs so."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._rows = np.linspace(0, len(subject.inputs) - 1, min(SAMPLE, subject.chunk_size + 1)).astype(int)
+        self._subject = subject.copied()
+        with suppress(Exception), torch.no_grad():  # The user's code may insist on its precision.
+            wide = subject.in_float64()
+            theirs, ours = (one.outputs(one.encode(one.inputs[self._rows])) for one in (subject, wide))
+            if (ours - theirs).norm() <= _ROUGH * theirs.norm():
+                self._subject = wide
+        weights = [value.detach().flatten() for value in free_weights(self._subject.model).values()]
+        self._weights = torch.cat(weights)
+        sizes = [float(value.square().mean().sqrt()) for value in weights]
+        self._scale = torch.cat(
+            [
+                torch.full_like(one, size if size > 1e-6 else 0.01)
+                for one, size in zip(weights, sizes, strict=True)
+            ]
+        )
+        self._rounding = _ROUNDINGS * torch.finfo(self._weights.dtype).eps
+        self._generator = np.random.default_rng(0)
+        self._nudged = self._weights + _NUDGE * self._scale * self._noise(self._weights)
+        self._trains: Tensor | None = None
+        self._curvature = 0.0  # The largest ‖Hv‖ / ‖v‖ so far.
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return self._subject.tensor(self._generator.standard_normal(like.shape))
+
+    def _checked_loss(self) -> Callable[[], Tensor]:
+        """The loss of some inputs, plus a squared error that curves even where that loss is saturated."""
+        subject, rows = self._subject, self._rows
+        with torch.no_grad():
+            first = subject.outputs(subject.encode(subject.inputs[rows]))
+            share = max(abs(float(subject.losses_of(first, rows).mean())), 1e-3)
+        size, targets = float(first.square().mean().sqrt()) or 1.0, self._noise(first)
+
+        def loss() -> Tensor:
+            outputs = subject.outputs(subject.encode(subject.inputs[rows]))
+            return (
+                subject.losses_of(outputs, rows).mean() + share * (outputs / size - targets).square().mean()
+            )
+
+        return loss
+
+    def confirm_autograd(self) -> bool | None:
+        """Whether one of autograd's products equals the differences; None if those are too rough to tell.
+
+        Raises if it does not, and they can't take its place.
+        """
+        try:
+            point = _Point(self._subject, self._checked_loss(), self._nudged, keep_graph=True)
+        except (RuntimeError, PgmechError):  # The nudged weights may be out of the module's range.
+            return None
+        # A weight that gets no gradient, such as an embedding's padding, counts as frozen.
+        scale = self._scale * (point.gradient != 0)
+        direction = scale * self._noise(scale)
+        product = None
+        with suppress(UsageError):
+            product = scale * point.here.product(direction)
+        level = self._rounding * float(point.here.loss.abs() + (scale * point.gradient).norm())
+        slopes = point.gradient * direction
+
+        steps = [step for step in _CHECKING_STEPS if step > 10 * self._rounding]
+        measured: dict[float, _Sides] = {}
+        other_slope = False
+        for limit, step in ((limit, step) for limit in (_SMOOTH, _ROUGH) for step in steps):
+            sides = measured[step] = measured.get(step) or point.sides(direction, step)
+            central, noise = scale * sides.central, level / step
+            doubt = (scale * (sides.ahead - sides.behind)).norm()
+            if not doubt <= limit * central.norm() + noise:
+                continue
+            fine = step <= _FINE
+            if abs(sides.slope - slopes.sum()) > (_SMOOTH if fine else _ROUGH) * slopes.norm() + noise:
+                other_slope |= step >= _FINE  # A shorter step may be lost whole in a rounding to float32.
+                continue
+            allowed = _AGREEMENT * central.norm() + 2 * doubt + noise
+            if product is not None and (product - central).norm() <= allowed:
+                return True
+            if fine and limit == _SMOOTH:
+                return False
+            if not other_slope:
+                raise UsageError(f"{_WRONG} the module does not compute in float64.")
+        if other_slope:
+            raise UsageError(
+                "The module's gradient is not the slope of its loss, as under a straight-through estimator, "
+                "gradient reversal, a `detach` or an embedding's `max_norm`. So the loss has no second "
+                "derivative that goes with it."
+            )
+        return None
+
+    def product(self, batches: Sequence[tuple[Rows, NDArray[np.float64]]], vector: Vector) -> Vector:
+        """The Hessian of the loss over these chunks, times a vector."""
+        subject = self._subject
+        losses = [partial(subject.mean_loss, rows, subject.tensor(shares)) for rows, shares in batches]
+        if self._trains is None:
+            self._trains = torch.zeros_like(self._weights, dtype=torch.bool)
+            for loss, weights in itertools.product(losses, (self._weights, self._nudged)):
+                self._trains |= _Point(subject, loss, weights).gradient != 0
+        direction, total = subject.tensor(vector) * self._trains, np.zeros(len(vector))
+        for loss in losses:
+            total += array(self._smooth_difference(_Point(subject, loss, self._weights), direction))
+        return total
+
+    def _smooth_difference(self, point: _Point, direction: Tensor) -> Tensor:
+        length = float(direction.norm())
+        if not length:
+            return direction
+        for share in _PRODUCT_STEPS:
+            step = share * float(self._scale.norm()) / length
+            sides = point.sides(direction, step)
+            size = max(float(sides.central.norm()), self._curvature * length)
+            if (
+                sides.ahead - sides.behind
+            ).norm() <= _SMOOTH * size + self._rounding * point.gradient.norm() / step:
+                self._curvature = size / length
+                return sides.central
+        raise UsageError(f"{_WRONG} these weights lie on a kink of the loss.")
