@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pgmech.probes.subject import Subject
 
 KINDS: dict[str, type[ProbeOptions]] = {}
+# Raise it when the copy of a user's model, or its checks, change any probe's numbers.
+COPY_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class ProbeOptions(Options):
             except NoInputsError:  # As where labels are random, and few inputs are possible.
                 return "eval"
         return name
+
+    def versions(self, spec: Spec) -> dict[str, int]:
+        """What a stored result must match. That of a user's model also depends on how it is copied."""
+        users = spec.seal is not None and spec.seal.has_own_model
+        return {"version": self.version} | ({"copy_version": COPY_VERSION} if users else {})
 
     def changes(self) -> dict[str, Any]:
         """What sets a result apart from one with the default options."""

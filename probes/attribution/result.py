@@ -10,6 +10,7 @@ import numpy as np
 from pgmech.probes.result import Result, with_error
 from pgmech.results.panels import floats, heatmap, label_rows, profile
 from pgmech.results.style import DIVERGING, VERMILION, panels
+from pgmech.stats.intervals import student
 from pgmech.text import counted
 
 if TYPE_CHECKING:
@@ -77,12 +78,24 @@ class Attribution(Result):
             found.append(
                 f"The features with the most absolute credit, over {samples}, are {', '.join(most)}."
             )
+            if len(self.mean_ig) > 1 and not self.has_clear_leader():
+                found.append(
+                    "These inputs don't show that the first has more than every other. More --samples may."
+                )
         if self.completeness_error is None:
             return [*found, "The outputs do not change along the paths, so there is nothing to credit."]
         return [
             *found,
             f"The credits miss {100 * self.completeness_error:.2g}% of the outputs' change along the paths.",
         ]
+
+    def has_clear_leader(self) -> bool:
+        """Whether the feature with the most credit has more than each other, however they are correlated."""
+        if self.mean_ig is None or self.mean_ig_se is None:
+            return False
+        credit, errors, first = np.array(self.mean_ig), np.array(self.mean_ig_se), np.argmax(self.mean_ig)
+        _, t = student(0, 1, self.n_samples - 1)
+        return bool(np.delete(credit[first] - credit > t * (errors[first] + errors), first).all())
 
     def figure(self, title: str) -> Figure:
         if self.dependence is None:

@@ -43,7 +43,6 @@ def errors(subject: Subject, settings: ErrorsOptions | None = None) -> Errors:
         group_block_acc=(right / sizes).tolist(),
         **cut,
         undefined={field: reason for field, value in cut.items() if value is None},
-        notes=["The cut is fitted to these inputs, so it never does worse than the baseline."] * ordered,
     )
 
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CUT_FIELDS = ("cut", "cut_agreement", "baseline_agreement", "block_acc_within", "block_acc_beyond")
+_DEALS = 999
+_LEVEL = 0.025  # For each of two findings.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,22 +40,40 @@ class Errors(Result):
 
     def findings(self) -> list[str]:
         found = [f"Block accuracy is {self.block_acc:.3f}, {self.over_inputs}."]
-        if self.block_acc_within is not None and self.block_acc_beyond is not None:
-            found += [
+        cut_is_clear, groups_differ = self.beyond_chance()
+        if cut_is_clear:
+            return [
+                *found,
                 f"It is {self.block_acc_within:.3f} up to {self.group_by} = {self.cut:g}, and "
                 f"{self.block_acc_beyond:.3f} beyond.",
                 f"That cut tells right from wrong for {self.cut_agreement:.1%} of the inputs, against "
                 f"{self.baseline_agreement:.1%} for guessing the commoner outcome.",
             ]
-        elif self.cut is not None:
-            found.append(f"No cut on {self.group_by} does better than guessing the commoner outcome.")
-        if len(found) < 3 and min(self.group_block_acc) < max(self.group_block_acc):
+        if self.cut is not None:
+            found.append(f"No cut on {self.group_by} does clearly better than guessing the commoner outcome.")
+        if groups_differ:
             worst = int(np.argmin(self.group_block_acc))
             found.append(
-                f"It is lowest for {self.group_by} = {self.group[worst]}: {self.group_block_acc[worst]:.3f}, "
-                f"over {counted(self.group_size[worst], 'input')}."
+                f"It differs by {self.group_by}. On these inputs it is lowest for {self.group[worst]}: "
+                f"{self.group_block_acc[worst]:.3f}, over {counted(self.group_size[worst], 'input')}."
             )
+        elif min(self.group_block_acc) < max(self.group_block_acc):
+            found.append(f"Its differences by {self.group_by} are no larger than chance would make them.")
         return found
+
+    def beyond_chance(self) -> tuple[bool, bool]:
+        """Whether the cut, and the groups' differences, are larger than if the errors were dealt at random.
+
+        The best of many cuts fits something, and some group is always lowest.
+        """
+        sizes = np.array(self.group_size)
+        right = np.rint(sizes * self.group_block_acc).astype(int)
+        dealt = np.random.default_rng(0).multivariate_hypergeometric(sizes, right.sum(), _DEALS)
+        counts = np.vstack([right, dealt])
+        cut = (2 * counts - sizes).cumsum(1).max(1, initial=0)  # Its fit, but for a constant.
+        spread = (counts**2 / sizes).sum(1).round(6)  # Pearson's χ², but for a constant and a factor.
+        cut_p, spread_p = (np.mean(one >= one[0]) for one in (cut, spread))
+        return bool(self.cut is not None and cut_p <= _LEVEL), bool(spread_p <= _LEVEL)
 
     def figure(self, title: str) -> Figure:
         ordered, name = self.cut is not None, plain(self.group_by)

@@ -8,5 +8,3 @@ from pgmech.probes.options import ProbeOptions
 @dataclass(frozen=True)
 class GradientOptions(ProbeOptions, kind="gradient"):
     """Loss and gradient norm, in all and by layer (App. A.1)."""
-
-    version = 2

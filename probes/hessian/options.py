@@ -11,7 +11,6 @@ class HessianOptions(ProbeOptions, kind="hessian"):
     """The ends of the Hessian's spectrum, and on request its trace (App. A.1)."""
 
     quick = False
-    version = 2
 
     top: int = option(1, whole(1, 100), "How many of the largest eigenvalues to find.")
     trace: int = option(0, whole(0, 10**5), "Random vectors for the trace, one product each; 0 skips it.")

@@ -48,6 +48,8 @@ def lens(subject: Subject, settings: LensOptions | None = None) -> Lens:
                 attention[index] = attention.get(index, 0) + array(maps).sum(0) / len(scored)
     accuracy, head = accuracy / len(scored), head / len(scored)
 
+    # Agresti and Coull's error, which is not 0 where a few inputs are all right.
+    tempered = (accuracy * len(scored) + 2) / (len(scored) + 4)
     result = Lens(
         n_inputs=len(subject.inputs),
         n_fitted=len(fitted),
@@ -56,7 +58,7 @@ def lens(subject: Subject, settings: LensOptions | None = None) -> Lens:
         final_profile=accuracy[-1].tolist(),
         stage=stages,
         accuracy=accuracy.tolist(),
-        accuracy_se=np.sqrt(accuracy * (1 - accuracy) / len(scored)).tolist(),
+        accuracy_se=np.sqrt(tempered * (1 - tempered) / (len(scored) + 4)).tolist(),
         mean_accuracy=accuracy[:, subject.scored].mean(1).tolist(),
         attention=[maps.tolist() for maps in attention.values()] or None,
         notes=notes,

@@ -12,7 +12,6 @@ class SharpnessOptions(ProbeOptions, kind="sharpness"):
     inputs = ("train", "train")
     needs_optimizer = True
     quick = False
-    version = 2
 
     tol: float = tol_option()
     restarts: int = restarts_option(15)

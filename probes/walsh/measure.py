@@ -184,10 +184,16 @@ def _sampled(subject: Subject, signal: Signal) -> Walsh:
         return np.minimum(fractions, 1), variance
 
     deleted = np.array([estimate(sums.sum(0) - group)[0] for group in sums])
-    mean_se, late_se = _listed(jackknife_se(_averages(subject, deleted)))
+    fractions, variance = estimate(sums.sum(0))
+    # A squared correlation is high by about 1/N, which a mean over positions does not average away.
+    bias = np.nan_to_num((JACKKNIFE_GROUPS - 1) * (deleted.mean(0) - fractions))
+    # Where the sample's correlation is near 0 the jackknife sees no error, but its square has one of √2/N.
+    least = 2**0.5 * np.abs(bias)
+    least_of_means = np.sqrt(_averages(subject, least**2) / subject.n_positions)
+    mean_se, late_se = _listed(np.maximum(jackknife_se(_averages(subject, deleted)), least_of_means))
     return replace(
-        _result(subject, *estimate(sums.sum(0)), exact=False),
-        target_fraction_se=_listed(jackknife_se(deleted)),
+        _result(subject, np.minimum(fractions - bias, 1), variance, exact=False),
+        target_fraction_se=_listed(np.maximum(jackknife_se(deleted), least)),
         mean_target_fraction_se=mean_se,
         late_target_fraction_se=late_se,
     )

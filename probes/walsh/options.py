@@ -12,6 +12,7 @@ class WalshOptions(ProbeOptions, kind="walsh"):
     """Which parities an FFN mode, or the logits, compute (App. A.3)."""
 
     inputs = ("all", "draws:16384:777")
+    version = 2
 
     signal: str = option("mode", word("mode", "logits"), "What to expand.")
     layer: int | str = layer_option()

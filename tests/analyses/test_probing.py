@@ -199,6 +199,24 @@ def test_a_weights_file_gives_the_runs_numbers(cli, lab, undrawn, tmp_path):
     assert "no optimizer state" in cli("probe", "sharpness", "renamed.pt", *size).err
 
 
+def test_a_row_of_events_stands_for_its_own_retreat_at_its_own_thresholds(lab, undrawn):
+    usual, rows = (pgmech.events("small", **levels).events for levels in ({}, {"reach": 0.6, "fall": 0.4}))
+    known = set(zip(usual["event"], usual["retreat_epoch"], strict=True))
+    row = next(
+        one for _, one in rows.iterrows() if one.number > 1 and (one.event, one.retreat_epoch) not in known
+    )
+    found = pgmech.probe("gradient", row, ["last-high", "retreat", 0], inputs="all")
+    assert found.table["epoch"].tolist() == [row.last_high_epoch, row.retreat_epoch, 0]
+    zoomed = pgmech.zoom(row, before=0, after=0)
+    assert zoomed.event == row.event
+    for event in (row, zoomed):
+        assert pgmech.export(event, "curves.csv", epoch="peak").values["epoch"] == row.peak_epoch
+    branched = pgmech.branch(row, horizon=1, control=False, jobs=1)
+    assert f"at epoch {row.last_high_epoch}" in branched.report.title
+    with pytest.raises(pgmech.UsageError, match=r"found at `fall=0\.4`"):
+        pgmech.load_model(row, "retreat", fall=0.5)
+
+
 def test_wrong_calls(cli, lab, tmp_path):
     name = lab[0].replica.name
     (tmp_path / "empty.pt").write_bytes(b"")
