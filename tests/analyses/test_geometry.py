@@ -143,7 +143,7 @@ def test_files_need_no_store_and_make_none(no_figures, cli, tmp_path):
         (["a.npz", "--inputs", "train"], "its own inputs only"),
         (["a.npz", "--epoch", "3"], "last epoch only"),
         (["a.npz", "--where", "lr=1"], "cells of an ensemble"),
-        (["a.npz", "--reach", "0.4"], "Thresholds need"),
+        (["a.npz", "--reach", "0.4", "--fall", "0.5"], "Thresholds need"),
         (["a.npz", "--group-by", "ones"], "its task is not known"),
         (["a.npz", "--outputs", "logits"], "has no `logits`"),
         (["a.npz", "--classes", "3"], "is for 2 classes"),

@@ -175,7 +175,9 @@ def test_data_frames_are_matched_by_their_index():
         read({"labels": shuffled, "predictions": list(map(pd.Series, ANSWERS))})
 
 
-@pytest.mark.parametrize(("name", "scored"), [("prob_ant", 0), ("ant_score", 0), ("p_bee", 1), ("p", 1)])
+@pytest.mark.parametrize(
+    ("name", "scored"), [("prob_ant", 0), ("ant_score", 0), ("p_bee", 1), ("p", 1), ("not_ant", 1)]
+)
 def test_one_column_is_for_the_class_that_it_names(name, scored):
     files = seeds(lambda _: {name: np.where(scored == LABELS % 2, 0.9, 0.1)})
     assert right(read(*files, labels=WORDS[LABELS % 2], outputs="probabilities")).all()
@@ -219,7 +221,7 @@ def test_with_outputs_the_only_candidate_is_the_one():
     assert_as_given(read("soft*.npz", labels=LABELS, outputs="logits"))
     np.savez("all.npz", labels=LABELS, y_prob=P, seeds=[3, 4])
     assert_as_given(read("all.npz", outputs="probabilities"))
-    with pytest.raises(UsageError, match="none of its arrays"):
+    with pytest.raises(UsageError, match="has no `probabilities`"):
         read({"labels": LABELS, "first": P, "second": P}, outputs="probabilities")
 
 
@@ -254,6 +256,22 @@ def test_another_encoding_is_named_as_the_cause(encoding):
     Path("long.csv").write_text("seed,input,label,prediction\n0,0,кошка,кошка\n", encoding)
     with pytest.raises(UsageError, match="not UTF-8"):
         read("long.csv")
+
+
+def test_a_cell_that_is_no_number_does_not_turn_scores_into_ids():
+    frame = pd.DataFrame(LOGITS[0]).astype(object)
+    frame.iloc[0, 0] = "NaN"
+    for header in (False, ["a", "b", "c"]):
+        frame.to_csv("seed0.csv", header=header, index=False)
+        with pytest.raises(UsageError, match="has 'NaN'"):
+            read("seed0.csv", labels=LABELS % 2, outputs="logits")
+
+
+def test_what_only_looks_like_ids_or_groups():
+    files = seeds(lambda seed: {"class_id": ANSWERS[seed], "run_id": seed, "prediction": ANSWERS[seed]})
+    assert_as_given(read(*files, labels=LABELS))
+    with pytest.raises(UsageError, match="only names the inputs"):
+        read(*files, labels=LABELS, groups=table("groups.csv", image_id=PHOTOS))
 
 
 def test_a_missing_number_is_no_class():

@@ -20,6 +20,7 @@ from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.classes import FORMS, Classified
+from pgmech.analyses.geometry.reading.containers import naming
 from pgmech.analyses.geometry.reading.doubts import suspected_form
 from pgmech.analyses.geometry.reading.groups import task_groups
 from pgmech.analyses.geometry.reading.per_input import Frame, read_groups, read_labels
@@ -128,7 +129,8 @@ def _stored(source: Source, groups: Rows | None) -> Source:
 def _from_mapping(
     arrays: Mapping[str, Any], name: str, options: GeometryOptions, groups: Rows | None
 ) -> Replicas:
-    used = {part: arrays[key] for part, key in used_arrays(arrays, options).items()}
+    with naming(name):
+        used = {part: arrays[key] for part, key in used_arrays(arrays, options).items()}
     if groups is None and (key := options.group_by or "groups") in arrays:
         groups = read_groups(arrays[key])
     labels = used.get("truth", used.get("labels"))

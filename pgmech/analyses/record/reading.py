@@ -57,8 +57,8 @@ class Reader:
 
     def read(self, given: Any, epoch: int, name: str, model: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """The labels as class numbers, and a copy of the logits as `[input, position]` or with the class."""
-        labels, notes = self.arrays["labels"], []
-        if isinstance(given, Frame) and not given.isna().any(axis=None):
+        labels, notes = self.arrays["labels"], list[str]()
+        if isinstance(given, Frame) and not given.isna().to_numpy().any():
             rows = frame_outputs("`logits`", given, "logits", self._labels)
             [rows], notes = in_order_of(self._labels, without_headers([rows], len(labels)))
             assert rows.columns

@@ -91,13 +91,15 @@ def chosen_form(keys: Collection[str], asked: str | None) -> list[str]:
 
 def only_candidate(keys: Collection[str], asked: str) -> str:
     """Where no array has the name that `--outputs` gives: the only one that may hold the outputs."""
-    others = [key for key in keys if key in FORMS]
+    others = [key for key in keys if key in FORMS or len(keys) == 1]
     others = others or [key for key in keys if key not in (*KEYS, "label", "classes")]
     if len(others) != 1:
-        raise UsageError(
-            f"none of its arrays ({listed(keys, 8)}) is called `{asked}`. Give the outputs that name."
-        )
-    return others[0]
+        raise UsageError(f"it has no `{asked}`, only {listed(keys, 8)}. Give the outputs that name.")
+    [key] = others
+    # People call any outputs predictions, and a model's last layer its logits, even if that is a softmax.
+    if key in FORMS and key != "predictions" and (key != "logits" or asked == "predictions"):
+        raise UsageError(f"it has no `{asked}`, but `{key}`. Leave --outputs out, or rename the array.")
+    return key
 
 
 def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int | None = None) -> Replicas:

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.reading.classes import SUM_SLACK, listed
-from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name
+from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, has_fractions
 from pgmech.errors import UsageError
 
 INDEX_COLUMNS = ("", "unnamed:_0", "index")  # What pandas calls its own.
@@ -19,6 +19,7 @@ LABEL_COLUMNS = ("label", "labels")
 GROUP_COLUMNS = ("group", "groups")
 _NO_OUTPUTS = (*LABEL_COLUMNS, *GROUP_COLUMNS, "seed", "position", "epoch", "step")
 _ID = re.compile(r"(.*[_.])?(ids?|idx|index|u?uid|guid|key)|(image|img|file)?_?(id|name|path)|inputs?|file")
+_OF_CLASSES = re.compile(r"class|label|pred|target|answer|top")  # As in `class_id`, which names no input.
 _PROBABILITY, _CLASS = r"(?:probabilities|probability|probas?|probs?|p)", r"(?:[_.](.+)|(\d+))?"
 _NAMES = {
     "logits": re.compile(rf"logits?{_CLASS}"),
@@ -27,7 +28,7 @@ _NAMES = {
     "predictions": re.compile(r"(?:predictions?|predicted|preds?|y_pred)(?:_?(\d+))?"),
 }
 ASK_FORM = "Say what they hold: --outputs logits, probabilities, log-probabilities or predictions."
-_FEW_ROWS = 8  # In fewer, any column's values may all differ by chance.
+FEW_ROWS = 8  # In fewer, any column's values may all differ by chance.
 
 
 def natural(text: Any) -> list[Any]:
@@ -48,16 +49,13 @@ def counts_rows(ids: "pd.Index[Any] | pd.Series[Any]") -> bool:
     return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
 
 
-def has_fractions(column: "pd.Series[Any]") -> bool:
-    values = as_numbers(column.dropna())
-    return values is not None and bool((values != values.round()).any())
-
-
 def may_name_inputs(column: "pd.Series[Any]") -> bool:
     """Whether its name says so, or it holds text or whole numbers that differ in every row."""
-    if column.hasnans or not np.isscalar(column.iloc[0]) or (len(column) > 1 and column.nunique() == 1):
+    if column.hasnans or not pd.api.types.is_scalar(column.iloc[0]):
         return False
-    return is_id(str(column.name)) or (len(column) > 3 and not has_fractions(column) and column.is_unique)
+    if is_id(str(column.name)):
+        return column.is_unique or (column.nunique() > 1 and not _OF_CLASSES.search(str(column.name)))
+    return len(column) > 3 and not has_fractions(column) and column.is_unique
 
 
 def without_ids(table: pd.DataFrame) -> pd.DataFrame:
@@ -74,7 +72,7 @@ def without_ids(table: pd.DataFrame) -> pd.DataFrame:
         if is_id(str(name)):
             return not has_fractions(column)
         is_first = name == table.columns[0]
-        if len(column) < _FEW_ROWS:
+        if len(column) < FEW_ROWS:
             return is_first and counts_rows(column)
         return is_first or not pd.api.types.is_numeric_dtype(column)
 
@@ -204,7 +202,11 @@ def _for_one_class(name: str, form: str, wanted: list[str]) -> list[str]:
             "1. For class 1, write 1 in its name; for class 0, add the column for class 1."
         )
     named = [one for one in wanted if one == suffix or (not one.isdigit() and _mentions(name, one))]
-    return [max(named, key=len)] if named and len(wanted) == 2 else []
+    if not named or len(wanted) != 2:
+        return []
+    one = max(named, key=len)
+    is_denied = re.search(rf"(?<![^\W_])no[nt]?_{re.escape(one)}", name)
+    return [other for other in wanted if other != one] if is_denied else [one]
 
 
 def _candidates(table: pd.DataFrame, form: str) -> list[str]:
@@ -218,9 +220,9 @@ def _candidates(table: pd.DataFrame, form: str) -> list[str]:
         return [name for name in names if name not in scores] or names
 
     def is_other(name: str) -> bool:
-        """Names or counts beside scores. One class's scores may all be 0, and one cell may be mistyped."""
+        """Names or counts beside scores. One class's scores may all be 0."""
         values = as_numbers(table[name].dropna())
-        return as_numbers(table[name].dropna()[:1]) is None if values is None else bool(values.any())
+        return values is None or bool(values.any())
 
     return [name for name in names if not scores or name in scores or not is_other(name)]
 

@@ -71,6 +71,7 @@ def refuse_other_form(form: str, found: Classified) -> list[str]:
     else:
         cure = "give two logits for each of the `labels`, of which the first is 0"
     doubt = f"`{form}` {seen}, as {other.replace('_', '-')} do. If so, name them `{other}`"
+    doubt += f", or give --outputs {other.replace('_', '-')}"
     if is_certain:
         raise UsageError(f"{doubt}. If not, {cure}.")
     return [f"{doubt}."]

@@ -16,6 +16,7 @@ from pgmech.analyses.geometry.reading.checks import as_array, names
 from pgmech.analyses.geometry.reading.classes import listed
 from pgmech.analyses.geometry.reading.columns import (
     ASK_FORM,
+    FEW_ROWS,
     GROUP_COLUMNS,
     LABEL_COLUMNS,
     is_id,
@@ -72,6 +73,8 @@ def _in_memory(key: str, value: Any) -> Rows:
 
 def _chosen(path: Path, sheet: Sheet, columns: Sequence[Any]) -> Rows:
     with naming(path):
+        if is_id(str(columns[0])) and len(sheet.table) >= FEW_ROWS and sheet.table[columns[0]].is_unique:
+            raise UsageError(f"`{columns[0]}` only names the inputs, and no other column is there to read.")
         values = cells(sheet.table[list(columns)])
     positions = columns if sheet.has_header and len(columns) > 1 else ()
     return Rows(str(path), values, sheet.doubtful, _table_ids(sheet.table, columns), positions=positions)
@@ -170,7 +173,7 @@ def read_outputs(path: Path, asked: str | None, labels: Rows, n_classes: int | N
             raise UsageError(f"no one name says what it holds ({listed(arrays)}). {ASK_FORM}")
         form = forms[0] if forms else str(asked)
         others = [key for key in arrays if not is_id(key)]
-        key = form if forms else others[0] if len(others) == 1 else only_candidate(others, form)
+        key = form if forms else only_candidate(others, form)
     given, own = arrays[key], arrays.get("labels") if key != "labels" else None
     with naming(path):
         values, own = np.atleast_1d(as_array(key, given)), None if own is None else names("labels", own)

@@ -44,9 +44,9 @@ class Rows:
 
 def as_ids(values: Any) -> "pd.Index[Any]":
     """Whole numbers or text, so that the id 7 of one file is the id 007 of another."""
-    text = pd.Index(values).astype(str)
+    text: pd.Index[Any] = pd.Index(values).astype(str)
     if text.str.fullmatch(r"-?[0-9]{1,18}(?:\.0)?").all():
-        whole = text.str.removesuffix(".0").astype(np.int64)
+        whole: pd.Index[Any] = text.str.removesuffix(".0").astype(np.int64)
         if whole.nunique() == text.nunique():
             return whole
     return text
@@ -98,6 +98,9 @@ def _match(inputs: Rows, one: Rows) -> _Match | None:
     for (name, ids), (other, others) in product(ours.items(), theirs.items()):
         alike = name == other or (is_id(name) and is_id(other) and not shared)
         if not alike and _numbers_rows(ids):  # Any other column may hold these by chance, as a rank does.
+            continue
+        # Ids that repeat, as a patient's do, can only show that the order differs.
+        if not (ids.is_unique or others.is_unique or ids.sort_values().equals(others.sort_values())):
             continue
         if ids.dtype != others.dtype:
             order = np.array([-1])

@@ -93,9 +93,12 @@ def _seeds(paths: Sequence[Path]) -> list[int] | None:
 
 def _layout(one: Rows) -> tuple[Any, ...]:
     """What all seeds must share. Columns that are matched to the classes may be written in any way."""
-    if one.columns is None or one.values.shape[1] == 1:
-        return one.form, one.values.shape, one.columns.classes if one.columns else ()
-    return one.form, one.values.shape, one.columns.classes or one.columns.names
+    named: Sequence[str] = ()
+    if one.columns:
+        # A single column is often named after its seed, but in a file of scores it may name a class.
+        is_free = len(one.columns.names) == 1 and (one.in_memory or one.form == "predictions")
+        named = one.columns.classes or (() if is_free else one.columns.names)
+    return one.form, one.values.shape, tuple(named)
 
 
 def _check_alike(files: Sequence[Rows], labels: Rows) -> None:
@@ -181,8 +184,9 @@ def read_seed_files(
         files.append(replace(one, values=one.values[0], ids={}, columns=None) if is_row else one)
 
     name = subjects[0].name if len(subjects) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-    shape, counts = files[0].values.shape, {len(labels.values), len(labels.values) - labels.doubtful}
-    if len(files) == 1 and len(shape) > 1 and shape[0] not in counts and shape[1] in counts:
+    shape, counts = files[0].values.shape, (len(labels.values), len(labels.values) - labels.doubtful)
+    misses = [min(abs(size - count) for count in counts) for size in shape[:2]]
+    if len(files) == 1 and len(shape) > 1 and misses[1] < misses[0]:
         notes = [f"The first axis of {paths[0]} is read as the replica."]
         if len(labels.values) > shape[1]:
             notes.append(f"The first row is read as a header in {labels.origin}.")

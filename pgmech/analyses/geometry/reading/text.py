@@ -66,10 +66,11 @@ def _first_row(rows: list[list[str]]) -> int:
     """The place of the header, or else of the first row of data."""
     width = max(sum(map(bool, row)) for row in rows[len(rows) // 2 :])
     kept = [place for place, row in enumerate(rows) if not _is_title(row, width)]
-    if width == 1 and (named := [place for place in kept if _USUAL_HEADER.fullmatch(rows[place][0])]):
+    if width <= 2 and (named := [place for place in kept if any(map(_USUAL_HEADER.fullmatch, rows[place]))]):
         return named[0]  # Nothing else tells a title or a header from a column of names.
     numeric = [place for place in kept if any(map(_NUMBER.fullmatch, rows[place]))]
-    above = [place for place in kept if numeric and place < numeric[0]]
+    values = {cell for place in numeric for cell in rows[place] if cell}
+    above = [place for place in kept if numeric and place < numeric[0] and values.isdisjoint(rows[place])]
     # In a narrow table a title is as wide as a row. The last line of text above numbers is then the header,
     # unless pandas' own follows.
     mostly_numbers = len(numeric) > len(kept) / 2
@@ -88,7 +89,9 @@ def _header(first: list[str], below: list[list[str]]) -> bool | None:
         classes = len(set(filled)) == len(filled) > 1 and all(map(_WHOLE.fullmatch, filled))
         scores = [cell for row in below for name, cell in zip(first, row, strict=False) if name]
         return classes and len(below) > 3 and not any(map(_WHOLE.fullmatch, scores))
-    if any(map(_USUAL_HEADER.fullmatch, filled)) or (len(filled) > 1 and _ID_HEADER.fullmatch(filled[0])):
+    if any(map(_USUAL_HEADER.fullmatch, filled)) or (
+        _ID_HEADER.fullmatch(filled[0]) and (len(filled) > 1 or "_" in filled[0])
+    ):
         return True
     for name, *column in zip(first, *below, strict=False):
         if column and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, column)):
@@ -101,12 +104,27 @@ def as_numbers(column: "pd.Series[Any]") -> NDArray[np.float64] | None:
     """The column as numbers, with a decimal point or comma; or None if a cell is no number."""
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64)
+    text = column.astype("string[pyarrow]")
+    if text.str.contains("[,−]").any():
+        text = text.str.replace(",", ".").str.replace("−", "-")
     try:
-        text = column.astype("string[pyarrow]").str.replace(",", ".").str.replace("−", "-")
         values = text.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
     except ValueError:
         return None
-    return None if np.isnan(values).any() else values
+    return None if np.isnan(values).any() else np.asarray(values, np.float64)
+
+
+def has_fractions(column: "pd.Series[Any]") -> bool:
+    """Whether it holds scores, even if a cell among them is no number."""
+    filled = column.dropna()
+    if len(filled) > _SAMPLE and has_fractions(filled.iloc[:_SAMPLE]):
+        return True
+    values = as_numbers(filled)
+    if values is None:
+        top = filled.iloc[:_SAMPLE].astype(str)
+        numbers = top[top.map(_NUMBER.fullmatch).notna() & (top.str.lower() != "nan")]
+        values = as_numbers(numbers) if len(numbers) > len(top) / 2 else None
+    return values is not None and bool((values != values.round()).any())
 
 
 def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
@@ -116,6 +134,8 @@ def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """
     text = column.str.strip().replace("", None)
     filled = text.dropna()
+    if has_fractions(filled.iloc[:_SAMPLE]):
+        return text
     values = as_numbers(filled)
     if values is None:
         truths = filled.str.lower().isin(["true", "false"]).all()
@@ -181,7 +201,7 @@ def as_sheet(frame: "pd.DataFrame | pd.Series[Any]") -> Sheet:
     """A data frame, with its index as its first column. Its lines count from 1."""
     table = pd.DataFrame(frame)
     levels = [place for place, name in enumerate(table.index.names) if name is None or name not in table]
-    if table.index.nlevels > 1 and not all(table.index.names):
+    if (table.index.nlevels > 1 and not all(table.index.names)) or table.index.dtype.kind == "f":
         levels = []
     index = {table.index.names[place] or "": table.index.get_level_values(place) for place in levels}
     table = pd.concat([pd.DataFrame(index), table.reset_index(drop=True)], axis=1)
