@@ -20,9 +20,11 @@ def command(session: Session, **options: Any) -> None:
 
     Asking again under the same name resumes the ensemble, or extends it by seeds, arms, values or epochs.
     """
+    own_data = options["own_data"]
     if options["file"]:
         if (path := user_path(options["file"])).is_file():  # A pipe can be read only once.
-            EnsembleOptions(file=path, seeds=options["seeds"]).with_file({})
+            filed, _ = EnsembleOptions(file=path, seeds=options["seeds"]).with_file({})
+            own_data = own_data or filed.own_data
     elif not options["vary"]:
         check_together(options)
     session.resumable(options["new"])
@@ -32,7 +34,9 @@ def command(session: Session, **options: Any) -> None:
         raise PgmechError(
             f"{counted(len(result.failures), 'replica')} failed. Seed {first['seed']}: {first['error']}."
         )
-    analyses = ["events", "dynamics", "geometry"]
+    analyses = ["events", "dynamics"]
+    if result.replicas["seed"].nunique() > 1 and not own_data:  # Or else there are no overlaps.
+        analyses.append("geometry")
     if len(result.classes.query("`class` == 'never'")) > 1:
         analyses.insert(0, "compare")
     lines = [session.command_line(analysis, result.name) for analysis in analyses]

@@ -36,8 +36,8 @@ def test_the_hint_to_choose_a_cell_chooses_it(store, cli):
 
 def test_the_next_commands_after_training(store, cli):
     done = cli("ensemble", "--seeds", 0, f"--name={NAME}", "--jobs", 1, "--store", store, *flags(TINY))
-    [line] = [line for line in done.err.splitlines() if line.startswith("  pgmech events")]
-    assert cli(*shlex.split(line)[1:]).code == 0
+    *analyses, ui = (shlex.split(line)[1:] for line in done.err.partition("Next:\n")[2].splitlines())
+    assert ui[0] == "ui" and {cli(*words).code for words in analyses} == {0}
 
 
 def test_a_short_name_is_not_the_start_of_an_id(store):
