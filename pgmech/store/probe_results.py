@@ -53,7 +53,7 @@ class Shelf:
     def __init__(self, store: Store, run: Run, spec: Spec, settings: ProbeOptions, inputs: str) -> None:
         self._store, self._run, self._spec, self._settings = store, run, spec, settings
         self._artifacts = Artifacts(store, run)
-        self._question = {"version": settings.version, "inputs": inputs, **settings.keywords()}
+        self._question = {**settings.versions(spec), "inputs": inputs, **settings.keywords()}
         self.label = probe_label(settings, inputs, spec)
         self.run_id: str = run.info.run_id
         self._trial = trial_of(settings, spec) if isinstance(settings, OwnOptions) else None
