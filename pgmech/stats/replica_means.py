@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pgmech.stats.estimate import TOLERANCE, Array, Estimate, checked
+from pgmech.stats.estimate import Estimate, checked
 from pgmech.stats.jackknife import jackknife, jackknife_se
 
 Masked = Any  # A `numpy.ma.MaskedArray` of float64, most of whose functions have no types.
@@ -75,22 +75,3 @@ def pooled_mean(sums: ArrayLike, counts: ArrayLike, *, shared_by: int = 1) -> Me
 def replica_mean(values: Masked) -> Mean:
     """The mean of `[replica, ...]` over replicas. Its error equals the sample deviation over √n."""
     return pooled_mean(np.ma.filled(values, 0), ~np.ma.getmaskarray(values))
-
-
-def gap_interval(overlaps: Array) -> tuple[float | None, float | None] | None:
-    """The 95% interval of χ_SG: the mean on the diagonal of `[replica, replica]`, less the mean off it.
-
-    That is a variance between replicas, so it is its logarithm that is jackknifed.
-    """
-    count, own = len(overlaps), overlaps.diagonal()
-    if count < 3:
-        return None
-    distances = ((own[:, None] + own) / 2 - overlaps).sum(1)
-    gap = distances.sum() / (count * (count - 1))
-    deleted = (distances.sum() - 2 * distances) / ((count - 1) * (count - 2))
-    if deleted.min() <= TOLERANCE:
-        return None
-    found = jackknife(math.log(gap), np.log(deleted), no_value="", no_error="")
-    # Overlaps lie within ±1, so the gap is at most 2.
-    low, high = (end and math.exp(end) for end in found.within(most=math.log(2)).ci or (None, None))
-    return (low, high) if found.ci else None

@@ -179,6 +179,24 @@ def test_the_command_trains_a_scan_and_counts_both_kinds_of_success(cli, store, 
     assert "training sets of their own" in cli("crossover", "scan", "--tail", "--store", store).err
 
 
+class RandomLabels(pgmech.Task):
+    """256 inputs with no rule to learn."""
+
+    def sample(self, count, rng):
+        table, rows = np.random.default_rng(0).normal(size=(256, 33)), rng.integers(256, size=count)
+        return table[rows, 1:], (table[rows, 0] > 0).astype(int)
+
+
+def test_recalling_the_training_set_is_not_taken_for_learning(store):
+    pgmech.register_task("random-labels")(RandomLabels)
+    settings = {"task": "random-labels", "model": "mlp", "lr": 0.02, "batch_size": 100, "epochs": 15}
+    found = pgmech.crossover("x", sizes=[300], seeds=0, reach=0.75, jobs=1, store=store, **settings)
+    assert [curve.points[0].successes for curve in found.curves] == [1, 0]
+    assert "on unseen inputs" in found.report.findings[0] and "no run succeeds" in found.report.findings[0]
+    said = pgmech.dynamics("x", replicas=0, reach=0.75, store=store).report.findings
+    assert said[0].startswith("0 of 1 replica reached a held-out block accuracy of 0.75")
+
+
 def test_the_tail_crossover_matches_the_stock_model(store):
     options = {
         name: value

@@ -72,7 +72,8 @@ def test_the_command_prints_writes_and_logs(cli, trained_store, tmp_path, no_fig
 
 def test_replayed_overlaps_equal_those_of_training_straight_through(trained_store):
     cell = select_cell(open_store(trained_store), "small", epoch=30)
-    tables = cell_tables(cell_dynamics(cell, DynamicsOptions(replicas=3, windows=["2:3"], waiting=[4])))
+    found = cell_dynamics(cell, DynamicsOptions(replicas=3, windows=["2:3"], waiting=[4]))
+    tables = cell_tables(found)
     logits = []
     for member in cell.members[:3]:
         spec, state = member.replica.spec, initial_state(member.replica.spec)
@@ -88,6 +89,8 @@ def test_replayed_overlaps_equal_those_of_training_straight_through(trained_stor
     close(tables["overlaps"]["m"], (spins * truth).mean((0, 2)))
     close(tables["overlaps"]["chi_sg"], spins.var(0, ddof=1).mean(1))
     close(tables["overlaps"]["q_cross"], (spins * np.roll(spins, 1, 0)).mean((0, 2)))
+    [last_pairs] = found.outputs.last_pairs.values()
+    np.testing.assert_allclose(last_pairs, (spins[:, None, -1] * spins[:, -1]).mean(2), atol=1e-6)
     units = spins / np.linalg.norm(spins, axis=2, keepdims=True)
     curve = tables["two_time"].query("regime == 'any'")
     assert curve["lag"].tolist() == list(range(27))

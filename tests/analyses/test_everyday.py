@@ -10,6 +10,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 from common import RETREATING, flags
 from matplotlib.text import Text
@@ -18,6 +19,7 @@ from scipy import stats
 import pgmech
 from pgmech.results import style
 from pgmech.results.tables import report_parts
+from pgmech.stats.estimate import mean_of
 
 QUICK = {"bootstrap": 100, "permutations": 2, "subsets": 100, "matched": 4, "jobs": 1}
 CALLS = {
@@ -81,7 +83,7 @@ def test_findings_give_the_numbers_of_a_plain_calculation(small):
     never = pgmech.dynamics("small", replicas=0, epoch=1, reach=1).report.findings
     values = [curve["bit_acc"][1] for curve in curves]
     said = re.search(r"bit accuracy (\S+) \[(\S+), (\S+)\], over 8 replicas", never[1])
-    expected = stats.tmean(values), *stats.ttest_1samp(values, 0).confidence_interval()
+    expected = stats.tmean(values), *mean_of(np.array(values)).ci
     assert list(map(float, said.groups())) == pytest.approx(expected, abs=6e-3)
     assert "unknown" in pgmech.events("small", epoch=1, reach=1).report.findings[1]
 

@@ -13,8 +13,8 @@ from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.selection import Cell
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress
-from pgmech.stats.estimate import Estimate, mean_of
-from pgmech.stats.replica_means import gap_interval
+from pgmech.stats.estimate import TOLERANCE, Estimate, mean_of
+from pgmech.stats.variances import half_distances, variance
 from pgmech.store.client import Store
 
 # Each overlap, and the field of `Overlaps` that holds its jackknife error.
@@ -37,7 +37,9 @@ def tail_estimates(outputs: Outputs) -> dict[str, Estimate]:
         reason = found.undefined.get(name) or found.undefined.get(error)
         estimates[name] = Estimate(getattr(found, name), getattr(found, error), reason=reason)
     estimates["m"] = replace(estimates["m"], ci=mean_of(outputs.alignment.mean((1, 2))).ci).within(-1, 1)
-    estimates["chi_sg"] = replace(estimates["chi_sg"], ci=gap_interval(decompose(outputs).raw))
+    if estimates["chi_sg"].se:
+        gap = variance(half_distances(decompose(outputs).raw), rounding=TOLERANCE)
+        estimates["chi_sg"] = replace(estimates["chi_sg"], ci=gap.ci)
     return estimates
 
 

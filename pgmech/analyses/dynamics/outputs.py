@@ -24,8 +24,9 @@ from pgmech.observables.spins import class_spins
 from pgmech.progress import Progress
 from pgmech.runner.pool import Pool
 from pgmech.spec import Spec
-from pgmech.stats.estimate import Estimate
-from pgmech.stats.replica_means import Mean, gap_interval, masked
+from pgmech.stats.estimate import TOLERANCE, Estimate
+from pgmech.stats.replica_means import Mean, masked
+from pgmech.stats.variances import half_distances, variance
 from pgmech.store.replays import KeptReplay
 from pgmech.store.replicas import Replica
 from pgmech.text import spans
@@ -57,7 +58,7 @@ class OutputDynamics:
     def last_gap(self, window: str) -> Estimate:
         """χ_SG at the last time."""
         found = self.overlaps[window]["chi_sg"][-1].estimate()
-        return replace(found, ci=gap_interval(self.last_pairs[window]))
+        return replace(found, ci=variance(half_distances(self.last_pairs[window]), rounding=TOLERANCE).ci)
 
 
 def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:
