@@ -112,7 +112,7 @@ def rate_ratio(arm: Events, baseline: Events) -> tuple[Estimate, float | None]:
         return Estimate(None, reason="neither has an event"), None
     if not (arm.is_sparse or baseline.is_sparse):
         present = (arm.exposure > 0) | (baseline.exposure > 0)
-        seeds = min(np.count_nonzero(arm.exposure), np.count_nonzero(baseline.exposure))
+        seeds = min(int(np.count_nonzero(one.exposure)) for one in (arm, baseline))
         found, p = _tested(lambda kept: arm.log_rate(kept) - baseline.log_rate(kept), present, seeds)
         if found.ci and found.value is not None:
             return Estimate(math.exp(found.value), ci=_exponential(found)), p

@@ -182,7 +182,7 @@ def _shared_updates(cells: Mapping[str, Cell], unit: str) -> NDArray[Any]:
         budgets.append([one.update for one in cell.members if one.seed not in failed])
     updates = shared_updates(curves, budgets)
     own = [max(np.count_nonzero(one.history["update"]) for one in cell.members) for cell in cells.values()]
-    if np.count_nonzero(updates) < min(2, *own):
+    if np.count_nonzero(updates) < np.min([2, *own]):
         remedy = "Log the same epochs in each" if unit == "epoch" else "Train them with one --eval-every K"
         raise UsageError(
             f"The replicas were evaluated at different {unit}s, and share too few to show a retreat. One "
