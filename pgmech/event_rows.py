@@ -36,16 +36,17 @@ def at_own_retreat(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dic
 
     A moment such as `peak` gets the event's number, and the thresholds are those that gave it that number.
     """
-    argument, subject = next(iter(given.items()), ("", None))
-    event, epoch = event_of(subject), given.get("epoch", defaults.get("epoch"))
-    if event is None or "reach" not in defaults:
+    events = {name: found for name, value in given.items() if (found := event_of(value))}
+    if not events or "reach" not in defaults:
         return {}
+    argument, event = events.popitem()
+    epoch = given.get("epoch", defaults.get("epoch"))
     parts = [epoch] if isinstance(epoch, str) or not isinstance(epoch, Iterable) else list(epoch)
     parts = [one for part in parts for one in (part.split(",") if isinstance(part, str) else [part])]
     moments = [_MOMENT.fullmatch(str(part)) for part in parts]
     changes: dict[str, Any] = {}
     if argument == "event":
-        changes["event"] = f"{event.run_id}:{event.number}"
+        changes[argument] = f"{event.run_id}:{event.number}"
     elif any(moments):
         suffix = f":{event.number}" if event.number > 1 else ""
         changes["epoch"] = [

@@ -212,7 +212,7 @@ def test_a_row_of_events_stands_for_its_own_retreat_at_its_own_thresholds(lab, u
     for event in (row, zoomed):
         assert pgmech.export(event, "curves.csv", epoch="peak").values["epoch"] == row.peak_epoch
     branched = pgmech.branch(row, horizon=1, control=False, jobs=1)
-    assert f"at epoch {row.last_high_epoch}" in branched.report.title
+    assert f"from epoch {row.last_high_epoch} " in branched.report.title
     with pytest.raises(pgmech.UsageError, match=r"found at `fall=0\.4`"):
         pgmech.load_model(row, "retreat", fall=0.5)
 
