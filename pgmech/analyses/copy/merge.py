@@ -93,7 +93,8 @@ def _latest_recordings(entries: list[Entry], runs: Mapping[str, Replica]) -> tup
     """For each seed and settings, the latest finished recording, or else the latest. Each has its own end."""
 
     def rank(entry: Entry) -> tuple[bool, int]:
-        return standing(runs[entry.run_id]) if entry.run_id in runs else (False, -1)
+        replica = runs.get(entry.run_id or "")
+        return standing(replica) if replica else (False, -1)
 
     best: dict[tuple[object, ...], Entry] = {}
     for entry in entries:
