@@ -3,19 +3,16 @@
 import os
 import platform
 import reprlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import pgmech
 from pgmech.text import without_passwords
 
-T = TypeVar("T")
-
 _command: ContextVar[str | None] = ContextVar("command", default=None)
-_known: ContextVar[dict[Hashable, Any] | None] = ContextVar("known", default=None)
 
 
 @cache
@@ -35,23 +32,11 @@ def current_command() -> str | None:
 @contextmanager
 def answering(command: str) -> Iterator[None]:
     """Note the user's command for the length of a `with` block. Calls that it makes in turn don't count."""
-    known = _known.get()
-    tokens = _command.set(_command.get() or command), _known.set({} if known is None else known)
+    token = _command.set(_command.get() or command)
     try:
         yield
     finally:
-        _command.reset(tokens[0])
-        _known.reset(tokens[1])
-
-
-def once_a_command(key: Hashable, compute: Callable[[], T]) -> T:
-    """Keep a result until the command ends. By the next, the user may have changed what it depends on."""
-    if (known := _known.get()) is None:
-        return compute()
-    if key not in known:
-        known[key] = compute()
-    result: T = known[key]
-    return result
+        _command.reset(token)
 
 
 class _Source(reprlib.Repr):

@@ -1,5 +1,6 @@
 """Tries a user's probe on a fixed network, since its source can't tell all that it depends on."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.errors import PgmechError
-from pgmech.origin import once_a_command
-from pgmech.plugins.sketch import Sketch, sketch
+from pgmech.errors import MissingPluginError, PgmechError
+from pgmech.plugins.once import once_a_command
+from pgmech.plugins.sketch import Sketch, all_agree, sketch
+from pgmech.probes.options import ProbeOptions
 from pgmech.probes.own import OwnOptions
+from pgmech.probes.result import Result
+from pgmech.probes.worker import measure_state
 from pgmech.spec import RecordedSpec, Spec
 
 
@@ -20,6 +24,21 @@ def trial_of(settings: OwnOptions, spec: Spec) -> list[Sketch]:
         return []
     cell = spec.at(0).reseeded(init_seed=0, order_seed=0)
     return once_a_command(("trial", settings, cell), partial(_tried, settings, cell))
+
+
+def measuring_elsewhere(settings: ProbeOptions, spec: Spec) -> Callable[..., Result]:
+    """`measure_state` for another machine, where a user's probe may read other files than here."""
+    trial = trial_of(settings, spec) if isinstance(settings, OwnOptions) else []
+    return partial(_measure_if_alike, trial) if trial else measure_state
+
+
+def _measure_if_alike(trial: list[Sketch], settings: OwnOptions, spec: Spec, *rest: Any) -> Result:
+    if not all_agree(trial, trial_of(settings, spec)):
+        raise MissingPluginError(
+            f"The probe {settings.name} gives other numbers on a worker than here. Give every machine the "
+            "same files and libraries."
+        )
+    return measure_state(settings, spec, *rest)
 
 
 def _tried(settings: OwnOptions, spec: Spec) -> list[Sketch]:

@@ -42,7 +42,7 @@ def allowing_for_rounding(at: Callable[[NDArray[Any]], list[Sketch]], weights: N
     return found
 
 
-class _Trial:
+class _TriedModel:
     def __init__(self, plugin: Plugin, model: nn.Module, encoded: NDArray[Any]) -> None:
         self._plugin, self._model, self._encoded = plugin, model, encoded
         self.weights, self.buffers = flat_weights(model), buffers_of(model)
@@ -95,7 +95,10 @@ def tried(
 ) -> Behaviour:
     """What the model that `build` makes does. `for_storing` also measures how much it amplifies rounding."""
     model = build()
-    trial, twin = _Trial(plugin, model, encoded), _Trial(plugin, build(), encoded) if for_storing else None
+    trial, twin = (
+        _TriedModel(plugin, model, encoded),
+        _TriedModel(plugin, build(), encoded) if for_storing else None,
+    )
 
     def run(at: Callable[[NDArray[Any]], list[Sketch]], weights: NDArray[Any]) -> list[Sketch]:
         return allowing_for_rounding(at, weights) if for_storing else at(weights)

@@ -182,7 +182,8 @@ class Reach:
 
     def _own_imports(self, function: FunctionType, steps: Sequence[dis.Instruction]) -> dict[str, ModuleType]:
         """Run its imports of the user's submodules ahead of its first call. Gives the relative ones."""
-        found, steps = {}, [step for step in steps if step.opname != "EXTENDED_ARG"]
+        found: dict[str, ModuleType] = {}
+        steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
         for level, listed, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname != "IMPORT_NAME":
                 continue

@@ -14,12 +14,12 @@ from typing import Any
 
 from pgmech.errors import MissingPluginError, UsageError
 from pgmech.options import Option
-from pgmech.origin import once_a_command
 from pgmech.plugins import neighbours
 from pgmech.plugins.blame import blamed
 from pgmech.plugins.declared import declared_options
 from pgmech.plugins.digest import Reach, ReleasedReach
 from pgmech.plugins.loading import is_usual, load_usual
+from pgmech.plugins.once import once_a_command
 from pgmech.plugins.seal import BUILT_IN
 from pgmech.text import did_you_mean
 

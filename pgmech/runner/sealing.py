@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pgmech.data import digest_of, named_examples, task_of
 from pgmech.errors import PluginError, UsageError
-from pgmech.origin import once_a_command
+from pgmech.plugins.once import once_a_command
 from pgmech.plugins.seal import Behaviour, Seal
 from pgmech.spec import Spec, forget_tasks
 from pgmech.tasks.sketches import sketch_of_data, sketch_of_groups

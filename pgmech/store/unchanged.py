@@ -15,7 +15,7 @@ import numpy as np
 
 from pgmech.data import evaluation_set, named_examples, task_of
 from pgmech.errors import DamagedError, DivergedError, MissingPluginError
-from pgmech.origin import once_a_command
+from pgmech.plugins.once import once_a_command
 from pgmech.plugins.seal import Behaviour
 from pgmech.plugins.sketch import agree, sketch
 from pgmech.spec import Spec

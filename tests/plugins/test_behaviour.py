@@ -13,10 +13,14 @@ import pgmech
 from pgmech import models
 from pgmech.data import named_examples
 from pgmech.errors import MissingPluginError, PluginError
+from pgmech.plugins.registry import find
 from pgmech.plugins.shipping import pack, unpacked
+from pgmech.probes.own import OwnOptions
+from pgmech.probes.trial import measuring_elsewhere
 from pgmech.runner import sealing
 from pgmech.runner.request import make_request
 from pgmech.training.loop import Trainer
+from pgmech.training.state import initial_state
 
 OWN = {"task": "sums", "model": "net", "train_size": 16, "batch_size": 8, "eval_inputs": "draws:32:1"}
 USUAL = {
@@ -252,3 +256,12 @@ def test_a_probe_that_gives_other_numbers_is_measured_anew(change, store):
             reused,
             pytest.approx(weights.pow(power).sum().item()),
         )
+
+
+def test_a_worker_whose_probe_gives_other_numbers_refuses(change):
+    settings, own = OwnOptions.of(find("probe", "moment"), {}), spec()
+    measure, arguments = measuring_elsewhere(settings, own), (initial_state(own), "eval", "cpu", "a run")
+    assert measure(settings, own, *arguments).n_inputs == 32
+    change(power=1)
+    with pytest.raises(MissingPluginError, match="other numbers on a worker"):
+        measure(settings, own, *arguments)
