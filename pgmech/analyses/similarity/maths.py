@@ -107,7 +107,8 @@ class Similarity:
         return statistic(np.ones(len(pairs), np.bool_)), np.array(deleted)
 
     def mean(self, values: Array) -> Estimate:
-        return jackknife(*self._over_replicas(lambda kept: values[kept].mean()), **_REASONS).within(-1, 1)
+        value, deleted = self._over_replicas(lambda kept: values[kept].mean())
+        return jackknife(value, deleted, **_REASONS).within(-1, 1)
 
     def with_agreement(self, values: Array) -> Correlation:
         """Spearman's correlation, over pairs, between these values and the agreement of the answers."""

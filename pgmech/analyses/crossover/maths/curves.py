@@ -161,7 +161,7 @@ def bit_block(runs: Sequence[ScanRun], prefix: str, length: int) -> BitBlock:
         "absolute_offset": lambda kept: np.abs(y - x)[kept].mean(),
     }
     estimates = {name: grouped_jackknife(one, seeds) for name, one in statistics.items()}
-    fisher = grouped_jackknife(lambda kept: float(to_fisher(statistics["correlation"](kept))), seeds)
+    fisher = grouped_jackknife(lambda kept: float(to_fisher(_correlation(x[kept], y[kept]))), seeds)
     estimates["correlation"] = replace(estimates["correlation"], ci=from_fisher(fisher.ci))
     return BitBlock(x, y, estimates)
 
