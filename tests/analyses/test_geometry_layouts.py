@@ -54,7 +54,7 @@ def as_csv(columns=None, **options):
 
 def with_title(path, values):
     body = pd.DataFrame(values, columns=["p0", "p1", "p2"]).to_csv(index=False)
-    path.write_text(f"Résultats,,\nExported,2024,\n,,\n{body},,\n\n", "utf-8")
+    path.write_text(f"Résultats,,\nExported,2024,\n,,\n{body},,\n\n", "cp1252")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def with_title(path, values):
         ("{}.csv", as_csv(["p0", "p1", "p2"], sep=";", decimal=",", encoding="utf-8-sig"), None),
         ("{}.csv", as_csv(["b", "a", "c"], decimal=",", index=False), "probabilities"),
         ("{}.csv", lambda path, p: as_csv(["Prob_10", "Prob_9", "Prob_8"])(path, p[:, ::-1]), None),
-        ("{}.tsv", as_csv(sep="\t", index=False, header=False), "probabilities"),
+        ("{}.tsv", as_csv(sep="\t", encoding="utf-16", index=False, header=False), "probabilities"),
         ("{}.csv", with_title, None),
     ],
 )

@@ -251,10 +251,10 @@ def test_several_labels_find_their_columns_by_name(label, output):
         np.testing.assert_array_equal(right(found), (SCORES > 0.5) == PRESENT)
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])
 def test_another_encoding_is_named_as_the_cause(encoding):
-    Path("long.csv").write_text("seed,input,label,prediction\n0,0,кошка,кошка\n", encoding)
-    with pytest.raises(UsageError, match="not UTF-8"):
+    Path("long.csv").write_text("seed,input,label,prediction\n" + "0,0,кошка,собака\n" * 30, encoding)
+    with pytest.raises(UsageError, match="encoding.*Save it as UTF-8"):
         read("long.csv")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from charset_normalizer import from_bytes
 from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.reading.containers import check_size, naming, opening
@@ -148,14 +149,13 @@ def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
 
 
 def _text(path: Path) -> str:
-    cure = 'Save it with the encoding UTF-8, which a spreadsheet calls "CSV UTF-8".'
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path} is not UTF-8 text, from line {line} on. {cure}") from error
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text: it holds zero bytes. {cure}")
+    decoded = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    text = re.sub(r"\r+\n?", "\n", str(decoded or "").lstrip("\ufeff"))
+    if decoded is None or "\0" in text:
+        raise UsageError(
+            f"{path} is not text in an encoding that pgmech reads: UTF-8, UTF-16 with its byte order mark, "
+            'or Windows-1252. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
+        )
     if not re.search(r"\w", text):
         raise UsageError(f"{path} is empty.")
     return text + "\n"
