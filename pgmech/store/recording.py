@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pgmech.data import evaluation_set
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.origin import versions
-from pgmech.spec import Spec
+from pgmech.spec import RecordedSpec, Spec
 from pgmech.store import formats, template
 from pgmech.store.client import Point, Store
 from pgmech.store.events import record_events
@@ -50,11 +50,19 @@ def create_replica(
     return Replica(store, store.create_run("replicas", name, tags))
 
 
-def curves(spec: Spec, history: History) -> Iterator[Point]:
+def _is_thinned(spec: Spec, step: int) -> bool:
+    """Past epoch 1,000, logging every curve at every epoch costs more than a small network's training."""
+    is_dense = spec.eval_every == "epoch" and not isinstance(spec, RecordedSpec)
+    return is_dense and step % 10 ** max(0, len(str(step)) - 3) != 0
+
+
+def curves(spec: Spec, history: History, *, whole: bool = False) -> Iterator[Point]:
+    """The UI's curves. The judged one has every evaluation, as the others have with `whole`."""
     names = [name for name in SCALARS if spec.track_train or name not in TRAIN_SCORES]
     for row in history[history["update"] >= spec.branch_at]:
         if (step := metric_step(spec, int(row["update"]))) is not None:
-            yield from ((name, row[name], step, row["time_ms"]) for name in names)
+            logged = [spec.thresholds.curve] if _is_thinned(spec, step) and not whole else names
+            yield from ((name, row[name], step, row["time_ms"]) for name in logged)
 
 
 def _summary(spec: Spec, history: History) -> Iterator[Point]:
@@ -108,11 +116,9 @@ def record_end(
     spec, update = replica.spec, int(endpoint.record["update"][0])
     record = _record_endpoint(replica, update, endpoint)
     seen, tags = ending_with(history, record), {}
-    metrics = [
-        *unlogged,
-        *_summary(spec, seen),
-        *([] if update in history["update"] else curves(spec, record)),
-    ]
+    metrics = [*unlogged, *_summary(spec, seen)]
+    if update not in history["update"] or _is_thinned(spec, update // spec.updates_per_epoch):
+        metrics += curves(spec, record, whole=True)
     if figures and update >= replica.done:
         _record_figures_and_events(replica, seen, figures)
         tags = _class_tags(spec, seen)

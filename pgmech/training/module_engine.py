@@ -17,6 +17,7 @@ from pgmech.errors import PluginError
 from pgmech.generators import seeded_streams
 from pgmech.models import build_model, torch_device
 from pgmech.models.flat import buffers_of, flat_weights, free_weights, load_buffers, load_weights
+from pgmech.models.foreign import logits_in
 from pgmech.spec import Spec
 from pgmech.training.state import Buffers, Carried
 from pgmech.training.torch_engine import mean_losses, one_thread
@@ -65,7 +66,7 @@ class ModuleEngine:
     def _forward(self, encoded: NDArray[Any]) -> Tensor:
         count, expected = len(encoded), self._shape.outputs
         output = self._model(torch.tensor(encoded, device=self._device))  # A copy: it may work in place.
-        output = getattr(output, "logits", output)
+        output = logits_in(output)
         if not isinstance(output, Tensor) or output.shape[:1] != (count,) or output[0].numel() != expected:
             came = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise PluginError(

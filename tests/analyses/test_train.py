@@ -45,7 +45,7 @@ def test_a_run_is_tracked(train, cli, store):
     assert (run.data.params["seed"], run.data.tags["endpoint_class"]) == ("3", result["endpoint_class"])
     assert {"trajectory.png", "history.npz"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
 
-    for name in (result["run_id"], result["run_id"][:5].upper(), result["name"]):
+    for name in (result["run_id"], result["run_id"][:8].upper(), result["name"]):
         assert cli("--store", store, "--json", "show", name).json == result
     text = cli("show", result["name"], "--store", store).out
     assert f"class {result['endpoint_class']}" in text
@@ -83,12 +83,15 @@ def test_a_budget_that_ends_within_an_epoch(train, cli, store):
     assert_tidy(store, 1)
 
 
-def test_long_runs_are_evaluated_at_log_spaced_epochs(train, store):
-    result = train(epochs=1203, batch_size=24, keep="every:401").json
+def test_log_spaced_evaluation(train, store):
+    result = train(epochs=1203, batch_size=24, eval_every="coarse", keep="every:401").json
     assert len(result["history"]["epoch"]) < 110
     assert result["history"]["epoch"][-3:] == [1100, 1200, 1203]
     assert result["stored_epochs"] == [0, 401, 802, 1203]
     assert "log-spaced" in " ".join(pgmech.events(result["name"], store=store).report.notes)
+    again = train(epochs=1203, batch_size=24, keep="every:401")
+    assert again.json["run_id"] == result["run_id"]
+    assert "--eval-every epoch trains it anew" in again.err
 
 
 def test_the_intervention_protocol_is_only_settings(train, store):
