@@ -94,7 +94,7 @@ class Decoders:
     def by_length(self) -> pd.DataFrame:
         rows = [
             {"train_size": self.size, "correction": one.group, "n_inputs": one.n_inputs}
-            | one.estimates["chi_sg"].columns("chi_sg")
+            | one.estimates["chi_sg"].columns("chi_sg", ci=False)
             for one in self.at_the_end.by_group or ()
         ]
         return pd.DataFrame(rows).query(f"n_inputs >= {_LEAST_GROUP}")
@@ -133,8 +133,8 @@ def _sentences(sets: list[Decoders]) -> list[str]:
         return f"{stated(first)} at N = {small.size:,} and {stated(last)} at N = {large.size:,}"
 
     def at_length(row: pd.Series) -> str:
-        chi = Estimate(row["chi_sg"], ci=row["chi_sg_ci"])
-        return f"{stated(chi)} at length {row['correction']:g}"
+        error = f"standard error {row['chi_sg_se']:.2g}"
+        return f"{row['chi_sg']:.3g} ({error}) at length {row['correction']:g}"
 
     fell, reached = map(sum, zip(*(one.falls for one in sets), strict=True))
     lengths = large.by_length.query("correction > 0")
