@@ -32,6 +32,11 @@ def private_copy(model: nn.Module) -> nn.Module:
             copied = copy.deepcopy(model, copies)
     except Exception as error:  # Any attribute of the user's may object.
         raise UsageError(f"A probe works on a copy, and deepcopy fails: {first_line(error)}.") from error
+    owns = {id(one) for one in (*model.modules(), *model.parameters(), *model.buffers())}
+    if any(id(one) in owns for one in (*copied.modules(), *copied.parameters(), *copied.buffers())):
+        raise UsageError(
+            "A probe works on a copy, and this module's `__deepcopy__` shares parts of the original."
+        )
     for table, own in zip(tensor_tables(copied), tensor_tables(model), strict=False):
         if not isinstance(table, dict):  # A scripted part's copy has weights that are computed from its own.
             for name, value in own.items():

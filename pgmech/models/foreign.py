@@ -25,8 +25,8 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _LARGEST_STATE = 2**20  # An array with more entries that is no weight or buffer is data, and is only read.
 
 
-def tensors_in(output: Any) -> dict[Any, Tensor]:
-    """The tensors of floats that a module returned, bare or in a tuple, a dict or an object, by name."""
+def tensors_in(output: Any) -> dict[str, Tensor]:
+    """The arrays of floats that a module returned, bare or in tuples, dicts or an object, by name."""
     if isinstance(output, Tensor):
         output = [output]
     if isinstance(output, Mapping):
@@ -37,7 +37,13 @@ def tensors_in(output: Any) -> dict[Any, Tensor]:
         named = {one.name: getattr(output, one.name) for one in dataclasses.fields(output)}
     else:
         named = getattr(output, "__dict__", {})
-    return {name: one for name, one in named.items() if isinstance(one, Tensor) and one.is_floating_point()}
+    found = {}
+    for name, one in named.items():
+        if isinstance(one, Mapping | tuple | list):
+            found |= {f"{name}.{inner}": tensor for inner, tensor in tensors_in(one).items()}
+        elif isinstance(one, Tensor) and one.is_floating_point() and one.ndim:
+            found[str(name)] = one
+    return found
 
 
 def logits_in(output: Any) -> Any:
@@ -55,7 +61,7 @@ def output_tensor(output: Any) -> Tensor:
     if not isinstance(found, Tensor) or not found.is_floating_point():
         came = f"tensor of {found.dtype}" if isinstance(found, Tensor) else type(output).__name__
         if names := list(tensors_in(output)):
-            came += f" with the tensors {', '.join(map(str, names))}"
+            came += f" with the tensors {', '.join(names[:6])}"
         raise UsageError(
             "The module must return one tensor of floats, or several of which one is called `logits`, "
             f"not a {came}."
@@ -83,6 +89,7 @@ def has_own_modes(part: nn.Module) -> bool:
 
 def twin(value: Tensor) -> Tensor:
     """An equal tensor that shares no memory, graph or hook."""
+    copied: Tensor
     if isinstance(value, nn.Parameter):
         copied = copy.deepcopy(value)
     else:
@@ -108,7 +115,8 @@ def containers_of(module: nn.Module) -> list[Any]:
         if isinstance(value, (*_CONTAINERS, tuple)):
             seen[id(value)] = value
             waiting += value.values() if isinstance(value, dict) else value
-        if _holds_state(type(value)) and isinstance(getattr(value, "__dict__", None), dict):
+        kind: type = type(value)
+        if _holds_state(kind) and isinstance(getattr(value, "__dict__", None), dict):
             seen[id(value)] = value
             waiting.append(vars(value))
     return [one for one in seen.values() if type(one) in _CONTAINERS]

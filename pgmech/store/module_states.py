@@ -40,7 +40,10 @@ def packed(state: Mapping[str, Any]) -> dict[str, Tensor]:
             tensors[name] = value.clone(memory_format=torch.contiguous_format)
             return ["tensor", name]
         if isinstance(value, Tensor) and value.layout != torch.strided:
-            entries, layout = value.to_sparse_coo().coalesce(), str(value.layout).removeprefix("torch.")
+            entries, layout = (
+                value.to_sparse(layout=torch.sparse_coo).coalesce(),
+                str(value.layout).removeprefix("torch."),
+            )
             block = list(value.values().shape[1:3]) if layout in ("sparse_bsr", "sparse_bsc") else None
             return ["sparse", plan([entries.indices(), entries.values(), list(value.shape), layout, block])]
         if isinstance(value, Tensor) and value.is_complex():

@@ -32,8 +32,9 @@ def hidden_states(subject: Subject, inputs: NDArray[Any]) -> dict[str, Tensor]:
     outputs: dict[str, list[Tensor]] = defaultdict(list)
 
     def record(name: str, module: nn.Module, arguments: Any, output: Any) -> None:
-        # The state comes first, from attention, RNNs and Hugging Face's backbones alike.
-        state = next((one for one in tensors_in(output).values() if one.ndim), None)
+        # Hugging Face's backbones name their state, and attention and RNNs return it first.
+        tensors = tensors_in(output)
+        state = tensors.get("last_hidden_state", next(iter(tensors.values()), None))
         if state is not None and len(state) == len(inputs):
             outputs[name].append(state.to_dense().clone())  # The next layer may work in place.
 

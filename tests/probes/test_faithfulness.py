@@ -17,7 +17,7 @@ from pgmech.errors import UsageError
 from pgmech.probes.hessian.measure import hessian
 from pgmech.probes.subject import Subject
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|Sparse invariant)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|Sparse inv|None of the inputs)")
 
 
 def probe(kind, model, inputs=X, labels=Y, **options):
@@ -128,7 +128,7 @@ def test_the_hessian_is_right_where_autograds_is_wrong(name):
     assert found.converged and "finite differences" in found.notes[0]
 
 
-def test_a_registered_model_is_checked_too(monkeypatch):
+def test_a_model_with_a_spec_is_checked_too(monkeypatch):
     monkeypatch.setattr("pgmech.probes.subject.Subject.chunk_size", 7)
     spec = pgmech.Spec(length=3, train_size=4)
     examples = named_examples(spec, "all")
@@ -206,6 +206,11 @@ class Forgetful(Plain):
         return super().__getstate__() | {"gain": 1}
 
 
+class Shared(nn.Linear):
+    def __deepcopy__(self, memo):
+        return self
+
+
 def weakly():
     model = Plain()
     model.mix = nn.BatchNorm1d(4)
@@ -248,6 +253,7 @@ def complex_weight():
 
 REFUSED = {
     "copy gives other outputs": ("lens", Forgetful),
+    "shares parts of the original": ("lens", lambda: nn.Sequential(Shared(4, 3))),
     "still uses the original's mix": ("lens", weakly),
     "another gradient in first.weight.*computed from its weights": ("gradient", viewing),
     r"another gradient in first.weight.*between calls \(cached\)": ("gradient", lambda: Plain(cache)),

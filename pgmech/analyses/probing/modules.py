@@ -45,7 +45,8 @@ def measure_module(
         result = settings.measure(subject)
     digest = hashlib.sha256()
     for value in (*subject.model.parameters(), *subject.model.buffers()):
-        held = value.detach() if value.layout == torch.strided else value.detach().to_sparse_coo()._values()
+        held = value.detach()
+        held = held if held.layout == torch.strided else held.to_sparse(layout=torch.sparse_coo)._values()
         digest.update(held.resolve_conj().cpu().numpy().tobytes())
     result = replace(result, notes=[*result.notes, *notes])
     return Reading(type(subject.model).__name__, "given", digest.hexdigest()[:32], result, reused=False)
