@@ -14,6 +14,7 @@ from pgmech.errors import SignatureError, UsageError
 from pgmech.event_rows import at_own_retreat
 from pgmech.options import REQUIRED, Option, Options, as_name, plain, stood_for
 from pgmech.origin import answering, call_text
+from pgmech.plugins.once import one_command
 from pgmech.progress import Progress, is_watched, progress_bar, silent
 from pgmech.text import did_you_mean
 
@@ -57,7 +58,12 @@ def public(
             if "options" in own.parameters:
                 asked = {name: keywords.pop(name) for name in declared if name in keywords}
                 keywords["options"] = kind.from_keywords(**asked)
-            with own_context(), answering(text), _reporting(function.__name__, progress) as report:
+            with (
+                own_context(),
+                answering(text),
+                one_command(),
+                _reporting(function.__name__, progress) as report,
+            ):
                 return function(
                     *names, **keywords, **({"progress": report} if "progress" in own.parameters else {})
                 )

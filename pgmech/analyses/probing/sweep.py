@@ -13,6 +13,7 @@ from pgmech.data import named_inputs
 from pgmech.errors import StoreError, UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
+from pgmech.probes.trial import measuring_elsewhere
 from pgmech.probes.worker import measure_state, replay_states
 from pgmech.progress import Progress
 from pgmech.runner.local import allowed_cores, open_pool
@@ -166,7 +167,8 @@ class Prober:
                     replica, state = ready.popleft()
                     spec, name = replica.spec, f"{replica.name} at epoch {replica.spec.epoch(state.update):g}"
                     arguments = self.settings, spec, state, self.inputs_for(spec), self.device, name
-                    pool.submit((replica, state), measure_state, *arguments)
+                    measure = measuring_elsewhere(self.settings, spec) if self.scheduler else measure_state
+                    pool.submit((replica, state), measure, *arguments)
                 elif chain := next(chains, None):
                     replica, order = chain[0], chain[0].replay(chain[1])
                     if set(order.updates) <= set(order.starts):
