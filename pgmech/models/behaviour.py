@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pgmech.errors import PluginError
 from pgmech.generators import seeded_streams
 from pgmech.models.flat import buffers_of, flat_weights, free_weights, load_buffers, load_weights, shapes_of
+from pgmech.models.foreign import logits_in
 from pgmech.plugins.registry import Plugin
 from pgmech.plugins.seal import Behaviour
 from pgmech.plugins.sketch import JITTER, Sketch, sketch, widened
@@ -57,8 +58,7 @@ class _TriedModel:
         return all(ours.tobytes() == theirs.tobytes() for ours, theirs in zip(now, then, strict=True))
 
     def _logits(self, count: int) -> Tensor:
-        output = self._model(torch.tensor(self._encoded[:count]))
-        output = getattr(output, "logits", output)
+        output = logits_in(self._model(torch.tensor(self._encoded[:count])))
         return output.flatten() if isinstance(output, Tensor) else torch.zeros(0)  # `check_model` refuses it.
 
     def at(self, weights: NDArray[Any]) -> list[Sketch]:

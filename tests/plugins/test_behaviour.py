@@ -87,9 +87,8 @@ def change(tmp_path, monkeypatch):
             x = nn.functional.leaky_relu(self.norm(self.first(self.frozen(x))), read("slope"))
             x = x + nn.functional.leaky_relu(-self.idle(x), read("hidden_slope"))
             x = x.detach() + (x - x.detach()) * read("backward")
-            return self.last(nn.functional.dropout(x, read("dropout"), self.training)).clamp(
-                max=read("limit")
-            )
+            x = nn.functional.dropout(x, read("dropout"), self.training)
+            return {"logits": self.last(x).clamp(max=read("limit"))}
 
     @pgmech.register_probe("moment")
     def moment(subject):
