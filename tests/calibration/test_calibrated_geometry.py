@@ -1,12 +1,12 @@
 """`geometry`'s intervals, and every verdict of its findings, in worlds whose truth is known."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 from scipy.optimize import brentq
 from scipy.special import expit, softmax
-from worlds import PROMISED, by_replicas, by_skew, generator, standard
+from worlds import PROMISED, SKEWS, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.geometry.findings import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, set_findings
 from pgmech.analyses.geometry.maths.analysis import analyse
@@ -108,18 +108,24 @@ def test_the_extremes_of_eight_like_groups(measured, replicas, skew):
         measured.coverage(what, skew, replicas, intervals, value, promised=skew in PROMISED)
 
 
-@by_skew
+def clustered(count, rng):
+    logits = 1 + rng.normal(size=(count, *SHAPE)) + rng.normal(size=(3, *SHAPE))[np.arange(count) % 3]
+    return convert(logits * (2 * LABELS - 1), "logits", LABELS, 2)
+
+
+@pytest.mark.parametrize("world", [*SKEWS, "three clusters"])
 @pytest.mark.parametrize("replicas", [10, 30])
-def test_the_interval_of_the_trees_fit(measured, monkeypatch, replicas, skew):
+def test_the_interval_of_the_trees_fit(measured, monkeypatch, replicas, world):
     """The fit depends on the count, so the truth is its mean over sets of that size. Five have none."""
     monkeypatch.setattr("pgmech.analyses.geometry.maths.tree.HALF_SAMPLES", 20)  # Quicker, and only rougher.
-    rng = generator("r2_tree", replicas, skew)
-    matrices = [
-        decompose(outputs_of(skew, replicas, rng)).similarity(np.arange(replicas)) for _ in range(600)
-    ]
+    rng, draw = (
+        generator("r2_tree", replicas, world),
+        partial(outputs_of, world) if world in SKEWS else clustered,
+    )
+    matrices = [decompose(draw(replicas, rng)).similarity(np.arange(replicas)) for _ in range(600)]
     truth = np.mean([fit_tree(one).r2_tree for one in matrices])
     intervals = [fit_estimates(one, fit_tree(one), seed=0)["r2_tree"].ci for one in matrices[:300]]
-    measured.coverage("geometry: r2_tree", skew, replicas, intervals, truth, promised=skew in PROMISED)
+    measured.coverage("geometry: r2_tree", world, replicas, intervals, truth, promised=world != "lognormal 1")
 
 
 # Verdicts. A world gives the arrays of one ensemble, on inputs that are drawn anew.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmech.analyses.geometry.maths.pairs import obtuse
-from pgmech.analyses.geometry.maths.tree import cluster_labels, cut_tree, fit_tree, pair_values, with_student
+from pgmech.analyses.geometry.maths.tree import cluster_labels, cut_tree, fit_tree, pair_values, with_interval
 from pgmech.analyses.geometry.maths.triples import Triples
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.stats.estimate import Array, Estimate, Mask, Measured, Undefined, checked
@@ -109,7 +109,7 @@ def matched(similarity: Array, whole: dict[str, Estimate], settings: SetOptions)
         for name, values in columns.items()
     }
     return Matched(
-        estimates=means | {"r2_tree": with_student(means["r2_tree"], count)},
+        estimates=means | {"r2_tree": with_interval(means["r2_tree"], count)},
         n_replicas=size,
         n_subsets=len(holds),
         sd={name: None if math.isnan(spread) else spread for name, spread in spreads.items()},

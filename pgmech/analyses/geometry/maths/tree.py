@@ -14,6 +14,7 @@ HALF_SAMPLES = 200
 MIN_HALF = 4
 FULL_DRAWS_REPLICAS = 600
 MIN_DRAWS = 20
+_ERRORS_BELOW = 3
 
 
 def affordable(draws: int, count: int) -> int:
@@ -68,15 +69,20 @@ def fit_estimates(similarity: Array, fit: Fit, *, seed: int) -> dict[str, Estima
     r2_tree = checked(fit.r2_tree, errors[1], no_value=equidistant, no_error=no_error)
     return {
         "r_coph": checked(fit.r_coph, errors[0], no_value=f"{equidistant} in the tree", no_error=no_error),
-        "r2_tree": with_student(r2_tree, count),
+        "r2_tree": with_interval(r2_tree, count),
     }
 
 
-def with_student(fit: Estimate, count: int) -> Estimate:
-    """R²_tree with Student's interval, from its error over `count` replicas."""
+def with_interval(fit: Estimate, count: int) -> Estimate:
+    """R²_tree with an interval, from its error over `count` replicas.
+
+    The upper end is Student's. A fit that is high by luck also has a small error, so the lower is further.
+    """
     if fit.value is None or not fit.se:
         return fit
-    return replace(fit, ci=student(fit.value, fit.se, count - 1)).within(0, 1)
+    return replace(
+        fit, ci=(fit.value - _ERRORS_BELOW * fit.se, student(fit.value, fit.se, count - 1)[1])
+    ).within(0, 1)
 
 
 @dataclass(frozen=True)
