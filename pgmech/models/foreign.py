@@ -37,7 +37,7 @@ def tensors_in(output: Any) -> dict[str, Tensor]:
         named = {one.name: getattr(output, one.name) for one in dataclasses.fields(output)}
     else:
         named = getattr(output, "__dict__", {})
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, one in named.items():
         if isinstance(one, Mapping | tuple | list):
             found |= {f"{name}.{inner}": tensor for inner, tensor in tensors_in(one).items()}

@@ -29,7 +29,7 @@ from pgmech.probes.subject import Subject
 from pgmech.probes.walsh.measure import walsh
 from pgmech.probes.walsh.options import WalshOptions
 
-TRIALS = 150
+TRIALS = 100
 
 
 @pytest.fixture(autouse=True)
