@@ -254,7 +254,7 @@ def test_several_labels_find_their_columns_by_name(label, output):
 @pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])
 def test_another_encoding_is_named_as_the_cause(encoding):
     Path("long.csv").write_text("seed,input,label,prediction\n" + "0,0,кошка,собака\n" * 30, encoding)
-    with pytest.raises(UsageError, match="encoding.*Save it as UTF-8"):
+    with pytest.raises(UsageError, match=r"encoding.*Save it as UTF-8"):
         read("long.csv")
 
 

@@ -78,7 +78,9 @@ def _context(geometry: Geometry) -> Iterator[str]:
         yield "The GF(2) rank and Table C2 are left out: they need prefix parity and its training set."
     if geometry.classes:
         counts = ", ".join(f"{n} {name}" for name, n in geometry.classes.items())
-        yield f"Table C1's classes, of all replicas: {counts}."
+        own = geometry.settings.thresholds
+        levels = f"a {own.curve_name} of {own.reach:g} and {own.fall:g}"
+        yield f"Table C1's classes, of all replicas, by {levels}: {counts}."
     if geometry.frontier_depths is not None:
         low, median, high = np.percentile(geometry.frontier_depths, [25, 50, 75])
         yield f"Frontier depth: median {median:.2f}, quartiles {low:.2f} and {high:.2f}."

@@ -48,7 +48,7 @@ def independent_noise(
     A tree is fitted on the first half. Where it departs from c_r c_s, the second half should depart in the
     same way. The p-value comes from shuffling the second half's departures among the pairs.
     """
-    members = np.intersect1d(*(half.with_residual for half in halves))
+    members = np.intersect1d(halves[0].with_residual, halves[1].with_residual)
     if len(members) < 4:
         raise Undefined("needs at least 4 replicas with a residual on each half of the inputs")
     pairs = pair_values(similarity)

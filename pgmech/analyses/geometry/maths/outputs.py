@@ -52,7 +52,8 @@ def _moments(probabilities: Array) -> Array:
     count, _, n_classes = probabilities.shape
     squares, mean = np.einsum("rbk,rbk->b", probabilities, probabilities) / count, probabilities.mean(0)
     of_label = (mean**3).sum(1) - (mean**2).sum(1) ** 2
-    return np.array([n_classes * squares - 1, n_classes**2 * of_label / (n_classes - 1)]) / (n_classes - 1)
+    scale = n_classes / (n_classes - 1)
+    return np.array([1 + scale * (squares - 1), scale**2 * of_label])
 
 
 class Across(NamedTuple):
