@@ -120,3 +120,27 @@ def test_dynamics_shows_that_the_rule_comes_after_the_fit(store):
         history = pgmech.show(row.run_id, store=store).history
         assert row.fit_epoch == history.query("train_block_acc >= 0.99")["epoch"].min() < row.crossing_epoch
     assert "2 replicas fitted 99% of the training set" in result.report.findings[1]
+
+
+def test_an_adapter_that_folds_in_eval_trains_and_scores_as_one_that_does_not():
+    @pgmech.register_model("adapted")
+    class Adapted(nn.Module):
+        def __init__(self, shape, folds: bool = False):
+            super().__init__()
+            self.base, self.adapter = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
+            self.folds, self.is_folded = folds, False
+
+        def train(self, mode=True):
+            if self.folds and self.is_folded == mode:
+                self.base.data += -self.adapter.data if mode else self.adapter.data
+                self.is_folded = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return {"logits": x @ (self.base if self.is_folded else self.base + self.adapter)}
+
+    pgmech.register_task("noise")(Noise)
+    settings = {"task": "noise", "model": "adapted", "train_size": 16, "lr": 0.1}
+    specs = [make_request(model_options={"folds": folds}, **settings).spec for folds in (False, True)]
+    plain, folding = (advance(spec, initial_state(spec), 3)[1] for spec in specs)
+    np.testing.assert_allclose(folding["loss"], plain["loss"], rtol=1e-5)
