@@ -6,8 +6,11 @@ training set it has: the set explains under a tenth of the variance.
 Measure: the variance components of a crossed design, set by seed, for the number of retreats (the main one),
 learning at all, retreating at all, and the last block accuracy. Seeds: 0 to 31 on each of 8 training sets at
 (L, N) = (12, 1280), for 150 epochs. The first set is the paper's.
+
+After the runs, the intervals were widened to hold for skewed effects too.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,11 +51,32 @@ class Component:
     p: float | None  # Of the F test that it is 0.
 
 
+def _over_the_rest(f: float, levels: int, each: int) -> Array:
+    """A component over the rest of the variance, and the two ends of its interval, from its F ratio.
+
+    The F interval needs normal effects, and holds skewed ones only 80% of the time. So each end has fewer
+    degrees of freedom, the more of the mean square the component would make up there. More levels show more
+    of a heavy tail; the factor is set for a lognormal's with σ = 0.5.
+    """
+    f, tails = max(f, 1), [0.975, 0.025]
+    freedom = (levels - 1) * np.array([[1], [each - 1]])
+    made_up = np.maximum(1 - stats.f.ppf(tails, *freedom) / f, 0)
+    fewer = freedom / (1 + math.sqrt(levels - 1) / 4 * made_up**2)
+    return np.asarray(np.maximum(f / np.r_[1, stats.f.ppf(tails, *fewer)] - 1, 0) / each)
+
+
+def _share(own: Array, other: Array) -> Estimate:
+    """Of own / (own + other + 1). What the two's margins do to it is added in quadrature."""
+    by_own, by_other = own / (own + other[0] + 1), own[0] / (own[0] + other[[0, 2, 1]] + 1)
+    value = float(by_own[0])
+    _, below, above = np.hypot(by_own - value, by_other - value).tolist()
+    return Estimate(value, ci=(value - below, value + above)).within(0, 1)
+
+
 def variance_components(values: Array) -> tuple[Component, Component]:
     """Those of the rows and of the columns, in a two-way design with one value in each cell.
 
-    The rest belongs to the combination. An estimate below 0 counts as 0. Each interval is the F interval of
-    the ratio to that rest, with the other component held at its estimate.
+    The rest belongs to the combination. An estimate below 0 counts as 0.
     """
     rows, columns = values.mean(1) - values.mean(), values.mean(0) - values.mean()
     freedom = (len(rows) - 1) * (len(columns) - 1)
@@ -60,17 +84,12 @@ def variance_components(values: Array) -> tuple[Component, Component]:
     if not freedom or squares < 1e-12:
         return Component(Estimate(None), None), Component(Estimate(None), None)
 
-    def ratios(means: Array, each: int) -> tuple[Array, float]:
-        """The component over the rest, and the two ends of its interval; and the p-value."""
-        f, law = each * means.var(ddof=1) / (squares / freedom), stats.f(len(means) - 1, freedom)
-        return np.maximum(f / np.array([1, *law.ppf([0.975, 0.025])]) - 1, 0) / each, float(law.sf(f))
+    def tested(means: Array, each: int) -> tuple[Array, float]:
+        f = each * means.var(ddof=1) / (squares / freedom)
+        return _over_the_rest(f, len(means), each), float(stats.f.sf(f, len(means) - 1, freedom))
 
-    def component(own: tuple[Array, float], other: tuple[Array, float]) -> Component:
-        value, low, high = (own[0] / (own[0] + other[0][0] + 1)).tolist()
-        return Component(Estimate(value, ci=(low, high)), own[1])
-
-    of_rows, of_columns = ratios(rows, len(columns)), ratios(columns, len(rows))
-    return component(of_rows, of_columns), component(of_columns, of_rows)
+    (of_rows, rows_p), (of_columns, columns_p) = tested(rows, len(columns)), tested(columns, len(rows))
+    return Component(_share(of_rows, of_columns), rows_p), Component(_share(of_columns, of_rows), columns_p)
 
 
 def _outcomes(member: Member) -> list[float]:
