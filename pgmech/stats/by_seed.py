@@ -14,8 +14,15 @@ from typing import Any
 import numpy as np
 import scipy
 
-from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, Mask, checked
-from pgmech.stats.intervals import difference_of, paired_correlation, poisson_rate, wilson
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, Mask, checked, mean_of
+from pgmech.stats.intervals import (
+    difference_of,
+    effective_trials,
+    paired_correlation,
+    poisson_rate,
+    student_over_normal,
+    wilson,
+)
 from pgmech.stats.jackknife import jackknife_se
 from pgmech.stats.skew import skewed_interval, skewed_p
 
@@ -36,12 +43,9 @@ def _leaving_out(statistic: Statistic, present: Mask) -> tuple[Any, Array]:
     return values[0], values[1:]
 
 
-def _student_over_normal(seeds: float) -> float:
-    """By how much an interval is longer if its error is itself estimated, from so many seeds."""
-    return float(scipy.special.stdtrit(seeds - 1, _TAIL) / scipy.special.ndtri(_TAIL))
-
-
-def _tested(statistic: Statistic, present: Mask, seeds: float) -> tuple[Estimate, float | None]:
+def _tested(
+    statistic: Statistic, present: Mask, seeds: float, least_error: float = 0.0
+) -> tuple[Estimate, float | None]:
     """As `jackknifed`, and the two-sided p-value for the statistic being 0."""
     value, deleted = _leaving_out(statistic, present)
     with np.errstate(invalid="ignore"):
@@ -51,7 +55,8 @@ def _tested(statistic: Statistic, present: Mask, seeds: float) -> tuple[Estimate
         return found, None
     if found.se <= TOLERANCE * max(abs(value), 1):
         return Estimate(found.value, reason="the seeds do not differ"), None
-    widened = found.se * max(_student_over_normal(max(seeds, 2)) / _student_over_normal(len(deleted)), 1)
+    longer = max(student_over_normal(max(seeds, 2)) / student_over_normal(len(deleted)), 1)
+    widened = max(found.se, least_error) * longer
     interval = skewed_interval(found.value, widened, -deleted)
     return Estimate(found.value, found.se, interval), skewed_p(found.value, widened, -deleted)
 
@@ -80,6 +85,11 @@ class Events:
         return float(self.counts.sum()) / _clump_size(self.counts)
 
     @property
+    def least_error(self) -> float:
+        """Of the log rate: that of one event. A few seeds may by luck all have equally many."""
+        return 1 / float(self.counts.sum())
+
+    @property
     def is_sparse(self) -> bool:
         return bool(np.count_nonzero(self.counts) < FEW_SEEDS)
 
@@ -87,8 +97,10 @@ class Events:
     def rate(self) -> Estimate:
         """Events per time at risk. Where they are sparse, the interval is Garwood's, for clumps of them."""
         total, exposure = float(self.counts.sum()), float(self.exposure.sum())
-        if not self.is_sparse and (found := jackknifed(self.log_rate, self.exposure > 0)).se:
-            return Estimate(total / exposure, ci=_exponential(found))
+        if not self.is_sparse:
+            found, _ = _tested(self.log_rate, self.exposure > 0, math.inf, self.least_error)
+            if found.ci:
+                return Estimate(total / exposure, ci=_exponential(found))
         size = _clump_size(self.counts)
         return poisson_rate(total / size, exposure / size)
 
@@ -113,7 +125,8 @@ def rate_ratio(arm: Events, baseline: Events) -> tuple[Estimate, float | None]:
     if not (arm.is_sparse or baseline.is_sparse):
         present = (arm.exposure > 0) | (baseline.exposure > 0)
         seeds = min(int(np.count_nonzero(one.exposure)) for one in (arm, baseline))
-        found, p = _tested(lambda kept: arm.log_rate(kept) - baseline.log_rate(kept), present, seeds)
+        least = max(arm.least_error, baseline.least_error)
+        found, p = _tested(lambda kept: arm.log_rate(kept) - baseline.log_rate(kept), present, seeds, least)
         if found.ci and found.value is not None:
             return Estimate(math.exp(found.value), ci=_exponential(found)), p
     return _conditional_ratio(arm, baseline)
@@ -220,8 +233,7 @@ class Waits:
         """None if there is no wait.
 
         Independent waits would count as the number of trials that gives Greenwood's variance. Several from
-        one seed count as fewer: as many as give the jackknife's error over seeds, and at least one for each
-        clump (Korn and Graubard's effective sample size).
+        one seed count as fewer: as many as give the jackknife's error over seeds, and at least one a clump.
         """
         if not len(self.times):
             return None
@@ -234,10 +246,8 @@ class Waits:
         if per_seed.max() == 1:
             return Survival(times, share, trials)
         _, deleted = _leaving_out(lambda weights: self.shares(weights)[1], per_seed > 0)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            error = jackknife_se(deleted) * _student_over_normal(len(deleted))
-            by_seed = np.where(error > TOLERANCE, share * (1 - share) / error**2, 0)
-        return Survival(times, share, np.clip(by_seed, trials / _clump_size(per_seed), trials))
+        error, least = jackknife_se(deleted), trials / _clump_size(per_seed)
+        return Survival(times, share, effective_trials(share, error, len(deleted), least, trials))
 
     @property
     def median(self) -> Estimate:
@@ -267,10 +277,8 @@ class Shares:
     def size(self) -> float:
         """How many independent trials would give the same error: at least one a seed, and at most all."""
         own = self.shares[self.present]
-        if not np.ptp(own):
-            return len(own)
-        variance = own.var(ddof=1) * _student_over_normal(len(own)) ** 2
-        return len(own) * float(np.clip(own.mean() * (1 - own.mean()) / variance, 1, self.trials))
+        error = mean_of(own).se or 0.0
+        return float(effective_trials(own.mean(), error, len(own), len(own), len(own) * self.trials))
 
     @cached_property
     def mean(self) -> Estimate:

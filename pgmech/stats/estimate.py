@@ -48,7 +48,7 @@ class Estimate:
             return self
         if self.value is not None:
             least, most = min(least, self.value), max(most, self.value)
-        low, high = (None if end is None else min(max(end, least), most) for end in self.ci)
+        low, high = (None if end is None else float(min(max(end, least), most)) for end in self.ci)
         return replace(self, ci=(low, high))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from pgmech.stats.estimate import Estimate
+from pgmech.stats.estimate import TOLERANCE, Estimate
 
 
 def wilson(successes: float, trials: float) -> tuple[float, float]:
@@ -24,6 +24,25 @@ def wilson(successes: float, trials: float) -> tuple[float, float]:
         z / scale * math.sqrt(4 * trials * share * (1 - share) + z**2),
     )
     return centre - half if successes > 0 else 0.0, centre + half if successes < trials else 1.0
+
+
+def student_over_normal(units: float) -> float:
+    """By how much an interval is longer if its error is itself estimated, from so many units."""
+    return float(scipy.special.stdtrit(units - 1, 0.025) / scipy.special.ndtri(0.025))
+
+
+def effective_trials(share: Any, se: Any, units: int, least: Any, most: Any) -> Any:
+    """As how many independent trials related ones count (Korn and Graubard's effective sample size).
+
+    So many would give the share's error `se`, which comes from `units` independent units. They are at most
+    `most`, and at least `least`, which also serves where the error is 0 or NaN.
+
+    >>> round(float(effective_trials(0.5, 0.05, 1000, 10, 500)))
+    100
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        trials = np.divide(share * (1 - share), (se * student_over_normal(units)) ** 2)
+    return np.clip(np.where(se > TOLERANCE, trials, 0), least, most)
 
 
 def proportion(successes: int, trials: int) -> Estimate:

@@ -11,7 +11,7 @@ from conftest import made_once
 
 import pgmech
 from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import Difference, differences
+from pgmech.analyses.compare.maths import Difference, common_grid, differences, on_grid
 from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.options import EnsembleOptions
 from pgmech.analyses.ensemble.report import class_findings
@@ -19,6 +19,7 @@ from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
 from pgmech.results import style
+from pgmech.stats.by_seed import Events, rate_ratio
 from pgmech.stats.estimate import Estimate
 from pgmech.store.client import open_store
 from pgmech.thresholds import Thresholds
@@ -186,7 +187,7 @@ def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store, un
     pgmech.ensemble([0], name="rates", vary={"lr": [0.002, 0.001]}, jobs=1, store=arms_store, **short)
     mixed = compared("small", "rates", against="lr=1e-3")
     assert mixed.differences["arm"].tolist() == ["small", "rates lr=0.002"]
-    assert "3 evaluations that they share, up to update 12" in mixed.report.findings[-1]
+    assert "only up to update 12, at 2 evaluations" in mixed.report.findings[0]
 
 
 def record(store, name, seed, curve, **options):
@@ -205,13 +206,15 @@ def undrawn(monkeypatch):
 
 def test_compare_judges_arms_at_the_same_evaluations_and_levels(store, undrawn):
     curve = {1: 1, 2: 0, 3: 1, 4: 1, 5: 0, 6: 1, 7: 0}
-    for name, epochs in [("dense", curve), ("sparse", (1, 3, 5)), ("between", (2, 4))]:
+    for name, epochs in [("dense", curve), ("sparse", (1, 3, 5)), ("between", (2, 4, 6)), ("brief", (1, 2))]:
         record(store, name, 0, {epoch: curve[epoch] for epoch in epochs})
     found = pgmech.compare("dense", "sparse", store=store)
     assert found.arms[["n_events", "updates_at_risk"]].values.tolist() == [[1, 4], [1, 4]]
-    assert found.report.findings[-1].endswith("up to epoch 5. That leaves out some of dense.")
-    with pytest.raises(UsageError, match="share too few"):
-        pgmech.compare("sparse", "between", store=store)
+    assert "epoch 5, at 3 evaluations. That leaves out some evaluations of dense." in found.report.findings[0]
+    unshared = pgmech.compare("sparse", "between", store=store)
+    assert unshared.arms[["n_learned", "updates_at_risk"]].values.tolist() == [[1, 2], [1, 0]]
+    with pytest.raises(UsageError, match="ends before the others have been evaluated twice"):
+        pgmech.compare("sparse", "brief", store=store)
 
     record(store, "lenient", 0, curve, reach=0.6, fall=0.2)
     with pytest.raises(UsageError, match=r"lenient has --reach 0\.6 --fall 0\.2\. Give"):
@@ -219,6 +222,30 @@ def test_compare_judges_arms_at_the_same_evaluations_and_levels(store, undrawn):
     assert (
         pgmech.compare("dense", "lenient", reach=0.9, fall=0.7, store=store).differences["rate_ratio"][0] == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("dense", "sparse", "kept"),
+    [
+        (range(0, 41, 5), range(0, 36, 7), ([0, 5, 10, 20, 25, 35], [0, 7, 14, 21, 28, 35])),
+        (
+            [1, 2, 4, 8, 16],
+            [3, 6, 9, 12, 15, 18],
+            ([2, 4, 8, 16], [3, 6, 9, 15]),
+        ),  # Each is sparser somewhere.
+        (range(5), [2, 4], ([0, 2, 4], [2, 4])),
+    ],
+)
+def test_arms_at_unlike_cadences_keep_equally_many_evaluations(dense, sparse, kept):
+    curves = [np.array([(update,) for update in own], [("update", int)]) for own in (dense, sparse)]
+    grid = common_grid([one["update"] for one in curves], [[dense[-1]], [sparse[-1]]])
+    assert tuple(on_grid(one, grid)["update"].tolist() for one in curves) == kept
+
+
+def test_a_few_seeds_with_one_retreat_each_do_not_show_equal_rates():
+    ours, theirs = (Events(np.ones(5), 100 + sign * np.arange(5.0)) for sign in (1, -1))
+    (low, high), (least, most) = rate_ratio(ours, theirs)[0].ci, ours.rate.ci
+    assert low < 0.6 and high > 1.5 and most > 2 * least
 
 
 def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_far_as_it_got(store, undrawn):
@@ -253,7 +280,7 @@ def arm_of(name, learned):
     [
         (2, 0, 2, "too few seeds"),
         (6, 0, 6, "learns differs"),
-        (1500, 1485, 1500, "within 2 percentage points"),
+        (1500, 1485, 1500, "within 2 points"),
     ],
 )
 def test_what_is_said_of_the_share_that_learns(ours, theirs, seeds, words):
@@ -263,7 +290,7 @@ def test_what_is_said_of_the_share_that_learns(ours, theirs, seeds, words):
 
 @pytest.mark.parametrize(
     ("interval", "p", "words"),
-    [((0.4, 0.9), 0.14, "can't tell"), ((0.4, 0.9), 0.02, "rarer"), ((0.96, 0.99), 0.001, "within 10%")],
+    [((0.4, 0.9), 0.14, "may be chance"), ((0.4, 0.9), 0.02, "rarer"), ((0.96, 0.99), 0.001, "within 10%")],
 )
 def test_what_is_said_of_a_rate_ratio(interval, p, words):
     arm, ratio = arm_of("a", [True]), Estimate(np.mean(interval), ci=interval)

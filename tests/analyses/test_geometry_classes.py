@@ -95,6 +95,12 @@ def test_ties_and_infinite_logits():
     assert (found.bit_acc, found.m) == approx((1, (0 + 0.25 + 1) / 3))
 
 
+def test_a_few_errors_that_no_two_replicas_share_are_not_called_independent():
+    owner = np.r_[0, 0, 1, 1, 1, 2, 3, 3, 4, np.full(491, -1)]
+    found = measure_arrays(labels=np.zeros(500, int), predictions=1 * (owner == np.arange(5)[:, None]))
+    assert found.error_consistency < 0 and found.error_consistency_ci[1] > 0.1
+
+
 def test_pairs_of_perfect_replicas_have_no_error_consistency():
     some = measure_arrays(labels=LABELS, predictions=[LABELS, LABELS, ANSWERS[0]])
     assert some.error_consistency == approx(0)

@@ -8,7 +8,7 @@ import pytest
 from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import differences, shared_updates
+from pgmech.analyses.compare.maths import common_grid, differences, on_grid
 from pgmech.analyses.ensemble.report import class_sentence
 from pgmech.analyses.events.findings import event_findings
 from pgmech.analyses.events.maths import WAITS, ArmRecord
@@ -264,20 +264,48 @@ def test_a_handful_of_seeds_show_no_difference(measured, replicas):
     )
 
 
+def at_cadences(rng, replicas, steps, budgets, *, chances=(0.02, 0.02)):
+    """Two arms as `compare` judges them. At each update a retreat begins by chance, and one in six ends."""
+    updates, seeds, arms = np.arange(max(budgets) + 1), range(replicas), []
+    for step, budget, chance in zip(steps, budgets, chances, strict=True):
+        spells = rng.geometric([chance, 1 / 6], (replicas, 40, 2)).reshape(replicas, -1)
+        switches = np.c_[rng.integers(1, 80, replicas), spells].cumsum(1)
+        curves = np.zeros((replicas, len(updates)), [("update", int), ("block_acc", float)])
+        curves["update"] = updates
+        curves["block_acc"] = [np.searchsorted(own, updates, "right") % 2 for own in switches]
+        arms.append(curves[:, : budget + 1 : step])
+    grid = common_grid([arm[0]["update"] for arm in arms], [[budget] for budget in budgets])
+    judged = [{seed: (on_grid(arm[seed], grid), PAPER_THRESHOLDS) for seed in seeds} for arm in arms]
+    return [ArmRecord.of("arm", arm, seeds) for arm in judged]
+
+
+@pytest.mark.parametrize("steps", [(1, 12), (8, 12)], ids=str)
 @by_replicas
-def test_equal_curves_at_other_cadences_and_budgets_are_seldom_said_to_differ(measured, replicas):
-    rng, seeds, verdicts = generator("cadences", replicas), range(replicas), []
-    for _ in range(3000 // (replicas + 10)):
-        curves = np.zeros((2, replicas, 25), [("update", int), ("block_acc", float)])
-        curves["update"] = np.arange(25)
-        has_rule = curves["update"] > rng.uniform(0, 20, (2, replicas, 1))
-        curves["block_acc"] = has_rule & (rng.random(curves.shape) > 0.15)  # Each retreat is brief.
-        arms = curves[0], curves[1, :, :13:3]
-        updates = shared_updates([*arms[0]["update"], *arms[1]["update"]], [[24], [12]])
-        shared = [arm[:, np.isin(arm[0]["update"], updates)] for arm in arms]
-        judged = [{seed: (arm[seed], PAPER_THRESHOLDS) for seed in seeds} for arm in shared]
-        verdicts.append(finds_any(said([ArmRecord.of("arm", arm, seeds) for arm in judged])))
-    measured.false_findings("compare: any difference", "one arm evaluated less", replicas, verdicts)
+def test_equal_training_at_other_cadences_and_budgets(measured, steps, replicas):
+    rng, world = generator("cadences", steps, replicas), "evaluated every {} and {} updates".format(*steps)
+    pairs = [at_cadences(rng, replicas, steps, (480, 240)) for _ in range(500)]
+    measured.false_findings("compare: any difference", world, replicas, map(finds_any, map(said, pairs)))
+    ratios = (rate_ratio(arm.retreats, other.retreats)[0].ci for arm, other in pairs)
+    measured.coverage("compare: rate ratio", world, replicas, ratios, 1)
+    unequal = (at_cadences(rng, replicas, steps, (480, 240), chances=(0.06, 0.006)) for _ in range(40))
+    found, least = (RARER in said(pair) for pair in unequal), 0.8 if replicas > 5 else 0.25
+    measured.power(
+        "compare: retreats are rarer", f"a tenth of the rate, {world}", replicas, found, least=least
+    )
+
+
+@by_replicas
+def test_the_intervals_where_counts_tie(measured, replicas):
+    """Nearly every replica retreats just once, and all are about equally long at risk."""
+    rng, world = generator("ties", replicas), "one retreat or none"
+
+    def arm(chance):
+        return Events(1.0 * (rng.random(replicas) < chance), rng.uniform(98, 102, replicas))
+
+    pairs = [(arm(0.85), arm(1)) for _ in range(400)]
+    rates, ratios = (one.rate.ci for one, _ in pairs), (rate_ratio(*pair)[0].ci for pair in pairs)
+    measured.coverage("events, compare: rate of retreat", world, replicas, rates, 0.0085)
+    measured.coverage("compare: rate ratio", world, replicas, ratios, 0.85)
 
 
 @by_replicas

@@ -8,7 +8,7 @@ from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
 from pgmech.analyses.branch.report import _findings
-from pgmech.analyses.intervention.maths import paired_difference
+from pgmech.analyses.intervention.maths import Rate, paired_difference
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import newcombe
 
@@ -130,3 +130,14 @@ def test_the_interventions_difference(measured, skew, replicas):
     intervals = (found.ci for found in interventions(means, skew, replicas, 400))
     true, promised = decayed - constant, skew in PROMISED
     measured.coverage("intervention: difference", skew, replicas, intervals, true, promised=promised)
+
+
+@pytest.mark.parametrize(("world", "spread"), [("splits alike", 0), ("splits differ", 0.2)])
+@by_replicas
+def test_the_interventions_bars(measured, world, spread, replicas):
+    """They are the paper's, which take pairs as independent, so they promise nothing where splits differ."""
+    rng, errors = generator("bars", world, replicas), []
+    for mean in rng.uniform(0.3, 0.7, 1000):
+        count = rng.binomial(6, mean + spread * rng.choice([-1, 1], replicas)).sum()
+        errors.append(np.subtract(Rate(1, "retreats", "constant", count, 6 * replicas).share.ci, mean))
+    measured.coverage("intervention: share, as in the paper", world, replicas, errors, 0, promised=not spread)

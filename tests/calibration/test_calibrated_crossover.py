@@ -89,14 +89,14 @@ def lag(rng, skew, seeds, mean, spread):
 @by_replicas
 def test_the_lag(measured, skew, replicas):
     rng = generator("crossover lag", skew, replicas)
-    lags = [lag(rng, skew, replicas, 0, 20) for _ in range(300)]
+    lags = [lag(rng, skew, replicas, 0, 20) for _ in range(1500)]
     intervals = [one.mean.ci for one in lags]
     measured.coverage("crossover: lag", skew, replicas, intervals, 0, promised=skew in PROMISED)
     if skew in PROMISED:
-        false = [bool(re.match("The test set is learned (after|before)", *lag_findings(one))) for one in lags]
-        measured.false_findings(
-            "crossover: test after or before training", f"no lag, {skew}", replicas, false
-        )
+        said = [next(lag_findings(one)) for one in lags]
+        for word in ("after", "before"):
+            false = [text.startswith(f"The test set is learned {word}") for text in said]
+            measured.false_findings(f"crossover: test {word} training", f"no lag, {skew}", replicas, false)
 
 
 @by_replicas
@@ -142,8 +142,8 @@ def test_the_correlation_of_bits_and_blocks(measured, skew, replicas):
 def test_the_tail(measured, skew, replicas):
     """Replicas differ in how right they are overall, and in the size of a noise of their own."""
     rng, labels = generator("crossover tail", skew, replicas), np.zeros((50, 1), np.intp)
-    level, noise = standard(skew, rng, (2, 200, replicas, 1, 1))
-    trials = 0.2 + 0.03 * level + (0.1 + 0.02 * noise) * rng.choice([-1, 1], (200, replicas, *labels.shape))
+    level, noise = standard(skew, rng, (2, 800, replicas, 1, 1))
+    trials = 0.2 + 0.03 * level + (0.1 + 0.02 * noise) * rng.choice([-1, 1], (800, replicas, *labels.shape))
     found = [tail_estimates(convert(spins, "spins", labels, 2)) for spins in trials]
     for name, symbol, truth in (("m", "m", 0.2), ("chi_sg", "χ_SG", 0.03**2 + 0.1**2 + 0.02**2)):
         intervals = [one[name].ci for one in found]

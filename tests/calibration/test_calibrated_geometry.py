@@ -1,6 +1,7 @@
 """`geometry`'s intervals, and every verdict of its findings, in worlds whose truth is known."""
 
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from scipy.optimize import brentq
 from scipy.special import expit, softmax
 from worlds import PROMISED, SKEWS, by_replicas, by_skew, generator, standard
 
-from pgmech.analyses.geometry.findings import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, set_findings
+from pgmech.analyses.geometry.findings import set_findings
 from pgmech.analyses.geometry.maths.analysis import analyse
 from pgmech.analyses.geometry.maths.answers import answer_estimates
+from pgmech.analyses.geometry.maths.comparison import average
 from pgmech.analyses.geometry.maths.decomposition import decompose
 from pgmech.analyses.geometry.maths.groups import by_group, extremes
 from pgmech.analyses.geometry.maths.outputs import convert
@@ -19,6 +21,8 @@ from pgmech.analyses.geometry.maths.summary import amplitudes
 from pgmech.analyses.geometry.maths.tree import fit_estimates, fit_tree
 from pgmech.analyses.geometry.options import SetOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
+from pgmech.stats.estimate import Estimate
+from pgmech.stats.small_effects import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA
 
 SHAPE = (64, 3)
 LABELS = np.arange(np.prod(SHAPE)).reshape(SHAPE) % 2
@@ -128,6 +132,35 @@ def test_the_interval_of_the_trees_fit(measured, monkeypatch, replicas, world):
     measured.coverage("geometry: r2_tree", world, replicas, intervals, truth, promised=world != "lognormal 1")
 
 
+@by_replicas
+def test_the_intervals_where_errors_are_rare(measured, replicas):
+    rng, world = generator("rare errors", replicas), "rare, shared errors"
+
+    def trial(count):
+        wrong = rng.random((count, 500, 1)) < 0.1 * (np.arange(500) < 30)[:, None]
+        outputs = convert(0.5 - wrong, "logits", np.ones((500, 1), int), 2)
+        return answer_estimates(outputs, np.arange(count), draws=0, seed=0)
+
+    truth, trials = trial(1000), [trial(replicas) for _ in range(400)]
+    for name in ("error_consistency", "disagreement"):
+        intervals = [one[name].ci for one in trials]
+        measured.coverage(f"geometry: {name}", world, replicas, intervals, truth[name].value)
+
+
+@by_skew
+@by_replicas
+def test_the_mean_over_training_sets(measured, replicas, skew):
+    """Here the replicas are the training sets, and `average` needs no more of each than its estimates."""
+
+    def one_set(gap):
+        return SimpleNamespace(estimates={"chi_sg": Estimate(gap)}, matched=None, settings=settings, name="")
+
+    settings, trials = SetOptions(), standard(skew, generator("sets", replicas, skew), (1500, replicas))
+    intervals = [average("", list(map(one_set, 0.3 + 0.02 * gaps))).chi_sg_ci for gaps in trials]
+    what = "geometry: mean over training sets"
+    measured.coverage(what, skew, replicas, intervals, 0.3, promised=skew in PROMISED)
+
+
 # Verdicts. A world gives the arrays of one ensemble, on inputs that are drawn anew.
 
 
@@ -181,6 +214,11 @@ def sharing_errors(kappa):
     return world
 
 
+def rare_errors(count, rng):
+    """Each replica errs on about 3 of 500 inputs, all among the same 30, so that κ is about 0.09."""
+    return binary(rng.random((count, 500)) - 0.1 * (np.arange(500) < 30), rng, "predictions")
+
+
 def taking_turns(count, rng):
     """Each input is wrong for just one replica."""
     return binary(0.5 - (rng.integers(0, count, 500) == np.arange(count)[:, None]), rng, "predictions")
@@ -210,6 +248,7 @@ WORLDS = {
     "two clusters": noisy(clusters=2, unequal=0.2),
     "independent errors": sharing_errors(0),
     "κ at the margin": sharing_errors(SMALL_KAPPA),
+    "rare, shared errors": rare_errors,
 }
 ON_CONFIDENCE = [name for name in WORLDS if name.startswith("calibrated")][:3]
 # For each verdict's words: the worlds in which it is false, and those in which it is plainly true.
@@ -221,7 +260,7 @@ VERDICTS = {
     "confidence fits their accuracy": (["overconfident by the margin"], ["calibrated, 10,000 inputs"]),
     "same places more often": (["independent errors"], ["equal noise"]),
     "same places less often": (["independent errors"], []),
-    "nearly independent": (["κ at the margin"], ["independent errors"]),
+    "nearly independent": (["κ at the margin", "rare, shared errors"], ["independent errors"]),
     "fit a tree better": (["equal noise", *(name for name in WORLDS if "unequal" in name)], ["two clusters"]),
     "little or no better than independent noise": (["two clusters"], ["unequal noise"]),
 }

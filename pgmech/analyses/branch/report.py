@@ -16,11 +16,11 @@ from pgmech.results.wording import negligible, share, side, stated
 from pgmech.spec import BRANCH_SETTINGS
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import fisher_p, newcombe
+from pgmech.stats.small_effects import SMALL_SHARE
 from pgmech.thresholds import Thresholds
 from pgmech.training.engines import engine_version
 
 _MOST_PRINTED = 4  # More branches than this are left to --json and --out.
-_SMALL = 0.02  # A difference of rates that is too small to matter.
 _UNEVEN = "the run's --eval-every gives the two epochs' branches different numbers of evaluations"
 
 
@@ -54,14 +54,16 @@ def verdict(difference: Estimate, p: float, ours: str, theirs: str) -> str:
 
     Newcombe's interval leaves out 0 too readily for a handful of branches, so the test decides.
     """
-    if negligible(difference, _SMALL):
-        return f"The chance of a retreat {ours} is within {100 * _SMALL:g} percentage points of that {theirs}"
+    if negligible(difference, SMALL_SHARE):
+        points = f"{100 * SMALL_SHARE:g} percentage points"
+        return f"The chance of a retreat {ours} is within {points} of that {theirs}"
     claim = {
         1: "A retreat is more likely",
         -1: "A retreat is less likely",
         0: "The data can't tell whether a retreat is more likely",
     }[side(difference) if p < 0.05 else 0]
-    return f"{claim} {ours} than {theirs}"
+    doubt = ", since the test falls short" if side(difference) and p >= 0.05 else ""
+    return f"{claim} {ours} than {theirs}{doubt}"
 
 
 def _fan(arm: Arm, rows: Sequence[dict[str, Any]], rate: dict[str, Any]) -> Fan:

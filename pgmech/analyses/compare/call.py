@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pgmech.analyses.compare.maths import differences, shared_updates
+from pgmech.analyses.compare.maths import common_grid, differences, on_grid
 from pgmech.analyses.compare.options import CompareOptions
 from pgmech.analyses.compare.report import compare_report
 from pgmech.analyses.events.findings import levels_note
@@ -82,11 +82,10 @@ def compare(
         )
 
     unit = "epoch" if any(recorded) else "update"
-    levels, updates = _levels(cells, options.thresholds), _shared_updates(cells, unit)
+    levels, grid = _levels(cells, options.thresholds), _grid(cells, unit)
 
     def judged(member: Member) -> tuple[NDArray[Any], Thresholds]:
-        shared = np.isin(member.history["update"], updates)
-        return member.history[shared], options.thresholds.of(member.replica.spec)
+        return on_grid(member.history, grid), options.thresholds.of(member.replica.spec)
 
     seeds = sorted({member.seed for member in members_of(every)})
     arms = {
@@ -101,7 +100,7 @@ def compare(
     }
     found = differences(list(arms.values()), arms[against])
     cautions = [levels_note(levels), *_notes(every)]
-    report = compare_report(list(arms.values()), found, unit, _thinning(cells, updates, unit), cautions)
+    report = compare_report(list(arms.values()), found, unit, _thinning(cells, grid, unit), cautions)
     question = options.question() | {"against": against}
     subject, members = " ".join(ensembles), members_of(stored)
     report = publish(
@@ -174,34 +173,35 @@ def _levels(cells: Mapping[str, Cell], asked: Thresholds) -> dict[str, Threshold
     return levels
 
 
-def _shared_updates(cells: Mapping[str, Cell], unit: str) -> NDArray[Any]:
+def _grid(cells: Mapping[str, Cell], unit: str) -> NDArray[Any]:
     curves = [one.history["update"] for one in members_of(cells.values())]
     budgets = []
     for cell in cells.values():
         failed = {one.seed for one in cell.failed}
         budgets.append([one.update for one in cell.members if one.seed not in failed])
-    updates = shared_updates(curves, budgets)
+    grid = common_grid(curves, budgets)
     own = [max(np.count_nonzero(one.history["update"]) for one in cell.members) for cell in cells.values()]
-    if np.count_nonzero(updates) < np.min([2, *own]):
-        remedy = "Log the same epochs in each" if unit == "epoch" else "Train them with one --eval-every K"
+    if len(grid) < np.min([2, *own]):
+        remedy = "Log the same epochs in each" if unit == "epoch" else "Train them with one --updates N"
         raise UsageError(
-            f"The replicas were evaluated at different {unit}s, and share too few to show a retreat. One "
-            f"that is evaluated more often shows more of them. {remedy}."
+            "The shortest arm ends before the others have been evaluated twice, so there is no stretch of "
+            f"{unit}s in which all could show a retreat. {remedy}."
         )
-    return updates
+    return grid
 
 
-def _thinning(cells: Mapping[str, Cell], updates: NDArray[Any], unit: str) -> list[str]:
+def _thinning(cells: Mapping[str, Cell], grid: NDArray[Any], unit: str) -> list[str]:
     """A sentence, if some replicas have evaluations that are not counted."""
-    known = np.r_[0, updates]  # The untrained network counts in no arm.
     thinned = [
         name
         for name, cell in cells.items()
-        if not all(np.isin(one.history["update"], known).all() for one in cell.members if not diverged(one))
+        if any(
+            len(on_grid(one.history, grid)) < len(one.history) for one in cell.members if not diverged(one)
+        )
     ]
-    if not thinned:
+    if not (thinned and len(grid)):
         return []
     return [
-        f"All arms are judged at the {counted(len(updates), 'evaluation')} that they share, up to {unit} "
-        f"{updates[-1]:,}. That leaves out some of {', '.join(thinned)}."
+        f"To be fair to all, each arm is judged only up to {unit} {grid[-1]:,}, at "
+        f"{counted(len(grid), 'evaluation')}. That leaves out some evaluations of {', '.join(thinned)}."
     ]

@@ -18,20 +18,32 @@ from pgmech.stats.intervals import holm
 RATE_LEVEL, SHARE_LEVEL = 0.05, 0.01
 
 
-def shared_updates(curves: Sequence[NDArray[Any]], budgets: Sequence[Sequence[int]]) -> NDArray[Any]:
-    """The updates at which every replica that was still training was evaluated.
+def common_grid(curves: Sequence[NDArray[Any]], budgets: Sequence[Sequence[int]]) -> NDArray[Any]:
+    """The updates at which all arms are judged. One that is evaluated more often would show more retreats.
 
-    They end with the shortest arm. `budgets` has the lengths of each arm's replicas, and an arm is as long as
-    half of them are. An arm that was evaluated more often, or for longer, would show more retreats.
+    Each is the first by which every replica that still trains has been evaluated once more. So they are
+    those of the sparsest arm, if one is the sparsest throughout. They end with the shortest arm: `budgets`
+    has the lengths of each arm's replicas, and an arm is as long as half of them are.
 
-    >>> shared_updates([np.arange(7), np.array([0, 2, 4]), np.array([0, 1])], [[6], [4, 1]]).tolist()
-    [0, 2, 4]
+    >>> common_grid([np.arange(0, 13, 2), np.arange(0, 10, 3), np.arange(2)], [[12], [9, 1]]).tolist()
+    [3, 6, 9]
     """
-    updates, evaluated = np.unique(np.concatenate(curves), return_counts=True)
-    ends = np.sort([curve[-1] for curve in curves])
-    training = len(ends) - np.searchsorted(ends, updates)
-    horizon = min((median_high(lengths) for lengths in budgets if lengths), default=ends[-1])
-    return np.asarray(updates[(evaluated == training) & (updates <= horizon)])
+    updates = np.union1d(0, np.concatenate(curves)).astype(np.int64)
+    horizon = min((median_high(lengths) for lengths in budgets if lengths), default=updates[-1])
+    following = np.zeros_like(updates)  # After each of them, the latest next evaluation, or 0 if none comes.
+    for curve in curves:
+        following = np.maximum(following, np.r_[curve, 0][np.searchsorted(curve, updates, "right")])
+    step, grid = dict(zip(updates.tolist(), following.tolist(), strict=True)), [0]
+    while 0 < step[grid[-1]] <= horizon:
+        grid.append(step[grid[-1]])
+    return np.array(grid[1:], np.int64)
+
+
+def on_grid(history: NDArray[Any], grid: NDArray[Any]) -> NDArray[Any]:
+    """The untrained state, and the latest evaluation at each of the grid's updates that the run lasts to."""
+    updates = history["update"]
+    latest = np.searchsorted(updates, grid[grid <= updates[-1]], "right") - 1
+    return np.asarray(history[np.union1d(np.flatnonzero(updates == 0), latest)])
 
 
 @dataclass(frozen=True)

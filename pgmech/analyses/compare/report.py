@@ -97,6 +97,6 @@ def compare_report(
             }
         ),
         notes,
-        findings=[*compare_findings(baseline, found, unit), *scope],
+        findings=[*scope, *compare_findings(baseline, found, unit)],
         brief=Brief({"arms": rows[_COUNTS], "differences": tests[_TEST]}, brief),
     )

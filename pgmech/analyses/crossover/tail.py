@@ -39,7 +39,7 @@ def tail_estimates(outputs: Outputs) -> dict[str, Estimate]:
     estimates["m"] = replace(estimates["m"], ci=mean_of(outputs.alignment.mean((1, 2))).ci).within(-1, 1)
     if estimates["chi_sg"].se:
         gap = variance(half_distances(decompose(outputs).raw), rounding=TOLERANCE)
-        estimates["chi_sg"] = replace(estimates["chi_sg"], ci=gap.ci)
+        estimates["chi_sg"] = replace(estimates["chi_sg"], ci=gap.ci).within(0, 1)
     return estimates
 
 

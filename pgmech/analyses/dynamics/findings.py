@@ -13,10 +13,10 @@ from pgmech.analyses.dynamics.notes import evaluated_span
 from pgmech.results.wording import MOST_FINDINGS, at_most, negligible, share, side, stated
 from pgmech.stats.estimate import Estimate, mean_of
 from pgmech.stats.replica_means import Mean
+from pgmech.stats.small_effects import SMALL_DELTA_N
 from pgmech.text import counted
 
 _LOOK_BACK = 20  # Epochs before the first crossing, as in Sec. 3.2.
-_NEGLIGIBLE_GAP = 0.02
 
 
 def dynamics_findings(results: Sequence[CellDynamics]) -> list[str]:
@@ -103,8 +103,8 @@ def _overconfidence(result: CellDynamics) -> Iterator[str]:
 
 def confidence_finding(pool: GapPool, n_inputs: int, when: str) -> str:
     gap = pool.overconfidence(n_inputs)
-    if negligible(gap, _NEGLIGIBLE_GAP):
-        claim = f"Replicas {when} are as confident as they are right, to within {_NEGLIGIBLE_GAP:g}"
+    if negligible(gap, SMALL_DELTA_N):
+        claim = f"Replicas {when} are as confident as they are right, to within {SMALL_DELTA_N:g}"
     else:
         claim = {
             1: f"Replicas {when} are more confident than they are right",

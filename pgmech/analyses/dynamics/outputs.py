@@ -58,7 +58,8 @@ class OutputDynamics:
     def last_gap(self, window: str) -> Estimate:
         """χ_SG at the last time."""
         found = self.overlaps[window]["chi_sg"][-1].estimate()
-        return replace(found, ci=variance(half_distances(self.last_pairs[window]), rounding=TOLERANCE).ci)
+        gap = variance(half_distances(self.last_pairs[window]), rounding=TOLERANCE)
+        return replace(found, ci=gap.ci).within(0, 1)
 
 
 def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:

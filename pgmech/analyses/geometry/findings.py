@@ -7,12 +7,10 @@ from pgmech.analyses.geometry.maths.answers import SPREADS
 from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.results.wording import negligible, percent, side, stated
 from pgmech.stats.estimate import TOLERANCE, Estimate
+from pgmech.stats.small_effects import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, SMALL_TREE_GAIN
 from pgmech.text import counted
 
 LEVEL = 0.05
-# Effects below these sizes are called small, however surely they are there.
-SMALL_GAP = 0.1  # Of χ_SG, as a share of q_self. It is a variance, so its sign is no finding.
-SMALL_DELTA_N, SMALL_KAPPA, SMALL_TREE_GAIN = 0.02, 0.05, 0.1
 
 
 def _over(one: Geometry) -> str:
@@ -46,7 +44,7 @@ def _confidence(one: Geometry) -> Iterator[str]:
     verdicts = {
         1: "They are more confident than right",
         -1: "They are less confident than right",
-        0: "The data can't tell their confidence from their accuracy",
+        0: "The data can't tell whether they are over- or underconfident",
     }
     verdict = verdicts[side(gap)]
     if negligible(gap, SMALL_DELTA_N):
@@ -101,8 +99,8 @@ def _residual(one: Geometry) -> Iterator[str]:
     if one.chi_sg:
         apart = "overall or at a position" if one.window[0] < one.window[1] else "overall"
         yield (
-            f"Of χ_SG, {stated(one.estimates['gap_residual'])} {_over(one)} depends on the input, and "
-            f"not on how good each replica is {apart} (the residual gap)."
+            f"The residual gap is {stated(one.estimates['gap_residual'])} {_over(one)}. That is the part of "
+            f"χ_SG that depends on the input, and not on how good each replica is {apart}."
         )
 
 
@@ -119,7 +117,7 @@ def _tree(one: Geometry) -> Iterator[str]:
             f"{fit}, against {noise.r2:z.2f}."
         )
     else:
-        verdict = "The data can't tell their tree from the luck of the inputs"
+        verdict = "The data can't tell whether the tree's good fit is luck"
         if noise.p_value <= LEVEL:
             verdict = "Their similarities fit a tree better than they fit independent noise"
         yield f"{verdict}: {fit}, against {noise.r2:z.2f} (p = {noise.p_value:.2g} on held-out inputs)."

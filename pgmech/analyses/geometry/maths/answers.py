@@ -1,5 +1,8 @@
 """What the replicas' hard answers say, in the measures that work on training variance reports."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from pgmech.analyses.geometry.maths.outputs import Outputs
@@ -9,6 +12,7 @@ from pgmech.stats.variances import difference_interval, half_distances, variance
 
 SPREADS = ("accuracy_sd", "accuracy_sd_independent", "accuracy_sd_real")
 ANSWER_STATISTICS = ("disagreement", "error_consistency", *SPREADS)
+_MOST_UNSEEN = -math.log(0.025)  # The upper end of a Poisson mean, where the count is 0.
 
 
 def accuracies(right: Mask) -> dict[str, Estimate]:
@@ -41,7 +45,21 @@ def _agreement(outputs: Outputs, order: Indices, draws: int, seed: int) -> dict[
 
     no_value = "all replicas are always right, or all always wrong"
     intervals = {"disagreement": variance(differing).ci}
-    return resample(statistics, len(order), no_value=no_value, intervals=intervals, draws=draws, seed=seed)
+    found = resample(statistics, len(order), no_value=no_value, intervals=intervals, draws=draws, seed=seed)
+    if found["error_consistency"].ci:
+        chances = by_chance[np.triu(by_chance, 1) > 0]
+        one_more = float(np.mean(2 / (size * chances))) / len(chances)
+        found["error_consistency"] = _with_unseen_errors(found["error_consistency"], one_more)
+    return found
+
+
+def _with_unseen_errors(kappa: Estimate, one_more: float) -> Estimate:
+    """Where errors are rare, the replicas may by luck share none, and then every pair's κ is alike.
+
+    So the interval reaches at least as high as a count of 0 allows. One more shared error adds `one_more`.
+    """
+    assert kappa.value is not None and kappa.ci and kappa.ci[1] is not None
+    return replace(kappa, ci=(kappa.ci[0], max(kappa.ci[1], kappa.value + _MOST_UNSEEN * one_more)))
 
 
 def _spreads(right: Mask, order: Indices, draws: int, seed: int) -> dict[str, Estimate]:

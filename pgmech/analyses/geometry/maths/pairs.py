@@ -8,9 +8,8 @@ import numpy as np
 from pgmech.analyses.geometry.maths.resampling import Deletions, Resamples, resample
 from pgmech.analyses.geometry.maths.tree import pair_values
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Mask, Undefined
-from pgmech.stats.intervals import wilson
+from pgmech.stats.intervals import effective_trials, wilson
 from pgmech.stats.jackknife import jackknife_se
-from pgmech.stats.skew import margins
 
 PAIR_STATISTICS = ("obtuse_fraction", "mean_similarity")
 
@@ -65,8 +64,7 @@ def _share_interval(marked: Array) -> tuple[float, float] | None:
     if count < 3:
         return None
     share, se = float(pair_values(marked).mean()), float(jackknife_se(Deletions().pair_mean(marked)))
-    trials = share * (1 - share) / se**2 * (margins(0, math.inf)[0] / margins(0, count)[0]) ** 2 if se else 0
-    trials = min(max(trials, count / 2), math.comb(count, 2))
+    trials = float(effective_trials(share, se, count, count / 2, math.comb(count, 2)))
     return wilson(share * trials, trials)
 
 
