@@ -147,7 +147,7 @@ def test_files_need_no_store_and_make_none(no_figures, cli, tmp_path):
         (["a.npz", "--group-by", "ones"], "its task is not known"),
         (["a.npz", "--outputs", "logits"], "has no `logits`"),
         (["a.npz", "--classes", "3"], "is for 2 classes"),
-        (["b.npz"], "No such file"),
+        (["b.npz"], "no file or folder b.npz"),
         (["L12_N1280"], "no file or folder L12_N1280"),
     ],
 )

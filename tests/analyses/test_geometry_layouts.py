@@ -126,10 +126,13 @@ def test_one_array_of_all_seeds():
     assert "The first row is read as a header in labels.csv." in found.notes
 
 
-def test_a_first_row_that_may_be_a_header_gets_a_warning():
+def test_a_first_row_that_may_be_a_header_is_refused_until_the_labels_have_a_name():
     write_seeds("{}.csv", as_csv(index=False), ANSWERS)
     as_csv(index=False)("labels.csv", LABELS)
-    assert "header=False" in geometry("runs", labels="labels.csv", outputs="predictions").warnings[0]
+    with pytest.raises(UsageError, match="Every file begins with 0"):
+        geometry("runs", labels="labels.csv", outputs="predictions")
+    as_csv(["label"], index=False)("labels.csv", LABELS)
+    assert_reads_as(geometry("runs", labels="labels.csv", outputs="predictions"), predictions=ANSWERS)
 
 
 class Trap:

@@ -277,3 +277,75 @@ def test_what_only_looks_like_ids_or_groups():
 def test_a_missing_number_is_no_class():
     with pytest.raises(UsageError, match="NA"):
         read(long_table(label=np.where(np.arange(30) == 3, "NA", LABELS.astype(str))))
+
+
+BITS = LABELS % 2
+CHANCES = np.where(BITS == ANSWERS % 2, 0.7, 0.4) + SCORES[..., 0] / 20  # Of the true class.
+OF_ONE = np.where(BITS, CHANCES, 1 - CHANCES)
+
+
+@pytest.mark.parametrize(
+    ("labels", "one", "zero"),
+    [
+        (BITS == 1, "True", "False"),
+        (BITS == 1, "prob_True", "prob_False"),
+        (BITS == 1, None, "prob_False"),
+        (2 * BITS - 1, "p_+1", "p_-1"),
+        (BITS * 1.0, "1.0", "0.0"),
+        (np.array(["n", "p"])[BITS], "p", "n"),
+    ],
+)
+def test_columns_spell_their_classes_in_many_ways(labels, one, zero):
+    files = seeds(lambda seed: ({one: OF_ONE[seed]} if one else {}) | {zero: 1 - OF_ONE[seed]})
+    found = read(*files, labels=table("labels.csv", label=labels), outputs="probabilities")
+    np.testing.assert_array_equal(right(found), CHANCES > 0.5)
+
+
+@pytest.mark.parametrize(
+    ("columns", "words"),
+    [
+        ({"positive": 0.1 + 0.8 * BITS, "negative": 0.9 - 0.8 * BITS}, "for the classes 1, 0"),
+        ({"prob_healthy": 0.9 - 0.8 * BITS}, "for the classes 1, 0"),
+        ({"prediction": BITS, "confidence": 0.6 + SCORES[0, :, 0] / 3}, "the confidence in that"),
+    ],
+)
+def test_a_column_that_is_not_for_the_class_of_its_place_is_refused(columns, words):
+    with pytest.raises(UsageError, match=words):
+        read(*seeds(lambda _: columns), labels=BITS, outputs="probabilities")
+
+
+def test_a_predicted_class_may_be_named_as_the_scores_are():
+    def columns(seed):
+        scores = {f".pred_{word}": P[seed, :, place] for place, word in enumerate(WORDS)}
+        return {".pred_class": WORDS[ANSWERS[seed]]} | scores
+
+    assert_as_given(read(*seeds(columns), labels=WORDS[LABELS], outputs="probabilities"))
+
+
+def test_numbered_columns_may_stand_before_the_ids():
+    files = seeds(lambda seed: {str(k): P[seed, :, k] for k in range(3)} | {"image": PHOTOS}, SHUFFLES)
+    labels = table("labels.csv", image=PHOTOS, label=LABELS)
+    assert_as_given(read(*files, labels=labels, outputs="probabilities"))
+
+
+def test_the_same_files_in_another_order_are_not_matched_by_place():
+    def files(rows):
+        return seeds(lambda seed: {"pic": np.char.add("test/", PHOTOS), "prediction": ANSWERS[seed]}, rows)
+
+    labels = table("labels.csv", photo=PHOTOS, label=LABELS)
+    assert_as_given(read(*files([slice(None)] * 2), labels=labels))
+    with pytest.raises(UsageError, match="differ in their inputs or their order"):
+        read(*files(SHUFFLES[:1] * 2), labels=labels)
+
+
+def test_255_is_a_class_among_its_neighbours():
+    labels = np.arange(300)
+    found = read({"labels": labels, "predictions": np.tile(np.where(labels == 255, 0, labels), (2, 1))})
+    assert found.n_classes == 300
+
+
+def test_rounded_probabilities_are_no_logits():
+    rounded = np.round(softmax(np.random.default_rng(0).normal(size=(2, 200, 12)), -1), 2)
+    assert np.abs(rounded.sum(-1) - 1).max() > 0.025
+    with pytest.raises(UsageError, match="sums to 1"):
+        read({"labels": np.arange(200) % 12, "logits": rounded})

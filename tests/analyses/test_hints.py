@@ -40,6 +40,17 @@ def test_the_next_commands_after_training(store, cli):
     assert ui[0] == "ui" and {cli(*words).code for words in analyses} == {0}
 
 
+def test_a_name_may_end_as_a_files_does(store, cli):
+    for name in ("a.npz", "b.pt"):
+        for seed in range(2):
+            with pgmech.record(name, seed=seed, labels=[0, 1], store=store) as run:
+                run.log(1, logits=[-2.0, 1.0 + seed])
+    assert cli("geometry", "a.npz", "--store", store, "--json").json["n_replicas"] == 2
+    assert "needs your module" in cli("probe", "gradient", "b.pt", "--store", store).err
+    for words in (("geometry", "c.npz"), ("probe", "gradient", "c.pt")):
+        assert "No such file" in cli(*words, "--store", store).err
+
+
 def test_a_short_name_is_not_the_start_of_an_id(store):
     run_id = recorded(store, 0).run_id
     with pytest.raises(pgmech.UsageError, match="at least 8"):

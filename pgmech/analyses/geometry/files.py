@@ -10,9 +10,9 @@ from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading import release
 from pgmech.analyses.geometry.reading.arrays import EXTRAS, chosen_form, from_arrays, only_candidate
-from pgmech.analyses.geometry.reading.columns import is_id
 from pgmech.analyses.geometry.reading.containers import named_arrays, naming
 from pgmech.analyses.geometry.reading.groups import checked_groups
+from pgmech.analyses.geometry.reading.ids import is_id
 from pgmech.analyses.geometry.reading.long_table import read_long_table
 from pgmech.analyses.geometry.reading.rows import Rows, groups_of
 from pgmech.analyses.geometry.reading.small_data import is_small_data, read_small_data

@@ -20,13 +20,13 @@ from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.classes import FORMS, Classified
-from pgmech.analyses.geometry.reading.containers import naming
+from pgmech.analyses.geometry.reading.containers import READERS, naming
 from pgmech.analyses.geometry.reading.doubts import suspected_form
 from pgmech.analyses.geometry.reading.groups import task_groups
 from pgmech.analyses.geometry.reading.per_input import Frame, read_groups, read_labels
 from pgmech.analyses.geometry.reading.rows import Rows, groups_of
 from pgmech.analyses.geometry.reading.seed_files import read_seed_files, read_seed_frames
-from pgmech.analyses.geometry.reading.text import is_table
+from pgmech.analyses.geometry.reading.text import TABLES, is_table
 from pgmech.analyses.geometry.source import Source
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import user_path
@@ -44,11 +44,7 @@ Subject = PathLike | Mapping[str, Any]
 
 def _may_be_ensemble(subject: Subject) -> bool:
     """True for any name but a file's. A folder may share an ensemble's name, as after `--out NAME`."""
-    return (
-        isinstance(subject, str)
-        and not subject.lower().endswith(".npz")
-        and not _exists(subject, Path.is_file)
-    )
+    return isinstance(subject, str) and not _exists(subject, Path.is_file)
 
 
 def _exists(name: str, test: Callable[[Path], bool] = Path.exists) -> bool:
@@ -212,8 +208,10 @@ def gather(
 def _names_ensemble(store: Store, name: str) -> bool:
     """Whether to read `name` as an ensemble, which wins over a folder of the same name.
 
-    A name that is neither is also read as an ensemble, so that the error lists the ensembles that exist.
+    A name that is neither is also read as an ensemble, so that the error lists the ensembles that exist,
+    unless it ends as a file's does.
     """
     from pgmech.store.ensembles import find_ensemble
 
-    return not _exists(name) or find_ensemble(store, name) is not None
+    is_like_file = name.lower().endswith((*READERS, *TABLES))
+    return not (_exists(name) or is_like_file) or find_ensemble(store, name) is not None

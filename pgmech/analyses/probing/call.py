@@ -98,7 +98,7 @@ def probe(
         OwnModel(model, inputs if arrays else None, labels, loss, groups),
     )
     prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress, given)
-    if _is_file(name, path := user_path(name)):
+    if _is_file(name, path := user_path(name), store, project):
         from pgmech.analyses.probing.files import probe_file
 
         if model is not None:
@@ -114,9 +114,20 @@ def probe(
     return probe_stored(prober, open_store(store, project), name, options)
 
 
-def _is_file(name: str, path: Path) -> bool:
-    looks_like_one = bool(path.suffix or os.sep in name)
-    return path.suffix.lower() in _SUFFIXES or (looks_like_one and os.path.isfile(path))  # noqa: PTH113
+def _is_file(name: str, path: Path, store: StoreLike, project: str | None) -> bool:
+    """A name that ends as a weights file's does is one even if that is missing, unless the store has it."""
+    if os.path.isfile(path):  # noqa: PTH113
+        return bool(path.suffix or os.sep in name)
+    if path.suffix.lower() not in _SUFFIXES:
+        return False
+    from pgmech.analyses.selection import is_ensemble
+    from pgmech.store.client import open_store
+
+    try:
+        is_ensemble(open_store(store, project), name)
+    except UsageError:
+        return True
+    return False
 
 
 def _require_one_checkpoint(source: str, options: ProbingOptions) -> None:

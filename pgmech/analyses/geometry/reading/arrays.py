@@ -8,6 +8,7 @@ import numpy as np
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas, thresholds_of
 from pgmech.analyses.geometry.reading.checks import bits, numbers, shaped
 from pgmech.analyses.geometry.reading.classes import FORMS, listed, with_labels, with_truth
+from pgmech.analyses.geometry.reading.columns import OutputColumns
 from pgmech.analyses.geometry.reading.doubts import refuse_other_form, refuse_other_order
 from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.errors import UsageError
@@ -102,8 +103,16 @@ def only_candidate(keys: Collection[str], asked: str) -> str:
     return key
 
 
-def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int | None = None) -> Replicas:
-    """Replicas from arrays with the names in KEYS. `n_classes` is the user's `--classes`."""
+def from_arrays(
+    arrays: Mapping[str, Any],
+    name: str = "arrays",
+    n_classes: int | None = None,
+    columns: OutputColumns | None = None,
+) -> Replicas:
+    """Replicas from arrays with the names in KEYS.
+
+    `n_classes` is the user's `--classes`, and `columns` are those of a table that held the outputs.
+    """
     forms, targets = [key for key in FORMS if key in arrays], {"truth", "labels"} & arrays.keys()
     if len(targets) != 1 or len(forms) != 1:
         raise UsageError(
@@ -116,7 +125,7 @@ def from_arrays(arrays: Mapping[str, Any], name: str = "arrays", n_classes: int 
     if n_classes not in (None, found.n_classes):
         raise UsageError(f"--classes is {n_classes}, but `{form}` is for {found.n_classes} classes.")
     doubts = refuse_other_form(form, found)
-    if found.sorted_names:
+    if found.sorted_names or (columns and columns.assumed):
         refuse_other_order(form, found)
 
     count, training = len(found.outputs), _training(arrays, found.labels)

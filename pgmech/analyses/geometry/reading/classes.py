@@ -86,7 +86,8 @@ def _refuse_unlabelled(classes: NDArray[Any], known: Sequence[Any]) -> None:
     """`known` are the values that are classes for certain."""
     values = classes.tolist()
     for mark in _UNLABELLED:
-        if mark in values and mark not in known and values not in ([-1, 1], [0, 255]):
+        follows_a_class = mark - 1 in values and mark > 0
+        if mark in values and mark not in known and not follows_a_class and values not in ([-1, 1], [0, 255]):
             raise UsageError(
                 f"`labels` holds {mark}, which often marks an input without a label. Leave those inputs out; "
                 "or, if it is a class, number the classes from 0."
@@ -192,7 +193,8 @@ def _class_warnings(form: str, outputs: NDArray[Any], labels: Indices) -> Iterat
         if abs(totals[worst] - 1) > SUM_SLACK:
             raise UsageError(
                 f"The last axis of `{form}` is read as the class, but the probabilities of replica {replica} "
-                f"on input {worst[0]} sum to {totals[worst]:.4g}, not 1. Give raw scores as `logits`."
+                f"on input {worst[0]} sum to {totals[worst]:.4g}, not 1. Save rounded ones with more digits, "
+                "and give raw scores as `logits`."
             )
     n_classes, used = outputs.shape[3], np.unique(labels)
     if len(used) < n_classes and (len(used) <= 2 or labels.size >= 10 * n_classes):

@@ -1,4 +1,4 @@
-"""Which columns of a table name the inputs, which hold the outputs, and for which class each of those is."""
+"""Which columns of a table hold the outputs, and for which class each of those is."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -11,15 +11,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.reading.classes import SUM_SLACK, listed
+from pgmech.analyses.geometry.reading.ids import INDEX_COLUMNS, counts_rows, is_id, may_name_inputs
 from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, has_fractions
 from pgmech.errors import UsageError
 
-INDEX_COLUMNS = ("", "unnamed:_0", "index")  # What pandas calls its own.
 LABEL_COLUMNS = ("label", "labels")
 GROUP_COLUMNS = ("group", "groups")
 _NO_OUTPUTS = (*LABEL_COLUMNS, *GROUP_COLUMNS, "seed", "position", "epoch", "step")
-_ID = re.compile(r"(.*[_.])?(ids?|idx|index|u?uid|guid|key)|(image|img|file)?_?(id|name|path)|inputs?|file")
-_OF_CLASSES = re.compile(r"class|label|pred|target|answer|top")  # As in `class_id`, which names no input.
 _PROBABILITY, _CLASS = r"(?:probabilities|probability|probas?|probs?|p)", r"(?:[_.](.+)|(\d+))?"
 _NAMES = {
     "logits": re.compile(rf"logits?{_CLASS}"),
@@ -28,34 +26,13 @@ _NAMES = {
     "predictions": re.compile(r"(?:predictions?|predicted|preds?|y_pred)(?:_?(\d+))?"),
 }
 ASK_FORM = "Say what they hold: --outputs logits, probabilities, log-probabilities or predictions."
+_SPELT = {"false": "0", "true": "1", "+1": "1"}  # Classes that are numbers as labels, in columns' names.
 FEW_ROWS = 8  # In fewer, any column's values may all differ by chance.
 
 
 def natural(text: Any) -> list[Any]:
     """A key by which `p2` sorts before `p10`."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", str(text)))]
-
-
-def is_id(name: str) -> bool:
-    """Whether a column's name says that it names the inputs."""
-    return name in INDEX_COLUMNS or bool(_ID.fullmatch(name))
-
-
-def counts_rows(ids: "pd.Index[Any] | pd.Series[Any]") -> bool:
-    """Whether these are 0, 1, 2, … or 1, 2, 3, …, in that order."""
-    if not pd.api.types.is_integer_dtype(ids) or ids.hasnans:
-        return False
-    values = np.asarray(ids)
-    return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
-
-
-def may_name_inputs(column: "pd.Series[Any]") -> bool:
-    """Whether its name says so, or it holds text or whole numbers that differ in every row."""
-    if column.hasnans or not pd.api.types.is_scalar(column.iloc[0]):
-        return False
-    if is_id(str(column.name)):
-        return column.is_unique or (column.nunique() > 1 and not _OF_CLASSES.search(str(column.name)))
-    return len(column) > 3 and not has_fractions(column) and column.is_unique
 
 
 def without_ids(table: pd.DataFrame) -> pd.DataFrame:
@@ -85,6 +62,7 @@ class OutputColumns:
     form: str
     names: Sequence[str]
     classes: Sequence[str] = ()  # The class that each column is named after, if they are.
+    assumed: bool = False  # They may be named after classes that the labels call otherwise.
 
     def classes_of(self, labels: NDArray[Any]) -> NDArray[Any]:
         """The labels as the columns number the classes. A single column is for class 1."""
@@ -92,6 +70,7 @@ class OutputColumns:
             return labels
         values, indices = np.unique(labels, return_inverse=True)
         place = {name: number for number, name in enumerate(self.classes, len(self.classes) == 1)}
+        place = {_SPELT[name]: place[name] for name in _SPELT.keys() & place} | place
         return np.array([place.get(column_name(one), 0) for one in values])[indices].reshape(labels.shape)
 
     def notes(self) -> list[str]:
@@ -170,9 +149,36 @@ def _for_positions(names: Sequence[str], positions: Sequence[str]) -> list[str]:
     return []
 
 
+def _is_numeric(column: "pd.Series[Any]") -> bool:
+    return has_fractions(column) or as_numbers(column.dropna()) is not None
+
+
+def _as_spelt(labels: NDArray[Any], names: Sequence[str]) -> list[str]:
+    """The classes, as columns with these names would spell them."""
+    wanted = [column_name(one) for one in np.unique(labels)]
+    if wanted == ["0", "1"] and any(_mentions(name, "false") for name in names):
+        return ["false", "true"]
+    return ["+1" if one == "1" and any("+1" in name for name in names) else one for one in wanted]
+
+
+def _refuse_confidence(table: pd.DataFrame, name: str) -> None:
+    """Beside a prediction, a single probability is often that of the predicted class."""
+    scores = as_numbers(table[name].dropna())
+    if scores is None or not (scores >= 0.5).all():
+        return
+    for other in table:
+        if other != name and "pred" in other and table[other].nunique() == 2:
+            raise UsageError(
+                f"`{name}` is never below 0.5, whatever `{other}` is, so it is the confidence in that. Give "
+                "the probability of one class, or --outputs predictions."
+            )
+
+
 def _for_classes(table: pd.DataFrame, form: str, wanted: list[str], n_classes: int | None) -> dict[str, str]:
     """The columns that are named after the classes, each with its class; or none."""
     found = _named_after(list(table.columns), wanted)
+    # `pred_class` may stand beside `pred_cat` and `pred_dog`.
+    found = {name: part for name, part in found.items() if part in wanted or _is_numeric(table[name])}
     if others := [name for name, part in found.items() if name == part and part not in wanted]:
         # Columns called `cat` and `dog` may stand beside `fox`, a class without inputs, or beside `loss`.
         others = [name for name in others if has_fractions(table[name]) and not name.isdigit()]
@@ -261,18 +267,24 @@ def output_columns(
     """
     form, names, is_named = _form_and_names(table, asked)
     has_classes = form != "predictions" and labels[0].size == 1
-    wanted = [column_name(one) for one in np.unique(labels)] if has_classes else []
+    wanted = _as_spelt(labels, names) if has_classes else []
     if positions and (found := _for_positions(names, positions)):
         return OutputColumns(form, found)
-    if not is_named and wanted and set(wanted) <= set(table.columns):  # A class may be called `step`.
-        names = list(dict.fromkeys([*names, *wanted]))
+    if wanted and set(wanted) <= set(table.columns) and (not is_named or set(names) <= set(wanted)):
+        # A class may be called `step`, or `p`.
+        others = [name for name in without_ids(table) if name not in _NO_OUTPUTS] if is_named else names
+        names = list(dict.fromkeys([*others, *wanted]))
     if has_classes and len(names) > 1 and (classes := _for_classes(table[names], form, wanted, n_classes)):
         names = sorted(classes, key=lambda name: natural(classes[name]))
         if len(names) > 1:
             return OutputColumns(form, names, [classes[name] for name in names])
     names = names if is_named else _candidates(table[names], form)
     if has_classes and len(names) == 1:
-        return OutputColumns(form, names, _for_one_class(names[0], form, wanted))
+        if form == "probabilities":
+            _refuse_confidence(table, names[0])
+        named = _for_one_class(names[0], form, wanted)
+        is_plain = is_named and not re.search(r"[_.][^\W\d]", names[0].removeprefix("log_"))
+        return OutputColumns(form, names, named, assumed=not named and not is_plain)
     if _is_numbered(names):
         return OutputColumns(form, sorted(names, key=natural))
     _refuse_partly_named(names, wanted)
@@ -281,4 +293,4 @@ def output_columns(
             f"nothing says which of the columns {listed(names)} is for which label ({listed(wanted)}). Name "
             "them after the labels."
         )
-    return OutputColumns(form, names)
+    return OutputColumns(form, names, assumed=has_classes)

@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from pgmech.analyses.geometry.maths.interpretation import MAX_REORDERED, REORDERING_GAIN
 from pgmech.analyses.geometry.maths.outputs import convert
+from pgmech.analyses.geometry.reading.checks import SLACK
 from pgmech.analyses.geometry.reading.classes import SUM_SLACK, Classified, listed
 from pgmech.errors import UsageError
 
@@ -20,8 +21,15 @@ _FEW_LABELS = 8
 
 
 def _sums_to_one(outputs: NDArray[Any]) -> bool:
-    """Along the last axis. One replica is taken at a time, to save memory."""
-    return all(one.min() >= 0 and np.abs(one.sum(-1, np.float64) - 1).max() <= SUM_SLACK for one in outputs)
+    """Along the last axis, for most inputs: rounding may take a few sums further from 1.
+
+    One replica is taken at a time, to save memory.
+    """
+    return all(
+        0 <= one.min() <= one.max() <= 1 + SLACK
+        and np.quantile(np.abs(one.sum(-1, np.float64) - 1), 0.9) <= SUM_SLACK
+        for one in outputs
+    )
 
 
 def suspected_form(found: Classified) -> tuple[str | None, bool]:
@@ -78,7 +86,7 @@ def refuse_other_form(form: str, found: Classified) -> list[str]:
 
 
 def refuse_other_order(form: str, found: Classified) -> None:
-    """Raise if the outputs fit named classes far better in another order than the sorted one."""
+    """Raise if the outputs fit the classes far better in another order than the sorted one."""
     count, labels = found.n_classes, found.labels
     if count > MAX_REORDERED or labels.size < 10 * count:  # On few inputs, some order always fits.
         return
@@ -89,7 +97,7 @@ def refuse_other_order(form: str, found: Classified) -> None:
     classes, columns = linear_sum_assignment(confusion, maximize=True)
     accuracy, best = confusion.trace(), confusion[classes, columns].sum()
     if best > accuracy + REORDERING_GAIN:
-        order = np.array(found.sorted_names)[np.argsort(columns)]
+        order = np.array(found.sorted_names or range(count))[np.argsort(columns)]
         raise UsageError(
             f"The outputs seem to be for the classes {listed(order)}: accuracy is {best:.0%} in that order, "
             f"and {accuracy:.0%} in sorted order. Number the labels from 0 as the outputs do, or name the "

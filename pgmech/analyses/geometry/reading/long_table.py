@@ -15,16 +15,10 @@ from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.checks import names
 from pgmech.analyses.geometry.reading.classes import listed, same_kind
-from pgmech.analyses.geometry.reading.columns import (
-    GROUP_COLUMNS,
-    INDEX_COLUMNS,
-    counts_rows,
-    is_id,
-    natural,
-    output_columns,
-)
+from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS, natural, output_columns
 from pgmech.analyses.geometry.reading.containers import naming
-from pgmech.analyses.geometry.reading.rows import Rows, as_ids, groups_of
+from pgmech.analyses.geometry.reading.ids import INDEX_COLUMNS, as_ids, counts_rows, is_id
+from pgmech.analyses.geometry.reading.rows import Rows, groups_of
 from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, read_sheet
 from pgmech.errors import UsageError
 
@@ -143,7 +137,7 @@ def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions, groups: 
         notes.append(f"The seeds {listed(seeds)} are numbered from 0, in that order.")
     else:
         arrays["seeds"] = numbered
-    replicas = from_arrays(arrays, name, options.classes)
+    replicas = from_arrays(arrays, name, options.classes, columns)
     return replace(replicas, notes=(*notes, *replicas.notes))
 
 

@@ -19,13 +19,12 @@ from pgmech.analyses.geometry.reading.columns import (
     FEW_ROWS,
     GROUP_COLUMNS,
     LABEL_COLUMNS,
-    is_id,
-    may_name_inputs,
     output_columns,
     without_ids,
 )
 from pgmech.analyses.geometry.reading.containers import named_arrays, naming
-from pgmech.analyses.geometry.reading.rows import Ids, Rows, as_ids
+from pgmech.analyses.geometry.reading.ids import as_ids, is_id, may_name_inputs
+from pgmech.analyses.geometry.reading.rows import Ids, Rows
 from pgmech.analyses.geometry.reading.text import Sheet, as_sheet, cells, column_name, is_table, read_sheet
 from pgmech.errors import UsageError
 from pgmech.files import user_path

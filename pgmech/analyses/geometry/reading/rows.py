@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.columns import INDEX_COLUMNS, OutputColumns, counts_rows, is_id
+from pgmech.analyses.geometry.reading.columns import OutputColumns
 from pgmech.analyses.geometry.reading.groups import checked_groups
+from pgmech.analyses.geometry.reading.ids import INDEX_COLUMNS, counts_rows, differ_in_order, is_id
 from pgmech.errors import UsageError
 from pgmech.stats.estimate import Indices
 
@@ -42,16 +43,6 @@ class Rows:
         )
 
 
-def as_ids(values: Any) -> "pd.Index[Any]":
-    """Whole numbers or text, so that the id 7 of one file is the id 007 of another."""
-    text: pd.Index[Any] = pd.Index(values).astype(str)
-    if text.str.fullmatch(r"-?[0-9]{1,18}(?:\.0)?").all():
-        whole: pd.Index[Any] = text.str.removesuffix(".0").astype(np.int64)
-        if whole.nunique() == text.nunique():
-            return whole
-    return text
-
-
 def without_headers(files: Sequence[Rows], count: int | None = None) -> list[Rows]:
     """The files with one row for each input. Their lengths settle which begin with a header."""
     possible = {count} if count else {len(files[0].values), len(files[0].values) - 1}
@@ -62,8 +53,13 @@ def without_headers(files: Sequence[Rows], count: int | None = None) -> list[Row
                 f"there are {count:,} inputs" if count else f"{files[0].origin} has {len(files[0].values):,}"
             )
             raise UsageError(f"{one.origin} has {len(one.values):,} rows, but {other}. Each input needs one.")
-    # A name that no row below it repeats is a header, and a 0 above whole numbers is data.
-    count = min(possible) if any(one.values.dtype.kind == "U" for one in files) else max(possible)
+    if len(possible) > 1 and not any(one.values.dtype.kind == "U" for one in files):
+        raise UsageError(
+            "Every file begins with 0, which may be pandas' header or the first input. Begin "
+            f"{files[0].origin} with a line that names its columns, as `label` does: in place of the 0 if "
+            "that is a header, or else above it."
+        )
+    count = min(possible)  # A name that no row below it repeats is a header.
     return [one if len(one.values) == count else one.take(slice(1, None)) for one in files]
 
 
@@ -114,7 +110,9 @@ def _match(inputs: Rows, one: Rows) -> _Match | None:
             (matches if ids.is_unique else in_step).append(_Match(other, order))
         elif name == other and (is_id(name) or ids.dtype.kind != "i"):
             clash = name, other
-        elif alike and all(map(_names_inputs, (name, other), (ids, others))):
+        elif (alike and all(map(_names_inputs, (name, other), (ids, others)))) or differ_in_order(
+            ids, others
+        ):
             clash = clash or (name, other)
     for match in matches[1:]:
         if not np.array_equal(match.order, matches[0].order):

@@ -24,10 +24,6 @@ from pgmech.errors import UsageError
 from pgmech.progress import Progress
 
 _SUFFIXES = {*READERS, *TABLES} - {".txt"}  # In a folder, that is more likely a log or a README.
-_ZERO_IS_DATA = (
-    "Every file begins with 0, which is read as data. If that is pandas' header, save the files with "
-    "header=False, or name their columns."
-)
 
 
 def _in_folder(folder: Path, others: set[Path]) -> list[Path]:
@@ -128,7 +124,6 @@ def _joined(labels: Rows, files: Sequence[Rows]) -> tuple[Rows, dict[str, Any], 
     labels, *files = without_headers(given)
     shorter = [new.origin for old, new in zip(given, (labels, *files), strict=True) if old is not new]
     notes = [f"The first row is read as a header in {listed(shorter, 4)}."] if shorter else []
-    labels = replace(labels, doubtful=all(one.doubtful for one in (labels, *files)))
     files, matching = in_order_of(labels, files)
     _check_alike(files, labels)
     columns, outputs = files[0].columns, np.stack([one.values for one in files])
@@ -144,8 +139,6 @@ def _finished(replicas: Replicas, labels: Rows, groups: Rows | None, notes: list
     if labels.positions:
         notes = [*notes, f"The positions are the columns {listed(labels.positions)} of {labels.origin}."]
     replicas = replace(replicas, notes=(*notes, *replicas.notes))
-    if labels.doubtful:  # Neither it nor any other file settles what its first row is.
-        replicas = replace(replicas, warnings=(_ZERO_IS_DATA, *replicas.warnings))
     return replace(replicas, groups=groups_of(labels, groups)) if groups else replicas
 
 
@@ -164,7 +157,8 @@ def read_seed_frames(
     labels, joined, notes = _joined(labels, frames)
     if target == "truth":
         del joined["labels"]
-    return _finished(from_arrays({**arrays, **joined}, name, n_classes), labels, groups, notes)
+    replicas = from_arrays({**arrays, **joined}, name, n_classes, frames[0].columns)
+    return _finished(replicas, labels, groups, notes)
 
 
 def read_seed_files(
@@ -190,7 +184,7 @@ def read_seed_files(
         notes = [f"The first axis of {paths[0]} is read as the replica."]
         if len(labels.values) > shape[1]:
             notes.append(f"The first row is read as a header in {labels.origin}.")
-        labels = replace(without_headers([labels], shape[1])[0], doubtful=False)
+        [labels] = without_headers([labels], shape[1])
         arrays: dict[str, Any] = {"labels": labels.values, files[0].form: files[0].values}
     else:
         labels, arrays, notes = _joined(labels, files)
@@ -199,5 +193,5 @@ def read_seed_files(
         else:
             notes.append(f"The seeds are numbered from 0, in this order: {listed(paths, 4)}.")
     with naming(name):
-        replicas = from_arrays(arrays, name or str(subjects[0]), options.classes)
+        replicas = from_arrays(arrays, name or str(subjects[0]), options.classes, files[0].columns)
     return _finished(replicas, labels, groups, notes)

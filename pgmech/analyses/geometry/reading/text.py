@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ TABLES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_TEXT_BYTES = 2**30
 _SAMPLE = 50  # Rows that are looked at to find the separator and the header.
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
-_WHOLE = re.compile(r"[-+]?\d+")
+_WHOLE = re.compile(r"[-+]?\d+(\.0)?")
+_SCORE = re.compile(r"-?\d+\.\d{6,}(e[-+]?\d+)?")  # No name has so many decimals.
 _ID_HEADER = re.compile(r"([a-z]+_)?id|(file_?)?name|file|path|input|index", re.IGNORECASE)
 _USUAL_HEADER = re.compile(r"(label|group|prediction)s?", re.IGNORECASE)
 
@@ -85,11 +87,16 @@ def _header(first: list[str], below: list[list[str]]) -> bool | None:
     if filled == [str(place) for place in range(len(filled))] and cells:  # What pandas calls unnamed columns.
         has_index = not first[0] and below[0][0]
         return True if has_index or not any(cell.isdigit() for cell in cells) else None
-    if all(map(_NUMBER.fullmatch, filled)):
-        # Whole numbers above nothing but fractions are classes, as in pandas' `columns=model.classes_`.
-        classes = len(set(filled)) == len(filled) > 1 and all(map(_WHOLE.fullmatch, filled))
-        scores = [cell for row in below for name, cell in zip(first, row, strict=False) if name]
-        return classes and len(below) > 3 and not any(map(_WHOLE.fullmatch, scores))
+    # Whole numbers above nothing but fractions are classes, as in pandas' `columns=model.classes_`.
+    numbers = list(filter(_NUMBER.fullmatch, filled))
+    scores = (
+        cell for name, *column in zip(first, *below, strict=False) if name in numbers for cell in column
+    )
+    classes = len(set(numbers)) == len(numbers) > 1 and all(map(_WHOLE.fullmatch, numbers))
+    if classes and len(below) > 3 and not any(map(_WHOLE.fullmatch, scores)):
+        return True
+    if numbers == filled:
+        return False
     if any(map(_USUAL_HEADER.fullmatch, filled)) or (
         _ID_HEADER.fullmatch(filled[0]) and (len(filled) > 1 or "_" in filled[0])
     ):
@@ -133,6 +140,8 @@ def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
 
     Fractions stay text until they are asked for as numbers, since 3.1 and 3.10 may be two names.
     """
+    if pd.api.types.is_float_dtype(column):
+        return column
     text = column.str.strip().replace("", None)
     filled = text.dropna()
     if has_fractions(filled.iloc[:_SAMPLE]):
@@ -150,7 +159,7 @@ def _typed(column: "pd.Series[Any]") -> "pd.Series[Any]":
 
 def _text(path: Path) -> str:
     decoded = from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    text = re.sub(r"\r+\n?", "\n", str(decoded or "").lstrip("\ufeff"))
+    text = re.sub(r"\r\r*\n?", "\n", str(decoded or "").lstrip("\ufeff"))
     if decoded is None or "\0" in text:
         raise UsageError(
             f"{path} is not text in an encoding that pgmech reads: UTF-8, UTF-16 with its byte order mark, "
@@ -159,6 +168,19 @@ def _text(path: Path) -> str:
     if not re.search(r"\w", text):
         raise UsageError(f"{path} is empty.")
     return text + "\n"
+
+
+def _read(text: str, separator: str, width: int, scores: set[int]) -> pd.DataFrame:
+    return pd.read_csv(
+        io.StringIO(text),
+        sep=separator,
+        names=range(width),
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        dtype={place: "float64" if place in scores else "string[pyarrow]" for place in range(width)},
+        keep_default_na=False,  # `None` and `NA` are names like any other.
+        na_values=[""],
+    )
 
 
 def _delimited(path: Path) -> Sheet:
@@ -171,15 +193,12 @@ def _delimited(path: Path) -> Sheet:
     header = _header(rows[start], list(rows[start + 1 :]))
     skipped = ends[start] - (not header)
     width = max(map(len, rows[start:]))
-    table = pd.read_csv(
-        io.StringIO(text.split("\n", skipped)[-1]),
-        sep=separator,
-        names=range(width),
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        dtype="string[pyarrow]",
-        na_filter=False,  # `None` and `NA` are names like any other.
-    )
+    read = partial(_read, text.split("\n", skipped)[-1], separator, width)
+    columns = enumerate(zip(*rows[start + 1 :], strict=False))
+    try:  # Cells are read several times faster as numbers than as text.
+        table = read({place for place, column in columns if any(map(_SCORE.fullmatch, column))})
+    except ValueError:  # As text, a cell that is no number can be named.
+        table = read(set())
     table.index += skipped + 1
     table = table.apply(_typed).dropna(how="all")
     titles = [*rows[start], *[""] * width][:width] if header else [""] * width
@@ -193,7 +212,7 @@ def _delimited(path: Path) -> Sheet:
 def _with_header(table: pd.DataFrame) -> Sheet:
     table = table.set_axis(list(map(column_name, table.columns)), axis=1)
     if (twice := table.columns.duplicated()).any():
-        raise UsageError(f"it has two columns called {table.columns[twice][0]!r}.")
+        raise UsageError(f"it has two columns called {table.columns[twice][0]!r}, in any letter case.")
     return Sheet(table, has_header=True)
 
 
