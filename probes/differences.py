@@ -39,7 +39,6 @@ _WRONG = (
     "Autograd's second derivative of this module is missing or disagrees with finite differences, as under "
     "`weight_norm` or a custom function. The differences can't take its place, since"
 )
-UNCHECKED = "Finite differences are too rough on this module to check autograd's second derivative."
 
 
 @dataclass
@@ -90,7 +89,7 @@ class Differences:
             if (ours - theirs).norm() <= _ROUGH * theirs.norm():
                 self._subject = wide
         weights = [value.detach().flatten() for value in free_weights(self._subject.model).values()]
-        self._weights = torch.cat(weights)
+        self._weights, self._sizes = torch.cat(weights), list(map(len, weights))
         sizes = [float(value.square().mean().sqrt()) for value in weights]
         self._scale = torch.cat(
             [
@@ -100,16 +99,17 @@ class Differences:
         )
         self._rounding = _ROUNDINGS * torch.finfo(self._weights.dtype).eps
         self._generator = np.random.default_rng(0)
-        self._nudged = self._weights + _NUDGE * self._scale * self._noise(self._weights)
+        self._nudged = self._weights  # Until `confirm_autograd` finds a point nearby that serves.
         self._trains: Tensor | None = None
         self._curvature = 0.0  # The largest ‖Hv‖ / ‖v‖ so far.
 
     def _noise(self, like: Tensor) -> Tensor:
         return self._subject.tensor(self._generator.standard_normal(like.shape))
 
-    def _checked_loss(self) -> Callable[[], Tensor]:
+    def _checked_loss(self, rows: Rows) -> Callable[[], Tensor]:
         """The loss of some inputs, plus a squared error that curves even where that loss is saturated."""
-        subject, rows = self._subject, self._rows
+        subject = self._subject
+        load_weights(subject.model, self._weights)
         with torch.no_grad():
             first = subject.outputs(subject.encode(subject.inputs[rows]))
             share = max(abs(float(subject.losses_of(first, rows).mean())), 1e-3)
@@ -123,15 +123,31 @@ class Differences:
 
         return loss
 
-    def confirm_autograd(self) -> bool | None:
-        """Whether one of autograd's products equals the differences; None if those are too rough to tell.
+    def confirm_autograd(self) -> bool:
+        """Whether one of autograd's products equals the differences.
 
-        Raises if it does not, and they can't take its place.
+        Raises if it does not and they can't take its place, or if they are too rough to tell.
         """
-        try:
-            point = _Point(self._subject, self._checked_loss(), self._nudged, keep_graph=True)
-        except (RuntimeError, PgmechError):  # The nudged weights may be out of the module's range.
-            return None
+        # A nudge in proportion keeps each weight's sign, on which a module may rely.
+        nudges = self._scale, self._weights.abs().where(self._weights != 0, self._scale)
+        single = [self._rows[[place] * 2] for place in (0, len(self._rows) // 2, -1)]  # With fewer kinks.
+        for rows, nudge in itertools.product([self._rows, *single], nudges):
+            self._nudged = self._weights + _NUDGE * nudge * self._noise(nudge)
+            try:
+                point = _Point(self._subject, self._checked_loss(rows), self._nudged, keep_graph=True)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, PgmechError):  # These weights are out of the module's range.
+                continue
+            if (agrees := self._agrees(point)) is not None:
+                return agrees
+        raise UsageError(
+            "Autograd's second derivative can't be checked on this module, and may be wrong: finite "
+            "differences are too rough, as where it has kinks and insists on float32. Let it run in float64."
+        )
+
+    def _agrees(self, point: _Point) -> bool | None:
+        """None if the differences at this point are too rough to tell."""
         # A weight that gets no gradient, such as an embedding's padding, counts as frozen.
         scale = self._scale * (point.gradient != 0)
         direction = scale * self._noise(scale)
@@ -147,25 +163,32 @@ class Differences:
         for limit, step in ((limit, step) for limit in (_SMOOTH, _ROUGH) for step in steps):
             sides = measured[step] = measured.get(step) or point.sides(direction, step)
             central, noise = scale * sides.central, level / step
-            doubt = (scale * (sides.ahead - sides.behind)).norm()
-            if not doubt <= limit * central.norm() + noise:
+            apart = scale * (sides.ahead - sides.behind)
+            if not apart.norm() <= limit * central.norm() + noise:
                 continue
             fine = step <= _FINE
             if abs(sides.slope - slopes.sum()) > (_SMOOTH if fine else _ROUGH) * slopes.norm() + noise:
                 other_slope |= step >= _FINE  # A shorter step may be lost whole in a rounding to float32.
                 continue
-            allowed = _AGREEMENT * central.norm() + 2 * doubt + noise
-            if product is not None and (product - central).norm() <= allowed:
-                return True
-            if fine and limit == _SMOOTH:
+            is_exact = fine and limit == _SMOOTH
+            if product is not None:
+                # Each weight tensor by itself where rounding allows, or a large part would hide a small one.
+                sizes = self._sizes if is_exact else [len(central)]
+                parts = (one.split(sizes) for one in (product - central, central, apart))
+                if all(
+                    error.norm() <= _AGREEMENT * size.norm() + 2 * doubt.norm() + noise
+                    for error, size, doubt in zip(*parts, strict=True)
+                ):
+                    return True
+            if is_exact:
                 return False
             if not other_slope:
                 raise UsageError(f"{_WRONG} the module does not compute in float64.")
         if other_slope:
             raise UsageError(
                 "The module's gradient is not the slope of its loss, as under a straight-through estimator, "
-                "gradient reversal, a `detach` or an embedding's `max_norm`. So the loss has no second "
-                "derivative that goes with it."
+                "gradient reversal, a `detach`, an embedding's `max_norm`, or its `padding_idx` if it is "
+                "tied. So the loss has no second derivative that goes with it."
             )
         return None
 

@@ -202,7 +202,7 @@ class _Trial:
             found = _Gradient(outputs.detach(), {})
             if not outputs.requires_grad:
                 return found
-            if "CheckpointFunctionBackward" in operations_behind(outputs):
+            if "CheckpointFunctionBackward" in _operations_behind(outputs):
                 found.failure = (
                     "Reentrant checkpointing hides weights from the gradient that a probe takes. Give "
                     "`checkpoint` use_reentrant=False, or turn it off."
@@ -334,8 +334,8 @@ class _Watching(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def operations_behind(value: Tensor) -> list[str]:
-    """The names of the steps in a tensor's graph, the last step first."""
+def _operations_behind(value: Tensor) -> list[str]:
+    """The names of the steps in a tensor's graph."""
     nodes = [value.grad_fn] if value.grad_fn else []
     seen = set(nodes)
     for node in nodes:

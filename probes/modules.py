@@ -5,6 +5,7 @@ import math
 import reprlib
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,14 +16,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from pgmech.context import own_context
-from pgmech.errors import UsageError
+from pgmech.errors import PgmechError, UsageError
 from pgmech.models import torch_device
-from pgmech.probes.fidelity import SAMPLE, faithful_copy, operations_behind
+from pgmech.models.foreign import stays_within
+from pgmech.probes.fidelity import SAMPLE, faithful_copy
 from pgmech.probes.stepping import stepping_of_optimizer
 from pgmech.probes.subject import Loss, Subject, array
 from pgmech.text import counted, first_line
 
-_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy", "Clone")
 _HALVES = (torch.float16, torch.bfloat16)
 _IGNORED = -100  # The label that torch's losses pass over.
 
@@ -64,16 +65,18 @@ def module_subject(
         outputs = subject.outputs(subject.encode(inputs[np.arange(SAMPLE) % len(inputs)]))
     if optimizer is not None:
         subject = replace(subject, stepping=stepping_of_optimizer(optimizer, module))
-    squashed = _squashing(subject, outputs)
+    squashed = _squashing(subject, outputs, labels[0:1].size)
+    # With a score for each class, the likeliest is the same, so a probe that needs no loss is right.
+    moves_answers = squashed is not None and outputs[0].numel() == labels[0:1].size
     if loss is None:
         labels, classes, read = _class_labels(labels, outputs)
-        fault = (
-            f"The module's outputs are probabilities, from a {squashed}, and the cross-entropy needs logits. "
-            f"Leave the {squashed} out, or pass `loss`."
-        )
-        if squashed == "sigmoid":
-            raise UsageError(fault)
-        if squashed:  # The likeliest class is the same, so a probe that needs no loss is right.
+        if squashed:
+            fault = (
+                f"The module's outputs are {squashed}, and the cross-entropy needs logits. Leave that step "
+                "out, or pass `loss`."
+            )
+            if moves_answers:
+                raise UsageError(fault)
             made = replace(made, faults={**made.faults, "loss": fault})
         return replace(subject, labels=labels, classes=classes, copy=made), [*read, *made.notes]
     if labels.dtype.kind not in "biuf":
@@ -81,7 +84,7 @@ def module_subject(
     if isinstance(loss, nn.Module):  # It may hold weights for the classes.
         loss = copy.deepcopy(loss).to(subject.weight).requires_grad_(False)
     labels = labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
-    plain_classes = None if squashed == "sigmoid" else _classes_if_plain(labels, outputs)
+    plain_classes = None if moves_answers else _classes_if_plain(labels, outputs)
     subject, read = _paired(replace(subject, labels=labels, loss=loss, classes=plain_classes))
     return subject, ["The loss is the one given, of all the inputs together.", *read, *made.notes]
 
@@ -91,17 +94,29 @@ def _require_recorded_logits(subject: Subject, recorded: Recorded) -> None:
     """Weights that fit a module don't show that it is the one that was recorded, as its logits do."""
     if recorded.inputs is None or recorded.logits is None:
         return
-    found, wanted = array(subject.outputs(subject.encode(recorded.inputs))), torch.tensor(recorded.logits)
-    # The user's loop may have run in half precision, which leaves its mark on the logits or the weights.
-    rounded = any(torch.equal(wanted.to(half).to(wanted.dtype), wanted) for half in _HALVES) or any(
-        getattr(value, "dtype", None) in _HALVES for value in recorded.weights.values()
-    )
-    if found.size == wanted.numel():
-        rows = array(wanted).reshape(len(found), -1)
-        error, size = np.linalg.norm(found.reshape(rows.shape) - rows), np.linalg.norm(rows)
-        spread = np.linalg.norm(rows - rows.mean(0))
-        if error <= (0.1 * spread + 0.02 * size if rounded else 0.004 * spread + 0.001 * size):
+    inputs, logits = recorded.inputs, torch.tensor(recorded.logits)
+
+    def outputs() -> NDArray[Any]:
+        return array(subject.outputs(subject.encode(inputs))).reshape(len(inputs), -1)
+
+    found, wanted = outputs(), array(logits).reshape(len(inputs), -1)
+    if found.shape == wanted.shape:
+        error, size, spread = map(np.linalg.norm, (wanted - found, wanted, wanted - wanted.mean(0)))
+        if error <= 0.004 * spread + 0.001 * size:
             return
+        # The user's loop may have run in half precision, which leaves its mark on the logits or the weights.
+        rounded = any(torch.equal(logits.to(half).to(logits.dtype), logits) for half in _HALVES) or any(
+            getattr(value, "dtype", None) in _HALVES for value in recorded.weights.values()
+        )
+        if rounded and error <= 0.1 * spread + 0.02 * size:
+            return
+        # After a last step in float32 there is no such mark, but autocast moves the outputs in a like way.
+        for half in _HALVES:
+            with suppress(RuntimeError, PgmechError), torch.autocast(subject.weight.device.type, half):
+                shift = outputs() - found
+                length = np.linalg.norm(shift)
+                if error <= 3 * length and np.vdot(shift, wanted - found) >= 0.25 * length * error:
+                    return
     raise UsageError(
         f"With the weights of {recorded.name}, this {type(subject.model).__name__} does not give the "
         "recorded logits, so it is another network. Give the architecture that was recorded. If the logits "
@@ -198,17 +213,18 @@ def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int
     )
 
 
-def _squashing(subject: Subject, outputs: Tensor) -> str | None:
-    """The function that has made probabilities of the outputs, if one has."""
-    if outputs.min() < 0 or outputs.max() > 1:
+def _squashing(subject: Subject, outputs: Tensor, positions: int) -> str | None:
+    """What the outputs are, if they are no logits."""
+    low, high, name = 0.0, 1.0, "probabilities, from a sigmoid or the like"
+    if outputs.min() < 0 and outputs[0].numel() == positions:  # Those of a log-softmax serve as logits.
+        low, high, name = -np.inf, 0.0, "log-probabilities, from a log-sigmoid or the like"
+    if outputs.min() < low or outputs.max() > high or not outputs.any():
         return None
     if outputs.ndim > 1 and outputs.shape[-1] > 1 and np.allclose(array(outputs).sum(-1), 1, atol=1e-4):
-        return "softmax"
-    # An untrained network's logits may lie from 0 to 1 as well, so the values can't tell.
-    with torch.enable_grad():
-        steps = operations_behind(subject.outputs(subject.encode(subject.inputs[:2])))
-    last = next((step for step in steps if not step.startswith(_RESHAPING)), "")
-    return "sigmoid" if last.startswith("Sigmoid") else None
+        return "probabilities, from a softmax"
+    sample = subject.inputs[np.arange(SAMPLE) % len(subject.inputs)]
+    bounded = stays_within(subject.model, lambda: subject.outputs(subject.encode(sample)), low, high)
+    return name if bounded else None
 
 
 def _paired(subject: Subject) -> tuple[Subject, list[str]]:

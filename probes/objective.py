@@ -15,7 +15,7 @@ from pgmech.errors import UsageError
 from pgmech.models.flat import free_weights
 from pgmech.probes import transformer_chunk
 from pgmech.probes.autograd_chunk import AutogradChunk
-from pgmech.probes.differences import UNCHECKED, Differences
+from pgmech.probes.differences import Differences
 from pgmech.probes.subject import Subject, array
 from pgmech.probes.transformer_chunk import TransformerChunk
 
@@ -79,10 +79,7 @@ class Objective:
         if self._subject.is_built_in:
             return None
         differences = Differences(self._subject)
-        confirmed = differences.confirm_autograd()
-        if confirmed is None:
-            self.notes.append(UNCHECKED)
-        if confirmed is not False:
+        if differences.confirm_autograd():
             return None
         self._kept.clear()
         self.notes.append(

@@ -4,8 +4,8 @@ import copy
 import dataclasses
 import random
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -186,6 +186,25 @@ def borrowed(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
                 if (other := stand_in(value)) is not value:
                     container[place] = other
         yield owns
+
+
+@torch.no_grad()
+def stays_within(module: nn.Module, run: Callable[[], Tensor], low: float, high: float) -> bool:
+    """Whether the outputs keep these bounds under very different weights, as those of a sigmoid do.
+
+    An untrained network's logits may lie from 0 to 1 as well, but they don't stay there.
+    """
+    tried = False
+    for factor in (-3, 3, -30, 30):
+        with borrowed(module), suppress(Exception):  # The user's code need not work with such weights.
+            for value in module.parameters():
+                if value.is_floating_point():
+                    value.mul_(factor)
+            outputs = run()
+            if ((outputs < low) | (outputs > high)).any():
+                return False
+            tried |= bool(outputs.isfinite().all())
+    return tried
 
 
 def state_of(module: nn.Module) -> dict[str, Any]:

@@ -18,8 +18,8 @@ WORDS, BITS = np.array(["ant", "bee", "fly"]), LABELS % 2
 SMALL = np.random.default_rng(0).uniform(0.3, 0.6, 30)  # As an untrained network's logits may be.
 
 
-def read(labels, logits, model=None):
-    return Reader(labels, None, None).read(logits, 1, "mine", model)
+def read(labels, logits):
+    return Reader(labels, None, None).read(logits, 1, "mine", None)
 
 
 def test_it_says_once_how_it_reads_names_and_axes(caplog):
@@ -42,25 +42,40 @@ def test_a_data_frame_is_matched_by_its_columns_and_index():
 
 
 @pytest.mark.parametrize(
-    ("labels", "logits", "model", "message"),
+    ("labels", "logits", "message"),
     [
-        (LABELS, softmax(LOGITS, -1), None, "softmax"),
-        (BITS, expit(2 * BITS - 1.0), None, "sigmoid"),
-        (BITS, SMALL, nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()), "sigmoid"),
-        (BITS, np.log(0.05 + 0.9 * BITS), None, "log-probabilities"),
-        (np.eye(3)[LABELS], LOGITS, None, "one-hot"),
-        (np.where(LABELS == 1, -1, LABELS), LOGITS, None, "holds -1"),
+        (LABELS, softmax(LOGITS, -1), "softmax"),
+        (BITS, expit(2 * BITS - 1.0), "sigmoid"),
+        (BITS, np.log(0.05 + 0.9 * BITS), "log-probabilities"),
+        (np.eye(3)[LABELS], LOGITS, "one-hot"),
+        (np.where(LABELS == 1, -1, LABELS), LOGITS, "holds -1"),
     ],
 )
-def test_what_is_refused(labels, logits, model, message):
+def test_what_is_refused(labels, logits, message):
     with pytest.raises(UsageError, match=message):
-        read(labels, logits, model)
+        read(labels, logits)
+
+
+def test_an_untrained_module_shows_whether_it_ends_in_a_sigmoid(store, caplog):
+    class Gated(nn.Module):
+        def __init__(self, last):
+            super().__init__()
+            self.layer, self.gate, self.last = nn.Linear(1, 1), nn.Sigmoid(), last
+
+        def forward(self, x):
+            return self.last(self.layer(self.gate(x)) / 10)
+
+    with pgmech.record("mine", seed=0, inputs=SMALL[:, None], labels=BITS, store=store) as run:
+        with pytest.raises(UsageError, match="sigmoid"):
+            run.log(0, Gated(lambda z: z.sigmoid()))
+        run.log(0, Gated(lambda z: z + 0.5))
+    assert "sigmoid" not in caplog.text
 
 
 def test_true_logits_may_pass_between_0_and_1():
     reader = Reader(BITS, None, None)
     for epoch, logits in enumerate([SMALL, 2.0 * BITS - 0.5, 0.1 + 0.8 * BITS]):
-        np.testing.assert_array_equal(reader.read(logits, epoch, "mine", nn.Linear(1, 1))[1][:, 0], logits)
+        np.testing.assert_array_equal(reader.read(logits, epoch, "mine", None)[1][:, 0], logits)
 
 
 def test_accuracies_are_shares():

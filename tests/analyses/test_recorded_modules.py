@@ -71,6 +71,22 @@ def test_only_another_network_fails_to_give_the_recorded_logits():
         subject_of(Plain(lambda self, hidden: nn.functional.leaky_relu(hidden)), stored(model))
 
 
+def test_autocast_is_allowed_for_where_the_last_step_is_in_float32():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).float() / 0.7
+
+    def build(activation):
+        return made(lambda: Scaled(nn.Linear(4, 64), activation, nn.Linear(64, 64), nn.LayerNorm(64)))
+
+    with torch.autocast("cpu"):
+        recorded = stored(build(nn.ReLU()))
+    assert subject_of(build(nn.ReLU()), recorded).classes == 64
+    for other, logged in ((nn.GELU(), recorded), (nn.LeakyReLU(), stored(build(nn.ReLU())))):
+        with pytest.raises(UsageError, match="does not give the recorded logits"):
+            subject_of(build(other), logged)
+
+
 class Tally:
     count = 0
 

@@ -90,6 +90,12 @@ def padded_tokens(cube):
     return model
 
 
+def small_part(cube):
+    model = Plain(lambda self, hidden: hidden + cube(self.small + 1))
+    model.small = nn.Parameter(torch.full((4,), 1e-3))
+    return model
+
+
 def dense_ends(model, inputs=X, labels=Y):
     model = copy.deepcopy(model).double().eval()
     free = list(model.parameters())
@@ -116,6 +122,7 @@ WRONG_IN_AUTOGRAD = {  # Each with a module that computes the same, and that aut
     "custom": (cubed(Cube.apply), cubed(lambda z: z**3)),
     "once": (cubed(CubeOnce.apply), cubed(lambda z: z**3)),
     "with a cast": (cubed(lambda z: Cube.apply(z.float())), cubed(lambda z: z**3)),
+    "in small weights": (lambda: small_part(Cube.apply), lambda: small_part(lambda z: z**3)),
     "padding": (lambda: padded_tokens(Cube.apply), lambda: padded_tokens(lambda z: z**3)),
 }
 
@@ -126,6 +133,16 @@ def test_the_hessian_is_right_where_autograds_is_wrong(name):
     found = probe("hessian", model, tol=1e-4)
     assert [found.lambda_min, found.lambda_max] == pytest.approx(dense_ends(same), rel=1e-5)
     assert found.converged and "finite differences" in found.notes[0]
+
+
+def test_the_hessian_is_checked_where_a_weight_must_keep_its_sign():
+    def rooted(wrap):
+        model = Plain(lambda self, hidden: self.normed(hidden.tanh()) * self.variance.sqrt().mean())
+        model.normed, model.variance = wrap(nn.Linear(4, 4)), nn.Parameter(torch.tensor([1.0] + [1e-4] * 9))
+        return model
+
+    assert "finite differences" in probe("hessian", made(lambda: rooted(WEIGHT_NORM))).notes[0]
+    assert not any("differences" in note for note in probe("hessian", made(lambda: rooted(Normed))).notes)
 
 
 def test_a_model_with_a_spec_is_checked_too(monkeypatch):
@@ -251,7 +268,21 @@ def complex_weight():
     return model
 
 
+def rough(self, hidden):
+    assert hidden.dtype == torch.float32
+    return (hidden[..., None] * torch.linspace(1, 1e4, 99)).sin().mean(-1) / 100 + hidden
+
+
+def tied_with_padding():
+    model = Plain(lambda self, hidden: self.table((hidden > 0).sum(1) % 2) @ self.table.weight)
+    model.table = nn.Embedding(4, 4, padding_idx=0)
+    model.table.weight.data.normal_()
+    return model
+
+
 REFUSED = {
+    "can't be checked on this module": ("hessian", lambda: Plain(rough)),
+    "`padding_idx` if it is tied": ("hessian", tied_with_padding),
     "copy gives other outputs": ("lens", Forgetful),
     "shares parts of the original": ("lens", lambda: nn.Sequential(Shared(4, 3))),
     "still uses the original's mix": ("lens", weakly),

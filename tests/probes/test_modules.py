@@ -364,8 +364,16 @@ def test_probabilities_are_not_taken_for_logits():
     with pytest.raises(UsageError, match="probabilities, from a softmax"):
         probe("gradient", Then(nn.Softmax(1)))
     assert probe("errors", Then(nn.Softmax(1))).block_acc == probe("errors", NET).block_acc
-    with pytest.raises(UsageError, match="probabilities, from a sigmoid"):
-        probe("errors", Then(lambda z: z.sigmoid()[:, 0]), X, Y % 2)
+    for squash in (
+        lambda z: z.sigmoid()[:, 0],
+        lambda z: z[:, 0].sigmoid().clamp(1e-6, 1 - 1e-6),
+        lambda z: z.softmax(1)[:, 1],
+        lambda z: z.log_softmax(1)[:, 1],
+    ):
+        with pytest.raises(UsageError, match=r"probabilities, from a (log-)?sigmoid"):
+            probe("errors", Then(squash), X, Y % 2)
+    assert probe("errors", Then(torch.sigmoid)).block_acc == probe("errors", NET).block_acc
+    assert probe("gradient", Then(lambda z: z[:, 0] / 10 - 2), X, Y % 2).loss  # Logits below 0.
     assert probe("gradient", Then(lambda z: z[:, 0] / 10 + 0.5), X, Y % 2).loss  # Logits from 0 to 1.
 
 

@@ -5,6 +5,7 @@ import logging
 import numbers
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,9 +15,9 @@ from numpy.typing import NDArray
 from pgmech.analyses.ensemble.shares import post_shares
 from pgmech.analyses.options import NEW_NAME
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
-from pgmech.analyses.record.observing import logits_of, weights_of
+from pgmech.analyses.record.observing import is_bounded, logits_of, weights_of
 from pgmech.analyses.record.options import RecordOptions
-from pgmech.analyses.record.reading import Reader, checked_curves
+from pgmech.analyses.record.reading import Bounded, Reader, checked_curves
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
 from pgmech.generators import random_streams_kept
@@ -104,12 +105,14 @@ class Recorder:
             raise UsageError("Log within `with pgmech.record(...) as run:`.")
         epoch, own = self._checked_epoch(plain(epoch)), checked_curves(curves)
         weights = None if model is None else weights_of(model)
+        bounded = None
         if logits is None:
             if weights is None or "inputs" not in self._arrays:
                 raise UsageError("Give log() the `logits`, or a `model` after giving record() the `inputs`.")
             logits = logits_of(model, self._arrays["inputs"], self._options.batch_size)
+            bounded = partial(is_bounded, model, self._arrays["inputs"], self._options.batch_size)
         with np.errstate(all="ignore"):
-            labels, logits = self._read(logits, epoch, model)
+            labels, logits = self._read(logits, epoch, bounded)
             measured = scores(logits, labels)
         row = blank_history(self._spec.positions, 1)
         stamps = {"update": epoch, "time_ms": time.time_ns() // 10**6, "digest": logits_digest(logits)}
@@ -133,9 +136,9 @@ class Recorder:
             )
         return int(float(epoch))
 
-    def _read(self, given: Any, epoch: int, model: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _read(self, given: Any, epoch: int, bounded: Bounded | None) -> tuple[NDArray[Any], NDArray[Any]]:
         """The labels as class numbers, and a copy of the logits as `[input, position]` or with the class."""
-        labels, logits = self._reader.read(given, epoch, self.name, model)
+        labels, logits = self._reader.read(given, epoch, self.name, bounded)
         if self._logits is None:
             assert self._writer
             with random_streams_kept():

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 from pgmech.errors import UsageError
 
+_TRIED = 32  # Inputs.
+
 
 def logits_of(model: Any, inputs: NDArray[Any], batch_size: int) -> Any:
     """The module's outputs in evaluation mode, as one tensor on the CPU, in the user's precision."""
@@ -28,6 +30,13 @@ def logits_of(model: Any, inputs: NDArray[Any], batch_size: int) -> Any:
                 )
             parts.append(output.to("cpu", copy=True))
     return torch.cat(parts)
+
+
+def is_bounded(model: Any, inputs: NDArray[Any], batch_size: int, low: float, high: float) -> bool:
+    """Whether the module can't give outputs beyond these bounds."""
+    from pgmech.models.foreign import stays_within
+
+    return stays_within(model, lambda: logits_of(model, inputs[:_TRIED], batch_size), low, high)
 
 
 def weights_of(model: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What a user gives `record` and `log`, as checked arrays and numbers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -22,6 +22,8 @@ from pgmech.training.history import TRAIN_SCORES
 log = logging.getLogger("pgmech")
 
 _OWN_CURVES = (*TRAIN_SCORES, "lr", "grad_norm", "weight_norm")  # What only the user's loop knows.
+# Whether the module that gave the logits keeps them within two bounds, whatever its weights.
+Bounded = Callable[[float, float], bool]
 
 
 class Reader:
@@ -55,7 +57,9 @@ class Reader:
         if groups is not None:
             self.arrays["groups"] = groups_of(self._labels, read_groups(groups)).copy()
 
-    def read(self, given: Any, epoch: int, name: str, model: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    def read(
+        self, given: Any, epoch: int, name: str, bounded: Bounded | None
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         """The labels as class numbers, and a copy of the logits as `[input, position]` or with the class."""
         labels, notes = self.arrays["labels"], list[str]()
         if isinstance(given, Frame) and not given.isna().to_numpy().any():
@@ -67,7 +71,7 @@ class Reader:
         if array.dtype.kind == "f" and not (array < np.inf).all():
             raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
         found = with_labels(labels, "logits", array[None], None)
-        doubts = self._refuse_probabilities(found, model) if self._may_be_probabilities else []
+        doubts = self._refuse_probabilities(found, bounded) if self._may_be_probabilities else []
         if self._numbered is None:
             log.info("%s: The logits are read as %s.", name, _axes(found))
             # As warnings, which a script shows by default: nothing else says what was assumed.
@@ -78,13 +82,15 @@ class Reader:
         self._numbered = found.labels
         return found.labels, np.array(found.outputs[0], np.result_type(array.dtype, np.float32))
 
-    def _refuse_probabilities(self, found: Classified, model: Any) -> list[str]:
+    def _refuse_probabilities(self, found: Classified, bounded: Bounded | None) -> list[str]:
         """Raise if the logits are plainly something else. Else, a warning if they may be."""
         form, is_certain = suspected_form(found)
         self._may_be_probabilities = form is not None
-        last_layer = "" if model is None else type([*model.modules()][-1]).__name__
-        ends_so = (form, last_layer) in (("probabilities", "Sigmoid"), ("log_probabilities", "LogSigmoid"))
-        if form is None or (form == "log_probabilities" and not is_certain and not ends_so):
+        if form is None:
+            return []
+        if bounded and not is_certain:
+            is_certain = bounded(0, 1) if form == "probabilities" else bounded(-np.inf, 0)
+        if not is_certain and (bounded or form == "log_probabilities"):
             return []
         if found.outputs.ndim == 4:
             seen, cure = "sum to 1 over the classes, as a softmax's probabilities do", "p.log()"
@@ -93,7 +99,7 @@ class Reader:
         else:
             seen, cure = "are never positive, as log-probabilities are", "p.exp().logit(eps=1e-7)"
         doubt = f"The logits {seen}. If so, log the model without that last step, or give logits={cure}."
-        if is_certain or ends_so:
+        if is_certain:
             raise UsageError(f"{doubt} If not, give a logit for each class, and add 1 to them all.")
         return [doubt]
 
