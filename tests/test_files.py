@@ -29,6 +29,22 @@ def test_a_used_folder_holds_one_call_and_the_users_own_files(tmp_path, caplog):
     assert "not of this call: edited.csv." in caplog.text
 
 
+def test_a_users_file_with_the_name_of_an_output_is_kept(tmp_path, caplog):
+    (tmp_path / "mine.csv").write_text("the user's own")
+    report("mine", "edited", "ours").write(tmp_path)
+    for edit in ("one edit", "another"):
+        (tmp_path / "edited.csv").write_text(edit)
+        report("mine", "edited", "ours").write(tmp_path)
+    report("new").write(tmp_path)
+    kept = {path.name: path.read_text() for path in tmp_path.glob("*.*.*")}
+    assert kept == {
+        "mine.yours.csv": "the user's own",
+        "edited.yours.csv": "one edit",
+        "edited.yours-2.csv": "another",
+    }
+    assert "as mine.yours.csv" in caplog.text
+
+
 def test_another_analysis_takes_nothing_from_a_folder(tmp_path):
     def write(analysis, number, table):
         tables = {table: pd.DataFrame({"x": [number]})}
