@@ -319,6 +319,17 @@ class Store:
                     self.call(self.client.set_experiment_tag, experiment_id, key, value)
                     tags[key] = value
 
+    def has_mark(self, key: str) -> bool:
+        """Whether the store as a whole has this tag. The replicas' experiment holds it."""
+        return key in self.call(self.client.get_experiment, self.experiment_id("replicas")).tags
+
+    def mark(self, key: str) -> None:
+        self.call(self.client.set_experiment_tag, self.experiment_id("replicas"), key, "yes")
+
+    def unmark(self, key: str) -> None:
+        if self.has_mark(key):
+            self.call(self.client.delete_experiment_tag, self.experiment_id("replicas"), key)
+
     def drop_views(self, kept: Container[str]) -> None:
         """Remove the saved views of every ensemble whose run id is not among `kept`."""
         for kind, experiment_id in self.experiments.items():

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -106,11 +105,12 @@ def test_what_was_deleted_comes_back_only_if_it_is_named(store):
 @pytest.mark.parametrize(("seeds", "left"), [("1", ["1 replica"]), ("0-1", [])])
 def test_a_part_that_is_deleted_through_crashes_leaves_the_pages_right(seeds, left, store, through_crashes):
     def delete():
-        with suppress(pgmech.UsageError):  # Nothing is left of it.
-            pgmech.delete("e", seeds=seeds, yes=True, store=store)
+        pgmech.delete("e", seeds=seeds, yes=True, store=store)
 
     tiny(store, "0-1", "e")
     through_crashes(delete)
+    with pytest.raises(pgmech.UsageError):
+        delete()
     _, pages = mlflow_runs(store, "ensembles", deleted_too=True)
     assert [page.data.tags["classes"].partition(":")[0] for page in pages] == left
 

@@ -1,7 +1,7 @@
 """Removing an ensemble, a part of one, or a run, and freeing the disk."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.store.client import Store, StoreLike, open_store
+from pgmech.store.client import Store, StoreLike, fingerprint, open_store
 from pgmech.store.ensembles import rosters_lock, training_lock, unlabel_member, write_roster
 from pgmech.store.events import events_by_replica
 from pgmech.store.removal import bytes_of, remove
@@ -54,12 +54,18 @@ def delete(
     """
     chosen = None if options.seeds is None else set(options.seeds)
     opened = open_store(store, project)
+    # The last step comes when nothing is left to find by the name, so a mark tells that it is still due.
+    due = "pgmech.deleting." + fingerprint(repr([name, chosen and sorted(chosen), options.where]))[:16]
     try:
         plan = plan_deletion(opened, name, chosen, options.where)
     except UsageError:
-        if not options.dry_run:  # The same command may have removed it, and been stopped before this step.
-            _tidy_up(opened)
-        raise
+        if options.dry_run or not opened.has_mark(due):
+            raise
+        _tidy_up(opened, due)
+        result = _result(opened, name, DeletePlan([], []), dry_run=False)
+        return replace(
+            result, report=replace(result.report, title=f"Finished the stopped deletion of {name}")
+        )
     if options.dry_run:
         return _result(opened, name, plan, dry_run=True)
     if not options.yes and (plan.doomed or plan.ensemble):
@@ -69,14 +75,15 @@ def delete(
         if not {run.info.run_id for run in latest.doomed} <= {run.info.run_id for run in plan.doomed}:
             raise PgmechError(f"{name} has gained runs meanwhile, so nothing was deleted. Ask again.")
         result = _result(opened, name, latest, dry_run=False)
-        _carry_out(opened, name, latest, progress)
-    _tidy_up(opened)
+        _carry_out(opened, name, latest, due, progress)
+    _tidy_up(opened, due)
     return result
 
 
-def _tidy_up(store: Store) -> None:
+def _tidy_up(store: Store, due: str) -> None:
     tidy(store)
     store.shrink()
+    store.unmark(due)
 
 
 def _ask(summary: str) -> None:
@@ -87,12 +94,13 @@ def _ask(summary: str) -> None:
         raise PgmechError("Nothing was deleted.")
 
 
-def _carry_out(store: Store, name: str, plan: DeletePlan, progress: Progress) -> None:
+def _carry_out(store: Store, name: str, plan: DeletePlan, due: str, progress: Progress) -> None:
     """The ensemble's list changes last, since a repeat finds the runs by it."""
     locks = [store.lock(run.data.tags.get(KEY_TAG, run.info.run_id)) for run in plan.doomed]
     busy = [*locks, *([training_lock(store, plan.ensemble)] if plan.ensemble else [])]
     if not all(lock.is_free() for lock in busy):
         raise PgmechError(f"Another command is training {name}, so nothing was deleted. Stop it first.")
+    store.mark(due)
     events = events_by_replica(store)
     for done, (run, lock) in enumerate(zip(plan.doomed, locks, strict=True)):
         progress(done, len(locks), f"{done:,} of {counted(len(locks), 'run')}")
