@@ -11,6 +11,7 @@ from typing import Any
 
 from pgmech.errors import UsageError
 from pgmech.options import plain
+from pgmech.spec import NESTED_SEED
 
 _LONGEST, BRIEF = 500, 80  # Characters of one value: as a rule, and where all would not fit otherwise.
 _ROOM = 7400  # For all of them. They are part of the spec, whose tag MLflow cuts off at 8,000 characters.
@@ -37,7 +38,10 @@ def setting_value(value: Any, longest: int = _LONGEST) -> Any:
     value = value if isinstance(value, type) else plain(value)
     if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return shortened(value if isinstance(value, str) else _text(value, 0), longest)
+    text = value if isinstance(value, str) else _text(value, 0)
+    if len(json.dumps(text)) > longest:  # Its digest would make each seed a cell.
+        text = re.sub(rf"({NESTED_SEED})\d+", r"\1...", text)
+    return shortened(text, longest)
 
 
 def shortened(text: str, longest: int) -> str:
@@ -55,16 +59,17 @@ def _digest(text: str) -> str:
 
 
 def _text(value: Any, depth: int) -> str:
-    """As Python writes it, less what differs between seeds: addresses, a set's order and the seed."""
+    """As Python writes it, less what differs between processes: addresses, and the order of a set of text."""
     if depth > _DEEPEST:
         return "..."
     if type(value) is dict:
-        pairs = (f"{key!r}: {_text(item, depth + 1)}" for key, item in value.items() if key != "seed")
+        pairs = (f"{key!r}: {_text(item, depth + 1)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
     if type(value) in (list, tuple, set) and value:
         items = [_text(item, depth + 1) for item in value]
         if isinstance(value, set):
-            return f"{{{', '.join(sorted(items, key=lambda item: (len(item), item)))}}}"
+            is_numeric = all(isinstance(item, int | float) for item in value)
+            return f"{{{', '.join(items if is_numeric else sorted(items))}}}"
         if isinstance(value, list):
             return f"[{', '.join(items)}]"
         return f"({', '.join(items)}{',' if len(items) == 1 else ''})"

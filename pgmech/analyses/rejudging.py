@@ -1,30 +1,80 @@
 """Brings what the UI shows of a run into line with its thresholds, where it was logged by others."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from pgmech.errors import DamagedError
 from pgmech.runner.figures import draw_history
 from pgmech.spec import Spec
+from pgmech.store.following import upkeep
 from pgmech.store.judged import logged_by
 from pgmech.store.recording import record_judgement
-from pgmech.store.replicas import Replica
+from pgmech.store.replica_tags import PARENT_TAG
+from pgmech.store.replicas import Replica, readable
+from pgmech.text import counted
+from pgmech.thresholds import Thresholds
+
+log = logging.getLogger("pgmech")
 
 
-def rejudge(replicas: Iterable[Replica], asked: Iterable[Spec] = ()) -> None:
-    """`asked` are specs that a command has just made. They know whether a level in a key was given."""
-    known = {spec: spec.thresholds for spec in asked}
+def rejudge(replicas: Iterable[Replica], asked: Mapping[str | None, Thresholds] | None = None) -> None:
+    """`asked` are a command's thresholds, by run id. It knows whether a level in a key was given."""
+    changed, due = [], []
     for replica in replicas:
-        spec, store = replica.spec, replica.store
-        thresholds = known.get(spec, spec.thresholds)
-        is_current = thresholds == spec.thresholds == logged_by(replica.tags, spec)
-        if is_current or replica.done not in replica.endpoints:
-            continue
-        lock = store.lock(replica.key)
-        with store.failures(), suppress(DamagedError):
-            if lock.try_acquire():
-                try:
-                    replica.spec, history = spec.judged_by(thresholds), replica.history()
-                    record_judgement(replica, history, draw_history(replica.spec, history, replica.name))
-                finally:
-                    lock.release()
+        stored = replica.spec.thresholds
+        now = (asked or {}).get(replica.run_id, stored)
+        if not now == stored == logged_by(replica.tags, replica.spec):
+            due += [(one, now) for one in [*(_branches(replica) if now != stored else ()), replica]]
+    for replica, now in due:  # Before any write, which a read-only store refuses.
+        replica.spec = replica.spec.judged_by(now)
+    if not due:
+        return
+    with upkeep(due[0][0].store):
+        for replica, now in due:
+            then = logged_by(replica.tags, replica.spec)
+            if replica.done in replica.endpoints and _log_anew(replica) and str(then) != str(now):
+                changed.append((replica.name, then, now))
+    if changed and not asked:
+        log.warning(
+            "Judged %s anew, such as %s: it was logged at %s, and its labels give %s. If you did give the "
+            "former, repeat its command, or record a further seed with them.",
+            *(counted(len(changed), "stored run"), *changed[0]),
+        )
+
+
+def with_given_levels(spec: Spec, peers: Sequence[Spec]) -> Thresholds:
+    """Its thresholds, with each level that any peer gave. A key can't tell 0.8 or 0.5 from none given."""
+    keyed, judged = (
+        spec.keyed_thresholds,
+        [one.thresholds for one in (spec, *peers) if one.thresholds.constant],
+    )
+    reach = keyed.reach if any(one.reach == keyed.reach for one in judged) else None
+    fall = keyed.fall if any(one.fall == keyed.fall for one in judged) else None
+    return Thresholds.given(reach, fall).over(spec.thresholds)
+
+
+def judge_alike(replicas: Sequence[Replica], peers: Sequence[Spec] = ()) -> None:
+    """Let a level that was given for one of these runs or their `peers` hold for them all."""
+    distinct = list({spec.thresholds: spec for spec in [*peers, *(one.spec for one in replicas)]}.values())
+    if len(distinct) > 1:
+        rejudge(replicas, {one.run_id: with_given_levels(one.spec, distinct) for one in replicas})
+
+
+def _branches(replica: Replica) -> list[Replica]:
+    own = readable(replica.store, replica.store.search("replicas", f"tags.{PARENT_TAG} = '{replica.run_id}'"))
+    return [*own, *(further for branch in own for further in _branches(branch))]
+
+
+def _log_anew(replica: Replica) -> bool:
+    """False if it is being trained, or is damaged."""
+    lock = replica.store.lock(replica.key)
+    with replica.store.failures(), suppress(DamagedError):
+        if lock.try_acquire():
+            try:
+                history = replica.history()
+                record_judgement(replica, history, draw_history(replica.spec, history, replica.name))
+                return True
+            finally:
+                lock.release()
+    return False

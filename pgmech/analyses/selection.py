@@ -24,7 +24,15 @@ from pgmech.runner.local import open_pool
 from pgmech.settings import parse_option
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store
-from pgmech.store.ensembles import ARM, Entry, entry_runs, find_ensemble, require_roster, varied_words
+from pgmech.store.ensembles import (
+    ARM,
+    Entry,
+    as_finished,
+    entry_runs,
+    find_ensemble,
+    require_roster,
+    varied_words,
+)
 from pgmech.store.replicas import Replica, find_replica, find_runs, unknown_name
 from pgmech.text import counted, spans
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
@@ -64,6 +72,7 @@ class Cell:
     members: tuple[Member, ...]
     left_out: dict[int, str]  # The reason, by seed.
     failed: tuple[Member, ...] = ()  # Those of `left_out` whose training failed, as far as they got.
+    extending: bool = False  # Whether it is observed as it was before an extension that has not ended.
 
     @property
     def label(self) -> str:
@@ -82,6 +91,11 @@ class Cell:
                 f"In {self.label}, seeds {spans((one.seed for one in early), 40)} ended before epoch {last}, "
                 f"at {spans(one.update for one in early)}, and are observed there."
             )
+        if self.extending:
+            notes.append(
+                f"The extension of {self.ensemble} to more epochs has not finished, so {self.label} is "
+                "observed as it was before. Repeat that `ensemble` command to finish it."
+            )
         return notes + cadence_notes(self.label, self.spec)
 
     def require_members(self) -> None:
@@ -90,7 +104,9 @@ class Cell:
 
     def require_one_training_set(self) -> None:
         """Raise unless the replicas differ only in initial weights and minibatch order, as overlaps need."""
-        if len({member.replica.spec.reseeded(init_seed=0, order_seed=0) for member in self.members}) > 1:
+        trained = [member.replica.spec for member in self.members if not member.replica.is_recorded]
+        # Not by the whole spec: a plugin's seal may differ by rounding, or between releases.
+        if len({spec.data_seed for spec in trained}) > 1:
             raise UsageError(
                 f"The replicas of {self.label} have training sets of their own, so there are no overlaps "
                 "between them. Train an ensemble without --own-data, or sweep --vary data-seed=…."
@@ -152,7 +168,9 @@ def select_cells(
     They are observed at the ensemble's own epoch, or at an earlier `epoch`. Naming the `columns` of
     history that are needed saves memory.
     """
-    entries = matching_entries(require_roster(store, ensemble).entries, where or {}, by)
+    listed = require_roster(store, ensemble).entries
+    earlier = [] if epoch is not None and names_a_number(epoch) else as_finished(listed)
+    entries = matching_entries(earlier or listed, where or {}, by)
     grouped: dict[tuple[Any, ...], list[tuple[Entry, Replica | str]]] = defaultdict(list)
     for entry, replica in zip(entries, entry_runs(store, entries), strict=True):
         grouped[tuple(entry.cell.items())].append((entry, replica))
@@ -179,7 +197,9 @@ def select_cells(
                     left_out[entry.seed], too_late = f"ended before epoch {epoch}", error
         # Only a run's own spec has its thresholds.
         spec = next((one.replica.spec for one in [*members, *failed]), pairs[0][0].spec)
-        cells.append(Cell(ensemble, dict(values), spec, tuple(members), left_out, tuple(failed)))
+        cells.append(
+            Cell(ensemble, dict(values), spec, tuple(members), left_out, tuple(failed), bool(earlier))
+        )
     if too_late and not members_of(cells):
         raise too_late
     return cells

@@ -12,7 +12,7 @@ from mlflow.entities import Run
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
 from pgmech.options import flag, frozen
-from pgmech.spec import Spec
+from pgmech.spec import NESTED_SEED, Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
 from pgmech.store.replicas import Replica, readable, standing
@@ -37,6 +37,7 @@ class Entry:
     update: int
     generation: int = 1
     run_id: str | None = None  # Until it is set, the entry stands for the current run of its spec.
+    before: int = 0  # Until an extension to `update` has ended: the update at which it was observed.
 
     @property
     def place(self) -> tuple[Any, ...]:
@@ -57,6 +58,15 @@ class Roster:
     budget: dict[str, int]  # As it was asked for: `epochs` or `updates`.
     finished: bool = False  # Whether the last command for it ran to its end.
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each one's own options.
+
+
+def as_finished(entries: Sequence[Entry]) -> list[Entry]:
+    """The entries as they were before an extension to more epochs that has not ended; else none."""
+    before = {frozenset(entry.cell.items()): entry.before for entry in entries if entry.before}
+    if all(entry.before in (0, entry.update) for entry in entries):
+        return []
+    earlier = [replace(entry, update=before.get(frozenset(entry.cell.items()), 0)) for entry in entries]
+    return [entry for entry in earlier if entry.update]
 
 
 def varied_words(cell: Iterable[str]) -> str:
@@ -91,10 +101,22 @@ def stored_roster(store: Store, name: str) -> tuple[Run | None, Roster | None]:
     return run, roster_of(store, run) if run and was_written(store, run) else None
 
 
+def shared_settings(specs: Sequence[Spec]) -> list[dict[str, Any]]:
+    """Each recording's settings. A seed within one is left open if it is always the recording's own."""
+    settings = [spec.used() for spec in specs]
+    for name in {name for one in settings for name in one}:
+        having = [(one, spec.init_seed) for one, spec in zip(settings, specs, strict=True) if name in one]
+        opened = [re.subn(rf"({NESTED_SEED}){seed}\b", r"\1...", str(one[name])) for one, seed in having]
+        if all(found for _, found in opened):
+            for (one, _), (text, _) in zip(having, opened, strict=True):
+                one[name] = text
+    return settings
+
+
 def in_cells(entries: Iterable[Entry]) -> tuple[Entry, ...]:
     """Recorded entries in order of seed, each in the cell of the settings in which any two of them differ."""
     entries = list(entries)
-    settings = [entry.spec.used() for entry in entries]
+    settings = shared_settings([entry.spec for entry in entries])
     names = sorted({name for one in settings for name in one})
     varied = [name for name in names if len({one.get(name) for one in settings}) > 1]
     cells = [{name: one.get(name) for name in varied} for one in settings]
@@ -138,6 +160,7 @@ def write_roster(store: Store, roster: Roster, run: Run | None) -> Run:
     """Write the list into the ensemble's `run`, or into a new run. The caller holds `rosters_lock`."""
     run = run or store.create_run("ensembles", roster.name, {_NAME_TAG: fingerprint(roster.name)})
     rows = [{**vars(entry), "spec": entry.spec.changes()} for entry in roster.entries]
+    rows = [{name: value for name, value in row.items() if name != "before" or value} for row in rows]
     document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
     document |= {"arms": roster.arms} if roster.arms else {}
     try:

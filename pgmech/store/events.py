@@ -3,7 +3,7 @@
 import io
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from mlflow.entities import Run
@@ -13,6 +13,7 @@ from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Point, Store
+from pgmech.store.descriptions import NOTE_TAG
 from pgmech.store.judged import logged_by
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
@@ -20,6 +21,7 @@ from pgmech.training.history import History, own_retreats
 REPLICA_TAG, UPDATE_TAG, SEEN_TAG = "replica_run_id", "pgmech.retreat_update", "pgmech.seen_to"
 HEATMAP = "heatmap.png"
 _HIDDEN_TAG = "pgmech.hidden"  # Tells a run that went with its replica from one that the user deleted.
+_OUTDATED_TAG = "pgmech.outdated"  # Likewise, of one that is no retreat at its replica's present thresholds.
 # As `MlflowClient.log_image` names an image for the UI's charts, but always the same, so that it is replaced.
 _CHARTED = "images/heatmap+step+0+timestamp+0+00000000-0000-0000-0000-000000000000"
 _PREVIEW_PIXELS = 340, 340  # The UI shows a preview at its own size, and this lets three share a row.
@@ -60,6 +62,16 @@ def _superseding(points: Iterator[Point], end: int) -> Iterator[Point]:
         yield (name, value, step, when) if name.startswith("aligned/") else (name, value, end, now)
 
 
+def _new_event(replica: Replica, number: int, onset: int, found: Sequence[Run]) -> Run:
+    """It takes over the description of the same fall under another number, for the user's notes in it."""
+    tags = {REPLICA_TAG: replica.run_id, UPDATE_TAG: str(onset)}
+    for run in found:
+        is_same = run.data.tags.get(UPDATE_TAG) == str(onset) and run.info.lifecycle_stage == "active"
+        if is_same and NOTE_TAG in run.data.tags:
+            tags[NOTE_TAG] = run.data.tags[NOTE_TAG]
+    return replica.store.create_run("events", f"{replica.name}:{number}", tags)
+
+
 def record_events(replica: Replica, history: History, heatmaps: Mapping[int, bytes]) -> None:
     """Create or update an MLflow run for each retreat in `history`. Deleted ones stay deleted."""
     spec, store, end = replica.spec, replica.store, int(history["update"][-1])
@@ -71,12 +83,9 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
     for number, event in own_retreats(spec, history):
         onset = int(history["update"][event.retreat])
         run = existing.get((str(onset), number)) or existing.get((str(onset), 0))
-        run = run or store.create_run(
-            "events",
-            f"{replica.name}:{number}",
-            {REPLICA_TAG: replica.run_id, UPDATE_TAG: str(onset)},
-        )
+        run = run or _new_event(replica, number, onset, found)
         current.add(run.info.run_id)
+        run = unhide(store, run, _OUTDATED_TAG)
         if run.info.lifecycle_stage != "active":
             continue
         write_heatmap(store, run, heatmaps.get(number))
@@ -95,10 +104,10 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
         }
         store.log(run.info.run_id, tags=tags)
         store.set_status(run.info.run_id, "FINISHED")
-    # A fall seen only at an earlier budget's last point, off the evaluation grid, is no event any more.
+    # A fall seen only at other thresholds, or at an earlier budget's last point, is no event any more.
     for run in found:
-        if run.info.run_id not in current and run.info.lifecycle_stage == "active":
-            store.delete(run.info.run_id)
+        if run.info.run_id not in current:
+            hide(store, run, _OUTDATED_TAG)
 
 
 def write_heatmap(store: Store, event: Run, png: bytes | None) -> None:
@@ -115,21 +124,21 @@ def write_heatmap(store: Store, event: Run, png: bytes | None) -> None:
             store.log(event.info.run_id, tags={"mlflow.loggedImages": "True"})
 
 
-def hide(store: Store, event: Run) -> Run:
-    """Take a retreat out of the UI for as long as its replica is deleted or replaced."""
+def hide(store: Store, event: Run, reason: str = _HIDDEN_TAG) -> Run:
+    """Take a retreat out of the UI for as long as its replica is deleted or replaced, or another `reason`."""
     if event.info.lifecycle_stage != "active":
         return event
-    store.log(event.info.run_id, tags={_HIDDEN_TAG: "yes"})
+    store.log(event.info.run_id, tags={reason: "yes"})
     store.delete(event.info.run_id)
     return store.get(event.info.run_id)
 
 
-def unhide(store: Store, event: Run) -> Run:
-    if _HIDDEN_TAG not in event.data.tags:
+def unhide(store: Store, event: Run, reason: str = _HIDDEN_TAG) -> Run:
+    if reason not in event.data.tags:
         return event
     if event.info.lifecycle_stage != "active":
         store.restore(event.info.run_id)
-    store.remove_tag(event, _HIDDEN_TAG)
+    store.remove_tag(event, reason)
     return store.get(event.info.run_id)
 
 

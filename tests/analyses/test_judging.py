@@ -1,5 +1,6 @@
 """Every command judges a run on the same curve, at the same levels."""
 
+import shutil
 from collections import defaultdict
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from pgmech.analyses.ui.upkeep import tidy
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.store.client import Store
+from pgmech.store.descriptions import NOTE_TAG
 from pgmech.store.recording import curves
 from pgmech.thresholds import PAPER_THRESHOLDS, UNSEEN, Thresholds
 from pgmech.training.history import blank_history
@@ -167,6 +169,44 @@ def test_a_recordings_own_levels_win(store, as_first_released):
     new = record(store, 1, [0.95, 0.5], reach=0.8, fall=0.5)
     silent = record(store, 2, [0.95, 0.5])
     assert [pgmech.show(run, store=store).endpoint_class for run in (old, new, silent)] == ["stable"] * 3
+
+
+def test_levels_that_were_given_after_all_bring_back_the_retreats(store, as_first_released, caplog):
+    def shown():
+        runs = mlflow_runs(store, "events")[1]
+        return {run.info.run_name: run for run in runs if run.data.tags["replica_run_id"] == old.run_id}
+
+    curve, levels = [0.95, 0.7, 0.95, 0.45, 0.85], {"reach": 0.8, "fall": 0.5}
+    old = as_first_released(lambda: record(store, 0, curve, **levels))
+    [event] = shown().values()
+    Store(store).log(event.info.run_id, tags={NOTE_TAG: f"A note.\n\n{event.data.tags[NOTE_TAG]}"})
+    tidy(Store(store))
+    [page] = mlflow_runs(store, "ensembles")[1]
+    assert page.data.metrics["share/recovery"] == 0
+    assert "logged at --reach 0.8 --fall 0.5" in caplog.text
+    assert "A note." in shown()["mine-seed-0:2"].data.tags[NOTE_TAG]
+    record(store, 1, curve, **levels)
+    assert [run.info.run_id for run in shown().values()] == [event.info.run_id]
+
+
+def test_a_stored_run_is_judged_and_reused_where_nothing_can_be_written(
+    store, as_first_released, monkeypatch
+):
+    def refuse(*_, **__):
+        raise pgmech.errors.StoreError("Permission denied.")
+
+    old = as_first_released(lambda: pgmech.train(store=store, **RECALLING))
+    monkeypatch.setattr(Store, "log", refuse)
+    again = pgmech.train(store=store, **RECALLING)
+    assert (again.run_id, again.endpoint_class) == (old.run_id, "recovery")
+
+
+def test_a_copy_judges_the_seeds_of_two_stores_alike(store, tmp_path):
+    other = shutil.copytree(store, tmp_path / "other")
+    record(other, 0, [0.95, 0.5])
+    record(store, 1, [0.95, 0.5], fall=0.5)
+    pgmech.copy("mine", other, store=store)
+    assert pgmech.runs(store=other)["endpoint_class"].tolist() == ["stable"] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A user's settings are kept so that seeds share them, and different ones stay different."""
 
 import json
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ class Schedule:
     [
         decay,
         Schedule,
-        lambda rate: {"seed": id(object()), "all": [Schedule(rate)]},
+        lambda rate: {"all": [Schedule(rate)]},
         lambda rate: "é" * 999 + str(rate),
     ],
 )
@@ -43,11 +44,12 @@ def test_a_setting_is_told_by_what_it_holds_and_not_by_its_address(make):
 def test_what_differs_between_seeds_is_no_setting():
     assert kept(decay(0.9, seed=1)) == kept(decay(0.9, seed=2))
     assert kept(lambda x: x + 2) != kept(lambda x: x * 2)
-    assert (kept({"lr": 0.1, "seed": 3}), kept({"b", "a"})) == ("{'lr': 0.1}", "{'a', 'b'}")
+    assert kept({"b", "a"}) == "{'a', 'b'}"
+    assert kept({"seed": 3, "path": "a" * 999}) == kept({"seed": 14, "path": "a" * 999})
 
 
 @pytest.mark.parametrize(
-    "value", [[1, "a"], (1,), (), {"a": {"b": None}}, {10, 9}, Path("a b"), np.nan, np.float32]
+    "value", [[1, "a"], (1,), (), {"a": {"seed": 1}}, {8, 1}, Path("a b"), np.nan, np.float32]
 )
 def test_a_short_setting_is_its_text_as_in_stored_keys(value):
     assert kept(value) == str(value)
@@ -68,3 +70,14 @@ def test_long_and_nested_settings_are_recorded_and_choose_a_cell(store, monkeypa
     for where in ({"data/dir": path}, {"net": long}):
         [member] = select_cell(Store(store), "mine", where=where).members
         assert (member.replica.run_id, member.replica.spec.used()["data/dir"]) == (run.run_id, path)
+
+
+def test_a_nested_seed_makes_a_cell_unless_it_follows_the_recordings_own(store, monkeypatch):
+    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+    for split, seed in [(0, 0), (0, 1), (1, 0)]:
+        params = {"data": {"seed": split}, "train": {"seed": seed}, "args": Namespace(lr=1, seed=seed)}
+        recorded(store, seed, params=params)
+    cell = select_cell(Store(store), "mine", where={"data": {"seed": 0}})
+    cell.require_one_training_set()
+    assert (list(cell.values), len(cell.members)) == (["data"], 2)
+    assert pgmech.events(store=store).summary["replicas"].tolist() == [2, 1]

@@ -75,6 +75,29 @@ def test_a_trained_repeat_that_is_stopped_or_fails_displaces_nothing(store, monk
     )
 
 
+def test_an_extension_counts_only_once_it_has_ended(store, monkeypatch):
+    def diverge(*_):
+        raise DivergedError("The training diverged.")
+
+    def observed():
+        cell = select_cell(Store(store), "e")
+        epochs = [one.replica.spec.epoch(one.update) for one in cell.members]
+        return epochs, cell.left_out, "extension" in " ".join(cell.notes())
+
+    options = {"name": "e", "jobs": 1, "store": store, **TINY}
+    pgmech.ensemble("0", **options)
+    for more in ({"epochs": 4}, {"epochs": 3, "new": True}):
+        with pytest.raises(KeyboardInterrupt):
+            pgmech.ensemble("0-1", progress=stop, **options | more)
+        assert observed() == ([2], {1: "not started"}, True)
+    with monkeypatch.context() as patch:
+        patch.setattr("pgmech.runner.coordinator.train_and_draw", diverge)
+        assert len(pgmech.ensemble("0-1", **options | {"epochs": 4}).failures) == 2
+        assert observed() == ([2], {1: "failed"}, True)
+    pgmech.ensemble("0-1", **options | {"epochs": 3})
+    assert observed() == ([3, 3], {}, False)
+
+
 def test_an_ensemble_that_saved_nothing_leaves_its_name_free(store):
     options = {"name": "e", "jobs": 1, "store": store, **TINY}
     with pytest.raises(KeyboardInterrupt):

@@ -236,6 +236,29 @@ def test_an_ensemble_never_mixes_two_versions(released, change, as_released, sto
     assert released or len(trials) == 1
 
 
+def test_seeds_stay_one_set_across_releases_and_processors(change, as_released, store):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def trained(seeds, **options):
+        return pgmech.ensemble(seeds, name="e", epochs=1, jobs=1, store=store, **OWN, **options)
+
+    first = as_released(trained, "0").replicas["run_id"].tolist()
+    first += trained("1").replicas["run_id"].tolist()[1:]
+    assert pgmech.geometry("e", bootstrap=0, jobs=1, store=store).n_replicas == 2
+    with pytest.raises(KeyboardInterrupt):
+        trained("0", new=True, progress=stop)
+    assert pgmech.runs(ensemble="e", store=store)["run_id"].tolist() == first
+    trained("0-1")
+    for seed, changes in [(2, {"scale": 1 + 2e-7, "gain": 1 + 2e-7}), (3, {"slope": 0.5})]:
+        change(**changes)
+        pgmech.train(seed, epochs=1, store=store, **OWN)
+    assert pgmech.events(store=store).summary["replicas"].tolist() == [3, 1]
+    change(scale=1 + 2e-7)
+    trained("1", new=True)
+    assert len(pgmech.delete("e", yes=True, store=store).deleted) == 4
+
+
 def test_a_change_while_an_ensemble_trains_fails_the_later_seeds(change, store):
     def progress(done, total, detail):
         if detail.startswith("1 of"):

@@ -8,6 +8,7 @@ import pandas as pd
 
 from pgmech.analyses.copy.merge import merged, require_one_spec
 from pgmech.analyses.copy.options import CopyOptions
+from pgmech.analyses.rejudging import judge_alike
 from pgmech.analyses.selection import is_ensemble
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import DamagedError, PgmechError, UsageError
@@ -22,6 +23,7 @@ from pgmech.store.ensembles import (
     SHAPE_TAG,
     UNREADABLE,
     Entry,
+    Roster,
     entry_runs,
     find_ensemble,
     label_member,
@@ -113,6 +115,7 @@ class _Copier:
                 replica, self.target, parent and self.copy(parent)
             )
             self.changed |= {replica.run_id} if changed else set()
+            judge_alike([self.twins[replica.run_id]], [replica.spec])
         return self.twins[replica.run_id]
 
     def copy_branches(self, replica: Replica) -> None:
@@ -180,10 +183,21 @@ def _copy_ensemble(
         if not there or joined != existing:
             there = write_roster(target, joined, there)
         copy_page(source, page, target, there)
+    _judge_cells_alike(target, joined)
     return [
         f"Not complete in the source either ({reason}): seeds {spans(seeds, 40)}."
         for reason, seeds in absent.items()
     ], failures
+
+
+def _judge_cells_alike(store: Store, roster: Roster) -> None:
+    """The two stores may differ in whether a level was given. A recording's holds for all its cells."""
+    cells = defaultdict(list)
+    for entry, found in zip(roster.entries, entry_runs(store, roster.entries), strict=True):
+        if isinstance(found, Replica):
+            cells[None if found.is_recorded else frozenset(entry.cell.items())].append(found)
+    for replicas in cells.values():
+        judge_alike(replicas)
 
 
 def _analyses_left(source: Store, name: str, copier: _Copier) -> list[str]:

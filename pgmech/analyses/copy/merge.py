@@ -132,7 +132,7 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
             best = max(both, key=lambda one: (has_reached(one, update), one.run_id in runs, one.generation))
             if best.update != update and not has_reached(best, update):
                 behind.add(seed)
-            entries.append(replace(best, update=update))
+            entries.append(best if best.update == update else replace(best, update=update, before=0))
     if behind:
         log.warning(
             "The two parts of %s had different budgets. Until `pgmech ensemble` brings the seeds %s to its "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pgmech.analyses.options import Where
 from pgmech.analyses.selection import matching_entries
 from pgmech.errors import DamagedError, UsageError
+from pgmech.runner.claim import lineage
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import Entry, Roster, entry_runs, find_ensemble, labelled_runs, roster_of
 from pgmech.store.removal import has_remains
@@ -74,6 +75,8 @@ def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Whe
     keys = {entry.spec.key for entry in chosen}
     run_ids = {entry.run_id for entry in chosen}
     run_ids |= {run.info.run_id for run in labelled if run.data.tags.get(KEY_TAG) in keys}
+    if lineages := {lineage(entry.spec) for entry in chosen} - keys:  # A plugin's runs may have other keys.
+        run_ids |= {one.run_id for one in readable(store, labelled) if lineage(one.spec) in lineages}
     stored = store.search("replicas", deleted_too=True)
     runs = [run for run in stored if run.info.run_id in run_ids and has_remains(store, run)]
     still_ours = dict.fromkeys(_run_ids(store, staying), f"the rest of {name} needs it")

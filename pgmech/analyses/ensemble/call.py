@@ -21,7 +21,7 @@ from pgmech.progress import Progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.runner.claim import name_for_this_code, stored_run
+from pgmech.runner.claim import lineage, name_for_this_code, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.cost import duration, measured_cost
 from pgmech.runner.local import allowed_cores, open_pool
@@ -96,8 +96,9 @@ def ensemble(
             if outcome.error
         ]
     )
-    if specs := [request.spec for request in enrolment.requests if not request.spec.is_parity]:
-        rejudge((member.replica for member in members_of(select_cells(opened, name, columns=CURVES))), specs)
+    pairs = zip(outcomes, enrolment.requests, strict=True)
+    if asked := {outcome.run_id: one.spec.thresholds for outcome, one in pairs if not one.spec.is_parity}:
+        rejudge((member.replica for member in members_of(select_cells(opened, name, columns=CURVES))), asked)
     with opened.one_listing():
         cells = select_cells(opened, name, columns=CURVES)
         follow_replicas(opened, [member.replica for member in members_of(cells)])
@@ -113,8 +114,8 @@ def ensemble(
 def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOptions) -> None:
     stored: dict[str, list[Replica]] = defaultdict(list)
     for replica in all_replicas(store):
-        stored[replica.spec.key].append(replica)
-    runs = [stored_run(store, request, stored[request.spec.key]) for request in requests]
+        stored[lineage(replica.spec)].append(replica)
+    runs = [stored_run(store, request, stored[lineage(request.spec)]) for request in requests]
     shares = [
         1 - max(run.done, 0) / one.budget if run else 1 for one, run in zip(requests, runs, strict=True)
     ]

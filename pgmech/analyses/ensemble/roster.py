@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pgmech.analyses.ensemble.grid import Grid
 from pgmech.errors import DamagedError, UsageError
-from pgmech.runner.claim import renewed, require_unchanged_members
+from pgmech.runner.claim import lineage, renewed, require_unchanged_members
 from pgmech.runner.coordinator import Outcome
 from pgmech.runner.request import Request
 from pgmech.store.client import Run, Store
@@ -54,22 +55,36 @@ def enrolled(store: Store, name: str, grid: Grid, new: bool) -> Iterator[Enrolme
                 joined, stored = grid, None
             if stored:
                 require_unchanged_members(store, stored)
+            listed = stored.entries if stored else ()
+            if new and listed:  # Until its repeat has finished, a run is found by its spec, and not its id.
+                listed = tuple(
+                    replace(one, spec=found.spec) if isinstance(found, Replica) else one
+                    for one, found in zip(listed, entry_runs(store, listed), strict=True)
+                )
             # Not by spec: a plugin's may differ by rounding. `extending` has refused any other difference.
-            known = {(one.seed, frozenset(one.cell.items())): one for one in stored.entries} if stored else {}
+            known = {(one.seed, frozenset(one.cell.items())): one for one in listed}
             entries, requests = [], []
             for cell, asked in joined.beside(stored, grid) if stored else joined.requests:
+                entry = known.get((asked.seed, frozenset(cell.items())))
                 if new and grid.holds(asked.seed, cell):
                     asked = renewed(store, asked)
-                elif entry := known.get((asked.seed, frozenset(cell.items()))):
+                elif entry:
                     asked = replace(asked, generation=entry.generation, run_id=entry.run_id)
                 requests.append(replace(asked, ensemble=name))
-                entries.append(
-                    Entry(asked.seed, cell, asked.spec, asked.budget, asked.generation, asked.run_id)
-                )
+                entries.append(_entry(cell, asked, entry))
             roster = Roster(name, tuple(entries), joined.budget, arms=joined.arms)
             run = write_roster(store, roster, run)
             training.enter_context(training_lock(store, run, shared=True))
         yield Enrolment(run, roster, requests)
+
+
+def _entry(cell: dict[str, Any], asked: Request, stored: Entry | None) -> Entry:
+    """Until `pin`, it keeps the spec and the update by which its finished run is found."""
+    spec, before = asked.spec, 0
+    if stored:
+        spec, before = stored.spec, stored.before or (stored.update if stored.run_id else 0)
+    before = before if before <= asked.budget else 0
+    return Entry(asked.seed, cell, spec, asked.budget, asked.generation, asked.run_id, before)
 
 
 def _stored(store: Store, name: str, run: Run | None, grid: Grid) -> Roster | None:
@@ -107,34 +122,40 @@ def _is_empty(store: Store, run: Run, roster: Roster) -> bool:
 def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     """The seeds of the ensemble's runs that `grid` does not ask for, as text."""
     members = readable(store, labelled_runs(store, ensemble))
-    asked = {request.spec.key for _, request in grid.requests} if members else set()
-    seeds = [member.seed for member in members if member.key not in asked]
+    asked = {lineage(request.spec) for _, request in grid.requests} if members else set()
+    seeds = [member.seed for member in members if lineage(member.spec) not in asked]
     return spans(seeds, 40) if seeds else None
 
 
 def pin(store: Store, enrolment: Enrolment, outcomes: Sequence[Outcome]) -> None:
     """Record each entry's run in the roster, so that a later `train --new` does not change the ensemble.
 
-    If a repeat has failed, the complete run that it was to replace keeps its place.
+    If a repeat has failed, the complete run that it was to replace keeps its place. So does the earlier
+    budget, if an extension has failed in every replica.
     """
     asked = enrolment.roster.entries
-    stand_ins = entry_runs(store, asked) if any(one.error for one in outcomes) else [None] * len(asked)
+    extended = [one for entry, one in zip(asked, outcomes, strict=True) if 0 < entry.before < entry.update]
+    undone = bool(extended) and all(one.error for one in extended)
+    observed = [replace(one, update=one.before or one.update) for one in asked] if undone else asked
+    stand_ins = entry_runs(store, observed) if any(one.error for one in outcomes) else [None] * len(asked)
     trained = {}
-    for entry, outcome, found in zip(asked, outcomes, stand_ins, strict=True):
-        ended = replace(entry, run_id=outcome.run_id)
-        if outcome.error and isinstance(found, Replica) and entry.update in found.endpoints:
-            ended = replace(entry, run_id=found.run_id, generation=found.generation)
-        trained[entry.spec, entry.generation, *entry.cell.values()] = ended
+    for entry, request, outcome, found in zip(asked, enrolment.requests, outcomes, stand_ins, strict=True):
+        ended = replace(entry, spec=request.spec, run_id=outcome.run_id, before=entry.before if undone else 0)
+        if outcome.error and isinstance(found, Replica) and found.endpoints:
+            ended = replace(ended, spec=entry.spec, run_id=found.run_id, generation=found.generation)
+        trained[entry.seed, entry.generation, frozenset(entry.cell.items())] = ended
 
     def pinned(entry: Entry) -> Entry:
-        own = trained.get((entry.spec, entry.generation, *entry.cell.values()), entry)
-        # A command on another machine sees none of our locks, and may have lowered the budget meanwhile.
-        return replace(own, run_id=own.run_id or entry.run_id, update=max(entry.update, own.update))
+        own = trained.get((entry.seed, entry.generation, frozenset(entry.cell.items())), entry)
+        if entry.update > own.update:  # Another command is extending it.
+            own = replace(own, update=entry.update, before=entry.before)
+        return replace(own, run_id=own.run_id or entry.run_id)
 
     with store.failures(), rosters_lock(store):
         latest = roster_of(store, enrolment.run)  # Another command may have added to it meanwhile.
         entries = tuple(map(pinned, latest.entries))
+        # A command on another machine sees none of our locks, and may have lowered the budget meanwhile.
         raised = any(new.update > old.update for new, old in zip(entries, latest.entries, strict=True))
         budget = enrolment.roster.budget if raised else latest.budget
-        roster = replace(latest, entries=entries, budget=budget, finished=True)
+        roster = replace(latest, entries=entries, budget=budget, finished=not undone)
         write_roster(store, roster, enrolment.run)

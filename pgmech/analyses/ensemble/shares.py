@@ -12,7 +12,7 @@ from pgmech.results import style
 from pgmech.results.wording import share
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Run, Store, fingerprint, now_ms
-from pgmech.store.ensembles import entry_runs, roster_of
+from pgmech.store.ensembles import as_finished, entry_runs, roster_of
 from pgmech.store.following import link_ensembles, upkeep
 from pgmech.store.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
 from pgmech.text import counted, first_line
@@ -31,9 +31,11 @@ def post_shares(store: Store, runs: list[Run]) -> None:
 
 
 def _post(store: Store, run: Run) -> None:
-    entries = roster_of(store, run).entries
+    listed = roster_of(store, run).entries
+    entries = as_finished(listed) or listed
     ended = [
         (replica.run_id, entry.update, *([] if entry.update in replica.endpoints else ["failed"]))
+        + (() if replica.spec.is_parity else (replica.spec.thresholds,))
         for entry, replica in zip(entries, entry_runs(store, entries), strict=True)
         if not isinstance(replica, str) and (entry.update in replica.endpoints or replica.status == "FAILED")
     ]

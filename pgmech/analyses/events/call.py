@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import pandas as pd
 from pgmech.analyses.epochs import MissingEpochError
 from pgmech.analyses.events.options import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.events.report import event_rows, events_report, summarize
+from pgmech.analyses.events.sets import sets_of
 from pgmech.analyses.failures import with_failed
 from pgmech.analyses.publish import traced
 from pgmech.analyses.selection import (
@@ -30,11 +30,9 @@ from pgmech.observables.retreats import Retreat
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
-from pgmech.runner.request import name_suffix
-from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
-from pgmech.store.replicas import Replica, all_replicas, current_replicas, find_runs
+from pgmech.store.replicas import Replica, all_replicas, find_runs
 from pgmech.text import counted
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import retreats
@@ -129,7 +127,7 @@ def events(
         write_output(out, to_csv(table))
     elif out is not None:
         data = {"events": table, "summary": report.tables["summary"], "survival": survival}
-        replace(report, tables={}, data=data).write(out)
+        replace(report, tables={}, data=data, analysis=f"events {subject or ''}".strip()).write(out)
     return EventsResult(table, pd.DataFrame(rows), survival, report)
 
 
@@ -148,20 +146,12 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
         member = member if epoch is None else observed_at(member, epoch, thresholds)
         return [Cell(name, {}, spec, (member,), {})]
 
-    # The whole store, in sets of replicas that differ in their seeds alone.
-    sets = defaultdict(list)
-    for replica in all_replicas(store):
-        if parent := replica.spec.parent:  # Branches from one point differ in their order alone.
-            sets[replica.spec.reseeded(order_seed=parent.order_seed)].append(replica)
-        else:
-            sets[replica.spec.reseeded(init_seed=0, order_seed=1)].append(replica)
     cells = []
-    for spec, replicas in sets.items():
+    for one in sets_of(all_replicas(store)):
         members, left_out, failed = [], {}, []
-        current = current_replicas(replicas)
-        if copies := len(replicas) - len(current):
-            log.info("Passing over %s that --new replaced.", counted(copies, "run"))
-        for replica in current.values():
+        if one.replaced:
+            log.info("Passing over %s that --new replaced.", counted(one.replaced, "run"))
+        for replica in one.replicas:
             try:
                 if not replica.endpoints and not _failed(replica):
                     left_out[replica.seed] = "unfinished"
@@ -177,7 +167,7 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
                     failed.append(member)
             except DamagedError as error:
                 left_out[replica.seed] = str(error).rstrip(".")
-        cells.append(Cell(_set_name(spec), {}, spec, tuple(members), left_out, tuple(failed)))
+        cells.append(Cell(one.name, {}, one.spec, tuple(members), left_out, tuple(failed)))
     return cells
 
 
@@ -188,11 +178,3 @@ def _failed(replica: Replica) -> bool:
 def _repeated(value: Any, table: pd.DataFrame) -> list[Any]:
     """As a column. pandas would spread a tuple over the rows."""
     return [value] * len(table)
-
-
-def _set_name(spec: Spec) -> str:
-    if isinstance(spec, RecordedSpec):
-        return " ".join([spec.ensemble, *(f"{name}={value}" for name, value in spec.params)])
-    if spec.seal:  # Its defaults are not known without its plugins.
-        return f"{spec.task}-{spec.model}-{spec.key[:6]}"
-    return name_suffix(spec, Spec()).lstrip("-") or "default"

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from pgmech.analyses.rejudging import rejudge
+from pgmech.analyses.rejudging import judge_alike, with_given_levels
 from pgmech.errors import UsageError
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store.client import Run, Store
@@ -65,13 +65,8 @@ def _judged_alike(store: Store, spec: RecordedSpec, roster: Roster) -> RecordedS
     first = entry_runs(store, roster.entries[:1])[0] if roster.entries else None
     if not isinstance(first, Replica) or first.done < 0 or first.spec.thresholds == spec.thresholds:
         return spec
-    ours, theirs = spec.thresholds, first.spec.thresholds
-    reach = spec.reach if ours.reach == spec.reach else theirs.reach
-    fall = spec.fall if ours.fall == spec.fall else theirs.fall
-    agreed = replace(ours, reach=reach, fall=fall)
-    others = [found for found in entry_runs(store, roster.entries) if isinstance(found, Replica)]
-    rejudge(others, [other.spec.judged_by(agreed) for other in others])
-    return spec.judged_by(agreed)
+    judge_alike([found for found in entry_runs(store, roster.entries) if isinstance(found, Replica)], [spec])
+    return spec.judged_by(with_given_levels(spec, [first.spec]))
 
 
 def _entry(replica: Replica) -> Entry:

@@ -70,7 +70,7 @@ def train(
     if name not in (None, opened.get(outcome.run_id).info.run_name):
         opened.rename(outcome.run_id, name)
     replica = Replica(opened, opened.get(outcome.run_id))
-    rejudge([replica], [request.spec])
+    rejudge([replica], {replica.run_id: request.spec.thresholds})
     if outcome.started_at is not None or name is not None:
         follow_replicas(opened, [replica])
     if outcome.started_at is None or outcome.started_at >= request.budget:
