@@ -31,7 +31,7 @@ def test_the_numbers_are_the_results_own():
         (SPINS[:2], {}, "(no interval) over 2 replicas", "tree"),
         (SPINS[[0] * 9], {}, "give the same outputs: χ_SG = 0", "tree"),
         (SPINS, {"permutations": 0}, "not tested against independent noise", "better"),
-        (SPINS, {"permutations": 5}, "can't tell their tree", "tree better"),  # p can't be below 1/6.
+        (SPINS, {"permutations": 5}, "can't tell whether a tree", "tree better"),  # p can't be below 1/6.
         (0.9 * SPINS[0] + 0.1 * SPINS, {}, "nearly as well as", "agree less"),
         (np.tanh(9 * SPINS), {"bootstrap": 0}, "more confident than right", "no interval"),
         (0.2 * SPINS, {}, "less confident than right", "more confident"),

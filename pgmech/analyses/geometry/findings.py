@@ -117,7 +117,7 @@ def _tree(one: Geometry) -> Iterator[str]:
             f"{fit}, against {noise.r2:z.2f}."
         )
     else:
-        verdict = "The data can't tell whether the tree's good fit is luck"
+        verdict = "The data can't tell whether a tree beats independent noise"
         if noise.p_value <= LEVEL:
             verdict = "Their similarities fit a tree better than they fit independent noise"
         yield f"{verdict}: {fit}, against {noise.r2:z.2f} (p = {noise.p_value:.2g} on held-out inputs)."
