@@ -174,7 +174,7 @@ class Differences:
             if product is not None:
                 # Each weight tensor by itself where rounding allows, or a large part would hide a small one.
                 sizes = self._sizes if is_exact else [len(central)]
-                parts = (one.split(sizes) for one in (product - central, central, apart))
+                parts = (torch.split(one, sizes) for one in (product - central, central, apart))
                 if all(
                     error.norm() <= _AGREEMENT * size.norm() + 2 * doubt.norm() + noise
                     for error, size, doubt in zip(*parts, strict=True)

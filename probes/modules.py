@@ -206,6 +206,11 @@ def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int
             f"The outputs are of {classes} classes, so labels must be 0 to {classes - 1}, or {classes} other "
             f"values. They take {counted(len(values), 'value')}: {listed}."
         )
+    if (values[0] == -1 and values[-1] != 1) or (values[-1] == 255 and 2 < classes < 255):
+        raise UsageError(
+            f"The labels are {listed}, and −1 or 255 often marks an input without a label. Leave those "
+            "inputs out; or, if it is a class, number the classes from 0."
+        )
     return (
         ranks.reshape(labels.shape),
         classes,

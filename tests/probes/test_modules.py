@@ -360,6 +360,14 @@ def test_what_would_give_a_wrong_number_is_refused(words):
         probe(**{"kind": "gradient", "model": NET, **WRONG[words]})
 
 
+def test_a_mark_for_no_label_is_no_class():
+    for mark in (-1, 255):
+        with pytest.raises(UsageError, match="without a label"):
+            probe(
+                "errors", nn.Linear(X.shape[1], 4), X, torch.tensor([0, 1, 2, mark])[torch.arange(len(X)) % 4]
+            )
+
+
 def test_probabilities_are_not_taken_for_logits():
     with pytest.raises(UsageError, match="probabilities, from a softmax"):
         probe("gradient", Then(nn.Softmax(1)))

@@ -166,7 +166,7 @@ def _refuse_confidence(table: pd.DataFrame, name: str) -> None:
     scores = as_numbers(table[name].dropna())
     if scores is None or not (scores >= 0.5).all():
         return
-    for other in table:
+    for other in map(str, table):
         if other != name and "pred" in other and table[other].nunique() == 2:
             raise UsageError(
                 f"`{name}` is never below 0.5, whatever `{other}` is, so it is the confidence in that. Give "
