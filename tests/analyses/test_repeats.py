@@ -53,6 +53,11 @@ def test_failed_first_recordings_bind_no_later_one(store, monkeypatch):
     assert members(store, "mine") == [mended.run_id]
 
 
+def test_a_failed_recordings_levels_bind_no_later_one(store):
+    recorded(store, 0, stop=ValueError, reach=0.8)
+    assert pgmech.show(recorded(store, 0), store=store).spec.thresholds.reach == 0.87
+
+
 def test_a_trained_repeat_that_is_stopped_or_fails_displaces_nothing(store, monkeypatch):
     def diverge(*_):
         raise DivergedError("The training diverged.")

@@ -1,6 +1,7 @@
 """Enters a recorded replica in its ensemble, whose other seeds may be recorded at the same time."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pgmech.analyses.rejudging import judge_alike, with_given_levels
@@ -62,11 +63,16 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
 
 def _judged_alike(store: Store, spec: RecordedSpec, roster: Roster) -> RecordedSpec:
     """One seed may give the paper's level where another leaves it out. The given one then holds for all."""
-    first = entry_runs(store, roster.entries[:1])[0] if roster.entries else None
-    if not isinstance(first, Replica) or first.done < 0 or first.spec.thresholds == spec.thresholds:
+
+    def binding(entries: Sequence[Entry]) -> list[Replica]:
+        runs = [found for found in entry_runs(store, entries) if isinstance(found, Replica)]
+        return [run for run in runs if run.done >= 0 and run.status not in ("FAILED", "KILLED")]
+
+    peers = (binding(roster.entries[:1]) or binding(roster.entries)) if roster.entries else []
+    if all(peer.spec.thresholds == spec.thresholds for peer in peers):
         return spec
-    judge_alike([found for found in entry_runs(store, roster.entries) if isinstance(found, Replica)], [spec])
-    return spec.judged_by(with_given_levels(spec, [first.spec]))
+    judge_alike(binding(roster.entries), [spec])
+    return spec.judged_by(with_given_levels(spec, [peer.spec for peer in peers]))
 
 
 def _entry(replica: Replica) -> Entry:
