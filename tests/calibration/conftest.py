@@ -1,4 +1,4 @@
-"""The calibration suite's verdicts, and the table that it prints.
+"""The calibration suite's verdicts, and the tables of docs/methods.md, which it prints.
 
 A test simulates worlds whose truth it knows, and hands the outcome of each trial to the fixture `measured`.
 A share from a few hundred trials is itself uncertain, so a test fails where the trials rule out the promised
@@ -9,6 +9,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -38,7 +39,7 @@ class Measured:
             (-math.inf if low is None else low) <= truth <= (math.inf if high is None else high)
             for low, high in given
         ]
-        count, trials = self._row("coverage", what, world, replicas, held)
+        count, trials = self._row("coverage" if promised else "unpromised", what, world, replicas, held)
         if promised:
             assert stats.binom.cdf(count, trials, LEAST_COVERAGE) > _LEVEL, f"{what}: {count} of {trials}"
 
@@ -64,14 +65,54 @@ def pytest_collection_modifyitems(items):
             item.add_marker("calibration")
 
 
+def _percent(shares):
+    return ", ".join(f"{100 * share:.0f}" for share in shares)
+
+
+def _worst(rows, kind):
+    """Over the worlds, at each size."""
+    shares = rows[rows["kind"] == kind].groupby("size")["share"]
+    return shares.max() if kind == "false findings" else shares.min()
+
+
+def _coverage_table(found):
+    yield "| Interval | Sizes | Lowest coverage, % | Highest | At σ = 1 | Trials |"
+    yield "|---|---|---|---|---|---|"
+    for what, rows in found[found["kind"].isin(["coverage", "unpromised"])].groupby("what"):
+        promised, lowest = rows[rows["kind"] == "coverage"], _worst(rows, "coverage")
+        sizes, highest = ", ".join(map(str, lowest.index)), _percent([promised["share"].max()])
+        cells = (
+            what,
+            sizes,
+            _percent(lowest),
+            highest,
+            _percent(_worst(rows, "unpromised")),
+            rows["trials"].min(),
+        )
+        yield f"| {' | '.join(map(str, cells))} |"
+
+
+def _findings_table(found):
+    yield "| Finding | Sizes | Most false findings, % | Sizes | Least power, % |"
+    yield "|---|---|---|---|---|"
+    for what, rows in found[found["kind"].isin(["false findings", "power"])].groupby("what"):
+        cells = [what]
+        for shares in (_worst(rows, "false findings"), _worst(rows, "power")):
+            cells += [", ".join(map(str, shares.index)), _percent(shares)]
+        yield f"| {' | '.join(cells)} |"
+
+
 def pytest_terminal_summary(terminalreporter):
+    """With -v, every world has a line of its own as well."""
     reports = [one for outcome in ("passed", "failed") for one in terminalreporter.getreports(outcome)]
-    rows = {}
-    for kind, what, world, replicas, share, trials in (
-        value for report in reports for name, value in report.user_properties if name == "calibration"
-    ):
-        rows.setdefault((kind, what, world), {})[replicas] = f"{replicas}: {share:.1%} of {trials}"
-    if rows:
-        terminalreporter.section("calibration: by the number of replicas, the share of trials")
-    for key, cells in sorted(rows.items()):
-        terminalreporter.line(" | ".join([*key, *(cells[count] for count in sorted(cells))]))
+    rows = [value for report in reports for name, value in report.user_properties if name == "calibration"]
+    if not rows:
+        return
+    found = pd.DataFrame(
+        sorted(map(tuple, rows)), columns=["kind", "what", "world", "size", "share", "trials"]
+    )
+    terminalreporter.section("calibration")
+    if terminalreporter.verbosity > 0:
+        terminalreporter.line(found.to_csv(index=False, float_format="%.3f"))
+    for table in (_coverage_table, _findings_table):
+        terminalreporter.line("\n".join(table(found)) + "\n")
