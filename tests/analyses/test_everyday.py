@@ -220,7 +220,7 @@ def test_every_wrong_argument_gets_a_usage_error_that_names_it(name, small, tmp_
 
 def test_signatures_list_the_settings_of_specs_and_probes():
     for function, names in [
-        (pgmech.train, {"lr": 0.002, "depth": None, "keep": "all"}),
+        (pgmech.train, {"lr": 0.002, "depth": None, "keep": None}),
         (pgmech.ensemble, {"train_size": 1280, "keep": "events"}),
         (pgmech.branch, {"lr": None}),
         (pgmech.crossover, {"length": 12}),

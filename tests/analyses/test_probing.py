@@ -115,7 +115,7 @@ def test_a_file_needs_no_store_wherever_mlflow_points(cli, monkeypatch):
     weights = stock_model(Spec(length=4, depth=1)).state_dict()
     torch.save({"model": weights, "ema": {name: 2 * value for name, value in weights.items()}}, "last.ckpt")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks")
-    arguments = "probe", "gradient", "last.ckpt", "--inputs", "all", "--json"
+    arguments = "probe", "gradient", "last.ckpt", "--heads", 4, "--inputs", "all", "--json"
     assert "'model', 'ema'. Choose one with --key" in cli(*arguments).err
     model, ema = (cli(*arguments, "--key", key).json for key in ("model", "ema"))
     assert ema["layer_weight_norm"] == pytest.approx([2 * norm for norm in model["layer_weight_norm"]])

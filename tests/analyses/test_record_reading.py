@@ -99,3 +99,15 @@ def test_probabilities_that_a_store_holds_as_logits_are_analysed_only_as_what_th
     pgmech.export("mine", path, store=store)
     found = pgmech.geometry(path, outputs="probabilities", store=store)
     assert found.q_self == pytest.approx((3 * (p**2).sum(1).mean() - 1) / 2, rel=1e-6)
+
+
+def test_one_hot_outputs_are_hard_answers(store):
+    for seed in range(3):
+        answers = np.where(np.arange(30) < 3 * seed, (LABELS + 1) % 3, LABELS)
+        with pgmech.record("hard", seed=seed, labels=LABELS, store=store) as run:
+            for epoch in (1, 2):
+                run.log(epoch, logits=np.eye(3, dtype=int)[answers])
+    last = pgmech.show(run, store=store).history.iloc[-1]
+    assert (last["bit_acc"], last["q_self"]) == (0.8, 1)
+    found = pgmech.geometry("hard", store=store)
+    assert (found.bit_acc, found.q_self) == pytest.approx((0.9, 1))

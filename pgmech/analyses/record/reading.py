@@ -71,7 +71,15 @@ class Reader:
         if array.dtype.kind == "f" and not (array < np.inf).all():
             raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
         found = with_labels(labels, "logits", array[None], None)
-        doubts = self._refuse_probabilities(found, bounded) if self._may_be_probabilities else []
+        if self._may_be_probabilities and _is_one_hot(found.outputs):
+            notes = [
+                *notes,
+                "The logits are one-hot, so they are read as hard answers, which count as certain.",
+            ]
+            found = replace(found, outputs=np.where(found.outputs == 1, 0.0, -np.inf))
+            doubts = []
+        else:
+            doubts = self._refuse_probabilities(found, bounded) if self._may_be_probabilities else []
         if self._numbered is None:
             log.info("%s: The logits are read as %s.", name, _axes(found))
             # As warnings, which a script shows by default: nothing else says what was assumed.
@@ -102,6 +110,10 @@ class Reader:
         if is_certain:
             raise UsageError(f"{doubt} If not, give a logit for each class, and add 1 to them all.")
         return [doubt]
+
+
+def _is_one_hot(outputs: NDArray[Any]) -> bool:
+    return bool(outputs.ndim == 4 and (outputs.sum(-1) == 1).all() and np.isin(outputs, (0, 1)).all())
 
 
 def _axes(found: Classified) -> str:
