@@ -192,6 +192,7 @@ def test_the_json_has_the_same_keys_whatever_is_undefined():
     spins, truth = ensemble(9)
     full = document(measure(spins, truth, matched=7))
     assert full["gap_raw_ci"] and full["r_coph_ci"] is None
+    assert [full["settings"]["other_thresholds"][level] for level in ("reach", "fall")] == [0.9, 0.6]
     for chosen, settings in ((range(9), {"bootstrap": 0}), (range(4), {}), ([0], {}), ([0] * 9, {})):
         values = document(measure(spins[list(chosen)], truth, matched=7, **settings))
         assert (values["residual_share_ci"] is None) == (len(set(chosen)) == 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from pgmech.analyses.contrast.maths import TestedChange
+from pgmech.analyses.contrast.maths import Change
 from pgmech.analyses.contrast.options import COMPARISONS
 from pgmech.analyses.contrast.plan import CellContrast
 from pgmech.results.wording import MOST_FINDINGS, negligible, side, stated
@@ -28,7 +28,7 @@ class Effect:
     quantity: str
     comparison: str
     offset: int
-    difference: TestedChange
+    difference: Change
     seeds: tuple[int, ...]  # Their count, in each class if classes are compared.
     p_adjusted: float | None = None  # For the number of comparisons in all cells.
     is_shown: bool = False

@@ -29,7 +29,7 @@ _TOO_FEW, _TIED = f"needs at least {MIN_SEEDS} seeds", "the seeds all give the s
 
 
 @dataclass(frozen=True)
-class TestedChange(Estimate):
+class Change(Estimate):
     """An estimated difference, with what it takes to say whether it is real, and whether it is large."""
 
     p: float | None = None  # Two-sided, for a true difference of 0.
@@ -53,7 +53,7 @@ class EventContrast:
     events_by_seed: dict[int, int]  # The count, for the seeds that have any.
     delta_retreat: Estimate  # The change across the fall.
     delta_stable: Estimate  # The change across the control.
-    delta_delta: TestedChange  # The first less the second.
+    delta_delta: Change  # The first less the second.
 
     @property
     def n_events(self) -> int:
@@ -70,7 +70,7 @@ class ClassContrast:
 
     counts: dict[str, int]
     medians: dict[str, Estimate]
-    difference: TestedChange  # The median of the class retreat, less that of the class stable.
+    difference: Change  # The median of the class retreat, less that of the class stable.
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class PeakContrast:
     n_seeds: int
     peak: Estimate
     retreat: Estimate
-    change: TestedChange  # Retreat less peak, with the error of paired values.
+    change: Change  # Retreat less peak, with the error of paired values.
 
 
 def pairings(
@@ -124,7 +124,7 @@ def event_contrast(events: Sequence[tuple[int, Sequence[float | None]]]) -> Even
         if None not in values:
             by_seed[seed].append(values)
     if not by_seed:
-        none = TestedChange(None, reason="no retreat has a matched stable interval and a value")
+        none = Change(None, reason="no retreat has a matched stable interval and a value")
         return EventContrast({}, none, none, none)
     own = [np.array(values, np.float64) for values in by_seed.values()]
     retreat, stable = np.array([(one[:, 1::2] - one[:, ::2]).mean(0) for one in own]).T
@@ -149,7 +149,7 @@ def peak_contrast(pairs: Sequence[Sequence[float | None]]) -> PeakContrast:
     """Takes each seed's value at the peak and at the retreat. Skips pairs with a None."""
     values = np.array([pair for pair in pairs if None not in pair], np.float64)
     if not len(values):
-        none = TestedChange(None, reason="no seed has a value at both its peak and its retreat")
+        none = Change(None, reason="no seed has a value at both its peak and its retreat")
         return PeakContrast(0, none, none, none)
     peak, retreat = (mean_of(column, "seeds") for column in values.T)
     change = _mean_change(values[:, 1] - values[:, 0], _size(values))
@@ -160,15 +160,15 @@ def _size(values: ArrayLike) -> float:
     return float(np.median(np.abs(values)))
 
 
-def _mean_change(changes: Array, size: float) -> TestedChange:
+def _mean_change(changes: Array, size: float) -> Change:
     """The mean of one change for each seed."""
     if len(changes) < MIN_SEEDS:
-        return TestedChange(float(changes.mean()), reason=_TOO_FEW)
+        return Change(float(changes.mean()), reason=_TOO_FEW)
     mean = mean_of(changes)
     assert mean.value is not None and mean.se is not None
     if not mean.ci or mean.se <= TOLERANCE * size:
-        return TestedChange(mean.value, reason=_TIED)
-    return TestedChange(mean.value, mean.se, mean.ci, p=skewed_p(mean.value, mean.se, changes), size=size)
+        return Change(mean.value, reason=_TIED)
+    return Change(mean.value, mean.se, mean.ci, p=skewed_p(mean.value, mean.se, changes), size=size)
 
 
 def _median(values: Sequence[float], name: str) -> Estimate:
@@ -195,17 +195,17 @@ def _median_se(values: ArrayLike) -> float:
     return float((ordered[-rank] - ordered[rank - 1] + step) / (2 * z))
 
 
-def _median_difference(first: Sequence[float], second: Sequence[float]) -> TestedChange:
+def _median_difference(first: Sequence[float], second: Sequence[float]) -> Change:
     """Bonett and Price's 95% interval, with Welch's t in place of z, which is too short for a small class."""
     if not first or not second:
-        return TestedChange(None, reason="one of the two classes has no value")
+        return Change(None, reason="one of the two classes has no value")
     difference, counts = float(np.median(first) - np.median(second)), np.array([len(first), len(second)])
     if counts.min() < MIN_SEEDS:
-        return TestedChange(difference, reason=_TOO_FEW)
+        return Change(difference, reason=_TOO_FEW)
     errors, size = np.array([_median_se(first), _median_se(second)]), _size([*first, *second])
     se = math.hypot(*errors)
     if se <= TOLERANCE * size:  # An interval of zero width would claim too much.
-        return TestedChange(difference, reason=_TIED)
+        return Change(difference, reason=_TIED)
     degrees_of_freedom = 1 / ((errors / se) ** 4 / (counts - 1)).sum()
     p = float(2 * special.stdtr(degrees_of_freedom, -abs(difference) / se))
-    return TestedChange(difference, se, student(difference, se, degrees_of_freedom), p=p, size=size)
+    return Change(difference, se, student(difference, se, degrees_of_freedom), p=p, size=size)

@@ -18,6 +18,7 @@ from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.analyses.geometry.maths.matched import Matched
 from pgmech.analyses.geometry.maths.outline import outline
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
+from pgmech.analyses.geometry.options import SetOptions
 from pgmech.observables.overlaps import OBSERVABLES
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
@@ -52,6 +53,8 @@ def document(value: Any) -> Any:
         return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
     own = {field.name: getattr(value, field.name) for field in fields(value) if field.repr}
+    if isinstance(value, SetOptions):
+        own["other_thresholds"] = value.other_thresholds
     can_be_undefined = "estimates" in own or "undefined" in own
     columns: dict[str, Any] = {}
     reasons: dict[str, str] = {}
