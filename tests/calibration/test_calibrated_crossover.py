@@ -38,7 +38,7 @@ def limit(skew, shared):
 @by_replicas
 def test_the_fit(measured, world, shared, replicas):
     skew, rng = world if shared else "normal", generator("crossover fit", world, replicas)
-    curves, truth = [scan(rng, replicas, skew, shared) for _ in range(120)], limit(skew, shared)
+    curves, truth = [scan(rng, replicas, skew, shared) for _ in range(400)], limit(skew, shared)
     promised = skew in PROMISED
     sizes = [curve.n_c_ci for curve in curves]  # Without a fit, they are the bounds.
     measured.coverage("crossover: N_c", world, replicas, sizes, truth.fit.n_c, promised=promised)

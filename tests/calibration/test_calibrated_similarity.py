@@ -41,7 +41,7 @@ def test_the_verdict(measured, replicas):
         return " ".join(similarity_findings([measured_set(rng, replicas, tie) for _ in range(sets)]))
 
     measured.false_findings(
-        what, "unrelated, 2 sets", replicas, ["Pairs there" in said(0, 2) for _ in range(80)]
+        what, "unrelated, 2 sets", replicas, ["Pairs there" in said(0, 2) for _ in range(300)]
     )
     found = ["Pairs there that answer more alike are also" in said(0.95) for _ in range(20)]
     found += ["are less alike" in said(-0.95) for _ in range(20)]

@@ -164,7 +164,7 @@ def test_the_hessian_denies_a_minimum_only_where_the_loss_curves_down(measured, 
 def test_the_trace(measured, with_hessian, replicas):
     rng, found = generator("trace", replicas), []
     spectrum = np.array([-3, *np.geomspace(0.01, 1, 28), 5])
-    for seed in range(100):
+    for seed in range(400):
         one = hessian(with_hessian(spectrum, rng), HessianOptions(trace=replicas, seed=seed))
         found.append(interval(one.trace, one.trace_se, replicas))
     measured.coverage("probe hessian: trace", "a bulk and two outliers", replicas, found, spectrum.sum())
