@@ -11,6 +11,7 @@ from pgmech.options import Options, option, real
 LEVEL = real(above=0, most=1)
 EVALUATED, UNSEEN = "block_acc", "heldout_block_acc"
 CURVES = (EVALUATED, UNSEEN)  # The columns of a history on which a run may be judged.
+SAME_LEVEL = 0.025  # One task's levels differ by less, with the inputs that a constant answer is scored on.
 _REACH, _FALL = 0.8, 0.5  # The paper's.
 
 

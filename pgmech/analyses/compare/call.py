@@ -26,10 +26,7 @@ from pgmech.spec import RecordedSpec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import ARM, require_roster
 from pgmech.text import counted, did_you_mean
-from pgmech.thresholds import CURVES, Thresholds
-
-# Default levels follow the evaluation's labels, and so differ a little where each arm has its own.
-_LEVELS_APART = 0.025
+from pgmech.thresholds import CURVES, SAME_LEVEL, Thresholds
 
 
 @dataclass(frozen=True)
@@ -163,7 +160,7 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
 
 def _levels(cells: Mapping[str, Cell], asked: Thresholds) -> dict[str, Thresholds]:
     levels = {name: asked.of(cell.spec) for name, cell in cells.items()}
-    if np.ptp([(level.reach, level.fall) for level in levels.values()], axis=0).max() > _LEVELS_APART:
+    if np.ptp([(level.reach, level.fall) for level in levels.values()], axis=0).max() > SAME_LEVEL:
         examples = {str(level): name for name, level in levels.items()}
         own = "; ".join(f"{name} has {level}" for level, name in examples.items())
         raise UsageError(

@@ -24,9 +24,7 @@ from pgmech.results.report import Report
 from pgmech.settings import completed
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.text import counted
-from pgmech.thresholds import UNSEEN
-
-_SAME_LEVEL = 0.025  # One task's levels differ by less, with the inputs that a constant answer is scored on.
+from pgmech.thresholds import SAME_LEVEL, UNSEEN
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ def crossover(
     judged = [cells[0].spec.thresholds for cells in scans.values()]
     levels = [options.reach or thresholds.reach for thresholds in judged]
     reach = max(levels)
-    if reach - min(levels) > _SAME_LEVEL and not tail:
+    if reach - min(levels) > SAME_LEVEL and not tail:
         raise UsageError("These scans' tasks count as learned at different levels. Give --reach, or --where.")
     curves, points = list[Curve](), list[TailPoint]()
     if tail:

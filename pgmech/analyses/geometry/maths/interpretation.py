@@ -1,19 +1,21 @@
 """How to read a set's numbers: the regime that they suggest, and the cautions that go with them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import affordable
 from pgmech.analyses.geometry.options import SetOptions
-from pgmech.stats.estimate import mean_of
+from pgmech.stats.estimate import Indices, mean_of
 
 # Table 1 describes its regimes in words and gives no cut-offs, so these are ours.
 FRAGMENTED, UNCERTAIN, CONFIDENT, ALIGNED = 0.05, 0.1, 0.5, 0.8
-MAX_REORDERED, REORDERING_GAIN = 1000, 0.25
+_MAX_REORDERED, _REORDERING_GAIN = 1000, 0.25
 
 
 def regime(m: float, q_self: float, chi_sg: float) -> tuple[str, str]:
@@ -52,20 +54,29 @@ def _flipped(outputs: Outputs) -> Iterator[str]:
         )
 
 
+class BetterOrder(NamedTuple):
+    accuracy: float
+    best: float  # The accuracy if each class c is answered by `columns[c]`.
+    columns: Indices
+
+
+def better_order(labels: Indices, answers: Iterable[NDArray[Any]], n_classes: int) -> BetterOrder | None:
+    """Another order of the classes, if the replicas' answers fit the labels far better in it."""
+    if n_classes > _MAX_REORDERED or labels.size < 10 * n_classes:  # On few inputs, some order always fits.
+        return None
+    cells = sum(np.bincount((labels * n_classes + one).ravel(), None, n_classes**2) for one in answers)
+    confusion = np.reshape(cells, (n_classes, n_classes)) / np.sum(cells)
+    classes, columns = linear_sum_assignment(confusion, maximize=True)
+    accuracy, best = confusion.trace(), confusion[classes, columns].sum()
+    return BetterOrder(accuracy, best, columns) if best > accuracy + _REORDERING_GAIN else None
+
+
 def _reordered(outputs: Outputs) -> Iterator[str]:
-    """Warn if the answers fit the labels far better once the classes are put in another order."""
-    n_classes, labels = outputs.n_classes, outputs.labels
-    if n_classes > MAX_REORDERED or labels.size < 10 * n_classes:  # On few inputs, some order always fits.
-        return
-    cells = sum(
-        np.bincount((labels * n_classes + one).ravel(), None, n_classes**2) for one in outputs.answers
-    )
-    confusion = np.reshape(cells, (n_classes, n_classes)) / outputs.answers.size
-    accuracy, best = confusion.trace(), confusion[linear_sum_assignment(confusion, maximize=True)].sum()
-    if best > accuracy + REORDERING_GAIN:
+    if found := better_order(outputs.labels, outputs.answers, outputs.n_classes):
         yield (
-            f"The labels and the outputs may number the classes differently: accuracy is {accuracy:.0%}, and "
-            f"would be {best:.0%} in another order. Labels that are names count in sorted order."
+            "The labels and the outputs may number the classes differently: accuracy is "
+            f"{found.accuracy:.0%}, and would be {found.best:.0%} in another order. Labels that are names "
+            "count in sorted order."
         )
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
 
-from pgmech.analyses.geometry.maths.interpretation import MAX_REORDERED, REORDERING_GAIN
+from pgmech.analyses.geometry.maths.interpretation import better_order
 from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.reading.checks import SLACK
 from pgmech.analyses.geometry.reading.classes import SUM_SLACK, Classified, listed
@@ -88,15 +87,9 @@ def refuse_other_form(form: str, found: Classified) -> list[str]:
 def refuse_other_order(form: str, found: Classified) -> None:
     """Raise if the outputs fit the classes far better in another order than the sorted one."""
     count, labels = found.n_classes, found.labels
-    if count > MAX_REORDERED or labels.size < 10 * count:  # On few inputs, some order always fits.
-        return
-    confusion = np.zeros((count, count))
-    for one in found.outputs:
-        np.add.at(confusion, (labels, convert([one], form, labels, count).answers[0]), 1)
-    confusion /= confusion.sum()
-    classes, columns = linear_sum_assignment(confusion, maximize=True)
-    accuracy, best = confusion.trace(), confusion[classes, columns].sum()
-    if best > accuracy + REORDERING_GAIN:
+    answers = (convert([one], form, labels, count).answers[0] for one in found.outputs)
+    if better := better_order(labels, answers, count):
+        accuracy, best, columns = better
         order = np.array(found.sorted_names or range(count))[np.argsort(columns)]
         raise UsageError(
             f"The outputs seem to be for the classes {listed(order)}: accuracy is {best:.0%} in that order, "
