@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.maths.summary import summarize
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.data import named_inputs, training_set
 from pgmech.spec import Spec
 

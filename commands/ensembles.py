@@ -1,22 +1,95 @@
+"""The commands that measure whole ensembles."""
+
+from typing import Any
+
 import click
 
 import pgmech
+from pgmech.analyses.dynamics.options import DynamicsOptions
+from pgmech.analyses.options.ensembles import SCAN_SETTINGS, CrossoverOptions
+from pgmech.analyses.options.predictions import FILE_FLAGS, GeometryOptions, SimilarityOptions
+from pgmech.commands.options import flags, training_flags
 from pgmech.commands.session import Session, with_session
-from pgmech.text import counted, disk_size
+from pgmech.errors import PgmechError
+from pgmech.studies.options import ReproduceOptions
 
 
-@click.command("ensembles")
+@click.command
+@click.argument("ensemble")
+@flags(DynamicsOptions)
 @with_session
-def command(session: Session) -> None:
-    """List the ensembles, and the disk that each uses."""
-    table = pgmech.ensembles(**session.location)
-    shown = table.drop(columns="bytes").assign(
-        varies=[_varied(axes) if isinstance(axes, dict) else None for axes in table["varies"]],
-        disk=[disk_size(size) for size in table["bytes"]],
-    )
-    shown = shown.rename(columns=lambda name: name.removeprefix("n_"))
-    session.emit(pgmech.Report(counted(len(table), "ensemble"), {"ensembles": table}, {"ensembles": shown}))
+def dynamics(session: Session, **options: Any) -> None:
+    """Follow an ensemble through its crossings and retreats.
+
+    Gives the tables and figures of Secs. 3.2 to 3.4, q_cross and χ_SG over time, and two-time overlaps.
+    """
+    session.run("dynamics", pgmech.dynamics, preview=session.preview, **options)
 
 
-def _varied(axes: dict[str, list[object]]) -> str | None:
-    return " ".join(f"{name}={','.join(map(str, values))}" for name, values in axes.items()) or None
+@click.command
+@click.argument("subjects", metavar="ENSEMBLE|FILE...", nargs=-1, required=True)
+@flags(FILE_FLAGS)
+@flags(GeometryOptions)
+@with_session
+def geometry(session: Session, subjects: tuple[str, ...], **options: Any) -> None:
+    """Measure how a set of replicas fragments (Sec. 4, App. C).
+
+    FILE is an .npz or .mat with `labels` [input] and `logits` or `probabilities` [replica, input, class] or
+    `predictions` [replica, input]; a long table with the columns seed, input, label and prediction; or a file
+    or folder of the paper's release. With `truth` (bits or spins) in place of `labels`, each position has
+    one output: the logit or the probability of bit 1, which is spin −1.
+
+    With --labels, each FILE holds one seed's outputs (.npy, .npz, .csv, .tsv, .pt, .safetensors), or is a
+    folder of such files.
+
+    Several ensembles, files or classes, and the cells of a sweep, are compared side by side.
+    """
+    session.run("geometry", pgmech.geometry, *subjects, **options)
+
+
+@click.command
+@click.argument("ensemble")
+@flags(SimilarityOptions)
+@with_session
+def similarity(session: Session, **options: Any) -> None:
+    """Measure how alike replicas are inside, layer by layer.
+
+    For example `pgmech similarity main --class recovery,retreat`.
+    """
+    session.run("similarity", pgmech.similarity, **options)
+
+
+@click.command
+@click.argument("ensembles", metavar="[ENSEMBLE]...", nargs=-1)
+@flags(CrossoverOptions)
+@training_flags(SCAN_SETTINGS)
+@with_session
+def crossover(session: Session, ensembles: tuple[str, ...], **options: Any) -> None:
+    """Fit the learning probability against the training-set size (Sec. 3.1, App. B).
+
+    With --sizes it trains the scan, under the name ENSEMBLE if one is given. Each run draws its own training
+    set and is tested on 1,000 draws; the other settings default to those of `train`.
+
+    Without --sizes it reads ensembles that vary --train-size, and draws them side by side.
+    """
+    session.resumable()
+    session.run("crossover", pgmech.crossover, *ensembles, **options)
+
+
+@click.command
+@click.argument("studies", metavar="[STUDY]...", nargs=-1)
+@flags(ReproduceOptions)
+@with_session
+def reproduce(session: Session, studies: tuple[str, ...], **options: Any) -> None:
+    """Reproduce the paper, and score each of its claims.
+
+    Runs the named studies, or all of the paper's; --list shows them, and those beyond the paper. Each gets a
+    folder in --out with its figures, their data and a summary. report.html and scorecard.csv cover every
+    study that --out holds, so the paper can be run in parts.
+
+    The quick scale takes minutes, and shows that everything works. Only the paper's scale gives verdicts.
+    """
+    session.resumable()
+    result = session.run("reproduce", pgmech.reproduce, *studies, **options)
+    if result.failures:
+        raise PgmechError(" ".join(f"{name} failed: {reason}." for name, reason in result.failures.items()))

@@ -22,31 +22,31 @@ from pgmech.errors import PgmechError, UsageError
 from pgmech.origin import answering
 from pgmech.text import first_line, without_passwords
 
-# What --help lists, so that it need not import them. Each is the `command` in the module of its name.
+# Each command's module, and its line in --help, which therefore need not import them.
 COMMANDS = {
-    "train": "Train one replica; the defaults are the paper's.",
-    "ensemble": "Train many replicas, and count their endpoint classes.",
-    "tasks": "List the tasks, with their options.",
-    "models": "List the models, with their options.",
-    "runs": "List the replicas' runs, oldest first.",
-    "ensembles": "List the ensembles, and the disk that each uses.",
-    "show": "Show one run in detail.",
-    "events": "List retreats, with their durations and rate.",
-    "compare": "Compare arms, cells or ensembles by how often they retreat.",
-    "dynamics": "Follow an ensemble through its crossings and retreats.",
-    "geometry": "Measure how a set of replicas fragments.",
-    "similarity": "Measure how alike replicas are inside, layer by layer.",
-    "probe": "Look inside a run, an ensemble or a weights file.",
-    "contrast": "Compare a probe across retreats.",
-    "zoom": "Replay one retreat update by update.",
-    "branch": "Continue a run, or an ensemble's, under other settings.",
-    "crossover": "Fit the learning probability against the training size.",
-    "reproduce": "Reproduce the paper, and score each of its claims.",
-    "export": "Write weights, curves or predictions as a plain file.",
-    "copy": "Copy an ensemble or a run into another store.",
-    "delete": "Remove an ensemble or a run, and free the disk.",
-    "ui": "Browse the store in the MLflow UI, on this machine only.",
-    "bench": "Time our engines beside stock PyTorch.",
+    "train": ("training", "Train one replica; the defaults are the paper's."),
+    "ensemble": ("training", "Train many replicas, and count their endpoint classes."),
+    "tasks": ("training", "List the tasks, with their options."),
+    "models": ("training", "List the models, with their options."),
+    "runs": ("store", "List the replicas' runs, oldest first."),
+    "ensembles": ("store", "List the ensembles, and the disk that each uses."),
+    "show": ("store", "Show one run in detail."),
+    "events": ("retreats", "List retreats, with their durations and rate."),
+    "compare": ("retreats", "Compare arms, cells or ensembles by how often they retreat."),
+    "dynamics": ("ensembles", "Follow an ensemble through its crossings and retreats."),
+    "geometry": ("ensembles", "Measure how a set of replicas fragments."),
+    "similarity": ("ensembles", "Measure how alike replicas are inside, layer by layer."),
+    "probe": ("probe", "Look inside a run, an ensemble or a weights file."),
+    "contrast": ("probe", "Compare a probe across retreats."),
+    "zoom": ("retreats", "Replay one retreat update by update."),
+    "branch": ("retreats", "Continue a run, or an ensemble's, under other settings."),
+    "crossover": ("ensembles", "Fit the learning probability against the training size."),
+    "reproduce": ("ensembles", "Reproduce the paper, and score each of its claims."),
+    "export": ("store", "Write weights, curves or predictions as a plain file."),
+    "copy": ("store", "Copy an ensemble or a run into another store."),
+    "delete": ("store", "Remove an ensemble or a run, and free the disk."),
+    "ui": ("store", "Browse the store in the MLflow UI, on this machine only."),
+    "bench": ("training", "Time our engines beside stock PyTorch."),
 }
 
 _STALL_SECONDS = 5  # How long a full stderr is waited for, before notes are dropped.
@@ -62,12 +62,13 @@ class Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, line) for name, (_, line) in COMMANDS.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        found: click.Command = import_module(f"pgmech.commands.{cmd_name}").command
+        module, _ = COMMANDS[cmd_name]
+        found: click.Command = getattr(import_module(f"pgmech.commands.{module}"), cmd_name)
         return found
 
 

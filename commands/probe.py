@@ -1,3 +1,5 @@
+"""The commands that look inside networks: one for each probe, and `contrast`."""
+
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -5,7 +7,7 @@ from typing import Any
 import click
 
 import pgmech
-from pgmech.analyses.probing.options import NAMED_INPUTS, ProbingOptions
+from pgmech.analyses.options.probing import NAMED_INPUTS, ContrastOptions, ProbingOptions
 from pgmech.commands.options import flags, setting_flags
 from pgmech.commands.session import Session, shared_options, with_session
 from pgmech.plugins.declared import summary
@@ -34,7 +36,7 @@ class Kinds(click.Group):
 
 @click.group("probe", cls=Kinds)
 @shared_options
-def command() -> None:
+def probe() -> None:
     """Look inside a run, an ensemble or a weights file.
 
     For example `pgmech probe hessian seed-7 --epoch 150`.
@@ -62,3 +64,17 @@ def _command(plugin: Plugin) -> click.Command:
         session.run(plugin.name, pgmech.probe, plugin.name, **options)
 
     return run
+
+
+@click.command
+@click.argument("ensemble")
+@flags(ContrastOptions)
+@with_session
+def contrast(session: Session, **options: Any) -> None:
+    """Compare a probe across retreats (App. A).
+
+    Three comparisons: each fall against its matched stable interval (Eq. 36), App. A.2's class retreat
+    against its class stable at one epoch, and peak against retreat (Fig. A1).
+    """
+    session.when_stopped = WHEN_STOPPED
+    session.run("contrast", pgmech.contrast, **options)

@@ -10,10 +10,9 @@ The functions' examples use a store with this ensemble, which trains in seconds 
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pgmech.context import own_context
-from pgmech.moved import keep_old_paths
 
 __version__ = "0.1.0"
 
@@ -33,34 +32,66 @@ _EXPORTS = {
     "contrast": "pgmech.analyses.contrast.call",
     "crossover": "pgmech.analyses.crossover.call",
     "ensemble": "pgmech.analyses.ensemble.call",
-    "ensembles": "pgmech.analyses.ensembles.call",
+    "ensembles": "pgmech.analyses.ensembles",
     "events": "pgmech.analyses.events.call",
-    "export": "pgmech.analyses.export.call",
+    "export": "pgmech.analyses.export",
     "geometry": "pgmech.analyses.geometry.call",
-    "load_model": "pgmech.analyses.export.call",
+    "load_model": "pgmech.analyses.export",
     "probe": "pgmech.analyses.probing.call",
     "record": "pgmech.analyses.record.call",
     "register_model": "pgmech.plugins.registry",
     "register_probe": "pgmech.analyses.probing.registering",
     "register_task": "pgmech.tasks.task",
-    "registered": "pgmech.analyses.registered.call",
+    "registered": "pgmech.analyses.registered",
     "reproduce": "pgmech.studies.call",
-    "runs": "pgmech.analyses.runs.call",
-    "show": "pgmech.analyses.runs.call",
+    "runs": "pgmech.analyses.runs",
+    "show": "pgmech.analyses.runs",
     "similarity": "pgmech.analyses.similarity.call",
-    "train": "pgmech.analyses.train.call",
+    "train": "pgmech.analyses.train",
     "zoom": "pgmech.analyses.zoom.call",
 }
 __all__ = sorted(_EXPORTS)
 
-keep_old_paths()
 
+if TYPE_CHECKING:
+    from pgmech.analyses.bench.call import bench as bench
+    from pgmech.analyses.branch.call import branch as branch
+    from pgmech.analyses.compare.call import compare as compare
+    from pgmech.analyses.contrast.call import contrast as contrast
+    from pgmech.analyses.copy.call import copy as copy
+    from pgmech.analyses.crossover.call import crossover as crossover
+    from pgmech.analyses.delete.call import delete as delete
+    from pgmech.analyses.dynamics.call import dynamics as dynamics
+    from pgmech.analyses.ensemble.call import ensemble as ensemble
+    from pgmech.analyses.ensembles import ensembles as ensembles
+    from pgmech.analyses.events.call import events as events
+    from pgmech.analyses.export import export as export
+    from pgmech.analyses.export import load_model as load_model
+    from pgmech.analyses.geometry.call import geometry as geometry
+    from pgmech.analyses.probing.call import probe as probe
+    from pgmech.analyses.probing.registering import register_probe as register_probe
+    from pgmech.analyses.record.call import record as record
+    from pgmech.analyses.registered import registered as registered
+    from pgmech.analyses.runs import runs as runs
+    from pgmech.analyses.runs import show as show
+    from pgmech.analyses.similarity.call import similarity as similarity
+    from pgmech.analyses.train import train as train
+    from pgmech.analyses.zoom.call import zoom as zoom
+    from pgmech.errors import PgmechError as PgmechError
+    from pgmech.errors import UsageError as UsageError
+    from pgmech.plugins.registry import register_model as register_model
+    from pgmech.results.report import Report as Report
+    from pgmech.spec import Spec as Spec
+    from pgmech.studies.call import reproduce as reproduce
+    from pgmech.tasks.task import Task as Task
+    from pgmech.tasks.task import register_task as register_task
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module 'pgmech' has no attribute {name!r}")
-    with own_context():  # Importing matplotlib reads the caller's MPLBACKEND.
-        return getattr(import_module(_EXPORTS[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module 'pgmech' has no attribute {name!r}")
+        with own_context():  # Importing matplotlib reads the caller's MPLBACKEND.
+            return getattr(import_module(_EXPORTS[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
 from pgmech.errors import UsageError
@@ -31,16 +32,16 @@ def event_of(value: Any) -> Event | None:
     return None
 
 
-def at_own_retreat(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a call that change if its subject is an event. `defaults` are those of its options.
+def at_own_retreat(given: Mapping[str, Any], parameters: Mapping[str, Parameter]) -> dict[str, Any]:
+    """The arguments of a call that change if its subject is an event.
 
     A moment such as `peak` gets the event's number, and the thresholds are those that gave it that number.
     """
     events = {name: found for name, value in given.items() if (found := event_of(value))}
-    if not events or "reach" not in defaults:
+    if not events or "reach" not in parameters:
         return {}
     argument, event = events.popitem()
-    epoch = given.get("epoch", defaults.get("epoch"))
+    epoch = given.get("epoch", parameters["epoch"].default if "epoch" in parameters else None)
     parts = [epoch] if isinstance(epoch, str) or not isinstance(epoch, Iterable) else list(epoch)
     parts = [one for part in parts for one in (part.split(",") if isinstance(part, str) else [part])]
     moments = [_MOMENT.fullmatch(str(part)) for part in parts]

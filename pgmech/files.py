@@ -10,6 +10,8 @@ from pathlib import Path
 
 from pgmech.errors import PgmechError, UsageError
 
+PathLike = str | os.PathLike[str]
+
 
 def write_files(files: Mapping[Path, bytes], *, users: bool = False) -> None:
     """Write the files in order, each atomically. An existing file keeps its mode, and a symlink its target.

@@ -111,7 +111,6 @@ class Option:
     shown: str | None = None  # The default in words, where its value would not say it.
     metavar: str | None = None
     spelling: str | None = None  # Its flag, where that is not the keyword: `class` for `endpoint_class`.
-    positional: bool = False  # Whether Python callers may leave the keyword out.
     logged: bool = True  # False for what can't change an answer, such as `jobs`.
     has_flag: bool = True  # False for a keyword that the command line can't spell.
 
@@ -192,6 +191,14 @@ class Options:
                 inner = {name: keywords.pop(prefix + name, default) for name, default in defaults.items()}
                 keywords[one.name] = one.default.from_keywords(**inner)
         return cls(**keywords)
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From those of a function's arguments that are options. One that is None has its default."""
+        declared = cls.declared()
+        own = {name: value for name, value in arguments.items() if name in declared}
+        given = [name for name in own if own[name] is not None or declared[name].default is REQUIRED]
+        return cls.from_keywords(**{name: own[name] for name in given})
 
     def keywords(self) -> dict[str, Any]:
         """Every option's value, by its keyword."""

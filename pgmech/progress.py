@@ -16,6 +16,11 @@ def silent(done: float, total: float, detail: str) -> None:
     """Reports nothing."""
 
 
+def as_progress(progress: bool | Progress) -> Progress:
+    """The function to report to. `@public` has put a bar in place of True where someone is watching."""
+    return progress if callable(progress) else silent
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -1,24 +1,38 @@
-"""The boundary of the public API: from a caller's arguments to checked options, in pgmech's own context."""
+"""The boundary of the public API: what every call passes through on its way in."""
 
 import inspect
+import os
 import reprlib
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from inspect import Parameter
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import pandas as pd
 
 from pgmech.context import own_context
 from pgmech.errors import SignatureError, UsageError
 from pgmech.event_rows import at_own_retreat
-from pgmech.options import REQUIRED, Option, Options, as_name, plain, stood_for
+from pgmech.options import Option, Options, plain, stood_for
 from pgmech.origin import answering, call_text
 from pgmech.plugins.once import one_command
 from pgmech.progress import Progress, is_watched, progress_bar, silent
+from pgmech.results.display import Displayed
 from pgmech.text import did_you_mean
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class _OfOneRun(Protocol):
+    @property
+    def run_id(self) -> str: ...
+
+
+# A run or an ensemble: its name or id, a result that is about it, or its row of a table.
+Name = str | os.PathLike[str] | Displayed | _OfOneRun | pd.Series
 
 _SHARED = {
     "store": "A folder or a URI.  [default: $PGMECH_STORE, else $MLFLOW_TRACKING_URI, else ./pgmech-store]",
@@ -30,78 +44,67 @@ _SHARED = {
 
 def public(
     kind: type[Options] = Options, settings: Mapping[str, Option] | None = None
-) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Marks a function of the API, whose parameter `options` is an instance of `kind`.
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Marks a function of the API. It runs in pgmech's own context, and its result records the call.
 
-    Callers see a keyword for each option instead, in the signature and the docstring too. So they do for each
-    of `settings`, those of a spec or a probe, of which the function gets the given ones as `**settings`. Its
-    positional parameters that are annotated `str` are names, for which a result may stand.
+    `kind` declares its options, whose help goes into the docstring. `settings` are those that it takes as
+    `**settings`, which are then listed in its signature too, for a notebook to complete.
     """
+    declared = {**(settings or {}), **kind.declared()}
 
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        declared, own = kind.declared(), inspect.signature(function)
-        signature = _with_keywords(own, declared, settings or {})
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        name, signature = function.__name__, _with_settings(inspect.signature(function), settings or {})
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> T:
-            given = _bind(function.__name__, signature, args, kwargs)
-            progress = given.pop("progress", True)
-            changes = at_own_retreat(given, {name: one.default for name, one in declared.items()})
-            given |= changes
-            names, keywords = _sorted_out(own, given)
-            typed = [*names, *(keywords[name] for name in list(given)[: len(args)] if name in keywords)]
-            text = call_text(
-                function.__name__,
-                names or typed,
-                {name: keywords[name] for name in (*kwargs, *changes) if name in keywords},
-            )
-            if "options" in own.parameters:
-                asked = {name: keywords.pop(name) for name in declared if name in keywords}
-                keywords["options"] = kind.from_keywords(**asked)
+            bound = _bind(name, signature, args, kwargs)
+            changes = at_own_retreat(bound.arguments, signature.parameters)
+            bound.arguments.update(changes)
+            _tidy(bound, settings or {})
+            keywords = {key: bound.arguments.get(key, kwargs.get(key)) for key in (*kwargs, *changes)}
+            named = list(signature.parameters)[: len(args)]
+            told = {key: value for key, value in keywords.items() if key not in (*named, "progress")}
             with (
                 own_context(),
-                answering(text),
+                answering(call_text(name, bound.args[: len(args)], told)),
                 one_command(),
-                _reporting(function.__name__, progress) as report,
+                _reporting(name, bound.arguments.get("progress", True)) as progress,
             ):
-                return function(
-                    *names, **keywords, **({"progress": report} if "progress" in own.parameters else {})
-                )
+                if "progress" in signature.parameters:
+                    bound.arguments["progress"] = progress
+                return function(*bound.args, **bound.kwargs)
 
         vars(call)["__signature__"] = signature
-        call.__doc__ = _with_parameters(function, {**(settings or {}), **declared}, signature)
+        call.__doc__ = _with_parameters(function, declared, signature)
         return call
-
-    def _sorted_out(own: inspect.Signature, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments as the function takes them: its `*names`, and all the rest by keyword."""
-        names, keywords, declared = list[Any](), dict[str, Any](), kind.declared()
-        for name, value in given.items():
-            parameter = own.parameters.get(name)
-            if parameter is None:
-                keywords |= {name: value} if name in declared else _settings({name: value}, settings or {})
-            elif parameter.kind is Parameter.VAR_KEYWORD:
-                keywords |= _settings(value, {}) if name == "settings" else value
-            elif parameter.kind is Parameter.VAR_POSITIONAL:
-                convert = as_name if _is_name(parameter) else stood_for
-                names = [convert(name, item) for item in value]
-            elif parameter.kind is Parameter.KEYWORD_ONLY or value is parameter.default:
-                keywords[name] = value
-            else:
-                keywords[name] = (as_name if _is_name(parameter) else stood_for)(name, value)
-        return names, keywords
 
     return decorate
 
 
-def _bind(
-    function: str, signature: inspect.Signature, args: Any, kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+def _bind(function: str, signature: inspect.Signature, args: Any, kwargs: Any) -> inspect.BoundArguments:
     try:
-        return signature.bind(*args, **kwargs).arguments
+        return signature.bind(*args, **kwargs)
     except TypeError as error:
         unknown = next((name for name in kwargs if name not in signature.parameters), "")
         hint = did_you_mean(unknown, signature.parameters, "`{}`".format)
         raise SignatureError(f"pgmech.{function}(): {error}.{hint}") from None
+
+
+def _tidy(bound: inspect.BoundArguments, settings: Mapping[str, Option]) -> None:
+    """Put names in place of the results that stand for them, and drop the settings that are None."""
+    for name, value in list(bound.arguments.items()):
+        kind = bound.signature.parameters[name].kind
+        if kind is Parameter.VAR_POSITIONAL:
+            bound.arguments[name] = tuple(stood_for(name, item) for item in value)
+        elif kind is Parameter.POSITIONAL_OR_KEYWORD and name not in ("seed", "seeds", "epoch"):
+            bound.arguments[name] = stood_for(name, value)
+        elif name == "settings" and kind is Parameter.VAR_KEYWORD:
+            bound.arguments[name] = {key: plain(item) for key, item in value.items() if item is not None}
+        elif name in settings and value is None:
+            del bound.arguments[name]
+        elif name in settings:
+            is_word = settings[name].rule.any_case and isinstance(value, str)
+            bound.arguments[name] = value.strip().lower() if is_word else plain(value)
 
 
 def _reporting(label: str, progress: Any) -> AbstractContextManager[Progress]:
@@ -112,24 +115,13 @@ def _reporting(label: str, progress: Any) -> AbstractContextManager[Progress]:
     return progress_bar(label) if progress and is_watched() else nullcontext(silent)
 
 
-def _with_keywords(
-    own: inspect.Signature, declared: Mapping[str, Option], settings: Mapping[str, Option]
-) -> inspect.Signature:
-    parameters = []
-    for parameter in own.parameters.values():
-        if parameter.name == "progress":
-            parameters.append(parameter.replace(default=True, annotation=Parameter.empty))
-        elif parameter.name != "options":
-            parameters.append(parameter)
-        else:
-            for one in declared.values():
-                kind = Parameter.POSITIONAL_OR_KEYWORD if one.positional else Parameter.KEYWORD_ONLY
-                default = Parameter.empty if one.default is REQUIRED else one.default
-                parameters.append(Parameter(one.name, kind, default=default))
-            for one in settings.values():  # A default that is given in words depends on other arguments.
-                default = None if one.shown else one.default
-                parameters.append(Parameter(one.name, Parameter.KEYWORD_ONLY, default=default))
-    return own.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
+def _with_settings(own: inspect.Signature, settings: Mapping[str, Option]) -> inspect.Signature:
+    """A setting whose default is given in words depends on other arguments, so it shows as None."""
+    listed = [
+        Parameter(one.name, Parameter.KEYWORD_ONLY, default=None if one.shown else one.default)
+        for one in settings.values()
+    ]
+    return own.replace(parameters=sorted([*own.parameters.values(), *listed], key=lambda one: one.kind))
 
 
 def _with_parameters(
@@ -144,17 +136,3 @@ def _with_parameters(
     ]
     text, heading, example = inspect.cleandoc(function.__doc__ or "").partition("Example:")
     return "\n".join([text.rstrip(), "", "Options:", *lines, "", heading + example]).rstrip()
-
-
-def _is_name(parameter: Parameter) -> bool:
-    return parameter.annotation in (str, str | None, "str", "str | None")
-
-
-def _settings(given: Mapping[str, Any], declared: Mapping[str, Option]) -> dict[str, Any]:
-    """One that is None is not given. One of pgmech's own words is put in small letters."""
-    words = {name for name, one in declared.items() if one.rule.any_case}
-    return {
-        name: value.strip().lower() if name in words and isinstance(value, str) else plain(value)
-        for name, value in given.items()
-        if value is not None
-    }

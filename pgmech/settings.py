@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from pgmech.errors import PluginError, UsageError
 from pgmech.options import (
@@ -31,6 +31,69 @@ from pgmech.spec import (
     Spec,
 )
 from pgmech.text import did_you_mean
+
+
+class _Optimizing(TypedDict, total=False):
+    """How the weights are updated."""
+
+    lr: float
+    schedule: str
+    warmup: int
+    step_every: int
+    step_factor: float
+    lr_floor: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    eps: float
+    amsgrad: bool
+    momentum: float
+    clip: float
+    label_smoothing: float
+    average: float
+    sampling: str
+
+
+class BranchSettings(_Optimizing, total=False):
+    """The keywords that `branch` takes to say what changes."""
+
+    order_seed: int
+
+
+class ScanSettings(_Optimizing, total=False):
+    """The keywords that `crossover` takes to say what to train."""
+
+    epochs: int
+    updates: int
+    eval_every: str | int
+    engine: str
+    task: str
+    length: int
+    data_seed: int
+    split: str
+    model: str
+    depth: int
+    width: int
+    heads: int
+    ffn: int
+    batch_size: int
+    optimizer: str
+    eval_inputs: str
+    dtype: str
+    device: str
+    task_options: Mapping[str, Any]
+    model_options: Mapping[str, Any]
+
+
+class TrainingSettings(ScanSettings, total=False):
+    """The keywords that `train` and `ensemble` take to say what to train."""
+
+    keep: str
+    track_train: bool
+    seeding: str
+    order_seed: int
+    init_seed: int
+    train_size: int
 
 
 @dataclass(frozen=True)

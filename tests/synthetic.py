@@ -3,8 +3,8 @@
 import numpy as np
 
 from pgmech.analyses.geometry.maths.analysis import analyse
-from pgmech.analyses.geometry.options import SetOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
+from pgmech.analyses.options.predictions import SetOptions
 
 QUICK = {"subsets": 100, "bootstrap": 200, "permutations": 5}
 

@@ -49,15 +49,15 @@ def test_no_class_name_has_two_meanings():
     [
         "pgmech.data.named_inputs",
         "pgmech.probes.subject.Subject",
-        "pgmech.probes.hessian.hessian",
-        "pgmech.probes.walsh.walsh",
-        "pgmech.api.dynamics_cell.cell_dynamics",
-        "pgmech.api.dynamics_settings.DynamicsSettings",
-        "pgmech.api.selection.select_cell",
-        "pgmech.api.report.Report",
-        "pgmech.plots.dynamics.gap_figure",
+        "pgmech.probes.walsh.measure.walsh",
+        "pgmech.analyses.dynamics.cell.cell_dynamics",
+        "pgmech.analyses.dynamics.figures.TimeScale",
+        "pgmech.analyses.dynamics.figures.gap_figure",
+        "pgmech.analyses.dynamics.options.DynamicsOptions",
+        "pgmech.analyses.selection.select_cell",
+        "pgmech.store.client.open_store",
     ],
 )
-def test_the_paths_that_the_first_release_taught_still_work(path):
+def test_the_inner_names_that_programs_use_are_at_home(path):
     module, _, name = path.rpartition(".")
-    assert callable(getattr(import_module(module), name))
+    assert getattr(import_module(module), name).__module__ == module

@@ -1,6 +1,7 @@
 """One declaration gives an option's keyword, flag, check and logged value."""
 
 import inspect
+import re
 from dataclasses import dataclass
 
 import click
@@ -15,6 +16,7 @@ from pgmech.commands import options as click_options
 from pgmech.commands.main import COMMANDS, cli
 from pgmech.options import (
     ASSIGNMENTS,
+    REQUIRED,
     SWITCH,
     Options,
     group,
@@ -31,7 +33,7 @@ from pgmech.thresholds import Thresholds
 
 @dataclass(frozen=True)
 class Sample(Options):
-    size: int = option(3, whole(1, 9), "How many.", positional=True)
+    size: int = option(3, whole(1, 9), "How many.")
     share: float | None = option(None, real(above=0, most=1), "Of what.", shown="all")
     kinds: tuple = option(("a",), several(word("a", "b"), commas=True), "Which.", spelling="kind")
     where: dict | None = option(None, ASSIGNMENTS, "Cells.")
@@ -40,9 +42,11 @@ class Sample(Options):
 
 
 @public(Sample)
-def sample(name, options):
+def sample(
+    name, size=3, *, share=None, kinds=("a",), where=None, check=True, other_reach=0.9, other_fall=0.6
+):
     """Gives its options back."""
-    return options
+    return Sample.among(locals())
 
 
 def test_a_keyword_and_a_flag_give_the_same_options():
@@ -64,10 +68,9 @@ def test_a_keyword_and_a_flag_give_the_same_options():
     assert from_flags == sample("x", np.int64(4), **keywords) == Sample.from_keywords(**from_flags.keywords())
     asked = {"size": 4, "share": None, "kinds": ("b", "a"), "where": {"lr": "1"}}
     assert from_flags.question() == asked | {"other_reach": 0.9, "other_fall": 0.25}
-    assert sample("x", kinds=None, check=None) == sample("x", check=False)  # As a wrapper may pass them.
+    assert sample("x", kinds=None, check=None) == sample("x")  # As a wrapper may pass them.
     assert "--fall of the control.  [default: 0.6]" in CliRunner().invoke(command, "--help").output
     assert "share: Of what.  [default: all]" in sample.__doc__
-    assert str(inspect.signature(sample)).startswith("(name, size=3, *, share=None, kinds=('a',)")
 
 
 @pytest.mark.parametrize(
@@ -100,3 +103,20 @@ def test_every_keyword_has_a_flag(name):
     objects |= {"model"} if name in ("contrast", "similarity") else set()
     objects |= {"task_options", "model_options"} if "set" in of_the_command else set()
     assert {one.name for one in parameters if one.kind != one.VAR_KEYWORD} - objects <= of_the_command
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in pgmech.__all__ if hasattr(getattr(pgmech, name), "__wrapped__")]
+)
+def test_a_signature_has_each_option_with_its_default(name):
+    function = inspect.unwrap(getattr(pgmech, name))
+    named = re.search(r"(\w+)\.among\(", inspect.getsource(function))
+    kind = function.__globals__[named[1]] if named else Options
+    written = inspect.signature(function).parameters
+    assert "options" not in written
+    for one in kind.declared().values():
+        default = written[one.name].default
+        if one.default is REQUIRED:
+            assert default is inspect.Parameter.empty
+        else:
+            assert default == one.default or (default is None and one.shown), one.name

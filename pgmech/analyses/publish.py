@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgmech.errors import PgmechError
+from pgmech.files import PathLike
 from pgmech.results.out_folder import write_folder
-from pgmech.results.report import PathLike, Report, jsonable
+from pgmech.results.report import Report, jsonable
 
 if TYPE_CHECKING:
     from pgmech.analyses.selection import Member

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pgmech.context import own_context
-from pgmech.files import user_path
+from pgmech.files import PathLike, user_path
 from pgmech.origin import current_command, versions
 from pgmech.results import style
 from pgmech.results.display import Displayed
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger("pgmech")
-
-PathLike = str | os.PathLike[str]
 
 
 PROVENANCE = "provenance.json"

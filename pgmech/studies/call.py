@@ -10,9 +10,9 @@ import pandas as pd
 
 from pgmech.analyses.publish import publish
 from pgmech.errors import ClusterError, PgmechError, StoreError, UsageError
-from pgmech.files import check_folder
+from pgmech.files import PathLike, check_folder
 from pgmech.options import WORDS, several
-from pgmech.progress import Progress
+from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
@@ -54,10 +54,17 @@ class _PagedReport(Report):
 @public(ReproduceOptions)
 def reproduce(
     *studies: str,
-    options: ReproduceOptions,
+    scale: str = "quick",
+    replicas: int | None = None,
+    list_only: bool = False,
+    report_only: bool = False,
+    again: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike = "pgmech-report",
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> ReproduceResult:
     """Run the paper's studies, and write a report and a scorecard of every study that `out` holds.
 
@@ -72,6 +79,8 @@ def reproduce(
         >>> set(card.loc[card["study"] == "facts", "verdict"])
         {'agrees'}
     """
+    options = ReproduceOptions.among(locals())
+    progress = as_progress(progress)
     studies = several(WORDS).check("study", studies)
     known = every_study()
     for name in studies:

@@ -8,7 +8,7 @@ from pgmech.analyses.crossover.call import require_no_failure
 from pgmech.analyses.ensemble.call import ensemble as train_ensemble
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.analyses.selection import Cell, Member, members_of, select_cell, select_cells
 from pgmech.errors import PgmechError
 from pgmech.progress import Progress, silent
@@ -97,7 +97,7 @@ class Lab:
         return runs.name
 
     def _train(self, runs: Runs, progress: Progress) -> None:
-        keywords = {
+        keywords: dict[str, Any] = {
             "name": runs.name,
             "vary": runs.vary,
             "own_data": runs.own_data,

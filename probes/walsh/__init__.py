@@ -1,3 +1,0 @@
-from pgmech.moved import forwarding
-
-__getattr__ = forwarding(__name__)

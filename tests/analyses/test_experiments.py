@@ -13,9 +13,9 @@ import pgmech
 from pgmech.analyses.compare.findings import compare_findings
 from pgmech.analyses.compare.maths import Difference, common_grid, differences, on_grid
 from pgmech.analyses.crossover.call import _protocol
-from pgmech.analyses.ensemble.options import EnsembleOptions
 from pgmech.analyses.ensemble.report import class_findings
 from pgmech.analyses.events.maths import ArmRecord
+from pgmech.analyses.options.ensembles import EnsembleOptions
 from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
 from pgmech.results import style

@@ -19,8 +19,8 @@ from pgmech.analyses.geometry.maths.replicas import AccuracyHistory
 from pgmech.analyses.geometry.maths.resampling import Weighted
 from pgmech.analyses.geometry.maths.tree import affordable, fit_tree
 from pgmech.analyses.geometry.maths.triples import Triples
-from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.report import document
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 from pgmech.observables.windows import window_of
 from pgmech.stats.estimate import Undefined

@@ -8,8 +8,8 @@ import pytest
 from scipy.special import softmax
 from synthetic import classifiers
 
-from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.sources import gather
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 
 LOGITS, LABELS = classifiers(3, count=2)

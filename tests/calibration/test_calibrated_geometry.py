@@ -19,8 +19,8 @@ from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.maths.pairs import pair_estimates
 from pgmech.analyses.geometry.maths.summary import amplitudes
 from pgmech.analyses.geometry.maths.tree import fit_estimates, fit_tree
-from pgmech.analyses.geometry.options import SetOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.small_effects import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA
 

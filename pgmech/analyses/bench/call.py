@@ -12,12 +12,13 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from pgmech.analyses.bench import races
-from pgmech.analyses.bench.options import BenchOptions
 from pgmech.analyses.bench.races import NEVER, Workload
 from pgmech.analyses.bench.report import bench_report, engine_row, thread_row
+from pgmech.analyses.options import Words
+from pgmech.analyses.options.training import BenchOptions
 from pgmech.models import torch_device
 from pgmech.options import checked_integer
-from pgmech.progress import Progress
+from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
@@ -57,13 +58,24 @@ def _workload(name: str, device: str) -> Workload:
 
 
 @public(BenchOptions)
-def bench(options: BenchOptions, *, progress: Progress) -> BenchResult:
+def bench(
+    work: Words = ("epoch", "long", "memorized"),
+    *,
+    repeats: int = 5,
+    stack: int | None = None,
+    threads: int | None = None,
+    compiled: bool = False,
+    device: str = "cpu",
+    progress: bool | Progress = True,
+) -> BenchResult:
     """Time our two engines beside stock PyTorch, taking turns within one run.
 
     Example:
         >>> pgmech.bench("epoch", repeats=1, stack=1, threads=1).engines.columns[:3].tolist()
         ['work', 'engine', 'ms']
     """
+    options = BenchOptions.among(locals())
+    progress = as_progress(progress)
     names, device, repeats = options.work, options.device, options.repeats
     torch_device(device)
     usual, most = _STACKS[device]

@@ -4,22 +4,25 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from pgmech.analyses.branch.arms import Arm, Branch, can_retreat
 from pgmech.analyses.branch.maths import matched_stable_time
-from pgmech.analyses.branch.options import CHANGES, BranchOptions
 from pgmech.analyses.branch.pooled import pooled_report
 from pgmech.analyses.branch.report import branch_report
 from pgmech.analyses.epochs import MissingEpochError, names_a_number, resolve_epoch
+from pgmech.analyses.options import Assignments, Epochs
+from pgmech.analyses.options.retreats import CHANGES, BranchOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Member, is_ensemble, observed_at, run_member, select_cell
 from pgmech.errors import ReplayError, UsageError
+from pgmech.files import PathLike
 from pgmech.observables.retreats import trained_accuracy
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.options import as_name
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.branches import branch_requests
@@ -27,6 +30,7 @@ from pgmech.runner.claim import branch_point, renewed, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
 from pgmech.runner.local import open_pool
 from pgmech.runner.request import Request, check_device
+from pgmech.settings import BranchSettings
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, find_runs
@@ -58,13 +62,24 @@ class _NoControlError(Exception):
 
 @public(BranchOptions, CHANGES)
 def branch(
-    run: str,
-    options: BranchOptions,
+    run: Name,
+    epoch: Epochs = "last-high",
     *,
+    horizon: int = 10,
+    reshuffles: int | None = None,
+    control: bool = True,
+    reach: float | None = None,
+    fall: float | None = None,
+    where: Assignments | None = None,
+    keep: str = "last",
+    new: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
-    **settings: Any,
+    progress: bool | Progress = True,
+    **settings: Unpack[BranchSettings],
 ) -> BranchResult:
     """Continue a run from a checkpoint under other settings, and count how often it then retreats.
 
@@ -83,6 +98,9 @@ def branch(
         >>> pgmech.branch(run, 10, horizon=2, control=False).branches["equals_parent"].tolist()
         [True]
     """
+    options = BranchOptions.among(locals())
+    run = as_name("run", run)
+    progress = as_progress(progress)
     opened = open_store(store, project)
     is_a_runs_name = any(found.info.run_name == run for found in find_runs(opened, "replicas", run))
     if not is_a_runs_name and is_ensemble(opened, run):

@@ -12,9 +12,9 @@ import pandas as pd
 
 from pgmech.analyses.branch.arms import Arm, branch_row, evaluated_alike, rate_row
 from pgmech.analyses.branch.figures import pooled_figure
-from pgmech.analyses.branch.options import BranchOptions
 from pgmech.analyses.branch.report import cautions_of, verdict
 from pgmech.analyses.epochs import names_a_number
+from pgmech.analyses.options.retreats import BranchOptions
 from pgmech.analyses.selection import Cell, Member
 from pgmech.options import flag
 from pgmech.results.figures import Figures

@@ -10,16 +10,18 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pgmech.analyses.compare.maths import common_grid, differences, on_grid
-from pgmech.analyses.compare.options import CompareOptions
 from pgmech.analyses.compare.report import compare_report
 from pgmech.analyses.events.findings import levels_note
 from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.failures import diverged, failure_notes, with_failed
+from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options.retreats import CompareOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Cell, Member, members_of, select_cells
 from pgmech.errors import UsageError
-from pgmech.options import literal, option_name
-from pgmech.public import public
+from pgmech.files import PathLike
+from pgmech.options import as_name, literal, option_name
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.spec import RecordedSpec
@@ -39,7 +41,16 @@ class CompareResult(Displayed):
 
 @public(CompareOptions)
 def compare(
-    *ensembles: str, options: CompareOptions, store: StoreLike = None, project: str | None = None
+    *ensembles: Name,
+    against: Name | None = None,
+    reach: float | None = None,
+    fall: float | None = None,
+    epoch: Epochs | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    out: PathLike | None = None,
+    store: StoreLike = None,
+    project: str | None = None,
 ) -> CompareResult:
     """Compare arms, a sweep's cells or whole ensembles with a baseline, by their retreats per update at risk.
 
@@ -56,11 +67,13 @@ def compare(
         >>> found.differences[["arm", "against", "n_pairs"]].values.tolist()
         [['clipped', 'plain', 2]]
     """
-    if not ensembles:
+    options = CompareOptions.among(locals())
+    names = list(dict.fromkeys(as_name("ensembles", one) for one in ensembles))
+    if not names:
         raise UsageError("Name the ensemble whose arms or cells to compare, or several ensembles.")
-    opened, ensembles = open_store(store, project), tuple(dict.fromkeys(ensembles))
+    opened = open_store(store, project)
     with opened.one_listing():
-        stored = [cell for name in ensembles for cell in _cells(opened, name, ensembles, options)]
+        stored = [cell for name in names for cell in _cells(opened, name, names, options)]
     every = [with_failed(cell, stored) for cell in stored]
     named = {_name(cell, every): cell for cell in every}
     against = _baseline(named, options.against)
@@ -99,9 +112,9 @@ def compare(
     cautions = [levels_note(levels), *_notes(every)]
     report = compare_report(list(arms.values()), found, unit, _thinning(cells, grid, unit), cautions)
     question = options.question() | {"against": against}
-    subject, members = " ".join(ensembles), members_of(stored)
+    subject, members = " ".join(names), members_of(stored)
     report = publish(
-        report, opened, "compare", subject, question, options.out, members=members, ensembles=ensembles
+        report, opened, "compare", subject, question, options.out, members=members, ensembles=names
     )
     return CompareResult(report.tables["arms"], report.tables["differences"], report.data["survival"], report)
 

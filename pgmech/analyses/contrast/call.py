@@ -5,17 +5,20 @@ from typing import Any
 
 import pandas as pd
 
-from pgmech.analyses.contrast.options import ContrastOptions
 from pgmech.analyses.contrast.plan import CellContrast, Plan
 from pgmech.analyses.contrast.report import TABLES, contrast_report
+from pgmech.analyses.options import Assignments, Epochs, Numbers, Words
+from pgmech.analyses.options.probing import ContrastOptions
 from pgmech.analyses.probing.recorded import OwnModel
 from pgmech.analyses.probing.report import described
 from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import members_of, select_cells
+from pgmech.files import PathLike
+from pgmech.options import as_name
 from pgmech.probes.kinds import probe_options
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
@@ -37,13 +40,27 @@ class ContrastResult(Displayed):
 
 @public(ContrastOptions)
 def contrast(
-    ensemble: str,
-    options: ContrastOptions,
+    ensemble: Name,
+    probe: str,
     *,
+    compare: Words = ("events", "classes", "peak"),
+    offsets: Numbers = (0,),
+    first_only: bool = False,
+    inputs: str | None = None,
+    settings: Assignments | None = None,
+    epoch: Epochs | None = None,
+    reach: float | None = None,
+    fall: float | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    device: str = "cpu",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
     model: Any = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> ContrastResult:
     """Compare a probe's numbers across retreats, between classes, and from peak to retreat (App. A).
 
@@ -57,6 +74,9 @@ def contrast(
         >>> pgmech.contrast("small", "gradient", compare="peak", inputs="all").peak["quantity"].tolist()
         ['loss', 'grad_norm']
     """
+    options = ContrastOptions.among(locals())
+    ensemble = as_name("ensemble", ensemble)
+    progress = as_progress(progress)
     probe, thresholds = options.probe, options.thresholds
     steps = tuple(sorted({0, *options.offsets}))
     own_options = probe_options(probe, options.settings)

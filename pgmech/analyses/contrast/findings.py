@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from pgmech.analyses.contrast.maths import Change
-from pgmech.analyses.contrast.options import COMPARISONS
 from pgmech.analyses.contrast.plan import CellContrast
+from pgmech.analyses.options.probing import COMPARISONS
 from pgmech.results.wording import MOST_FINDINGS, negligible, side, stated
 from pgmech.stats.intervals import holm
 from pgmech.text import counted

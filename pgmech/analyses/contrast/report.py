@@ -9,8 +9,8 @@ import pandas as pd
 from pgmech.analyses.contrast.figures import contrast_figure, profile_figure
 from pgmech.analyses.contrast.findings import Effect, contrast_findings, effects, effects_table
 from pgmech.analyses.contrast.maths import INTERVALS_NOTE, ClassContrast, EventContrast, PeakContrast
-from pgmech.analyses.contrast.options import COMPARISONS
 from pgmech.analyses.contrast.plan import CellContrast
+from pgmech.analyses.options.probing import COMPARISONS
 from pgmech.results.figures import Drawing, Figures
 from pgmech.results.report import Brief, Report
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from pgmech.analyses.copy.merge import merged, require_one_spec
-from pgmech.analyses.copy.options import CopyOptions
+from pgmech.analyses.options.store import CopyOptions
 from pgmech.analyses.rejudging import judge_alike
 from pgmech.analyses.selection import is_ensemble
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import DamagedError, PgmechError, UsageError
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.options import as_name
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.analyses import ABOUT_TAG
@@ -48,12 +49,13 @@ class CopyResult(Displayed):
 
 @public(CopyOptions)
 def copy(
-    name: str,
-    options: CopyOptions,
+    name: Name,
+    to: StoreLike,
     *,
+    to_project: str | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> CopyResult:
     """Copy an ensemble or a run into another store, with its branches, events, probe results and notes.
 
@@ -67,6 +69,9 @@ def copy(
         >>> len(pgmech.copy(run, "backup").copied), len(pgmech.copy(run, "backup").present)
         (1, 1)
     """
+    options = CopyOptions.among(locals())
+    name = as_name("name", name)
+    progress = as_progress(progress)
     source = open_store(store, project)
     run = None if is_ensemble(source, name) else find_replica(source, name)
     target = open_store(

@@ -3,25 +3,26 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, ScanRun, TailPoint, learning_curve
-from pgmech.analyses.crossover.options import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
 from pgmech.analyses.crossover.report import crossover_report, tail_report
 from pgmech.analyses.crossover.tail import tail_point
 from pgmech.analyses.ensemble.call import EnsembleResult, ensemble
-from pgmech.analyses.options import Epochs, Where
+from pgmech.analyses.options import Assignments, Epochs, Numbers, Where
+from pgmech.analyses.options.ensembles import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Cell, Member, members_of, select_cells
 from pgmech.errors import PgmechError, UsageError
-from pgmech.options import flag
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.files import PathLike
+from pgmech.options import as_name, flag
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.settings import completed
+from pgmech.settings import ScanSettings, completed
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.text import counted
 from pgmech.thresholds import SAME_LEVEL, UNSEEN
@@ -40,12 +41,20 @@ class CrossoverResult(Displayed):
 
 @public(CrossoverOptions, SCAN_SETTINGS)
 def crossover(
-    *ensembles: str,
-    options: CrossoverOptions,
+    *ensembles: Name,
+    sizes: Numbers | None = None,
+    seeds: Numbers | None = None,
+    tail: bool = False,
+    reach: float | None = None,
+    epoch: Epochs | None = None,
+    where: Assignments | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
-    **settings: Any,
+    progress: bool | Progress = True,
+    **settings: Unpack[ScanSettings],
 ) -> CrossoverResult:
     """Fit the chance of learning against the training-set size (Eq. 16) or, with `tail`, measure Fig. 5.
 
@@ -59,13 +68,16 @@ def crossover(
         >>> [point.train_size for point in scan.curves[0].points]
         [4, 24]
     """
+    options = CrossoverOptions.among(locals())
+    progress = as_progress(progress)
+    names = [as_name("ensembles", one) for one in ensembles]
     tail, seeds = options.tail, options.seeds
     if options.sizes is not None:
-        if len(ensembles) > 1:
+        if len(names) > 1:
             raise UsageError("--sizes trains one scan, so give at most one name.")
         trained = ensemble(
             ("0-5" if tail else "0-19") if seeds is None else seeds,
-            name=ensembles[0] if ensembles else None,
+            name=names[0] if names else None,
             vary={"train_size": options.sizes},
             own_data=not tail,
             jobs=options.jobs,
@@ -73,11 +85,11 @@ def crossover(
             store=store,
             project=project,
             progress=progress,
-            **_protocol(tail, settings),
+            **_protocol(tail, dict(settings)),
         )
         require_no_failure(trained)
-        ensembles = (trained.name,)
-    elif not ensembles:
+        names = [trained.name]
+    elif not names:
         raise UsageError(
             "Name an ensemble that varies --train-size, or train one with --sizes 512,1024,2048."
         )
@@ -87,7 +99,7 @@ def crossover(
     opened = open_store(store, project)
     scans = {
         label: cells
-        for name in ensembles
+        for name in names
         for label, cells in _scans(opened, name, options.where, options.epoch).items()
     }
     judged = [cells[0].spec.thresholds for cells in scans.values()]
@@ -110,11 +122,11 @@ def crossover(
         report,
         opened,
         "crossover",
-        ", ".join(ensembles),
+        ", ".join(names),
         asked,
         options.out,
         members=members,
-        ensembles=ensembles,
+        ensembles=names,
     )
     return CrossoverResult(curves, report, points)
 

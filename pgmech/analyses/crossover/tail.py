@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from pgmech.analyses.crossover.maths.curves import TailPoint
-from pgmech.analyses.crossover.options import CrossoverOptions
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.decomposition import decompose
 from pgmech.analyses.geometry.maths.outputs import Outputs
-from pgmech.analyses.geometry.options import GeometryOptions
+from pgmech.analyses.options.ensembles import CrossoverOptions
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.analyses.selection import Cell
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from pgmech.analyses.delete.options import DeleteOptions
 from pgmech.analyses.delete.plan import DeletePlan, plan_deletion
+from pgmech.analyses.options import Assignments, Numbers
+from pgmech.analyses.options.store import DeleteOptions
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import PgmechError, UsageError
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.options import as_name
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import Store, StoreLike, fingerprint, open_store
@@ -33,12 +35,15 @@ class DeleteResult(Displayed):
 
 @public(DeleteOptions)
 def delete(
-    name: str,
-    options: DeleteOptions,
+    name: Name,
     *,
+    seeds: Numbers | None = None,
+    where: Assignments | None = None,
+    dry_run: bool = False,
+    yes: bool = False,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> DeleteResult:
     """Remove an ensemble, a part of one or a run for good, with its events, and free the disk.
 
@@ -52,6 +57,9 @@ def delete(
         >>> len(pgmech.delete("small", seeds="6-7", dry_run=True).deleted)
         2
     """
+    options = DeleteOptions.among(locals())
+    name = as_name("name", name)
+    progress = as_progress(progress)
     chosen = None if options.seeds is None else set(options.seeds)
     opened = open_store(store, project)
     # The last step comes when nothing is left to find by the name, so a mark tells that it is still due.

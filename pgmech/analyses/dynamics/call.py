@@ -1,6 +1,6 @@
 """The dynamics of an ensemble: Secs. 3.2 to 3.4, and the two-time overlap of Sec. 4.2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -11,11 +11,14 @@ from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import check_outputs
 from pgmech.analyses.dynamics.report import dynamics_report
 from pgmech.analyses.optimum import with_optima
+from pgmech.analyses.options import Assignments, Epochs, Span, Words
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import members_of, select_cells
 from pgmech.errors import UsageError
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.files import PathLike
+from pgmech.options import as_name
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import open_pool
@@ -35,12 +38,27 @@ class DynamicsResult(Displayed):
 
 @public(DynamicsOptions)
 def dynamics(
-    ensemble: str,
-    options: DynamicsOptions,
+    ensemble: Name,
     *,
+    reach: float | None = None,
+    fall: float | None = None,
+    crossing_window: Span | None = None,
+    retreat_window: Span | None = None,
+    band: float = 0.05,
+    span: Span | None = None,
+    replicas: int = 16,
+    windows: Words = (),
+    waiting: float | str | Iterable[float] = (),
+    lags: int = 50,
+    epoch: Epochs | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
     preview: Callable[[Report], None] | None = None,
 ) -> DynamicsResult:
     """Follow an ensemble in time: hidden progress, the Nishimori gap, frontiers at retreat, and overlaps.
@@ -57,6 +75,9 @@ def dynamics(
         >>> pgmech.dynamics("small", replicas=0).tables["gap"]["pool"].tolist()
         ['after_crossing', 'after_crossing_low', 'span']
     """
+    options = DynamicsOptions.among(locals())
+    ensemble = as_name("ensemble", ensemble)
+    progress = as_progress(progress)
     if preview is not None and not callable(preview):
         raise UsageError(f"`preview` must be a function, not {preview!r}.")
     opened = open_store(store, project)

@@ -2,22 +2,24 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from pgmech.analyses.ensemble.grid import Grid
-from pgmech.analyses.ensemble.options import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.ensemble.report import class_table, ensemble_report, replica_table
 from pgmech.analyses.ensemble.roster import enrolled, pin
 from pgmech.analyses.ensemble.shares import post_shares
 from pgmech.analyses.optimum import with_optima
+from pgmech.analyses.options import Assignments, Numbers
+from pgmech.analyses.options.ensembles import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.rejudging import rejudge
 from pgmech.analyses.selection import members_of, select_cells
-from pgmech.progress import Progress
+from pgmech.files import PathLike
+from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
@@ -26,7 +28,7 @@ from pgmech.runner.coordinator import train_requests
 from pgmech.runner.cost import duration, measured_cost
 from pgmech.runner.local import allowed_cores, open_pool
 from pgmech.runner.request import Request, check_device
-from pgmech.settings import completed
+from pgmech.settings import TrainingSettings, completed
 from pgmech.store.client import Store, StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, all_replicas
@@ -47,12 +49,21 @@ class EnsembleResult(Displayed):
 
 @public(EnsembleOptions, REPLICA_SETTINGS)
 def ensemble(
-    options: EnsembleOptions,
+    seeds: Numbers | None = None,
     *,
+    file: PathLike | None = None,
+    arms: Mapping[str, Mapping[str, Any]] | None = None,
+    name: str | None = None,
+    vary: Assignments | None = None,
+    own_data: bool = False,
+    new: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
-    **settings: Any,
+    progress: bool | Progress = True,
+    **settings: Unpack[TrainingSettings],
 ) -> EnsembleResult:
     """Train a replica for each seed: in each of the `arms`, and for each combination of the values in `vary`.
 
@@ -65,12 +76,12 @@ def ensemble(
         >>> sweep.replicas["lr"].tolist(), sweep.replicas["seed"].tolist()
         ([0.001, 0.001, 0.002, 0.002], [0, 1, 0, 1])
     """
-    options, settings = options.with_file(settings)
+    options = EnsembleOptions.among(locals())
+    progress = as_progress(progress)
+    options, shared = options.with_file(settings)
     assert options.seeds
     arms = {arm: dict(own) for arm, own in (options.arms or {}).items()}
-    grid = Grid(
-        options.seeds, dict(options.vary or {}), {"keep": "events", **settings}, options.own_data, arms
-    )
+    grid = Grid(options.seeds, dict(options.vary or {}), {"keep": "events", **shared}, options.own_data, arms)
     planned, name = grid.requests, options.name or _default_name(grid)
     on_gpu = any(request.spec.device == "cuda" for _, request in planned)
     if on_gpu and not options.scheduler:

@@ -9,10 +9,11 @@ from typing import Any
 import pandas as pd
 
 from pgmech.analyses.epochs import MissingEpochError
-from pgmech.analyses.events.options import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.events.report import event_rows, events_report, summarize
 from pgmech.analyses.events.sets import sets_of
 from pgmech.analyses.failures import with_failed
+from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options.retreats import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.publish import traced
 from pgmech.analyses.selection import (
     Cell,
@@ -25,9 +26,10 @@ from pgmech.analyses.selection import (
 )
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.errors import DamagedError, UsageError
-from pgmech.files import write_output
+from pgmech.files import PathLike, write_output
 from pgmech.observables.retreats import Retreat
-from pgmech.public import public
+from pgmech.options import as_name
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
 from pgmech.store.client import Store, StoreLike, open_store
@@ -79,7 +81,20 @@ def _numbered(member: Member, number: int, thresholds: Thresholds) -> tuple[Memb
 
 @public(EventsOptions)
 def events(
-    subject: str | None = None, *, options: EventsOptions, store: StoreLike = None, project: str | None = None
+    subject: Name | None = None,
+    *,
+    reach: float | None = None,
+    fall: float | None = None,
+    epoch: Epochs | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    filters: Words = (),
+    sort: str | None = None,
+    descending: bool = False,
+    limit: int | None = None,
+    out: PathLike | None = None,
+    store: StoreLike = None,
+    project: str | None = None,
 ) -> EventsResult:
     """List retreats, with their depth and duration, and estimate how often they come and how long they last.
 
@@ -91,6 +106,8 @@ def events(
         >>> bool((found.events["depth"] > 0.3).all()), found.summary["replicas"].tolist()
         (True, [8])
     """
+    options = EventsOptions.among(locals())
+    subject = None if subject is None else as_name("subject", subject)
     thresholds, out = options.thresholds, options.out
     opened = open_store(store, project)
     with opened.one_listing():

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from pgmech.analyses.geometry.maths.analysis import Geometry, analyse
 from pgmech.analyses.geometry.maths.comparison import Average, average, common_count
-from pgmech.analyses.geometry.options import PAPER_MATCHED, GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import KEYS
 from pgmech.analyses.geometry.reading.classes import FORMS
 from pgmech.analyses.geometry.reading.containers import LESS
@@ -19,10 +18,13 @@ from pgmech.analyses.geometry.report import comparison_report, set_report
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.geometry.sources import Subject, gather
 from pgmech.analyses.optimum import with_optima
+from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options.predictions import PAPER_MATCHED, GeometryOptions
 from pgmech.analyses.publish import publish
 from pgmech.errors import PgmechError, UsageError
+from pgmech.files import PathLike
 from pgmech.observables.windows import window_of
-from pgmech.progress import Progress
+from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
@@ -54,12 +56,34 @@ class GeometryResult(Displayed):
 @public(GeometryOptions)
 def geometry(
     *subjects: Subject,
-    options: GeometryOptions,
+    endpoint_class: Words = ("all",),
+    inputs: str = "eval",
+    epoch: Epochs | None = None,
+    outputs: str | None = None,
+    classes: int | None = None,
+    group_by: str | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    matched: int | None = None,
+    reach: float | None = None,
+    fall: float | None = None,
+    window: str = "all",
+    clusters: int = 4,
+    norm_filter: float = 0.05,
+    subsets: int = 1000,
+    bootstrap: int = 4000,
+    permutations: int = 200,
+    other_reach: float | None = None,
+    other_fall: float | None = None,
+    earlier_epoch: float | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    out: PathLike | None = None,
     labels: Any = None,
     groups: Any = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
     **arrays: Any,
 ) -> GeometryResult:
     """Measure how a set of replicas fragments: overlaps, gaps and their tree (Sec. 4 and App. C).
@@ -88,6 +112,8 @@ def geometry(
         >>> result.reading, result.disagreement
         ('2 replicas, 4 inputs, 3 classes, predictions', 0.25)
     """
+    options = GeometryOptions.among(locals())
+    progress = as_progress(progress)
     if unknown := sorted(arrays.keys() - KEYS):
         raise UsageError(f"Unknown arguments {unknown}. The arrays are {', '.join(KEYS)}.")
     if arrays:

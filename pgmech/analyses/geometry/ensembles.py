@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
-from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.geometry.source import Source
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.analyses.selection import Cell, Member, common_history, outputs, select_cells
 from pgmech.data import GROUPS, evaluation_set, parities_of, training_set
 from pgmech.errors import UsageError

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading import release
 from pgmech.analyses.geometry.reading.arrays import EXTRAS, chosen_form, from_arrays, only_candidate
 from pgmech.analyses.geometry.reading.containers import named_arrays, naming
@@ -17,6 +16,7 @@ from pgmech.analyses.geometry.reading.long_table import read_long_table
 from pgmech.analyses.geometry.reading.rows import Rows, groups_of
 from pgmech.analyses.geometry.reading.small_data import is_small_data, read_small_data
 from pgmech.analyses.geometry.reading.text import is_table
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 
 

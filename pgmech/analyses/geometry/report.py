@@ -18,7 +18,7 @@ from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.analyses.geometry.maths.matched import Matched
 from pgmech.analyses.geometry.maths.outline import outline
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.observables.overlaps import OBSERVABLES
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.files import read_predictions, used_arrays, with_groups
 from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.classes import FORMS, Classified
 from pgmech.analyses.geometry.reading.containers import READERS, naming
@@ -28,10 +27,10 @@ from pgmech.analyses.geometry.reading.rows import Rows, groups_of
 from pgmech.analyses.geometry.reading.seed_files import read_seed_files, read_seed_frames
 from pgmech.analyses.geometry.reading.text import TABLES, is_table
 from pgmech.analyses.geometry.source import Source
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import PgmechError, UsageError
-from pgmech.files import user_path
+from pgmech.files import PathLike, user_path
 from pgmech.progress import Progress
-from pgmech.results.report import PathLike
 from pgmech.store.location import locate
 
 if TYPE_CHECKING:

@@ -10,13 +10,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pgmech.analyses.probing.options import NAMED_INPUTS, ProbingOptions
+from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options.probing import NAMED_INPUTS, ProbingOptions
 from pgmech.analyses.probing.report import ProbeResult, single_report
 from pgmech.errors import UsageError
-from pgmech.files import user_path
+from pgmech.files import PathLike, user_path
 from pgmech.options import as_name, flag
 from pgmech.probes.kinds import FILE_SETTINGS, every_setting, probe_options
-from pgmech.progress import Progress
+from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 
 if TYPE_CHECKING:
@@ -34,8 +35,17 @@ _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 def probe(
     kind: str,
     source: str | os.PathLike[str] | Module,
-    options: ProbingOptions,
+    epoch: Epochs | None = None,
     *,
+    reach: float | None = None,
+    fall: float | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    device: str = "cpu",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    out: PathLike | None = None,
+    key: str | None = None,
     model: Module | None = None,
     inputs: Any = None,
     labels: Any = None,
@@ -44,7 +54,7 @@ def probe(
     groups: Any = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
     **settings: Any,
 ) -> ProbeResult:
     """Look inside a network: a checkpoint, several epochs of a run, an ensemble, or any torch module.
@@ -72,8 +82,10 @@ def probe(
         >>> pgmech.probe("gradient", torch.nn.Linear(4, 3), inputs=x, labels=y).result.layer
         ['weight', 'bias']
     """
+    options = ProbingOptions.among(locals())
+    progress = as_progress(progress)
     about_file = {name: settings.pop(name) for name in FILE_SETTINGS if name in settings}
-    own = probe_options(kind.lower(), settings)
+    own = probe_options(as_name("kind", kind).lower(), settings)
     of_file = [*about_file, *(["key"] if options.key is not None else [])]
     of_module = {"labels": labels, "loss": loss, "optimizer": optimizer, "groups": groups}
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pgmech.analyses.probing.options import ProbingOptions
+from pgmech.analyses.options.probing import ProbingOptions
 from pgmech.analyses.probing.report import ProbeResult, Reading, single_report
 from pgmech.analyses.probing.runs import shelved
 from pgmech.analyses.probing.sweep import Prober

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pgmech.analyses.probing.options import ProbingOptions
+from pgmech.analyses.options.probing import ProbingOptions
 from pgmech.errors import UsageError
 from pgmech.plugins.registry import Plugin, add, check_name
 from pgmech.probes.kinds import FILE_SETTINGS

@@ -6,13 +6,14 @@ from typing import Any
 
 from pgmech.analyses.epochs import MissingEpochError, resolve_epochs
 from pgmech.analyses.options import Epochs
-from pgmech.analyses.probing.options import ProbingOptions
+from pgmech.analyses.options.probing import ProbingOptions
 from pgmech.analyses.probing.report import ProbeResult, Reading, single_report, sweep_report, with_note
 from pgmech.analyses.probing.sweep import Probed, Prober
 from pgmech.analyses.publish import publish, traced
 from pgmech.analyses.selection import Cell, Member, is_ensemble, run_member, select_cells
 from pgmech.errors import UsageError
-from pgmech.results.report import PathLike, Report
+from pgmech.files import PathLike
+from pgmech.results.report import Report
 from pgmech.store.client import Store
 from pgmech.store.following import link_results
 from pgmech.store.probe_results import Shelf

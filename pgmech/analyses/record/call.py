@@ -4,6 +4,7 @@ import hashlib
 import logging
 import numbers
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import TracebackType
@@ -14,16 +15,16 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.ensemble.shares import post_shares
 from pgmech.analyses.options import NEW_NAME
+from pgmech.analyses.options.record import RecordOptions
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
 from pgmech.analyses.record.observing import is_bounded, logits_of, weights_of
-from pgmech.analyses.record.options import RecordOptions
 from pgmech.analyses.record.reading import Bounded, Reader, checked_curves
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
 from pgmech.generators import random_streams_kept
 from pgmech.observables.judging import usual_thresholds
-from pgmech.options import plain
-from pgmech.public import public
+from pgmech.options import as_name, plain
+from pgmech.public import Name, public
 from pgmech.runner.figures import draw_history
 from pgmech.spec import MAX_UPDATES, RecordedSpec
 from pgmech.store.client import Store, StoreLike, open_store
@@ -195,9 +196,15 @@ class Recorder:
 
 @public(RecordOptions)
 def record(
-    name: str,
-    options: RecordOptions,
+    name: Name,
     *,
+    seed: int,
+    params: Mapping[str, Any] | None = None,
+    reach: float | None = None,
+    fall: float | None = None,
+    keep: str = "all",
+    disk_mb: float = 100.0,
+    batch_size: int = 1024,
     labels: Any,
     inputs: Any = None,
     groups: Any = None,
@@ -223,6 +230,8 @@ def record(
         >>> pgmech.show(run).history["block_acc"].tolist()
         [0.5, 1.0]
     """
+    options = RecordOptions.among(locals())
+    name = as_name("name", name)
     reader = Reader(labels, inputs, groups)
     arrays = reader.arrays
     keyed = options.thresholds.for_a_key()

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.selection import select
-from pgmech.analyses.geometry.options import GeometryOptions, SetOptions
+from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options.predictions import GeometryOptions, SetOptions, SimilarityOptions
 from pgmech.analyses.probing.recorded import recorded_checkpoint
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Member
@@ -23,17 +24,18 @@ from pgmech.analyses.similarity.maths import (
     likeness,
     loaded_pairs,
 )
-from pgmech.analyses.similarity.options import SimilarityOptions
 from pgmech.analyses.similarity.report import similarity_report
 from pgmech.errors import UsageError
+from pgmech.files import PathLike
 from pgmech.generators import random_streams_kept
 from pgmech.observables.classes import class_label
+from pgmech.options import as_name
 from pgmech.probes.lens.stages import hidden_states
 from pgmech.probes.modules import module_subject
 from pgmech.probes.subject import Subject, array
 from pgmech.probes.worker import replay_states
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.local import open_pool
@@ -54,13 +56,22 @@ class SimilarityResult(Displayed):
 
 @public(SimilarityOptions)
 def similarity(
-    ensemble: str,
-    options: SimilarityOptions,
+    ensemble: Name,
     *,
+    endpoint_class: Words = ("all",),
+    epoch: Epochs | None = None,
+    inputs: str = "eval",
+    pairs: int = 300,
+    reach: float | None = None,
+    fall: float | None = None,
+    where: Assignments | None = None,
+    by: Words = (),
+    jobs: int | None = None,
+    out: PathLike | None = None,
     model: Any = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> SimilarityResult:
     """Measure how alike replicas are inside: CKA and Procrustes similarity of each layer, over pairs.
 
@@ -74,6 +85,9 @@ def similarity(
         >>> pgmech.similarity("small", inputs="all").layers["layer"].tolist()
         ['embed', 'blocks.0', 'blocks.1']
     """
+    options = SimilarityOptions.among(locals())
+    ensemble = as_name("ensemble", ensemble)
+    progress = as_progress(progress)
     opened = open_store(store, project)
     shared = {name: getattr(options, name) for name in ("endpoint_class", "epoch", "where", "by", "jobs")}
     selection = GeometryOptions(**shared, each_set=SetOptions(thresholds=options.thresholds))

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from pgmech.analyses.ui.options import UiOptions
+from pgmech.analyses.options.store import UiOptions
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.context import own_context
 from pgmech.errors import StoreError

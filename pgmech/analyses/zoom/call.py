@@ -5,17 +5,19 @@ from dataclasses import dataclass
 import pandas as pd
 
 from pgmech.analyses.events.call import find_event
+from pgmech.analyses.options.retreats import MAX_WINDOW, ZoomOptions
 from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import Member
-from pgmech.analyses.zoom.options import MAX_WINDOW, ZoomOptions
 from pgmech.analyses.zoom.report import update_table, zoom_report
 from pgmech.analyses.zoom.trace import swap_layers, trace_updates
 from pgmech.errors import ReplayError, UsageError
+from pgmech.files import PathLike
 from pgmech.observables.retreats import Retreat
+from pgmech.options import as_name
 from pgmech.probes.sharpness.options import SharpnessOptions
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
@@ -42,12 +44,19 @@ class ZoomResult(Displayed):
 
 @public(ZoomOptions)
 def zoom(
-    event: str,
-    options: ZoomOptions,
+    event: Name,
     *,
+    reach: float | None = None,
+    fall: float | None = None,
+    before: int = 20,
+    after: int = 10,
+    sharpness: bool = False,
+    every: int | None = None,
+    jobs: int | None = None,
+    out: PathLike | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> ZoomResult:
     """Replay one retreat update by update, and find the update and the layer that do the damage.
 
@@ -62,6 +71,9 @@ def zoom(
         >>> bool(zoomed.updates.set_index("update")["block_acc"][zoomed.break_update] < 0.5)
         True
     """
+    options = ZoomOptions.among(locals())
+    event = as_name("event", event)
+    progress = as_progress(progress)
     opened = open_store(store, project)
     member, seen = find_event(opened, event, options.thresholds)
     member.replica.require_replayable()

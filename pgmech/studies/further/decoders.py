@@ -101,10 +101,10 @@ class Decoders:
 
 
 def _measure(lab: Lab, ensemble: Ensemble) -> Decoders:
-    cell, where = lab.cell(ensemble), {"store": lab.store, "progress": lab.progress(ensemble)}
+    cell, progress = lab.cell(ensemble), lab.progress(ensemble)
     optimum = optimum_of(cell.members[0].replica)
     assert optimum
-    [at_the_end] = geometry(cell.ensemble, group_by="correction", **where).sets
+    [at_the_end] = geometry(cell.ensemble, group_by="correction", store=lab.store, progress=progress).sets
     return Decoders(cell, at_the_end, 1 - optimum.sampled["block_acc"])
 
 

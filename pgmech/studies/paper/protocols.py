@@ -4,7 +4,7 @@ A quick stand-in has shorter strings, smaller minibatches and a larger learning 
 same regimes in a second or two for each replica.
 """
 
-from pgmech.analyses.crossover.options import SMALL_DATA
+from pgmech.analyses.options.ensembles import SMALL_DATA
 from pgmech.studies.lab import Ensemble, Runs
 
 QUICK = {"batch_size": 32, "lr": 4e-3}

@@ -10,9 +10,9 @@ from scipy import stats
 from pgmech.analyses.crossover.call import crossover, scan_run
 from pgmech.analyses.crossover.figures import bit_block_figure, examples_figure, probability_figure
 from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, learning_probability
-from pgmech.analyses.crossover.options import SCAN, SMALL_DATA
 from pgmech.analyses.crossover.report import fit_row
 from pgmech.analyses.ensemble.counts import class_counts
+from pgmech.analyses.options.ensembles import SCAN, SMALL_DATA
 from pgmech.analyses.selection import Member
 from pgmech.stats.estimate import Estimate
 from pgmech.studies.lab import Ensemble, Lab, Runs

@@ -15,7 +15,7 @@ from pgmech.analyses.geometry.maths.matched import matched
 from pgmech.analyses.geometry.maths.outline import Outline, at_count, outline
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import pair_values
-from pgmech.analyses.geometry.options import PAPER_MATCHED, SetOptions
+from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
 from pgmech.stats.estimate import Array, Estimate, Indices, Undefined
 from pgmech.stats.jackknife import grouped_jackknife
 from pgmech.studies.lab import Ensemble, Lab

@@ -52,10 +52,17 @@ def _read_curvature(lab: Lab) -> Findings:
 def _read_events(lab: Lab) -> Findings:
     cell = lab.cell(CHECKPOINTED)
     # The paper probes on 1,024 draws at L = 12, which is half as many as there are inputs.
-    options = {"compare": "events", "inputs": f"draws:{2 ** (cell.spec.length - 2)}:20260820"}
-    gradient = contrast(lab.train(CHECKPOINTED), "gradient", **options, **lab.running(CHECKPOINTED))
+    inputs = f"draws:{2 ** (cell.spec.length - 2)}:20260820"
+    gradient = contrast(
+        lab.train(CHECKPOINTED), "gradient", compare="events", inputs=inputs, **lab.running(CHECKPOINTED)
+    )
     hessian = contrast(
-        lab.train(FOR_HESSIANS), "hessian", first_only=True, **options, **lab.running(FOR_HESSIANS)
+        lab.train(FOR_HESSIANS),
+        "hessian",
+        first_only=True,
+        compare="events",
+        inputs=inputs,
+        **lab.running(FOR_HESSIANS),
     )
 
     norm = gradient.cells[0].events["grad_norm"][0]

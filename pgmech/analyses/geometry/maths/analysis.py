@@ -28,7 +28,7 @@ from pgmech.analyses.geometry.maths.references import (
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
 from pgmech.analyses.geometry.maths.selection import select, unseen_inputs
 from pgmech.analyses.geometry.maths.summary import SetSummary, summarize
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.observables.classes import class_label
 from pgmech.observables.frontier import frontier
 from pgmech.observables.overlaps import Observables

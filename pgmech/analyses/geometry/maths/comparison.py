@@ -11,7 +11,7 @@ from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.maths.selection import select
 from pgmech.analyses.geometry.maths.summary import within_ranges
-from pgmech.analyses.geometry.options import PAPER_MATCHED, SetOptions
+from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
 from pgmech.stats.estimate import Estimate, Measured, Undefined, mean_of
 
 # A set smaller than this does not lower the matched count of the others: a few points always fit a tree.

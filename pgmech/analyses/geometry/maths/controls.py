@@ -8,7 +8,7 @@ import numpy as np
 from pgmech.analyses.geometry.maths.decomposition import Decomposition
 from pgmech.analyses.geometry.maths.pairs import obtuse
 from pgmech.analyses.geometry.maths.replicas import AccuracyHistory
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.stats.estimate import Mask, Undefined
 from pgmech.stats.intervals import wilson
 

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import affordable
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.stats.estimate import Indices, mean_of
 
 # Table 1 describes its regimes in words and gives no cut-offs, so these are ours.

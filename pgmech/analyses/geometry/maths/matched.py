@@ -12,7 +12,7 @@ import numpy as np
 from pgmech.analyses.geometry.maths.pairs import obtuse
 from pgmech.analyses.geometry.maths.tree import cluster_labels, cut_tree, fit_tree, pair_values, with_interval
 from pgmech.analyses.geometry.maths.triples import Triples
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.stats.estimate import Array, Estimate, Mask, Measured, Undefined, checked
 
 STATISTICS = (

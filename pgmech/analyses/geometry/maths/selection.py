@@ -3,7 +3,7 @@
 import numpy as np
 
 from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.options import MAX_OUTPUTS, MAX_REPLICAS
+from pgmech.analyses.options.predictions import MAX_OUTPUTS, MAX_REPLICAS
 from pgmech.observables.classes import class_label
 from pgmech.stats.estimate import Indices, Mask, Undefined
 from pgmech.thresholds import Thresholds

@@ -21,7 +21,7 @@ from pgmech.analyses.geometry.maths.pairs import (
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.geometry.maths.tree import Cut, cluster_labels, cut_tree, fit_estimates, fit_tree
 from pgmech.analyses.geometry.maths.triples import MAX_TRIPLES, Triples
-from pgmech.analyses.geometry.options import SetOptions
+from pgmech.analyses.options.predictions import SetOptions
 from pgmech.observables.overlaps import OBSERVABLES, Overlaps
 from pgmech.stats.estimate import Array, Estimate, Indices, Measured, Undefined, attempt
 

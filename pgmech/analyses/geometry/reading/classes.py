@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.options import MAX_CLASSES
 from pgmech.analyses.geometry.reading.checks import names, numbers, shaped
+from pgmech.analyses.options.predictions import MAX_CLASSES
 from pgmech.errors import UsageError
 from pgmech.stats.estimate import Indices
 

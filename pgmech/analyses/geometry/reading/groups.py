@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.options import MAX_GROUPS
 from pgmech.analyses.geometry.reading.checks import as_array, names, numbers, shaped
+from pgmech.analyses.options.predictions import MAX_GROUPS
 from pgmech.errors import UsageError
 
 

@@ -11,7 +11,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.options import GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.checks import names
 from pgmech.analyses.geometry.reading.classes import listed, same_kind
@@ -20,6 +19,7 @@ from pgmech.analyses.geometry.reading.containers import naming
 from pgmech.analyses.geometry.reading.ids import INDEX_COLUMNS, as_ids, counts_rows, is_id
 from pgmech.analyses.geometry.reading.rows import Rows, groups_of
 from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, read_sheet
+from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 
 _NEEDED = ("seed", "input", "label")

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.options import MAX_OUTPUTS, MAX_REPLICAS, GeometryOptions
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.geometry.reading.checks import names
 from pgmech.analyses.geometry.reading.classes import listed, same_kind
@@ -20,6 +19,7 @@ from pgmech.analyses.geometry.reading.containers import READERS, naming
 from pgmech.analyses.geometry.reading.per_input import frame_outputs, read_labels, read_outputs
 from pgmech.analyses.geometry.reading.rows import Rows, groups_of, in_order_of, without_headers
 from pgmech.analyses.geometry.reading.text import TABLES
+from pgmech.analyses.options.predictions import MAX_OUTPUTS, MAX_REPLICAS, GeometryOptions
 from pgmech.errors import UsageError
 from pgmech.progress import Progress
 

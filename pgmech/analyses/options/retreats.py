@@ -1,17 +1,31 @@
-"""The options of `events`."""
+"""The options of `events`, `zoom`, `branch` and `compare`."""
 
 import operator
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pgmech.analyses.options import PATH, Epochs, Where, by_option, epoch_option, where_option
+from pgmech.analyses.options import (
+    EPOCHS,
+    PATH,
+    Epochs,
+    Where,
+    by_option,
+    epoch_option,
+    jobs_option,
+    new_option,
+    out_option,
+    scheduler_option,
+    where_option,
+)
 from pgmech.errors import UsageError
 from pgmech.files import check_folder
 from pgmech.options import SWITCH, TEXT, WORDS, Options, group, option, option_name, several, whole
+from pgmech.settings import TRAINING_OPTIONS
+from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
 _TEXT_COLUMNS = ("event", "run_id")
@@ -78,3 +92,64 @@ class EventsOptions(Options):
     @property
     def out_is_file(self) -> bool:
         return self.out is not None and self.out.suffix.lower() == ".csv"
+
+
+MAX_WINDOW = 20_000  # Updates.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZoomOptions(Options):
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    before: int = option(20, whole(0, MAX_UPDATES), "Updates to show before the last high evaluation.")
+    after: int = option(10, whole(0, MAX_UPDATES), "Updates to show after the first low evaluation.")
+    sharpness: bool = option(
+        False, SWITCH, "Also measure preconditioned sharpness, which takes seconds a point."
+    )
+    every: int | None = option(
+        None,
+        whole(1, MAX_WINDOW),
+        "With --sharpness: at every K-th update.",
+        metavar="K",
+        shown="5",
+        logged=False,
+    )
+    jobs: int | None = jobs_option()
+    out: Path | None = out_option()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.every is not None and not self.sharpness:
+            raise UsageError("--every applies only with --sharpness.")
+
+
+# These have no default, since they stay as they are unless given.
+CHANGES = {name: replace(TRAINING_OPTIONS[name], default=None, shown=None) for name in BRANCH_SETTINGS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchOptions(Options):
+    epoch: Epochs = option("last-high", EPOCHS, "Where to branch: such as 110, u1105, last or last-high:2.")
+    horizon: int = option(10, whole(1, MAX_UPDATES), "Epochs that each branch trains for.")
+    reshuffles: int | None = option(
+        None, whole(1, 10_000), "N branches, each with a minibatch order of its own.", metavar="N"
+    )
+    control: bool = option(True, SWITCH, "Also branch from a matched stable epoch.")
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    where: Where = where_option()
+    keep: str = option("last", KEEP, "Checkpoints to store.", logged=False)
+    new: bool = new_option("Train afresh, even if the store has these branches.")
+    jobs: int | None = jobs_option()
+    scheduler: str | None = scheduler_option()
+    out: Path | None = out_option()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    against: str | None = option(
+        None, TEXT, "The baseline: an arm, a cell or an ensemble.", shown="the first", metavar="NAME"
+    )
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    epoch: Epochs | None = epoch_option()
+    where: Where = where_option()
+    by: Sequence[str] = by_option()
+    out: Path | None = out_option()

@@ -2,20 +2,20 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
+from pgmech.analyses.options.training import TrainOptions
 from pgmech.analyses.rejudging import rejudge
-from pgmech.analyses.runs.call import RunResult, run_result
-from pgmech.analyses.train.options import TrainOptions
+from pgmech.analyses.runs import RunResult, run_result
 from pgmech.errors import UsageError
-from pgmech.progress import Progress
+from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import LONG_RUN, Request, check_device, check_feasible, make_request, make_requests
-from pgmech.settings import TRAINING_KEYWORDS
+from pgmech.settings import TRAINING_KEYWORDS, TrainingSettings
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, find_runs
@@ -27,12 +27,15 @@ _DEFAULT_THREADS = 4
 
 @public(TrainOptions, TRAINING_KEYWORDS)
 def train(
-    options: TrainOptions,
+    seed: int = 0,
     *,
+    name: str | None = None,
+    new: bool = False,
+    threads: int | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
-    **settings: Any,
+    progress: bool | Progress = True,
+    **settings: Unpack[TrainingSettings],
 ) -> RunResult:
     """Train one replica. If the store has a run with its spec, that is reused, resumed or extended.
 
@@ -41,12 +44,14 @@ def train(
         >>> run.status, run.history["epoch"].tolist()[-3:]
         ('FINISHED', [8, 9, 10])
     """
+    options = TrainOptions.among(locals())
+    progress = as_progress(progress)
     request, name = make_request(options.seed, **settings), options.name
     threads = options.threads or min(allowed_cores(), _DEFAULT_THREADS)
     opened = None if options.new else existing_store(store, project)
     own = opened and stored_run(opened, request)
     if opened and not own:
-        request, own = _as_stored(opened, request, settings)
+        request, own = _as_stored(opened, request, dict(settings))
     if name is not None:
         request = replace(request, name=name)
     if (

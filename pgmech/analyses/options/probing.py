@@ -1,10 +1,12 @@
-"""The options of `contrast`."""
+"""The options of `probe` and `contrast`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pgmech.analyses.options import (
+    EPOCHS,
+    INPUTS,
     Epochs,
     Where,
     by_option,
@@ -15,13 +17,14 @@ from pgmech.analyses.options import (
     scheduler_option,
     where_option,
 )
-from pgmech.analyses.probing.options import INPUTS
 from pgmech.errors import UsageError
 from pgmech.options import (
     ASSIGNMENTS,
     REQUIRED,
     SWITCH,
+    TEXT,
     WORDS,
+    Option,
     Options,
     group,
     option,
@@ -32,6 +35,25 @@ from pgmech.options import (
 from pgmech.probes.kinds import KINDS, probe_options
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 
+# Not among the options below, since with a module the same keyword takes an array.
+NAMED_INPUTS = Option("inputs", None, WORDS, "What to probe on.", metavar=INPUTS, shown="the probe's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbingOptions(Options):
+    """Those that every kind of probe has."""
+
+    epoch: Epochs | None = option(None, EPOCHS, "Such as 150, 100-150:5 or peak,retreat.", shown="last")
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    where: Where = where_option()
+    by: Sequence[str] = by_option()
+    device: str = device_option()
+    jobs: int | None = jobs_option()
+    scheduler: str | None = scheduler_option()
+    out: Path | None = out_option()
+    key: str | None = option(None, TEXT, "Which weights, in a file that holds several sets.", logged=False)
+
+
 COMPARISONS = ("events", "classes", "peak")
 
 
@@ -41,7 +63,6 @@ class ContrastOptions(Options):
         REQUIRED,
         WORDS,
         f"The probe to compare: {', '.join(KINDS)} or yours.",
-        positional=True,
         metavar="KIND",
     )
     compare: Sequence[str] = option(

@@ -1,11 +1,23 @@
-"""The options of `bench`."""
+"""The options of `train` and `bench`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgmech.analyses.options import device_option
+from pgmech.analyses.options import NEW_NAME, device_option, new_option
 from pgmech.errors import UsageError
 from pgmech.options import SWITCH, Options, option, several, whole, word
+from pgmech.spec import MAX_SEED
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options):
+    seed: int = option(0, whole(0, MAX_SEED - 1), "Which replica.")
+    name: str | None = option(None, NEW_NAME, "The run's name.", shown="seed-N, and what else differs")
+    new: bool = new_option()
+    threads: int | None = option(
+        None, whole(1, 256), "Cores for the simd engine; the bits are the same.", shown="up to 4"
+    )
+
 
 _WORK = ("epoch", "long", "memorized", "decoder", "hessian")
 
@@ -17,7 +29,6 @@ class BenchOptions(Options):
         several(word(*_WORK)),
         "What to time; repeat it for several.",
         shown="epoch, long and memorized",
-        positional=True,
     )
     repeats: int = option(5, whole(1, 1000), "Rounds to take the median of.")
     stack: int | None = option(

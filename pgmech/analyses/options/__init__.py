@@ -1,4 +1,7 @@
-"""Options that several commands share. Each function gives a field for an `Options` class."""
+"""The commands' options, apart from the analyses so that `--help` need not import those.
+
+This file has the ones that several commands share. Each function gives a field for an `Options` class.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -27,9 +30,15 @@ from pgmech.spec import MAX_SEED
 
 Epochs = str | float | Iterable[str | float]
 Where = Mapping[str, Any] | None
+# What a keyword of a public function may be. Each also takes the command line's text.
+Words = str | Iterable[str]
+Numbers = int | str | Iterable[int]
+Span = str | Iterable[float]
+Assignments = Mapping[str, Any] | Words
 
 MAX_REPLICAS = 100_000
 MAX_NAME = 120
+INPUTS = "heldout|train|eval|all|draws:N:SEED"
 _EPOCH_FORMS = r"last|(peak|last-high|retreat|recovery)(:\d+)?|u?\d[\d.:-]*"
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pgmech.analyses.epochs import resolve_epoch
-from pgmech.analyses.export.options import ExportOptions, ModelOptions
-from pgmech.analyses.runs.call import curves
+from pgmech.analyses.options import Assignments, Epochs
+from pgmech.analyses.options.predictions import ExportOptions, ModelOptions
+from pgmech.analyses.runs import curves
 from pgmech.analyses.selection import (
     Member,
     common_history,
@@ -21,9 +22,10 @@ from pgmech.analyses.selection import (
 )
 from pgmech.data import GROUPS, named_inputs, training_set
 from pgmech.errors import UsageError
-from pgmech.files import write_output
-from pgmech.progress import Progress
-from pgmech.public import public
+from pgmech.files import PathLike, write_output
+from pgmech.options import as_name
+from pgmech.progress import Progress, as_progress
+from pgmech.public import Name, public
 from pgmech.results.report import Report, to_csv
 from pgmech.spec import Spec
 from pgmech.store.client import StoreLike, open_store
@@ -37,12 +39,17 @@ if TYPE_CHECKING:
 
 @public(ExportOptions)
 def export(
-    subject: str,
-    options: ExportOptions,
+    subject: Name,
+    out: PathLike,
     *,
+    epoch: Epochs = "last",
+    reach: float | None = None,
+    fall: float | None = None,
+    where: Assignments | None = None,
+    jobs: int | None = None,
     store: StoreLike = None,
     project: str | None = None,
-    progress: Progress,
+    progress: bool | Progress = True,
 ) -> Report:
     """Write a run's weights (`.pt`, `.safetensors`) or curves (`.csv`), or predictions (`.npz`).
 
@@ -53,6 +60,9 @@ def export(
         >>> pgmech.export("small", "predictions.npz").values["n_replicas"]
         8
     """
+    options = ExportOptions.among(locals())
+    subject = as_name("subject", subject)
+    progress = as_progress(progress)
     path, suffix, epoch, thresholds = (
         options.out,
         options.out.suffix.lower(),
@@ -130,9 +140,11 @@ def _predictions(members: Sequence[Member], jobs: int | None, progress: Progress
 
 @public(ModelOptions)
 def load_model(
-    run: str,
-    options: ModelOptions,
+    run: Name,
+    epoch: Epochs = "last",
     *,
+    reach: float | None = None,
+    fall: float | None = None,
     model: Module | None = None,
     store: StoreLike = None,
     project: str | None = None,
@@ -150,6 +162,8 @@ def load_model(
         >>> pgmech.load_model(run, epoch=20)(torch.tensor(task.encode(task.cube()))).shape
         torch.Size([16, 5])
     """
+    options = ModelOptions.among(locals())
+    run = as_name("run", run)
     from pgmech.models import build_model
     from pgmech.probes.copies import with_weights
 

@@ -1,4 +1,4 @@
-"""The options of `geometry`: what to select, and how to measure it. The defaults are the paper's."""
+"""The options of `geometry`, `similarity`, `export` and `load_model`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,18 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from pgmech.analyses.options import (
+    EPOCHS,
+    INPUTS,
+    PATH,
     Epochs,
     Where,
     by_option,
     epoch_option,
     jobs_option,
     out_option,
+    where_option,
 )
 from pgmech.errors import UsageError
+from pgmech.files import check_folder
 from pgmech.observables.classes import CLASSES, ENDPOINT_ONLY_CLASSES
 from pgmech.observables.windows import WINDOW
 from pgmech.options import (
     ASSIGNMENTS,
+    REQUIRED,
     TEXT,
     WORDS,
     Option,
@@ -143,3 +149,42 @@ class GeometryOptions(Options):
         super().__post_init__()
         if not self.endpoint_class:
             raise UsageError("--class needs at least one class.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarityOptions(Options):
+    endpoint_class: Sequence[str] = class_option()
+    epoch: Epochs | None = epoch_option()
+    inputs: str = option("eval", WORDS, "Whose hidden states are compared.", metavar=INPUTS)
+    pairs: int = option(
+        300, whole(1, 10**7), "Use about this many pairs at most, with every replica in equally many."
+    )
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    where: Where = where_option()
+    by: Sequence[str] = by_option()
+    jobs: int | None = jobs_option()
+    out: Path | None = out_option()
+
+
+_EPOCH_HELP = "A number, or last, peak, last-high, retreat or recovery."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    out: Path = option(REQUIRED, PATH, "Its ending says what to write.", metavar="FILE")
+    epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    where: Where = where_option()
+    jobs: int | None = jobs_option()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out.suffix.lower() not in (".pt", ".pth", ".safetensors", ".csv", ".npz"):
+            raise UsageError(f"--out must end in .pt, .safetensors, .csv or .npz; not {self.out.name!r}.")
+        check_folder(self.out.parent)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP)
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)

@@ -15,12 +15,12 @@ import pandas as pd
 
 from pgmech.analyses.events.report import event_rows
 from pgmech.analyses.optimum import Optimum, optimum_of
-from pgmech.analyses.runs.options import RunsOptions
+from pgmech.analyses.options.store import RunsOptions
 from pgmech.analyses.selection import Member, cadence_notes
 from pgmech.errors import DamagedError
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
-from pgmech.options import flag
-from pgmech.public import public
+from pgmech.options import as_name, flag
+from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report
@@ -219,7 +219,7 @@ def run_result(replica: Replica, update: int) -> RunResult:
 
 
 @public()
-def show(run: str, *, store: StoreLike = None, project: str | None = None) -> RunResult:
+def show(run: Name, *, store: StoreLike = None, project: str | None = None) -> RunResult:
     """One run in detail: its curves, retreats, class and spec.
 
     Arguments:
@@ -230,12 +230,15 @@ def show(run: str, *, store: StoreLike = None, project: str | None = None) -> Ru
         >>> run.spec.positions, run.profiles["m_by_position"].shape
         (5, (61, 5))
     """
+    run = as_name("run", run)
     replica = find_replica(open_store(store, project), run)
     return run_result(replica, replica.done)
 
 
 @public(RunsOptions)
-def runs(options: RunsOptions, *, store: StoreLike = None, project: str | None = None) -> pd.DataFrame:
+def runs(
+    *, ensemble: Name | None = None, store: StoreLike = None, project: str | None = None
+) -> pd.DataFrame:
     """A table with a row for each run, oldest first. Scores are blank until a run has completed its budget.
 
     An ensemble's runs are listed as they were at its own epoch, even if they have been trained further since.
@@ -244,6 +247,7 @@ def runs(options: RunsOptions, *, store: StoreLike = None, project: str | None =
         >>> pgmech.runs(ensemble="small")["seed"].tolist()
         [0, 1, 2, 3, 4, 5, 6, 7]
     """
+    options = RunsOptions.among(locals())
     opened = open_store(store, project)
     if options.ensemble:
         listed = list(_members(opened, options.ensemble))

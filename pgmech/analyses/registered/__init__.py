@@ -1,1 +1,0 @@
-"""`tasks` and `models`: what can be trained."""
