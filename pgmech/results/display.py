@@ -7,12 +7,13 @@ from html import escape
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from pgmech.results.style import render
-from pgmech.results.tables import format_cell, wrapped
+from pgmech.results.tables import table_cells, wrapped
 from pgmech.text import counted
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
     from pgmech.results.report import Report
@@ -44,20 +45,20 @@ def _image_html(figure: Figure) -> str:
 
 
 def _table_html(table: pd.DataFrame) -> str:
-    rows = table.head(_MOST_ROWS).astype(object).map(format_cell).to_html(index=False, border=0)
+    rows = pd.DataFrame(table_cells(table.head(_MOST_ROWS))).to_html(index=False, border=0)
     more = f"<p>… and {counted(len(table) - _MOST_ROWS, 'more row')}</p>" if len(table) > _MOST_ROWS else ""
     return rows + more
 
 
 def _report_html(report: Report) -> str:
     """The findings, the main table, the main figure, and the cautions that go with them."""
-    shown = report.brief or report
+    tables, notes = report.printed()
     parts = [
         f"<p><b>{escape(report.title).replace(chr(10), '<br>')}</b></p>",
         f"<ul>{''.join(f'<li>{escape(one)}</li>' for one in report.findings)}</ul>",
-        *islice((_table_html(table) for table in shown.tables.values() if len(table)), 1),
+        *islice((_table_html(table) for table in tables.values() if len(table)), 1),
         *islice(map(_image_html, report.figures.values()), 1),
-        *(f"<p><small>{escape(note)}</small></p>" for note in shown.notes),
+        *(f"<p><small>{escape(note)}</small></p>" for note in notes),
     ]
     # The classes keep Jupyter from reading a user's $ as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,9 @@ log = logging.getLogger("pgmech")
 
 
 PROVENANCE = "provenance.json"
+
+# What is printed of a main table: all of it, those of these columns that it has, or what a function gives.
+Excerpt = Sequence[str] | Callable[[pd.DataFrame], pd.DataFrame] | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class Report(Displayed):
     _: KW_ONLY
     findings: Sequence[str] = ()  # The answer, in a few sentences.
     brief: Brief | None = None  # None if the whole report is short enough.
+    # The tables that are printed without `--full`, each with what is shown of it. None prints everything.
+    main: Mapping[str, Excerpt] | None = None
+    cautions: Sequence[
+        str
+    ] = ()  # The notes that are printed without `--full` too. They are added to `notes`.
     subject: str | None = None  # The ensemble's name or the run's id, if it is about one.
     analysis: str | None = None  # Its kind and subject, as in `geometry main`. Without it, the title serves.
     # What it was made from.
@@ -62,6 +70,17 @@ class Report(Displayed):
     def __post_init__(self) -> None:
         if self.findings:
             object.__setattr__(self, "values", {"findings": list(self.findings), **self.values})
+        added = [caution for caution in self.cautions if caution not in self.notes]
+        object.__setattr__(self, "notes", [*added, *self.notes])
+
+    def printed(self, *, full: bool = False) -> tuple[Mapping[str, pd.DataFrame], Sequence[str]]:
+        """The tables and notes that are printed, with `--full` or without."""
+        if self.brief and not full:
+            return self.brief.tables, self.brief.notes
+        if full or self.main is None:
+            return self.tables, self.notes
+        every = {**self.data, **self.tables}
+        return {name: _excerpt(every[name], part) for name, part in self.main.items()}, self.cautions
 
     @own_context()
     def files(self, formats: Sequence[str] = ("png",)) -> dict[str, bytes]:
@@ -85,6 +104,12 @@ class Report(Displayed):
         before, and leaves any other's files.
         """
         write_folder(user_path(out), self.files(("png", "pdf")), self.analysis or self.title)
+
+
+def _excerpt(table: pd.DataFrame, part: Excerpt) -> pd.DataFrame:
+    if part is None:
+        return table
+    return part(table) if callable(part) else table[[name for name in part if name in table]]
 
 
 def jsonable(value: Any) -> Any:

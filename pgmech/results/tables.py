@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from pgmech.results.wording import decimals
+
 if TYPE_CHECKING:
     from pgmech.results.report import Report
 
@@ -58,10 +60,48 @@ class _Column:
         return max(len(line) for cell in (self.name, *self.cells) for line in cell.split("\n"))
 
 
-def _column(name: Any, values: list[Any]) -> _Column:
-    numeric = any(isinstance(value, numbers.Number) for value in values)
-    numeric &= not any(isinstance(value, str) for value in values)
-    return _Column(str(name), list(map(format_cell, values)), numeric)
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and math.isfinite(value)
+
+
+def _rounded(value: Any, places: int | None, as_percent: bool) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(_rounded(end, places, as_percent) for end in value)}]"
+    if places is None or not _is_number(value):
+        return format_cell(value)
+    return f"{value:z.{max(places - 2, 0)}%}" if as_percent else f"{value:z.{places}f}"
+
+
+def _places(interval: Any, error: Any) -> int | None:
+    if isinstance(interval, tuple | list) and len(interval) == 2 and all(map(_is_number, interval)):
+        return decimals(*interval)
+    return decimals(-2 * error, 2 * error) if _is_number(error) else None
+
+
+def table_cells(table: pd.DataFrame) -> dict[str, list[str]]:
+    """Each column as text. A value, its `_se` and its `_ci` have as many digits as that interval supports.
+
+    >>> table_cells(pd.DataFrame({"share": [0.06667], "share_ci": [(0.01848, 0.2132)], "loss": [0.12345]}))
+    {'share': ['7%'], 'share_ci': ['[2%, 21%]'], 'loss': ['0.1235']}
+    """
+    columns = {str(name): values.tolist() for name, values in table.items()}
+    cells, missing = {}, [None] * len(table)
+    for name, values in columns.items():
+        quantity = _quantity(name)
+        intervals, errors = columns.get(f"{quantity}_ci", missing), columns.get(f"{quantity}_se", missing)
+        places = list(map(_places, intervals, errors))
+        as_percent = "share" in quantity.split("_") and None not in places
+        cells[name] = [_rounded(value, own, as_percent) for value, own in zip(values, places, strict=True)]
+    return cells
+
+
+def _quantity(column: str) -> str:
+    return re.sub(r"_(se|ci)$", "", column)
+
+
+def _is_numeric(values: list[Any]) -> bool:
+    has_numbers = any(isinstance(value, numbers.Number) for value in values)
+    return has_numbers and not any(isinstance(value, str) for value in values)
 
 
 def _width(columns: list[_Column]) -> int:
@@ -93,7 +133,8 @@ def format_table(table: pd.DataFrame, width: int) -> str:
 
     Each block repeats the columns that name the rows, and a value stays beside its error and interval.
     """
-    columns = [_column(name, values.tolist()) for name, values in table.items()]
+    cells = table_cells(table)
+    columns = [_Column(str(name), cells[str(name)], _is_numeric(own.tolist())) for name, own in table.items()]
     if _width(columns) <= width:
         return _block(columns)
     if len(table) == 1:
@@ -110,7 +151,7 @@ def format_table(table: pd.DataFrame, width: int) -> str:
     ]
     keys = _keys(columns)
     blocks: list[list[_Column]] = [[]]
-    for _, grouped in groupby(columns[len(keys) :], lambda column: re.sub(r"_(se|ci)$", "", column.name)):
+    for _, grouped in groupby(columns[len(keys) :], lambda column: _quantity(column.name)):
         family = list(grouped)
         for part in [family] if _width(keys + family) <= width else [[column] for column in family]:
             if blocks[-1] and _width(keys + blocks[-1] + part) > width:
@@ -121,13 +162,14 @@ def format_table(table: pd.DataFrame, width: int) -> str:
 
 def report_parts(report: Report, width: int, *, full: bool = False) -> tuple[list[str], list[str], str]:
     """A report's text in the order of printing: the title and each finding, each table, and the notes."""
-    shown = report if full or report.brief is None else report.brief
+    shown, notes = report.printed(full=full)
     opening = [wrapped(report.title, width), *(wrapped(one, width, "- ", "  ") for one in report.findings)]
     tables = [
         (f"{name.replace('_', ' ').replace('-', ' ')}:\n" if len(report.tables) > 1 else "")
         + format_table(table, width)
-        for name, table in shown.tables.items()
+        for name, table in shown.items()
         if len(table)
     ]
-    notes = [*shown.notes, *([f"Logged as the MLflow run {report.run_id}."] if report.run_id else [])]
+    if report.run_id:
+        notes = [*notes, f"Logged as the MLflow run {report.run_id}."]
     return opening, tables, "\n".join(wrapped(note, width) for note in notes)

@@ -23,6 +23,16 @@ def negligible(estimate: Estimate, margin: float, level: float = 0.0) -> bool:
     return side(estimate, level - margin) > 0 and side(estimate, level + margin) < 0
 
 
+def decimals(low: float, high: float) -> int | None:
+    """The decimal places that an interval supports: to the second digit of its width, if it has one.
+
+    An end that is near zero gets enough of them not to read as zero, since its sign decides a claim.
+    """
+    width = high - low
+    least = min([width, *(10 * abs(end) for end in (low, high) if abs(end) > 1e-12 * width)])
+    return max(0, 1 - math.floor(math.log10(least))) if 1e-9 < least < 1e9 else None
+
+
 def stated(estimate: Estimate, *, scale: float = 1.0) -> str:
     """A value and its interval, times `scale`, to the second digit of the interval's width.
 
@@ -34,16 +44,14 @@ def stated(estimate: Estimate, *, scale: float = 1.0) -> str:
     assert estimate.value is not None
     value = estimate.value * scale
     low, high = (None if end is None else end * scale for end in estimate.ci or (None, None))
-    width = 0.0 if low is None or high is None else high - low
-    # Digits enough to keep an end that is near zero from reading as zero, since its sign decides a claim.
-    least = min([10 * abs(end) for end in (low, high) if end and abs(end) > 1e-12 * width] + [width])
+    places = None if low is None or high is None else decimals(low, high)
 
     def number(x: float | None) -> str:
         if x is None:
             return "open"
-        if not 1e-9 < least < 1e9:
+        if places is None:
             return f"{x:.0f}" if 1000 <= abs(x) < 1e9 else f"{x:.3g}"
-        return f"{x:z.{max(0, 1 - math.floor(math.log10(least)))}f}"
+        return f"{x:z.{places}f}"
 
     if low is None and high is None:
         return f"{number(value)} (no interval)"
