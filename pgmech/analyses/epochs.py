@@ -3,16 +3,13 @@
 import re
 from collections.abc import Iterable
 
-from pgmech.analyses.options import Epochs, unreadable_epoch
+from pgmech.cells import MissingEpochError
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.text import counted
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import History, retreats
-
-
-class MissingEpochError(UsageError):
-    """The expression is well formed, but this run has no such point."""
 
 
 def resolve_epochs(
@@ -85,4 +82,4 @@ def _resolve(text: str, spec: Spec, history: History, thresholds: Thresholds) ->
         span := range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
     ):
         return range(span[0] * per_epoch, within(span[-1] * per_epoch) + 1, span.step * per_epoch)
-    raise unreadable_epoch(text)
+    raise UsageError(f"Can't read the epoch {text!r}.")
