@@ -11,15 +11,8 @@ from pgmech.analyses.epochs import resolve_epoch
 from pgmech.analyses.options import Assignments, Epochs
 from pgmech.analyses.options.predictions import ExportOptions, ModelOptions
 from pgmech.analyses.runs import curves
-from pgmech.analyses.selection import (
-    Member,
-    common_history,
-    is_ensemble,
-    observed_at,
-    outputs,
-    run_member,
-    select_cell,
-)
+from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cell
+from pgmech.cells import Member, common_history, outputs
 from pgmech.data import GROUPS, named_inputs, training_set
 from pgmech.errors import UsageError
 from pgmech.files import PathLike, write_output

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pgmech.analyses.selection import Cell, Member
+from pgmech.cells import Cell, Member
 from pgmech.text import spans
 
 

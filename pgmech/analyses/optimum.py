@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.results.report import Report
 from pgmech.store.replicas import Replica
 from pgmech.training.evaluation import scores

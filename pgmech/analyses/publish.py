@@ -14,7 +14,7 @@ from pgmech.results.out_folder import write_folder
 from pgmech.results.report import Report, jsonable
 
 if TYPE_CHECKING:
-    from pgmech.analyses.selection import Member
+    from pgmech.cells import Member
     from pgmech.store.client import Run, Store
     from pgmech.store.replicas import Replica
 

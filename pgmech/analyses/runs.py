@@ -16,7 +16,7 @@ import pandas as pd
 from pgmech.analyses.events.report import event_rows
 from pgmech.analyses.optimum import Optimum, optimum_of
 from pgmech.analyses.options.store import RunsOptions
-from pgmech.analyses.selection import Member, cadence_notes
+from pgmech.cells import Member, cadence_notes
 from pgmech.errors import DamagedError
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
 from pgmech.options import as_name, flag

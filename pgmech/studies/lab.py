@@ -9,7 +9,8 @@ from pgmech.analyses.ensemble.call import ensemble as train_ensemble
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.options.predictions import GeometryOptions
-from pgmech.analyses.selection import Cell, Member, members_of, select_cell, select_cells
+from pgmech.analyses.selection import select_cell, select_cells
+from pgmech.cells import Cell, Member, members_of
 from pgmech.errors import PgmechError
 from pgmech.progress import Progress, silent
 from pgmech.runner.request import make_request

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pgmech.analyses.geometry.maths.outline import Outline
-from pgmech.analyses.selection import Member
+from pgmech.cells import Member
 from pgmech.errors import PgmechError
 from pgmech.stats.estimate import Undefined
 from pgmech.studies.lab import Ensemble, Lab

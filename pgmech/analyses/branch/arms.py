@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pgmech.analyses.selection import Member
+from pgmech.cells import Member
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.spec import Spec
 from pgmech.stats.intervals import wilson

@@ -15,7 +15,7 @@ from pgmech.analyses.branch.figures import pooled_figure
 from pgmech.analyses.branch.report import cautions_of, verdict
 from pgmech.analyses.epochs import names_a_number
 from pgmech.analyses.options.retreats import BranchOptions
-from pgmech.analyses.selection import Cell, Member
+from pgmech.cells import Cell, Member
 from pgmech.options import flag
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report

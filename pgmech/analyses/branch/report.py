@@ -8,7 +8,7 @@ import pandas as pd
 
 from pgmech.analyses.branch.arms import Arm, branch_row, can_retreat, evaluated_alike, rate_row
 from pgmech.analyses.branch.figures import Fan, branches_figure
-from pgmech.analyses.selection import Member
+from pgmech.cells import Member
 from pgmech.options import flag
 from pgmech.results.figures import Figures
 from pgmech.results.report import Brief, Report

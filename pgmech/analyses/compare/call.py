@@ -17,7 +17,8 @@ from pgmech.analyses.failures import diverged, failure_notes, with_failed
 from pgmech.analyses.options import Assignments, Epochs, Words
 from pgmech.analyses.options.retreats import CompareOptions
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Cell, Member, members_of, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import Cell, Member, members_of
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name, literal, option_name

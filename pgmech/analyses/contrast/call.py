@@ -13,7 +13,8 @@ from pgmech.analyses.probing.recorded import OwnModel
 from pgmech.analyses.probing.report import described
 from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import members_of, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import members_of
 from pgmech.files import PathLike
 from pgmech.options import as_name
 from pgmech.probes.kinds import probe_options

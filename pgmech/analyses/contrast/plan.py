@@ -15,7 +15,7 @@ from pgmech.analyses.contrast.maths import (
     peak_contrast,
 )
 from pgmech.analyses.probing.sweep import Point, Probed
-from pgmech.analyses.selection import Cell, Member
+from pgmech.cells import Cell, Member
 from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
 from pgmech.observables.retreats import endpoint_only_class, trained_accuracy
 from pgmech.probes.result import Result

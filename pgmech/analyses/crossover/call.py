@@ -14,7 +14,8 @@ from pgmech.analyses.ensemble.call import EnsembleResult, ensemble
 from pgmech.analyses.options import Assignments, Epochs, Numbers, Where
 from pgmech.analyses.options.ensembles import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Cell, Member, members_of, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import Cell, Member, members_of
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name, flag

@@ -11,7 +11,7 @@ import pandas as pd
 from pgmech.analyses.crossover.figures import bit_block_figure, probability_figure, tail_figure
 from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
 from pgmech.analyses.crossover.maths.curves import Curve, Probability, TailPoint
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.observables.windows import window_of
 from pgmech.results.figures import Drawing, Figures
 from pgmech.results.report import Brief, Report

@@ -10,7 +10,7 @@ from pgmech.analyses.geometry.maths.decomposition import decompose
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.options.ensembles import CrossoverOptions
 from pgmech.analyses.options.predictions import GeometryOptions
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress
 from pgmech.stats.estimate import TOLERANCE, Estimate, mean_of

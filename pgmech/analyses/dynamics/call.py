@@ -13,7 +13,8 @@ from pgmech.analyses.dynamics.report import dynamics_report
 from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.options import Assignments, Epochs, Span, Words
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import members_of, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import members_of
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name

@@ -12,7 +12,7 @@ from pgmech.analyses.dynamics.maths.alignment import (
 from pgmech.analyses.dynamics.maths.nishimori import GapPool, gap_pools
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import OutputDynamics, output_dynamics
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.progress import Progress, silent
 from pgmech.runner.pool import Pool
 from pgmech.text import counted

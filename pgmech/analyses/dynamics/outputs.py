@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pgmech.analyses.dynamics.maths.two_time import REGIMES, TwoTime, TwoTimeOverlaps, regimes, round_numbers
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.worker import Replayed, replay_stretch
-from pgmech.analyses.selection import Cell, Member
+from pgmech.cells import Cell, Member
 from pgmech.errors import MissingPluginError, ReplayError, UsageError
 from pgmech.observables.overlaps import OBSERVABLES, overlaps
 from pgmech.observables.retreats import trained_accuracy

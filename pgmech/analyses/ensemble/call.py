@@ -17,7 +17,8 @@ from pgmech.analyses.options import Assignments, Numbers
 from pgmech.analyses.options.ensembles import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.rejudging import rejudge
-from pgmech.analyses.selection import members_of, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import members_of
 from pgmech.files import PathLike
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.training.history import class_of, retreats
 

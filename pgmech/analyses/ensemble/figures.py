@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.results import style
 

@@ -9,7 +9,7 @@ import pandas as pd
 from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.ensemble.figures import classes_figure
 from pgmech.analyses.failures import failure_notes, with_failed
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.results.figures import Figures
 from pgmech.results.report import Report

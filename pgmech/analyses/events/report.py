@@ -12,7 +12,7 @@ from pgmech.analyses.events.findings import event_findings, levels_note
 from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.failures import diverged, failure_notes
 from pgmech.analyses.options.retreats import COLUMNS, SIZES
-from pgmech.analyses.selection import Cell, Member
+from pgmech.cells import Cell, Member
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import retreat_size
 from pgmech.results.figures import Figures

@@ -10,7 +10,8 @@ from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
 from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.options.predictions import GeometryOptions
-from pgmech.analyses.selection import Cell, Member, common_history, outputs, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import Cell, Member, common_history, outputs
 from pgmech.data import GROUPS, evaluation_set, parities_of, training_set
 from pgmech.errors import UsageError
 from pgmech.observables.retreats import trained_accuracy

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pgmech.analyses.geometry.maths.replicas import Replicas
 
 if TYPE_CHECKING:
-    from pgmech.analyses.selection import Cell
+    from pgmech.cells import Cell
 
 
 @dataclass(frozen=True)

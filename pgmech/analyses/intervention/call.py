@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from pgmech.analyses.intervention.maths import ARMS, Outcomes, Pair, outcomes
 from pgmech.analyses.intervention.report import intervention_report
-from pgmech.analyses.selection import Member, members_of, select_cells
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import Member, members_of
 from pgmech.errors import PgmechError
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.progress import Progress, silent

@@ -15,7 +15,6 @@ from pgmech.analyses.options import Assignments, Epochs, Words
 from pgmech.analyses.options.predictions import GeometryOptions, SetOptions, SimilarityOptions
 from pgmech.analyses.probing.recorded import recorded_checkpoint
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Member
 from pgmech.analyses.similarity.maths import (
     LEAST_INPUTS,
     Representation,
@@ -25,6 +24,7 @@ from pgmech.analyses.similarity.maths import (
     loaded_pairs,
 )
 from pgmech.analyses.similarity.report import similarity_report
+from pgmech.cells import Member
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.generators import random_streams_kept

@@ -8,9 +8,9 @@ from pgmech.analyses.events.call import find_event
 from pgmech.analyses.options.retreats import MAX_WINDOW, ZoomOptions
 from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import Member
 from pgmech.analyses.zoom.report import update_table, zoom_report
 from pgmech.analyses.zoom.trace import swap_layers, trace_updates
+from pgmech.cells import Member
 from pgmech.errors import ReplayError, UsageError
 from pgmech.files import PathLike
 from pgmech.observables.retreats import Retreat

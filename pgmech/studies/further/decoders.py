@@ -19,7 +19,7 @@ from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.geometry.call import geometry
 from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.optimum import optimum_of
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.data import evaluation_set
 from pgmech.results import style
 from pgmech.results.wording import share, stated

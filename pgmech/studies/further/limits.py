@@ -31,7 +31,7 @@ from scipy.spatial.distance import pdist
 from pgmech.analyses.compare.call import CompareResult, compare
 from pgmech.analyses.geometry.call import geometry
 from pgmech.analyses.probing.call import probe
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.data import training_set
 from pgmech.probes.errors.result import Errors
 from pgmech.results import style

@@ -18,7 +18,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from pgmech.analyses.selection import Member
+from pgmech.cells import Member
 from pgmech.results import style
 from pgmech.results.wording import percent
 from pgmech.spec import Spec

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.results import style
 from pgmech.training.history import retreats
 

@@ -13,7 +13,7 @@ from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, l
 from pgmech.analyses.crossover.report import fit_row
 from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.options.ensembles import SCAN, SMALL_DATA
-from pgmech.analyses.selection import Member
+from pgmech.cells import Member
 from pgmech.stats.estimate import Estimate
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.paper.protocols import QUICK, QUICK_SMALL_DATA

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
 from pgmech.results.report import Report

@@ -10,7 +10,7 @@ from pgmech.analyses.dynamics.cell import CellDynamics
 from pgmech.analyses.dynamics.figures import TimeScale, gap_figure
 from pgmech.analyses.dynamics.maths.alignment import Aligned
 from pgmech.analyses.ensemble.counts import class_counts
-from pgmech.analyses.selection import Cell
+from pgmech.cells import Cell
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.replica_means import Mean
 from pgmech.studies.lab import Ensemble, Lab, Runs
