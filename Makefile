@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-calibration test-servers test-ui test-wheel
+.PHONY: install demo lint test test-calibration test-servers test-slow test-ui test-wheel
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ lint: install build/typed/pgmech
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 test-calibration: install
 	$(BIN)/pytest -m calibration --numprocesses 2 --dist worksteal tests/calibration

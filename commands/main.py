@@ -4,14 +4,12 @@ import gc
 import io
 import logging
 import os
-import select
 import shlex
 import signal
 import sys
-from contextlib import suppress
 from importlib import import_module
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
@@ -48,8 +46,6 @@ COMMANDS = {
     "ui": ("store", "Browse the store in the MLflow UI, on this machine only."),
     "bench": ("training", "Time our engines beside stock PyTorch."),
 }
-
-_STALL_SECONDS = 5  # How long a full stderr is waited for, before notes are dropped.
 
 
 class Interrupted(BaseException):
@@ -127,40 +123,13 @@ def run(arguments: list[str] | None = None) -> int:
         logger.removeHandler(session.notes)
 
 
-class _LossyFile(io.FileIO):
-    """Drops what its reader does not take, since no note is worth stopping the work for."""
-
-    _stalled = False
-
-    def write(self, data: Any) -> int:
-        with suppress(OSError):
-            self._stalled = not select.select([], [self], [], 0 if self._stalled else _STALL_SECONDS)[1]
-            if not self._stalled:
-                return os.write(self.fileno(), data[: select.PIPE_BUF])  # More than this could block.
-        return len(data)
-
-
-def _prepare_streams() -> None:
-    """Let neither a closed stream nor a character that the terminal lacks be an error."""
-    # A closed stream's number would go to the next file opened, and then so would what is written to it.
-    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(null, True)
-    os.close(null)
-    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
-    # A program that calls `main` may have put streams of its own in their place.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    if sys.stderr is sys.__stderr__:
-        notes = io.BufferedWriter(_LossyFile(2, "w", closefd=False))
-        sys.stderr = io.TextIOWrapper(notes, sys.stdout.encoding, "backslashreplace", line_buffering=True)
-
-
 def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As `nohup` sets it.
         signal.signal(signal.SIGHUP, _interrupt)
-    _prepare_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack a character such as χ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Our parallelism is by process and by our own threads; idle BLAS threads would only spin against them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Torch's threads spin while they wait, which on a busy machine makes a probe several times slower.

@@ -141,7 +141,7 @@ def _progress_lines(label: str) -> Progress:
             parts = [f"{label}: {done / total:.0%}", detail]
             if advanced >= total / 100:  # Before that, starting up would swamp the estimate.
                 parts.append(f"{timedelta(seconds=round((total - done) * elapsed / advanced))} left")
-            click.echo(", ".join(filter(None, parts)), err=True)
+            say(", ".join(filter(None, parts)))
 
     return report
 

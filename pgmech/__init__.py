@@ -1,4 +1,4 @@
-"""pgmech: how neural networks learn, lose and regain a rule. See docs/python.md.
+"""pgmech: how neural networks learn, lose and regain a rule. See docs/reference.md.
 
 The functions' examples use a store with this ensemble, which trains in seconds and has many retreats:
 

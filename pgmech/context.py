@@ -14,16 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-# Torch's `fp32_precision` settings, each before those that inherit from it.
-_PRECISIONS = (
-    ("generic", "all"),
-    ("cuda", "all"),
-    ("cuda", "matmul"),
-    ("mkldnn", "all"),
-    ("mkldnn", "matmul"),
-    ("mkldnn", "conv"),
-)
-
 # Figures are drawn at the size at which a journal prints them, so no type may be under 7 points.
 FIGURE_STYLE: dict[Any, Any] = {
     "font.size": 8,
@@ -71,8 +61,7 @@ def _torch_modes(undo: ExitStack) -> None:
     for device in ("cpu", "cuda"):
         if torch.is_autocast_enabled(device):
             undo.enter_context(torch.autocast(device, enabled=False))
-    # A default device is a function mode. Any such mode slows every torch call, so we add none needlessly.
-    if torch._C._len_torch_function_stack():
+    if torch.get_default_device().type != "cpu":  # Only then, since a device's context slows every call.
         undo.enter_context(torch.device("cpu"))
     if sys.float_info.min / 2 == 0:  # Torch has no getter for this flag of the processor.
         undo.callback(torch.set_flush_denormal, True)
@@ -84,37 +73,39 @@ def _torch_globals(undo: ExitStack) -> None:
 
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
     torch.set_default_dtype(torch.float32)
-    undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-    torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
+    _set(undo, torch.backends.mkldnn, "enabled", True)
     undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     torch.set_deterministic_debug_mode("default")
     undo.enter_context(torch.autograd.set_detect_anomaly(False))
-    _full_precision(undo)
+    # Torch has an older flag for products beside those below, and can't read it once they disagree.
+    with suppress(RuntimeError):
+        precision = torch.get_float32_matmul_precision()
+        if precision != "highest":
+            undo.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+    backends: Any = torch.backends
+    _full_precision(
+        undo, backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    )
 
 
-def _full_precision(undo: ExitStack) -> None:
-    """Keep TF32 and bfloat16 out of float32 products and convolutions, whichever of torch's APIs set them."""
-    import torch
+def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
-    # The public properties won't do: the one for oneDNN as a whole writes the generic setting.
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    for setting in _PRECISIONS:  # Once its parents are cleared, a setting shows its own value.
-        undo.callback(write, *setting, read(*setting))
-        write(*setting, "none")
-    # The older API has a flag of its own, and torch raises an error where the two disagree.
-    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    torch.set_float32_matmul_precision("highest")
+
+def _full_precision(undo: ExitStack, *operations: Any) -> None:
+    """Keep TF32 and bfloat16 out of these float32 operations."""
+    for operation in operations:
+        if operation.fp32_precision in ("tf32", "bf16"):
+            _set(undo, operation, "fp32_precision", "ieee")
 
 
 def _cuda_globals(undo: ExitStack) -> None:
     import torch
 
-    # cuDNN's default is "inherit, or else TF32". That can't be written back, so we let it inherit if it does.
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    for operation in ("all", "conv"):
-        if read("cuda", operation) != "ieee":
-            undo.callback(write, "cuda", operation, read("cuda", operation))
-            write("cuda", operation, "ieee")
+    cudnn: Any = torch.backends.cudnn
+    _full_precision(undo, cudnn.conv, cudnn.rnn)  # Both use TF32 by default.
     # Torch compiles some operators on first use, which fails on a node without a C compiler.
     # TORCH_DISABLE_NATIVE_JIT prevents that too, but only if it is set before torch is imported.
     native = getattr(torch.backends, "python_native", None)  # Older versions have no such operators.

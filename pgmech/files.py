@@ -22,7 +22,6 @@ def write_files(files: Mapping[Path, bytes], *, users: bool = False) -> None:
     targets = [Path(os.path.realpath(path)) for path in files]
     for folder in dict.fromkeys(target.parent for target in targets):
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_dead_drafts(folder)
     for target, content in zip(targets, files.values(), strict=True):
         if users and target.exists() and (not target.is_file() or target.stat().st_nlink > 1):
             target.write_bytes(content)
@@ -31,28 +30,17 @@ def write_files(files: Mapping[Path, bytes], *, users: bool = False) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".pgmech-{os.getpid()}-{uuid.uuid4().hex[:8]}.draft")
+    draft = path.with_name(f".pgmech-{uuid.uuid4().hex}.draft")
     try:
         with draft.open("wb") as file:
             with suppress(FileNotFoundError, PermissionError):
                 shutil.copymode(path, draft)
-                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _remove_dead_drafts(folder: Path) -> None:
-    """Remove the temporary files that killed processes left in a folder."""
-    import psutil  # Here, since --help imports this module.
-
-    for draft in folder.glob(".pgmech-*-*.draft"):
-        with suppress(OSError, ValueError):
-            if not psutil.pid_exists(int(draft.name.split("-")[1])):
-                draft.unlink()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 # Called with the work done, the total, and a few words on the latest result.
@@ -55,8 +55,9 @@ def progress_bar(label: str) -> Iterator[Progress]:
 
 
 def say(line: str) -> None:
-    """Print a line on stderr, above the bar if one is showing."""
+    """Print a line on stderr, above the bar if one is showing. Long work goes on if no one reads it."""
     if "tqdm" in sys.modules and is_watched():
         sys.modules["tqdm"].tqdm.write(line, sys.stderr)
-    else:
-        print(line, file=sys.stderr, flush=True)
+    elif sys.stderr:
+        with suppress(BrokenPipeError):
+            print(line, file=sys.stderr, flush=True)

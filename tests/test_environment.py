@@ -200,6 +200,14 @@ def test_tf32_is_off_inside_and_back_afterwards(cuda_in_use):
         assert precisions() == ("tf32", "tf32")
 
 
+def test_a_precision_that_was_set_for_one_operation_is_off_inside():
+    products = torch.backends.mkldnn.matmul
+    with changed(lambda value: setattr(products, "fp32_precision", value), "bf16", products.fp32_precision):
+        with own_context():
+            assert products.fp32_precision == "ieee"
+        assert products.fp32_precision == "bf16"
+
+
 def test_operators_that_need_a_compiler_are_off_inside(cuda_in_use, monkeypatch):
     native = pytest.importorskip("torch.backends.python_native")
     monkeypatch.setattr(type(native), "available_dsls", ["triton"])
@@ -234,12 +242,12 @@ def noisy():
             logging.getLogger("pgmech").info("%s χ %s", number, "." * 50)
     click.echo('{"done": true}')
 
-main._STALL_SECONDS, main.cli.get_command = 0.1, lambda *_: noisy
+main.cli.get_command = lambda *_: noisy
 main.main()
 """
 
 
-@pytest.mark.parametrize("fate", ["reader gone", "never read", "closed"])
+@pytest.mark.parametrize("fate", ["reader gone", "closed"])
 def test_a_command_outlives_its_stderr(fate, tmp_path):
     reader, writer = os.pipe()
     with os.fdopen(reader) as notes, os.fdopen(writer, "w") as stderr:

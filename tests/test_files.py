@@ -1,7 +1,6 @@
 """Writing among a user's files, and locks."""
 
 import json
-import os
 import resource
 import stat
 import subprocess
@@ -89,16 +88,6 @@ def test_a_file_keeps_its_mode_and_its_links(tmp_path):
     assert target.read_bytes() == b"two"
     write_files({hard: b"three"})  # In a store, linked files are those of two runs, or of a backup.
     assert target.read_bytes() == b"two"
-
-
-def test_the_draft_of_a_killed_process_is_cleared(tmp_path):
-    with subprocess.Popen(["true"]) as dead:
-        pass
-    drafts = [tmp_path / f".pgmech-{pid}-0.draft" for pid in (dead.pid, os.getpid())]
-    for draft in drafts:
-        draft.touch()
-    write_output(tmp_path / "file", b"")
-    assert [draft.exists() for draft in drafts] == [False, True]
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, store):

@@ -44,7 +44,7 @@ def _digest(content: bytes) -> str:
 def _read_manifest(folder: Path) -> dict[str, Digests]:
     with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
         saved = json.loads((folder / MANIFEST).read_bytes())
-        by_analysis = saved.get("analyses", {"earlier": saved})  # The first release noted no analysis.
+        by_analysis = saved.get("analyses", {"earlier": saved})  # A list may name no analysis.
         return {
             analysis: {name: list(digests) for name, digests in listed.items()}
             for analysis, listed in by_analysis.items()

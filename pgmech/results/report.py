@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -57,9 +57,7 @@ class Report(Displayed):
     brief: Brief | None = None  # None if the whole report is short enough.
     # The tables that are printed without `--full`, each with what is shown of it. None prints everything.
     main: Mapping[str, Excerpt] | None = None
-    cautions: Sequence[
-        str
-    ] = ()  # The notes that are printed without `--full` too. They are added to `notes`.
+    cautions: Sequence[str] = ()  # Notes that are printed without `--full` too. They join `notes`.
     subject: str | None = None  # The ensemble's name or the run's id, if it is about one.
     analysis: str | None = None  # Its kind and subject, as in `geometry main`. Without it, the title serves.
     # What it was made from.
@@ -142,3 +140,35 @@ def to_csv(table: pd.DataFrame) -> bytes:
         else:
             columns[str(name)] = [_as_text(cell) for cell in column]
     return pd.DataFrame(columns).to_csv(index=False, lineterminator="\n").encode()
+
+
+Drawing = Callable[[], "Figure"]
+
+
+class Figures(Mapping[str, "Figure"]):
+    """Figures by name, from the functions that draw them. The first is the report's main one."""
+
+    def __init__(self, drawings: Mapping[str, Drawing]) -> None:
+        self._drawings = dict(drawings)
+        self._drawn: dict[str, Figure] = {}
+
+    def __getitem__(self, name: str) -> Figure:
+        if name not in self._drawn:
+            with own_context():
+                self._drawn[name] = self._drawings[name]()
+        return self._drawn[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._drawings)
+
+    def __len__(self) -> int:
+        return len(self._drawings)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._drawings
+
+    def __repr__(self) -> str:
+        return f"Figures({list(self)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -1,12 +1,17 @@
 """Reports as text, and numbers as findings state them."""
 
+import json
 import re
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
-from hypothesis import given, settings
+import pytest
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pgmech.results.tables import format_cell, format_table, wrapped
+import pgmech
+from pgmech.results.tables import format_table, table_cells, wrapped
 from pgmech.results.wording import share, side, stated
 from pgmech.stats.estimate import Estimate
 
@@ -30,17 +35,15 @@ def test_a_table_of_any_width_fits_and_keeps_every_cell_whole(rows, families):
         }
         for i, row in enumerate(rows)
     )
-    text = format_table(table, 80)
+    text, whole = format_table(table, 80), pd.DataFrame(table_cells(table))
     assert max(map(len, text.splitlines())) <= 80
-    for _, row in table.iterrows():
+    for index, row in table.iterrows():
         lines = [line for line in text.splitlines() if line.startswith(row["event"])]
         cells = [cell for line in lines for cell in re.split(r"  +", line)[1:]]
-        assert cells == list(map(format_cell, row))[1:]
+        assert cells == whole.iloc[index].tolist()[1:]
     assert set(table.columns) <= set(text.split())
     alone = format_table(table[:1], 80)
-    assert max(map(len, alone.splitlines())) <= 80 and all(
-        format_cell(cell) in alone for cell in table.iloc[0]
-    )
+    assert max(map(len, alone.splitlines())) <= 80 and all(cell in alone for cell in whole.iloc[0])
 
 
 def test_prose_breaks_neither_a_name_nor_an_interval():
@@ -64,3 +67,23 @@ def test_a_stated_interval_reads_as_the_one_that_decides_the_claim(numbers):
 
 def test_only_all_is_a_hundred_percent():
     assert [share(k, 2000).split()[0] for k in (0, 1, 1999, 2000)] == ["0%", "0.05%", "99.95%", "100%"]
+
+
+@QUICK
+@given(NUMBERS, NUMBERS, NUMBERS)
+def test_a_printed_interval_is_within_a_twentieth_of_its_width_and_keeps_its_signs(a, b, c):
+    low, value, high = sorted([a, b, c])
+    assume(high - low > 1e-6)
+    cells = table_cells(pd.DataFrame({"x": [value], "x_ci": [(low, high)]}))
+    printed = [float(cells["x"][0]), *json.loads(cells["x_ci"][0])]
+    assert printed == pytest.approx([value, low, high], abs=0.0501 * (high - low))
+    assert np.sign(printed[1:]).tolist() == np.sign([low, high]).tolist()
+
+
+def test_a_report_prints_its_main_tables_and_cautions_unless_all_is_asked_for():
+    tables = {"a": pd.DataFrame({"x": [1], "y": [2]}), "b": pd.DataFrame({"z": [3]})}
+    report = pgmech.Report("Title", {}, tables, notes=["A note."], main={"a": ["y"]}, cautions=["Careful."])
+    shown, notes = report.printed()
+    assert ({name: list(table) for name, table in shown.items()}, notes) == ({"a": ["y"]}, ["Careful."])
+    assert report.printed(full=True) == (tables, ["Careful.", "A note."])
+    assert replace(report, title="Another").notes == report.notes
