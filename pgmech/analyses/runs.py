@@ -22,8 +22,7 @@ from pgmech.observables.retreats import endpoint_class, first_reach, trained_acc
 from pgmech.options import as_name, flag
 from pgmech.public import Name, public
 from pgmech.results.display import Displayed
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.runner.figures import trajectory_figure
 from pgmech.runner.request import changed_settings
 from pgmech.spec import DERIVED, RecordedSpec, Spec

@@ -17,8 +17,7 @@ from pgmech.analyses.epochs import names_a_number
 from pgmech.analyses.options.retreats import BranchOptions
 from pgmech.cells import Cell, Member
 from pgmech.options import flag
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.results.wording import percent, stated
 from pgmech.stats.by_seed import Shares, share_difference
 from pgmech.stats.estimate import Estimate

@@ -10,8 +10,7 @@ from pgmech.analyses.branch.arms import Arm, branch_row, can_retreat, evaluated_
 from pgmech.analyses.branch.figures import Fan, branches_figure
 from pgmech.cells import Member
 from pgmech.options import flag
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.results.wording import negligible, share, side, stated
 from pgmech.spec import BRANCH_SETTINGS
 from pgmech.stats.estimate import Estimate

@@ -11,8 +11,7 @@ from pgmech.analyses.compare.figures import forest_figure, survival_figure
 from pgmech.analyses.compare.findings import compare_findings
 from pgmech.analyses.compare.maths import Difference
 from pgmech.analyses.events.maths import WAITS, ArmRecord
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.stats.by_seed import FEW_SEEDS
 from pgmech.text import counted
 

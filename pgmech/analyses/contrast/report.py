@@ -11,8 +11,7 @@ from pgmech.analyses.contrast.findings import Effect, contrast_findings, effects
 from pgmech.analyses.contrast.maths import INTERVALS_NOTE, ClassContrast, EventContrast, PeakContrast
 from pgmech.analyses.contrast.plan import CellContrast
 from pgmech.analyses.options.probing import COMPARISONS
-from pgmech.results.figures import Drawing, Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Drawing, Figures, Report
 
 Row = dict[str, Any]
 

@@ -13,8 +13,7 @@ from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
 from pgmech.analyses.crossover.maths.curves import Curve, Probability, TailPoint
 from pgmech.cells import Cell
 from pgmech.observables.windows import window_of
-from pgmech.results.figures import Drawing, Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Drawing, Figures, Report
 from pgmech.text import counted
 
 Row = dict[str, Any]

@@ -15,8 +15,7 @@ from pgmech.analyses.dynamics.findings import dynamics_findings
 from pgmech.analyses.dynamics.maths.alignment import OBSERVED
 from pgmech.analyses.dynamics.notes import caveats, context, definitions, evaluated_span, undefined_parts
 from pgmech.analyses.dynamics.tables import Tables, cell_tables
-from pgmech.results.figures import Drawing, Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Drawing, Figures, Report
 from pgmech.text import counted
 
 # The tables that a cell may lack. The JSON then has them as null.

@@ -11,8 +11,7 @@ from pgmech.analyses.ensemble.figures import classes_figure
 from pgmech.analyses.failures import failure_notes, with_failed
 from pgmech.cells import Cell
 from pgmech.observables.classes import CLASSES
-from pgmech.results.figures import Figures
-from pgmech.results.report import Report
+from pgmech.results.report import Figures, Report
 from pgmech.results.wording import at_most, share, stated
 from pgmech.stats.estimate import mean_of
 from pgmech.stats.intervals import proportion

@@ -15,8 +15,7 @@ from pgmech.analyses.options.retreats import COLUMNS, SIZES
 from pgmech.cells import Cell, Member
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import retreat_size
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.spec import RecordedSpec
 from pgmech.text import counted
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds

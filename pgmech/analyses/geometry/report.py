@@ -20,8 +20,7 @@ from pgmech.analyses.geometry.maths.outline import outline
 from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.options.predictions import SetOptions
 from pgmech.observables.overlaps import OBSERVABLES
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.stats.estimate import Estimate
 from pgmech.text import counted, spans
 

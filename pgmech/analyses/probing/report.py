@@ -12,8 +12,7 @@ from pgmech.errors import UsageError
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.result import Result
 from pgmech.results.display import Displayed
-from pgmech.results.figures import Figures
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.text import counted
 
 _MOST_ROWS = 24  # Of a table that is printed without --full.

@@ -11,9 +11,8 @@ import pandas as pd
 
 from pgmech.analyses.similarity.maths import Correlation, Similarity
 from pgmech.results import style
-from pgmech.results.figures import Figures
 from pgmech.results.panels import floats
-from pgmech.results.report import Brief, Report
+from pgmech.results.report import Brief, Figures, Report
 from pgmech.results.wording import at_most, percent, side, stated
 from pgmech.stats.intervals import holm
 from pgmech.text import counted
