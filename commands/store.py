@@ -1,6 +1,6 @@
 """The commands that list, show, move and remove what a store holds."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,27 +11,34 @@ from pgmech.commands.options import flags, given
 from pgmech.commands.session import Session, with_session
 from pgmech.text import counted, disk_size
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = (
+    "The classes are those of Table C1, in which a stable replica reached the rule and never fell. `block` is "
+    "the block accuracy, and `unseen` is the block accuracy on inputs outside the training set."
+)
+
 
 @click.command
 @flags(RunsOptions)
 @with_session
 def runs(session: Session, ensemble: str | None) -> None:
     """List the replicas' runs, oldest first."""
-    from pgmech.results.report import Brief, Report
-
     table = pgmech.runs(ensemble=ensemble, **session.location)
     short = table.assign(run_id=[run_id[:8] for run_id in table["run_id"]]).drop(columns="seed")
-    unfinished = short["status"].str.lower().where(short["status"] != "FINISHED")
-    main = short.assign(endpoint_class=unfinished.fillna(short["endpoint_class"])).drop(
-        columns=["status", "ensembles"]
+    title, cautions = counted(len(table), "run"), [_COLUMNS] if len(table) else []
+    session.emit(
+        pgmech.Report(title, {"runs": table}, {"runs": short}, main={"runs": _narrow}, cautions=cautions)
     )
+
+
+def _narrow(runs: "pd.DataFrame") -> "pd.DataFrame":
+    """The columns that fit a terminal. A run that is not finished shows its status in place of its class."""
+    finished = runs["status"] == "FINISHED"
+    runs = runs.assign(endpoint_class=runs["endpoint_class"].where(finished, runs["status"].str.lower()))
     names = {"endpoint_class": "class", "block_acc": "block", "heldout_block_acc": "unseen"}
-    notes = [
-        "Classes are Table C1's: the class stable reached the rule and never fell. `block` is the block "
-        "accuracy, and `unseen` that on the inputs outside the training set."
-    ] * bool(len(table))
-    brief = Brief({"runs": main.rename(columns=names)}, notes)
-    session.emit(Report(counted(len(table), "run"), {"runs": table}, {"runs": short}, brief=brief))
+    return runs.drop(columns=["status", "ensembles"]).rename(columns=names)
 
 
 @click.command

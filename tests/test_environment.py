@@ -160,6 +160,7 @@ picture = style.render(style.panels(height=1, title="a_b")[0], dpi=20)
 """
 
 
+@pytest.mark.slow
 def test_a_figure_ignores_settings_that_matplotlib_reads_on_import(tmp_path):
     (tmp_path / "matplotlibrc").write_text("text.usetex: True\nfigure.facecolor: red\n")
     check = "import matplotlib; print(matplotlib.rcParams['text.usetex'], picture.hex())"
@@ -281,6 +282,7 @@ def test_commands_and_choices_are_read_in_any_case(cli):
     assert "--repeats" in cli("bench", "--device", "CPU", "--repeats", 0).err
 
 
+@pytest.mark.slow
 def test_main_writes_to_the_streams_of_a_program_that_calls_it():
     script = """
 import contextlib, io, sys
