@@ -1,42 +1,42 @@
 """Training many replicas under one name."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
+import numpy as np
 import pandas as pd
 
-from pgmech.analyses.ensemble.grid import Grid
-from pgmech.analyses.ensemble.report import class_table, ensemble_report, replica_table
-from pgmech.analyses.ensemble.roster import enrolled, pin
-from pgmech.analyses.ensemble.shares import post_shares
+from pgmech.analyses.classes import class_counts, class_table, class_totals, classes_figure, post_shares
+from pgmech.analyses.ensemble.roster import train_ensemble
+from pgmech.analyses.failures import failure_notes, with_failed
+from pgmech.analyses.grid import Grid
 from pgmech.analyses.optimum import with_optima
 from pgmech.analyses.options import Assignments, Numbers
 from pgmech.analyses.options.ensembles import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.publish import publish
-from pgmech.analyses.rejudging import rejudge
 from pgmech.analyses.selection import select_cells
-from pgmech.cells import members_of
+from pgmech.cells import Cell, members_of
+from pgmech.errors import PgmechError
 from pgmech.files import PathLike
+from pgmech.observables.classes import CLASSES
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
-from pgmech.results.report import Report
-from pgmech.runner.claim import lineage, name_for_this_code, stored_run
-from pgmech.runner.coordinator import train_requests
-from pgmech.runner.cost import duration, measured_cost
-from pgmech.runner.local import allowed_cores, open_pool
-from pgmech.runner.request import Request, check_device
+from pgmech.results.report import Figures, Report
+from pgmech.results.wording import at_most, share, stated
+from pgmech.runner.claim import name_for_this_code
+from pgmech.runner.local import open_pool
+from pgmech.runner.request import check_device
 from pgmech.settings import TrainingSettings, completed
-from pgmech.store.client import Store, StoreLike, fingerprint, open_store
+from pgmech.stats.estimate import mean_of
+from pgmech.store.client import StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
-from pgmech.store.replicas import Replica, all_replicas
-from pgmech.text import counted, disk_size, first_line
+from pgmech.text import counted
 from pgmech.thresholds import CURVES
-
-log = logging.getLogger("pgmech")
+from pgmech.training.engines import engine_note
+from pgmech.training.history import class_of
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,15 @@ class EnsembleResult(Displayed):
     replicas: pd.DataFrame  # The complete ones.
     failures: pd.DataFrame
     report: Report
+
+    def require_no_failure(self) -> None:
+        """Raise if any replica failed to train: a share counted among the others alone would be biased."""
+        if len(self.failures):
+            first = self.failures.iloc[0]
+            raise PgmechError(
+                f"{counted(len(self.failures), 'replica')} of {self.name} failed. "
+                f"Seed {first['seed']}: {first['error']}."
+            )
 
 
 @public(EnsembleOptions, REPLICA_SETTINGS)
@@ -88,59 +97,22 @@ def ensemble(
     if on_gpu and not options.scheduler:
         check_device("cuda")
 
-    with open_pool(
-        1 if on_gpu and options.jobs is None else options.jobs, options.scheduler, tasks=len(planned)
-    ) as pool:
+    jobs = 1 if on_gpu and options.jobs is None else options.jobs
+    with open_pool(jobs, options.scheduler, tasks=len(planned)) as pool:
         opened = open_store(store, project, create=True)
         name = options.name or name_for_this_code(opened, name, [request for _, request in planned])
-        with enrolled(opened, name, grid, options.new) as enrolment:
-            if arms:
-                _say_cost(opened, enrolment.requests, options)
-            outcomes = train_requests(opened, enrolment.requests, pool, progress=progress)
-            pin(opened, enrolment, outcomes)
+        run, failures = train_ensemble(opened, name, grid, options, pool, progress)
 
-    if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes):
-        log.info("Reused %s from the store.", counted(reused, "finished replica"))
-    failures = pd.DataFrame(
-        [
-            {**entry.cell, "seed": entry.seed, "run_id": outcome.run_id, "error": first_line(outcome.error)}
-            for entry, outcome in zip(enrolment.roster.entries, outcomes, strict=True)
-            if outcome.error
-        ]
-    )
-    pairs = zip(outcomes, enrolment.requests, strict=True)
-    if asked := {outcome.run_id: one.spec.thresholds for outcome, one in pairs if not one.spec.is_parity}:
-        rejudge((member.replica for member in members_of(select_cells(opened, name, columns=CURVES))), asked)
     with opened.one_listing():
         cells = select_cells(opened, name, columns=CURVES)
         follow_replicas(opened, [member.replica for member in members_of(cells)])
-        post_shares(opened, [opened.get(enrolment.run.info.run_id)])
-    classes, replicas = class_table(cells), replica_table(cells)
-    report = with_optima(ensemble_report(name, cells, classes, replicas, failures), cells)
+        post_shares(opened, [opened.get(run.info.run_id)])
+    classes, replicas = class_table(cells), _replica_table(cells)
+    report = with_optima(_report(name, cells, classes, replicas, failures), cells)
     report = publish(
         report, opened, "classes", name, {}, options.out, members=members_of(cells), ensembles=[name]
     )
     return EnsembleResult(name, classes, replicas, failures, report)
-
-
-def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOptions) -> None:
-    stored: dict[str, list[Replica]] = defaultdict(list)
-    for replica in all_replicas(store):
-        stored[lineage(replica.spec)].append(replica)
-    runs = [stored_run(store, request, stored[lineage(request.spec)]) for request in requests]
-    shares = [
-        1 - max(run.done, 0) / one.budget if run else 1 for one, run in zip(requests, runs, strict=True)
-    ]
-    missing = [(request, share) for request, share in zip(requests, shares, strict=True) if share > 0]
-    if not missing:
-        return
-    seconds, size = measured_cost(missing)
-    cores = min(options.jobs or allowed_cores(), len(missing))
-    wait = "" if options.scheduler else f", or {duration(seconds / cores, '')} on {counted(cores, 'core')}"
-    log.info(
-        "%d of %s to train: about %s of this processor%s, and %s.",
-        *(len(missing), counted(len(requests), "replica"), duration(seconds), wait, disk_size(size)),
-    )
 
 
 def _default_name(grid: Grid) -> str:
@@ -163,3 +135,80 @@ def _default_name(grid: Grid) -> str:
         f"{k}{getattr(spec, n)}" for k, n in [("L", "length"), ("N", "train_size")] if n not in grid.axes
     ]
     return "-".join(sizes + ([fingerprint(repr(rest))[:6]] if any(rest) else []))
+
+
+def _replica_table(cells: Sequence[Cell]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            **cell.values,
+            "seed": member.seed,
+            "run_id": member.replica.run_id,
+            "epochs": cell.spec.epoch(member.update),
+            "endpoint_class": class_of(member.replica.spec, member.history),
+            "block_acc": member.history["block_acc"][-1],
+            "heldout_block_acc": member.history["heldout_block_acc"][-1],
+            "weights_digest": member.replica.endpoints[member.update],
+        }
+        for cell in cells
+        for member in cell.members
+    )
+
+
+def _report(
+    name: str, cells: Sequence[Cell], classes: pd.DataFrame, replicas: pd.DataFrame, failures: pd.DataFrame
+) -> Report:
+    epochs = sorted({cell.spec.epoch(member.update) for cell in cells for member in cell.members})
+    when = f" at epoch {', '.join(f'{epoch:g}' for epoch in epochs)}" if epochs else ""
+    title = f"{name}: {counted(len(replicas), 'replica')}{when}"
+    notes = [
+        "The classes are those of Table C1, with 95% Wilson intervals. A `stable` replica learned the rule and "
+        "never fell. `returning` is the share of the replicas that fell which recovered from their first retreat.",
+        *(note for cell in map(with_failed, cells) for note in [*cell.notes(), *failure_notes(cell)]),
+        *dict.fromkeys(engine_note(cell.spec) for cell in cells if cell.spec.seal),
+    ]
+    values = {
+        "name": name,
+        "classes": class_totals(classes),
+        "shares": classes,
+        "replicas": replicas,
+        "failures": failures,
+    }
+    values["notes"] = notes
+    tables = {"classes": classes} | ({"failures": failures} if len(failures) else {})
+    return Report(
+        title,
+        values,
+        tables,
+        {"replicas": replicas},
+        Figures({"classes": partial(classes_figure, cells, classes, title)}),
+        notes,
+        findings=class_findings(cells),
+    )
+
+
+def class_findings(cells: Sequence[Cell]) -> list[str]:
+    def sentence(cell: Cell) -> str:
+        counts = {name: count for name, (count, _) in class_counts(with_failed(cell)).items()}
+        levels = cell.spec.thresholds
+        finals = [member.history[levels.curve][-1] for member in cell.members if cell.spec.seal]
+        text = class_sentence(counts, len(cell.failed), finals, levels.curve_name)
+        return f"In {cell.label}, {text}" if cell.values else text
+
+    sentences = [sentence(cell) for cell in cells if cell.members or cell.failed]
+    return at_most(sentences, "The table has {} more cells. `pgmech compare` tests their differences.")
+
+
+def class_sentence(counts: Mapping[str, int], n_failed: int, finals: Sequence[float], curve: str) -> str:
+    """`counts` is by class. `finals` has the last value of the `curve` of each that finished, if wanted."""
+    total = sum(counts[name] for name in CLASSES)
+    learned = total - counts["never"]
+    fell = learned - counts["stable"]
+    text = f"{learned:,} of {counted(total, 'replica')} learned the rule: {share(learned, total)}."
+    if learned:
+        text += f" Of these, {fell:,} lost it at least once: {share(fell, learned)}."
+    if n_failed:
+        text += f" Training failed in {n_failed:,} of {total:,}."
+    if len(finals):
+        who = f"The other {len(finals):,}" if n_failed else f"All {total:,}"
+        text += f" {who} together end at a {curve} of {stated(mean_of(np.array(finals)).within(0, 1))}."
+    return text

@@ -1,18 +1,32 @@
-"""Keeping an ensemble's roster, its stored list of replicas, up to date as commands train it."""
+"""Training a grid as an ensemble, and keeping its roster, the stored list of its replicas, up to date."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from pgmech.analyses.ensemble.grid import Grid
+import pandas as pd
+
+from pgmech.analyses.grid import CellKey, Grid, cell_key
+from pgmech.analyses.options.ensembles import EnsembleOptions
+from pgmech.analyses.rejudging import rejudge
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import members_of
 from pgmech.errors import DamagedError, UsageError
-from pgmech.runner.claim import lineage, renewed, require_unchanged_members
-from pgmech.runner.coordinator import Outcome
+from pgmech.progress import Progress
+from pgmech.runner.claim import lineage, renewed, require_unchanged_members, stored_run
+from pgmech.runner.coordinator import Outcome, train_requests
+from pgmech.runner.cost import duration, measured_cost
+from pgmech.runner.local import allowed_cores
+from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request
+from pgmech.spec import RecordedSpec, difference_text
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
+    ARM,
     Entry,
     Roster,
     entry_runs,
@@ -21,65 +35,145 @@ from pgmech.store.ensembles import (
     roster_of,
     rosters_lock,
     training_lock,
+    varied_words,
     was_written,
     write_roster,
 )
-from pgmech.store.replicas import Replica, readable
-from pgmech.text import spans
+from pgmech.store.replicas import Replica, all_replicas, readable
+from pgmech.text import counted, disk_size, first_line, spans
+from pgmech.thresholds import CURVES
 
 log = logging.getLogger("pgmech")
 
 
-@dataclass(frozen=True)
-class Enrolment:
-    """An ensemble whose roster is written, and the training that it asks for."""
+def train_ensemble(
+    store: Store, name: str, grid: Grid, options: EnsembleOptions, pool: Pool, progress: Progress
+) -> tuple[Run, pd.DataFrame]:
+    """Add `grid` to the ensemble, and train what it lacks. Gives its MLflow run, and the replicas that failed.
 
-    run: Run  # The MLflow run that stands for the ensemble.
-    roster: Roster
-    requests: list[Request]  # One for each entry.
-
-
-@contextmanager
-def enrolled(store: Store, name: str, grid: Grid, new: bool) -> Iterator[Enrolment]:
-    """Add `grid` to the ensemble's roster, and hold its training lock until the `with` block ends."""
+    The roster is written before training, so that a stopped command leaves an ensemble to resume, and again
+    after it, with each replica's run.
+    """
     with ExitStack() as training:
         with store.failures(), rosters_lock(store):
             run = find_ensemble(store, name)
-            stored = _stored(store, name, run, grid)
-            name = stored.name if stored else name
-            try:
-                joined = grid.extending(stored) if stored else grid
-            except UsageError:
-                if not (run and stored and _is_empty(store, run, stored)):
-                    raise
-                joined, stored = grid, None
-            if stored:
-                require_unchanged_members(store, stored)
-            listed = stored.entries if stored else ()
-            if new and listed:  # Until its repeat has finished, a run is found by its spec, and not its id.
-                listed = tuple(
-                    replace(one, spec=found.spec) if isinstance(found, Replica) else one
-                    for one, found in zip(listed, entry_runs(store, listed), strict=True)
-                )
-            # Not by spec: a plugin's may differ by rounding. `extending` has refused any other difference.
-            known = {(one.seed, frozenset(one.cell.items())): one for one in listed}
-            entries, requests = [], []
-            for cell, asked in joined.beside(stored, grid) if stored else joined.requests:
-                entry = known.get((asked.seed, frozenset(cell.items())))
-                if new and grid.holds(asked.seed, cell):
-                    asked = renewed(store, asked)
-                elif entry:
-                    asked = replace(asked, generation=entry.generation, run_id=entry.run_id)
-                requests.append(replace(asked, ensemble=name))
-                entries.append(_entry(cell, asked, entry))
-            roster = Roster(name, tuple(entries), joined.budget, arms=joined.arms)
+            roster, requests = _planned(store, name, run, grid, options.new)
             run = write_roster(store, roster, run)
             training.enter_context(training_lock(store, run, shared=True))
-        yield Enrolment(run, roster, requests)
+        if grid.arms:
+            _say_cost(store, requests, options)
+        outcomes = train_requests(store, requests, pool, progress=progress)
+        _pin(store, run, roster, requests, outcomes)
+
+    if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes):
+        log.info("Reused %s from the store.", counted(reused, "finished replica"))
+    pairs = zip(outcomes, requests, strict=True)
+    asked = {outcome.run_id: one.spec.thresholds for outcome, one in pairs if not one.spec.is_parity}
+    if asked:
+        rejudge((member.replica for member in members_of(select_cells(store, name, columns=CURVES))), asked)
+    failures = pd.DataFrame(
+        {**entry.cell, "seed": entry.seed, "run_id": outcome.run_id, "error": first_line(outcome.error)}
+        for entry, outcome in zip(roster.entries, outcomes, strict=True)
+        if outcome.error
+    )
+    return run, failures
+
+
+def _planned(store: Store, name: str, run: Run | None, grid: Grid, new: bool) -> tuple[Roster, list[Request]]:
+    """The roster that the ensemble has once `grid` is added, and the request of each of its entries."""
+    stored = _stored(store, name, run, grid)
+    name = stored.name if stored else name
+    try:
+        joined = _joined(grid, stored) if stored else grid
+    except UsageError:
+        if not (run and stored and _is_empty(store, run, stored)):
+            raise
+        joined, stored = grid, None
+    if stored:
+        require_unchanged_members(store, stored)
+    listed = stored.entries if stored else ()
+    if new and listed:  # Until its repeat has finished, a run is found by its spec, and not its id.
+        listed = tuple(
+            replace(one, spec=found.spec) if isinstance(found, Replica) else one
+            for one, found in zip(listed, entry_runs(store, listed), strict=True)
+        )
+    # Not by spec: a plugin's may differ by rounding. `_joined` has refused any other difference.
+    known = {(one.seed, cell_key(one.cell)): one for one in listed}
+    entries, requests = [], []
+    for cell, asked in _not_deleted(joined, stored, grid) if stored else joined.requests:
+        entry = known.get((asked.seed, cell_key(cell)))
+        if new and grid.holds(asked.seed, cell):
+            asked = renewed(store, asked)
+        elif entry:
+            asked = replace(asked, generation=entry.generation, run_id=entry.run_id)
+        requests.append(replace(asked, ensemble=name))
+        entries.append(_entry(cell, asked, entry))
+    return Roster(name, tuple(entries), joined.budget, arms=joined.arms), requests
+
+
+def _joined(grid: Grid, stored: Roster) -> Grid:
+    """The grid joined with a stored ensemble's, which it may add to but not change."""
+    first, refusal = stored.entries[0], f"The ensemble {stored.name!r} already exists"
+    if isinstance(first.spec, RecordedSpec):
+        raise UsageError(f"{refusal}, and was recorded from your own loop. Choose another --name.")
+    if first.cell.keys() != grid.choices.keys():
+        then, now = map(varied_words, (first.cell, grid.choices))
+        raise UsageError(f"{refusal} and varies {then}, not {now}. Choose another --name.")
+    options = {**({} if grid.budget else stored.budget), **grid.options}
+    joined = replace(
+        grid,
+        seeds=sorted({*grid.seeds, *(entry.seed for entry in stored.entries)}),
+        axes={
+            name: list(dict.fromkeys([*(entry.cell[name] for entry in stored.entries), *grid.axes[name]]))
+            for name in first.cell
+            if name != ARM
+        },
+        options=options,
+        arms=stored.arms | grid.arms,
+        stored={cell_key(entry.cell): entry.spec for entry in stored.entries},
+    )
+    for cell, group in itertools.groupby(stored.entries, lambda entry: entry.cell):
+        entries = list(group)
+        requests = joined.cell_requests(cell, [entry.seed for entry in entries])
+        for entry, request in zip(entries, requests, strict=True):
+            _require_same(entry, request, refusal, stored.finished)
+    return joined
+
+
+def _require_same(entry: Entry, request: Request, refusal: str, finished: bool) -> None:
+    """Refuse a request that would change a stored replica's spec, or shorten its finished training."""
+    if found := entry.spec.differences(request.spec):
+        changes = "; ".join(difference_text(name, *values) for name, values in found.items())
+        changes = changes.replace("--horizon", "a schedule that ends at update")
+        arm = f"arm {entry.cell[ARM]}, " if ARM in entry.cell else ""
+        raise UsageError(f"{refusal} with {changes} ({arm}seed {entry.seed}). Choose another --name.")
+    if finished and request.budget < entry.update:  # An interrupted extension may be undone.
+        then, now = entry.spec.epoch(entry.update), entry.spec.epoch(request.budget)
+        raise UsageError(
+            f"{refusal} with {then:g} epochs, not {now:g}. Analyses take an earlier --epoch; or choose "
+            "another --name, which reuses the runs."
+        )
+
+
+def _not_deleted(joined: Grid, stored: Roster, asked: Grid) -> list[tuple[dict[str, Any], Request]]:
+    """The requests of the joined grid, less those that `stored` has lost and `asked` does not name."""
+    listed = {(entry.seed, cell_key(entry.cell)) for entry in stored.entries}
+    seeds, cells = {seed for seed, _ in listed}, {cell for _, cell in listed}
+    values = CellKey().union(*cells)
+
+    def was_deleted(seed: int, cell: CellKey) -> bool:
+        is_new = not cell <= values or (cell in cells and seed not in seeds)
+        return not is_new and (seed, cell) not in listed
+
+    return [
+        (cell, request)
+        for cell, request in joined.requests
+        if not was_deleted(request.seed, cell_key(cell)) or asked.holds(request.seed, cell)
+    ]
 
 
 def _entry(cell: dict[str, Any], asked: Request, stored: Entry | None) -> Entry:
-    """Until `pin`, it keeps the spec and the update by which its finished run is found."""
+    """Until `_pin`, it keeps the spec and the update by which its finished run is found."""
     spec, before = asked.spec, 0
     if stored:
         spec, before = stored.spec, stored.before or (stored.update if stored.run_id else 0)
@@ -127,35 +221,57 @@ def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     return spans(seeds, 40) if seeds else None
 
 
-def pin(store: Store, enrolment: Enrolment, outcomes: Sequence[Outcome]) -> None:
+def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOptions) -> None:
+    stored: dict[str, list[Replica]] = defaultdict(list)
+    for replica in all_replicas(store):
+        stored[lineage(replica.spec)].append(replica)
+    runs = [stored_run(store, request, stored[lineage(request.spec)]) for request in requests]
+    shares = [
+        1 - max(run.done, 0) / one.budget if run else 1 for one, run in zip(requests, runs, strict=True)
+    ]
+    missing = [(request, share) for request, share in zip(requests, shares, strict=True) if share > 0]
+    if not missing:
+        return
+    seconds, size = measured_cost(missing)
+    cores = min(options.jobs or allowed_cores(), len(missing))
+    wait = "" if options.scheduler else f", or {duration(seconds / cores, '')} on {counted(cores, 'core')}"
+    log.info(
+        "%d of %s to train: about %s of this processor%s, and %s.",
+        *(len(missing), counted(len(requests), "replica"), duration(seconds), wait, disk_size(size)),
+    )
+
+
+def _pin(
+    store: Store, run: Run, planned: Roster, requests: Sequence[Request], outcomes: Sequence[Outcome]
+) -> None:
     """Record each entry's run in the roster, so that a later `train --new` does not change the ensemble.
 
     If a repeat has failed, the complete run that it was to replace keeps its place. So does the earlier
     budget, if an extension has failed in every replica.
     """
-    asked = enrolment.roster.entries
+    asked = planned.entries
     extended = [one for entry, one in zip(asked, outcomes, strict=True) if 0 < entry.before < entry.update]
     undone = bool(extended) and all(one.error for one in extended)
     observed = [replace(one, update=one.before or one.update) for one in asked] if undone else asked
     stand_ins = entry_runs(store, observed) if any(one.error for one in outcomes) else [None] * len(asked)
     trained = {}
-    for entry, request, outcome, found in zip(asked, enrolment.requests, outcomes, stand_ins, strict=True):
+    for entry, request, outcome, found in zip(asked, requests, outcomes, stand_ins, strict=True):
         ended = replace(entry, spec=request.spec, run_id=outcome.run_id, before=entry.before if undone else 0)
         if outcome.error and isinstance(found, Replica) and found.endpoints:
             ended = replace(ended, spec=entry.spec, run_id=found.run_id, generation=found.generation)
-        trained[entry.seed, entry.generation, frozenset(entry.cell.items())] = ended
+        trained[entry.seed, entry.generation, cell_key(entry.cell)] = ended
 
     def pinned(entry: Entry) -> Entry:
-        own = trained.get((entry.seed, entry.generation, frozenset(entry.cell.items())), entry)
+        own = trained.get((entry.seed, entry.generation, cell_key(entry.cell)), entry)
         if entry.update > own.update:  # Another command is extending it.
             own = replace(own, update=entry.update, before=entry.before)
         return replace(own, run_id=own.run_id or entry.run_id)
 
     with store.failures(), rosters_lock(store):
-        latest = roster_of(store, enrolment.run)  # Another command may have added to it meanwhile.
+        latest = roster_of(store, run)  # Another command may have added to it meanwhile.
         entries = tuple(map(pinned, latest.entries))
         # A command on another machine sees none of our locks, and may have lowered the budget meanwhile.
         raised = any(new.update > old.update for new, old in zip(entries, latest.entries, strict=True))
-        budget = enrolment.roster.budget if raised else latest.budget
+        budget = planned.budget if raised else latest.budget
         roster = replace(latest, entries=entries, budget=budget, finished=not undone)
-        write_roster(store, roster, enrolment.run)
+        write_roster(store, roster, run)

@@ -19,6 +19,7 @@ from pgmech.analyses.options import (
     where_option,
 )
 from pgmech.analyses.options.design import ARMS, Arms, read_design
+from pgmech.epochs import InRetreat, parse_epochs
 from pgmech.errors import UsageError
 from pgmech.options import ASSIGNMENTS, SWITCH, WORDS, Options, option, several
 from pgmech.settings import TRAINING_KEYWORDS, dotted, overridden, parse_option
@@ -126,5 +127,6 @@ class CrossoverOptions(Options):
         super().__post_init__()
         if self.tail and self.reach is not None:
             raise UsageError("--reach has no effect with --tail. Drop one of them.")
-        if str(self.epoch).startswith(("peak", "last-high", "re")):
+        epochs = () if self.epoch is None else parse_epochs(self.epoch).values()
+        if any(isinstance(epoch, InRetreat) for epoch in epochs):
             raise UsageError(f"--epoch {self.epoch} would select the runs by their success. Give a number.")

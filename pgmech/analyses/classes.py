@@ -1,0 +1,124 @@
+"""How many replicas of a cell end in each class of Table C1: as a table, as a figure, and in the MLflow UI."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from pgmech.analyses.failures import with_failed
+from pgmech.analyses.selection import select_cells
+from pgmech.cells import Cell
+from pgmech.errors import DamagedError, UsageError
+from pgmech.observables.classes import CLASSES
+from pgmech.results import style
+from pgmech.results.wording import share
+from pgmech.stats.intervals import proportion
+from pgmech.store.artifacts import Artifacts
+from pgmech.store.client import Run, Store, fingerprint, now_ms
+from pgmech.store.ensembles import as_finished, entry_runs, roster_of
+from pgmech.store.following import link_ensembles, upkeep
+from pgmech.store.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
+from pgmech.text import counted, first_line
+from pgmech.thresholds import CURVES
+from pgmech.training.history import class_of, retreats
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def class_counts(cell: Cell) -> dict[str, tuple[int, int]]:
+    """Table C1 as (count, out of). A class is out of all replicas, and `returning` out of those that fell."""
+    classes = Counter(class_of(member.replica.spec, member.history) for member in cell.members)
+    by_replica = [retreats(member.history, member.replica.spec.thresholds) for member in cell.members]
+    returned = [events[0].recovery is not None for events in by_replica if events]
+    counts = {name: (classes[name], len(cell.members)) for name in CLASSES}
+    return counts | {"returning": (sum(returned), len(returned))}
+
+
+def class_table(cells: Sequence[Cell]) -> pd.DataFrame:
+    """Table C1 with 95% Wilson intervals. `returning` is a share of the replicas that ever fell."""
+    rows = []
+    for cell in map(with_failed, cells):
+        for name, (count, total) in class_counts(cell).items():
+            columns = proportion(count, total).columns("share", se=False)
+            rows.append({**cell.values, "class": name, "count": count, "of": total, **columns})
+    return pd.DataFrame(rows)
+
+
+def class_totals(table: pd.DataFrame) -> dict[str, int]:
+    """The count of each class over all the cells of a `class_table`."""
+    return {name: int(table.loc[table["class"] == name, "count"].sum()) for name in CLASSES}
+
+
+def classes_figure(cells: Sequence[Cell], shares: pd.DataFrame, title: str) -> Figure:
+    """A panel for each class, with a row for each cell. `shares` has `class`, `share` and `share_ci`."""
+    height = min(60, 1.1 + 0.18 * len(cells))
+    figure, axes = style.panels(1, len(CLASSES), height=height, title=title, sharex=True, sharey=True)
+    for axis, name in zip(axes, CLASSES, strict=True):
+        rows = shares[shares["class"] == name]
+        share = rows["share"].to_numpy(float, na_value=np.nan)
+        low, high = np.array(
+            [pair if isinstance(pair, tuple) else (np.nan, np.nan) for pair in rows["share_ci"]]
+        ).T
+        errors, colour = np.maximum([share - low, high - share], 0), style.REGIME_COLOURS[name]
+        axis.barh(range(len(cells)), share, 0.7, xerr=errors, color=colour, error_kw={"lw": 0.8})
+        axis.set_title(name)
+    labels = [style.plain(cell.label.removeprefix(cell.ensemble).strip()) for cell in cells]
+    axes[0].set_yticks(range(len(cells)), labels)
+    axes[0].set(xlim=(0, 1), xticks=[0, 0.5, 1], ylim=(len(cells) - 0.5, -0.5))
+    figure.supxlabel("share of replicas in each class of Table C1, with its 95% interval")
+    return figure
+
+
+log = logging.getLogger("pgmech")
+
+
+def post_shares(store: Store, runs: list[Run]) -> None:
+    """Bring these ensembles' pages up to date. Their classes are counted again only if their runs changed."""
+    with upkeep(store):
+        for run in runs:
+            with suppress(DamagedError, UsageError):  # Its list is lost, or another ensemble has its name.
+                _post(store, run)
+    link_ensembles(store, runs)
+
+
+def _post(store: Store, run: Run) -> None:
+    listed = roster_of(store, run).entries
+    entries = as_finished(listed) or listed
+    ended: list[tuple[object, ...]] = []
+    for entry, replica in zip(entries, entry_runs(store, entries), strict=True):
+        if isinstance(replica, str):
+            continue
+        judged = () if replica.spec.is_parity else (replica.spec.thresholds,)
+        if entry.update in replica.endpoints:
+            ended.append((replica.run_id, entry.update, *judged))
+        elif replica.status == "FAILED":
+            ended.append((replica.run_id, entry.update, "failed", *judged))
+    tags = {COUNTED_TAG: fingerprint(repr(ended))}
+    if tags.items() <= run.data.tags.items():
+        return
+    cells = select_cells(store, run.info.run_name, columns=CURVES)
+    table = class_table(cells)
+    counts = class_totals(table)
+    total = sum(counts.values())
+    if total:
+        words = ", ".join(f"{name} {share(count, total)}" for name, count in counts.items())
+        over = f" in {len(cells):,} cells" if len(cells) > 1 else ""
+        tags[SHARES_TAG] = f"{counted(total, 'replica')}{over}: {words}."
+        metrics = [(f"share/{name}", count / total, 0, now_ms()) for name, count in counts.items()]
+    else:
+        tags[SHARES_TAG], metrics = "", []
+    try:
+        png = style.render(classes_figure(cells, table, ""), dpi=110)
+    except Exception as error:  # No fault in a figure may cost the user the numbers.
+        log.warning("The figure of the classes can't be drawn: %s.", first_line(error))
+    else:
+        Artifacts(store, run).write({SHARES_FIGURE: png})
+    store.log(run.info.run_id, metrics=metrics, tags=tags)
+    run.data.tags.update(tags)
