@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pgmech.analyses.ensemble.grid import Grid
+from pgmech.analyses.grid import Grid
 from pgmech.progress import Progress
 from pgmech.runner.cost import hessian_seconds, replica_bytes, replica_seconds
 from pgmech.spec import Spec

@@ -13,7 +13,7 @@ import pgmech
 from pgmech.analyses.compare.findings import compare_findings
 from pgmech.analyses.compare.maths import Difference, common_grid, differences, on_grid
 from pgmech.analyses.crossover.call import _protocol
-from pgmech.analyses.ensemble.report import class_findings
+from pgmech.analyses.ensemble.call import class_findings
 from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.options.ensembles import EnsembleOptions
 from pgmech.analyses.selection import select_cells

@@ -9,7 +9,7 @@ from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.compare.findings import compare_findings
 from pgmech.analyses.compare.maths import common_grid, differences, on_grid
-from pgmech.analyses.ensemble.report import class_sentence
+from pgmech.analyses.ensemble.call import class_sentence
 from pgmech.analyses.events.findings import event_findings
 from pgmech.analyses.events.maths import WAITS, ArmRecord
 from pgmech.analyses.events.report import summary_row

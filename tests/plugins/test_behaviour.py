@@ -229,7 +229,7 @@ def test_an_ensemble_never_mixes_two_versions(released, change, as_released, sto
     assert not {*first.replicas["run_id"]} & {*second.replicas["run_id"]}
 
     change()
-    monkeypatch.setattr("pgmech.analyses.ensemble.grid.check_feasible", lambda spec: None)
+    monkeypatch.setattr("pgmech.analyses.grid.check_feasible", lambda spec: None)
     trials, real = [], models.tried
     monkeypatch.setattr(models, "tried", lambda *given, **more: trials.append(1) or real(*given, **more))
     assert trained("0-1").replicas["run_id"].tolist() == first.replicas["run_id"].tolist()

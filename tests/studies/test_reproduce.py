@@ -7,8 +7,7 @@ import pytest
 from common import RETREATING, mlflow_runs
 
 import pgmech
-from pgmech.analyses.ensemble.counts import class_counts
-from pgmech.analyses.ensemble.report import class_table
+from pgmech.analyses.classes import class_counts, class_table
 from pgmech.results import style
 from pgmech.runner import cost
 from pgmech.stats.estimate import Undefined

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.ensemble.shares import post_shares
+from pgmech.analyses.classes import post_shares
 from pgmech.analyses.options import NEW_NAME
 from pgmech.analyses.options.record import RecordOptions
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape

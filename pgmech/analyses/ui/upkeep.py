@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from pgmech.analyses.ensemble.shares import post_shares
+from pgmech.analyses.classes import post_shares
 from pgmech.analyses.rejudging import rejudge
 from pgmech.errors import DamagedError
 from pgmech.runner.figures import draw_history

@@ -15,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from pgmech.analyses.ensemble.counts import class_counts
+from pgmech.analyses.classes import class_counts
 from pgmech.analyses.geometry.call import geometry
 from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.optimum import optimum_of

@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from pgmech.analyses.ensemble.counts import class_counts
-from pgmech.analyses.ensemble.report import class_table
+from pgmech.analyses.classes import class_counts, class_table
 from pgmech.analyses.geometry.figures import tree_figure
 from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.geometry.maths.gaps import GAPS

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pandas as pd
 from scipy import stats
 
+from pgmech.analyses.classes import class_counts
 from pgmech.analyses.crossover.call import crossover, scan_run
 from pgmech.analyses.crossover.figures import bit_block_figure, examples_figure, probability_figure
 from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, learning_probability
 from pgmech.analyses.crossover.report import fit_row
-from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.analyses.options.ensembles import SCAN, SMALL_DATA
 from pgmech.cells import Member
 from pgmech.stats.estimate import Estimate

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pandas as pd
 
+from pgmech.analyses.classes import class_counts
 from pgmech.analyses.contrast.call import contrast
-from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.paper.figures import peaks_figure

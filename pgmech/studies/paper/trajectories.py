@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from matplotlib.figure import Figure
 
+from pgmech.analyses.classes import class_counts
 from pgmech.analyses.dynamics.call import dynamics
 from pgmech.analyses.dynamics.cell import CellDynamics
 from pgmech.analyses.dynamics.figures import TimeScale, gap_figure
 from pgmech.analyses.dynamics.maths.alignment import Aligned
-from pgmech.analyses.ensemble.counts import class_counts
 from pgmech.cells import Cell
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.replica_means import Mean
