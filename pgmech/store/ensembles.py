@@ -12,6 +12,7 @@ from mlflow.entities import Run
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
 from pgmech.options import flag, frozen
+from pgmech.recording import Recording, Setup, setup_from_dict
 from pgmech.spec import NESTED_SEED, Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
@@ -101,7 +102,7 @@ def stored_roster(store: Store, name: str) -> tuple[Run | None, Roster | None]:
     return run, roster_of(store, run) if run and was_written(store, run) else None
 
 
-def shared_settings(specs: Sequence[Spec]) -> list[dict[str, Any]]:
+def shared_settings(specs: Sequence[Setup]) -> list[dict[str, Any]]:
     """Each recording's settings. A seed within one is left open if it is always the recording's own."""
     settings = [spec.used() for spec in specs]
     for name in {name for one in settings for name in one}:
@@ -124,9 +125,13 @@ def in_cells(entries: Iterable[Entry]) -> tuple[Entry, ...]:
     return tuple(sorted(placed, key=lambda entry: (cells.index(entry.cell), entry.seed)))
 
 
+def _listed(spec: Setup) -> dict[str, Any]:
+    return spec.to_dict() if isinstance(spec, Recording) else spec.changes()
+
+
 def _entry(row: dict[str, Any]) -> Entry:
     cell = {name: frozen(value) for name, value in row["cell"].items()}
-    return Entry(**{**row, "cell": cell, "spec": Spec.from_dict(row["spec"])})
+    return Entry(**{**row, "cell": cell, "spec": setup_from_dict(row["spec"])})
 
 
 def roster_of(store: Store, run: Run) -> Roster:
@@ -159,7 +164,7 @@ def require_roster(store: Store, name: str) -> Roster:
 def write_roster(store: Store, roster: Roster, run: Run | None) -> Run:
     """Write the list into the ensemble's `run`, or into a new run. The caller holds `rosters_lock`."""
     run = run or store.create_run("ensembles", roster.name, {_NAME_TAG: fingerprint(roster.name)})
-    rows = [{**vars(entry), "spec": entry.spec.changes()} for entry in roster.entries]
+    rows = [{**vars(entry), "spec": _listed(entry.spec)} for entry in roster.entries]
     rows = [{name: value for name, value in row.items() if name != "before" or value} for row in rows]
     document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
     document |= {"arms": roster.arms} if roster.arms else {}

@@ -42,7 +42,7 @@ def create_replica(
         **identity_tags(spec, seed, generation),
         **thresholds_tags(spec),
         template.FORMAT_TAG: str(template.FORMAT),
-        "engine_version": engine_version(spec),
+        "engine_version": "none" if isinstance(spec, RecordedSpec) else engine_version(spec),
         "versions": json.dumps(versions()),
     }
     if parent:

@@ -9,12 +9,13 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count, takewhile
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from mlflow.entities import Run
 
 from pgmech.errors import DamagedError
 from pgmech.options import flag
+from pgmech.recording import Setup, setup_from_dict
 from pgmech.spec import PLUGIN_FIELDS, SETTINGS, RecordedSpec, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
@@ -40,7 +41,7 @@ def described(run: Run) -> str:
     return f"the run {run.info.run_name} ({run.info.run_id[:8]})"
 
 
-def identity_tags(spec: Spec, seed: int, generation: int) -> dict[str, str]:
+def identity_tags(spec: Setup, seed: int, generation: int) -> dict[str, str]:
     return {
         KEY_TAG: spec.key,
         SPEC_TAG: json.dumps(spec.to_dict()),
@@ -100,7 +101,7 @@ class ReplicaTags:
                     f"This pgmech does not know the setting {flag(unknown[0])} of {described(self._run)}. "
                     "If a later version wrote it, upgrade."
                 )
-            if (spec := Spec.from_dict(values)).key == self._tags.get(KEY_TAG):
+            if (spec := cast(Spec, setup_from_dict(values))).key == self._tags.get(KEY_TAG):
                 return spec
         specs = self._from_files(
             "checkpoints", lambda file: Spec.from_dict(formats.recorded_facts(file)["spec"])

@@ -4,13 +4,14 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlflow.entities import Run
 from numpy.typing import NDArray
 
 from pgmech.data import evaluation_set
 from pgmech.errors import DamagedError, ReplayError, UsageError
+from pgmech.recording import Setup, trained
 from pgmech.spec import RecordedSpec, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
@@ -23,9 +24,13 @@ from pgmech.store.unchanged import alike, require_unchanged
 from pgmech.text import counted, first_line, spans
 from pgmech.training.history import History, blank_history, ending_with
 from pgmech.training.keep import replayable
+from pgmech.training.loop import evaluator_for
 from pgmech.training.replay import Replay, Witness
 from pgmech.training.schedules import is_evaluated
 from pgmech.training.state import State, initial_state
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 log = logging.getLogger("pgmech")
 T = TypeVar("T")
@@ -35,26 +40,26 @@ SHORTEST_ID = 8  # A shorter name, such as a seed's number, would fit the id of 
 LIST_ALL_FROM = 20  # From this many runs on, listing the whole store beats a query for each.
 
 
-def moment_name(spec: Spec, update: int) -> str:
+def moment_name(spec: Setup, update: int) -> str:
     """An update as file names spell it: `epoch-0150`, or `update-000025` within an epoch."""
     epoch, rest = divmod(update, spec.updates_per_epoch)
     return f"update-{update:06}" if rest else f"epoch-{epoch:04}"
 
 
-def checkpoint_path(spec: Spec, update: int) -> str:
+def checkpoint_path(spec: Setup, update: int) -> str:
     return f"checkpoints/{moment_name(spec, update)}.safetensors"
 
 
-def endpoint_path(spec: Spec, update: int) -> str:
+def endpoint_path(spec: Setup, update: int) -> str:
     return f"endpoints/{moment_name(spec, update)}.npz"
 
 
-def logits_path(spec: Spec, update: int) -> str:
+def logits_path(spec: Setup, update: int) -> str:
     """Of a recorded run, as is `weights_path`."""
     return f"logits/{moment_name(spec, update)}.npz"
 
 
-def weights_path(spec: Spec, update: int) -> str:
+def weights_path(spec: Setup, update: int) -> str:
     return f"weights/{moment_name(spec, update)}.safetensors"
 
 
@@ -107,6 +112,16 @@ class Replica:
     def is_recorded(self) -> bool:
         """Whether the user's own loop trained it."""
         return isinstance(self.spec, RecordedSpec)
+
+    @property
+    def trained(self) -> Spec:
+        """Its spec. Raises `UsageError` if it was recorded, and so has none."""
+        return trained(self.spec)
+
+    @property
+    def replays(self) -> bool:
+        """Whether an epoch that is not stored can be trained again, to the same bits."""
+        return not self.is_recorded and replayable(self.trained)
 
     @cached_property
     def artifacts(self) -> Artifacts:
@@ -202,6 +217,38 @@ class Replica:
         if self.spec.is_released:
             return evaluation_set(self.spec)
         return self._decoded(EVALUATION_SET, self.artifacts.read(EVALUATION_SET), formats.decode_arrays)
+
+    def labels(self) -> NDArray[Any]:
+        """The evaluation set's classes, `[input, position]`."""
+        return self.evaluation_set()["labels"]
+
+    def stored_logits(self, update: int) -> NDArray[Any] | None:
+        """As `logits`, but None where they would have to be computed."""
+        if update in self.endpoints:
+            return self.endpoint_logits(update)
+        return self.recorded_logits(update) if self.is_recorded else None
+
+    def logits(self, update: int) -> NDArray[Any]:
+        """`[input, position]` on the evaluation set, with a class axis if there are more than two."""
+        stored = self.stored_logits(update)
+        if stored is not None:
+            return stored
+        computed: NDArray[Any] = evaluator_for(self.trained).logits([self.state(update)])[0]
+        return computed
+
+    def model(self, update: int, module: "Module | None" = None) -> "Module":
+        """The network in evaluation mode. A recording's weights are loaded into a copy of `module`."""
+        from pgmech.models import build_model
+        from pgmech.probes.copies import with_weights
+
+        if self.is_recorded != (module is not None):
+            raise UsageError(
+                "`model` is needed for a run that was recorded from your own loop, and for no other."
+            )
+        if module is not None:
+            return with_weights(module, self.recorded_weights(update))
+        state = self.state(update)
+        return build_model(self.trained, state.evaluated, state.buffers).eval()
 
     def logit_classes(self) -> int:
         """The length of its logits' class axis, or 0 if two classes share one logit."""

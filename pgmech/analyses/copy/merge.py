@@ -71,7 +71,10 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
     if isinstance(first.spec, RecordedSpec) != isinstance(second.spec, RecordedSpec):
         raise UsageError(f"{refusal}, and only one of the two was recorded from your own loop. {remedy}")
     if isinstance(first.spec, RecordedSpec):  # Any `params` are cells of one sweep.
-        for name, values in first.spec.differences(second.spec).items():
+        for name, ours in vars(first.spec).items():
+            values = ours, getattr(second.spec, name)
+            if name == "judged" or ours == values[1]:
+                continue
             if name.endswith("_digest"):
                 raise UsageError(f"{refusal}, with other {name.removesuffix('_digest')}. {remedy}")
             if name in ("reach", "fall"):

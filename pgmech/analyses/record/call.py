@@ -238,7 +238,7 @@ def record(
     spec = RecordedSpec(
         ensemble=NEW_NAME.check("name", name),
         init_seed=options.seed,
-        length=arrays["labels"].shape[1],
+        positions=arrays["labels"].shape[1],
         n_inputs=len(arrays["labels"]),
         params=tuple((options.params or {}).items()),
         reach=keyed.reach,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from pgmech.analyses.rejudging import judge_alike, with_given_levels
 from pgmech.errors import UsageError
@@ -44,11 +45,11 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
             stored = replace(stored, entries=())
         spec = replace(spec, ensemble=stored.name)  # Its first name, if it was renamed.
         spec = _judged_alike(store, spec, stored)
-        generation = max((one.generation for one in replicas_of(store, spec)), default=0) + 1
+        generation = max((one.generation for one in replicas_of(store, cast(Spec, spec))), default=0) + 1
         name = unused_name(store, f"{spec.ensemble}-seed-{spec.init_seed}", spec)
         name += f"-v{generation}" if generation > 1 else ""
         replica = create_replica(
-            store, spec, seed=spec.init_seed, name=name, generation=generation, parent=None
+            store, cast(Spec, spec), seed=spec.init_seed, name=name, generation=generation, parent=None
         )
         store.log(replica.run_id, params={**spec.used(), "seed": replica.seed})
         label_member(replica, stored.name)
@@ -71,8 +72,8 @@ def _judged_alike(store: Store, spec: RecordedSpec, roster: Roster) -> RecordedS
     peers = (binding(roster.entries[:1]) or binding(roster.entries)) if roster.entries else []
     if all(peer.spec.thresholds == spec.thresholds for peer in peers):
         return spec
-    judge_alike(binding(roster.entries), [spec])
-    return spec.judged_by(with_given_levels(spec, [peer.spec for peer in peers]))
+    judge_alike(binding(roster.entries), [cast(Spec, spec)])
+    return spec.judged_by(with_given_levels(cast(Spec, spec), [peer.spec for peer in peers]))
 
 
 def _entry(replica: Replica) -> Entry:
@@ -98,9 +99,9 @@ def _finished_before(store: Store, roster: Roster, replica: Replica) -> Replica 
     return None
 
 
-def _is_vacant(store: Store, roster: Roster, spec: Spec) -> bool:
+def _is_vacant(store: Store, roster: Roster, spec: RecordedSpec) -> bool:
     """Whether the ensemble holds only recordings that logged nothing, or failed attempts at this one."""
-    place = Entry(spec.init_seed, {}, spec, 0).place
+    place = Entry(spec.init_seed, {}, cast(Spec, spec), 0).place
     for entry, found in zip(roster.entries, entry_runs(store, roster.entries), strict=True):
         if not isinstance(found, Replica) or not found.is_recorded or found.endpoints:
             return False
@@ -131,7 +132,7 @@ def _require_alike(store: Store, spec: RecordedSpec, entry: Entry) -> None:
         )
 
 
-def require_shape(store: Store, ensemble: Run, spec: Spec, shape: tuple[int, ...]) -> None:
+def require_shape(store: Store, ensemble: Run, spec: RecordedSpec, shape: tuple[int, ...]) -> None:
     """Raise if another seed gave logits of another shape, as for another count of classes."""
     with store.failures(), rosters_lock(store):
         usual = store.get(ensemble.info.run_id).data.tags.get(SHAPE_TAG)

@@ -1,0 +1,111 @@
+"""What is known of a replica that the user's own loop trained."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+
+from pgmech.errors import UsageError
+from pgmech.spec import Spec
+from pgmech.thresholds import Thresholds
+
+_STORED_AS = {"positions": "length"}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Recording:
+    """The seed and settings that a user gave to `record`, and digests of the evaluation set.
+
+    pgmech has neither its task nor its model, so it can't be trained or replayed.
+    """
+
+    ensemble: str
+    n_inputs: int
+    labels_digest: str
+    inputs_digest: str | None
+    groups_digest: str | None
+    params: tuple[tuple[str, Any], ...]
+    reach: float
+    fall: float
+    positions: int  # The labels of each input.
+    init_seed: int
+    judged: Thresholds | None = field(default=None, compare=False)  # See `judged_by`.
+
+    updates_per_epoch: ClassVar[int] = 1  # Its updates are not seen, so each epoch counts as one.
+    eval_inputs: ClassVar[str] = "recorded"  # The name of its evaluation set.
+    parent: ClassVar[None] = None  # It is no branch.
+    branch_at: ClassVar[int] = 0
+
+    def __repr__(self) -> str:
+        return f"Recording({self.ensemble!r}, seed={self.init_seed}, params={self.used()})"
+
+    def epoch(self, update: int) -> float:
+        return int(update)
+
+    def used(self) -> dict[str, Any]:
+        """The user's settings."""
+        return dict(self.params)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        """By which its retreats and class are judged, unless others are asked for."""
+        return self.judged or self.keyed_thresholds
+
+    @property
+    def keyed_thresholds(self) -> Thresholds:
+        """The levels in its key: those that the user gave, and the paper's for the others."""
+        return Thresholds(self.reach, self.fall)
+
+    def judged_by(self, thresholds: Thresholds) -> Self:
+        """The same recording and key, with the thresholds that its labels give."""
+        return replace(self, judged=thresholds)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = [one.name for one in fields(self) if one.compare]
+        return {"recorded": {_STORED_AS.get(name, name): getattr(self, name) for name in names}}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        known = dict(values["recorded"])
+        known |= {"positions": known.pop("length"), "params": tuple(map(tuple, known["params"]))}
+        return cls(**known)
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps(self.to_dict(), sort_keys=True).encode()).hexdigest()[:24]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):  # noqa: ANN001, ANN204
+            """For callers that still take a recording for a spec."""
+            if name == "length":
+                return self.positions
+            if name == "order_seed":
+                return self.init_seed + 1
+            if name in ("task", "model", "engine"):
+                return "recorded"
+            usual = {"seal": None, "is_parity": False, "is_released": False, "track_train": True}
+            usual |= {"eval_every": "epoch", "device": "cpu", "train_size": 1, "data_seed": 12345}
+            if name in usual:
+                return usual[name]
+            raise AttributeError(name)
+
+
+# What decided a stored replica's weights, as far as pgmech knows it.
+Setup: TypeAlias = Spec | Recording
+
+
+def trained(spec: Setup) -> Spec:
+    """The spec, for what only a replica that pgmech trained can do. Raises for a recording."""
+    if isinstance(spec, Recording):
+        raise UsageError(
+            f"{spec.ensemble} was recorded from your own loop, so pgmech has neither its task nor its model, "
+            "and can't replay it."
+        )
+    return spec
+
+
+def setup_from_dict(values: dict[str, Any]) -> Setup:
+    return Recording.from_dict(values) if "recorded" in values else Spec.from_dict(values)
