@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from pgmech.epochs import AtEpoch, AtUpdate, Epoch, EpochRange, Epochs, InRetreat, Last, Number, parse_epochs
 from pgmech.errors import UsageError
 from pgmech.progress import Progress, silent
+from pgmech.recording import Recording
 from pgmech.runner.local import open_pool
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.text import counted, spans
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
@@ -187,7 +188,7 @@ def common_history(members: Sequence[Member]) -> History | None:
 
 def cadence_notes(label: str, spec: Spec) -> list[str]:
     """A note for a run that was not evaluated at every epoch, since that changes which retreats are seen."""
-    if isinstance(spec, RecordedSpec):
+    if isinstance(spec, Recording):
         return [
             f"{label} is recorded: its retreats are those seen at the logged epochs, each of which counts "
             "as one update."

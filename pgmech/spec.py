@@ -324,8 +324,6 @@ class Spec(Options):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Spec:
         """The inverse of both `to_dict` and `changes`."""
-        if "recorded" in values:
-            return RecordedSpec(**values["recorded"])
         parent, seal = values.get("parent"), values.get("seal")
         nested = {"parent": parent and cls.from_dict(parent), "seal": seal and Seal.from_dict(seal)}
         if seal is None and not all(values.get(k, DEFAULTS[k]) in names for k, names in RELEASED.items()):
@@ -376,60 +374,6 @@ def _shape(plugin: Plugin, options: Pairs) -> Shape:
     from pgmech.tasks.examples import CheckedTask  # NumPy is too slow an import for --help.
 
     return CheckedTask(plugin, _task(plugin, options, None)).shape()
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class RecordedSpec(Spec):
-    """What is known of a replica that the user's own loop trained. It can't be trained or replayed.
-
-    Its updates are not seen, so each epoch counts as one. `length` is the number of positions of its labels,
-    and `init_seed` its seed. The other settings of a `Spec` mean nothing here.
-    """
-
-    ensemble: str
-    n_inputs: int
-    labels_digest: str
-    inputs_digest: str | None
-    groups_digest: str | None
-    params: tuple[tuple[str, Any], ...]
-    reach: float
-    fall: float
-
-    def __post_init__(self) -> None:
-        fixed = {"train_size": 1, "batch_size": 1, "track_train": True, "order_seed": self.init_seed + 1}
-        named = dict.fromkeys(("task", "model", "engine", "eval_inputs"), "recorded")
-        vars(self).update(fixed | named, params=tuple(map(tuple, self.params)))
-
-    def __repr__(self) -> str:
-        return f"RecordedSpec({self.ensemble!r}, seed={self.init_seed}, params={self.used()})"
-
-    @property
-    def keyed_thresholds(self) -> Thresholds:
-        return Thresholds(self.reach, self.fall)
-
-    @property
-    def positions(self) -> int:
-        return self.length
-
-    def plugin(self, kind: str) -> Plugin:
-        raise UsageError(
-            f"{self.ensemble} was recorded from your own loop, so pgmech has neither its task nor its model, "
-            "and can't replay it."
-        )
-
-    def used(self) -> dict[str, Any]:
-        return dict(self.params)
-
-    def changes(self) -> dict[str, Any]:
-        inherited = {one.name for one in fields(Spec)}
-        own = [one.name for one in fields(self) if one.name not in inherited]
-        return {"recorded": {name: getattr(self, name) for name in (*own, "length", "init_seed")}}
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.changes()
-
-    def _compared(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "judged"}
 
 
 def difference_text(name: str, ours: Any, theirs: Any) -> str:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 from pgmech.errors import NoInputsError, UsageError
 from pgmech.options import Options, Rule, checked_integer, flag, option, real, whole
 from pgmech.plugins.registry import add
-from pgmech.spec import SEED, RecordedSpec, Spec
+from pgmech.recording import Recording
+from pgmech.spec import SEED, Spec
 
 if TYPE_CHECKING:
     from pgmech.probes.result import Result
@@ -40,7 +41,7 @@ class ProbeOptions(Options):
             add("probe", kind, cls)
 
     def default_inputs(self, spec: Spec) -> str:
-        if isinstance(spec, RecordedSpec):
+        if isinstance(spec, Recording):
             return "eval"
         from pgmech.data import is_listed, named_inputs  # NumPy is too slow an import for --help.
 

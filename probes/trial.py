@@ -15,12 +15,13 @@ from pgmech.probes.options import ProbeOptions
 from pgmech.probes.own import OwnOptions
 from pgmech.probes.result import Result
 from pgmech.probes.worker import measure_state
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.recording import Recording
+from pgmech.spec import Spec
 
 
 def trial_of(settings: OwnOptions, spec: Spec) -> list[Sketch]:
     """What the probe gives for a network of this spec, whatever its seed. Empty if it gives no number."""
-    if isinstance(spec, RecordedSpec):
+    if isinstance(spec, Recording):
         return []
     cell = spec.at(0).reseeded(init_seed=0, order_seed=0)
     return once_a_command(("trial", settings, cell), partial(_tried, settings, cell))

@@ -21,11 +21,12 @@ from pgmech.errors import DamagedError
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
 from pgmech.options import as_name, flag
 from pgmech.public import Name, public
+from pgmech.recording import Recording
 from pgmech.results.display import Displayed
 from pgmech.results.report import Brief, Figures, Report
 from pgmech.runner.figures import trajectory_figure
 from pgmech.runner.request import changed_settings
-from pgmech.spec import DERIVED, RecordedSpec, Spec
+from pgmech.spec import DERIVED, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.judged import logged_by
@@ -112,7 +113,7 @@ class RunResult(Displayed):
                 f"{self.spec.epoch(self.spec.branch_at):g}. Up to there its curves are that run's, and the "
                 "retreats in them are not listed."
             )
-        if isinstance(self.spec, RecordedSpec):
+        if isinstance(self.spec, Recording):
             values["undefined"] = {"heldout_block_acc": "the training inputs are not known"}
             scores = tables["scores"] = scores.dropna(how="all", subset=["block_acc", "loss"])
         elif len(history) and np.isnan(last["heldout_block_acc"]):
@@ -137,7 +138,7 @@ class RunResult(Displayed):
         )
 
     def _origin(self) -> list[str]:
-        if isinstance(self.spec, RecordedSpec):
+        if isinstance(self.spec, Recording):
             settings = " ".join(f"{name}={value}" for name, value in self.spec.used().items())
             return [
                 f"Run {self.run_id}, on {counted(self.spec.n_inputs, 'input')}. Settings: "

@@ -18,8 +18,8 @@ from pgmech.cells import Cell, Member, MissingEpochError, members_of
 from pgmech.epochs import Epochs, is_number
 from pgmech.errors import DamagedError, UsageError
 from pgmech.options import literal, option_name
+from pgmech.recording import Recording
 from pgmech.settings import parse_option
-from pgmech.spec import RecordedSpec
 from pgmech.store.client import Store
 from pgmech.store.ensembles import (
     ARM,
@@ -150,7 +150,7 @@ def matching_entries(
 ) -> list[Entry]:
     """The entries in the cells that `where` chooses, ordered by the options in `by`."""
     varied = list(entries[0].cell)
-    if isinstance(entries[0].spec, RecordedSpec):
+    if isinstance(entries[0].spec, Recording):
         spelled = {option_name(name): name for name in varied}
         named = {spelled.get(name, name): value for name, value in where.items()}
         wanted = {name: _recorded_value(entries, name, value) for name, value in named.items()}

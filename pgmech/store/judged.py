@@ -10,7 +10,8 @@ from mlflow.entities import Run
 
 from pgmech.errors import UsageError
 from pgmech.observables.judging import usual_thresholds
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.recording import Recording
+from pgmech.spec import Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -44,7 +45,7 @@ def judged(store: Store, run: Run, spec: Spec) -> Spec:
         return spec
     if tagged := _tagged(run.data.tags):
         return spec.judged_by(tagged)
-    data = spec.labels_digest if isinstance(spec, RecordedSpec) else (spec.task_options, spec.seal)
+    data = spec.labels_digest if isinstance(spec, Recording) else (spec.task_options, spec.seal)
     if data not in _usual:
         try:
             arrays = formats.decode_arrays(Artifacts(store, run).read(EVALUATION_SET) or b"")

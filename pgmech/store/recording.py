@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator
 from pgmech.data import evaluation_set
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.origin import versions
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.recording import Recording
+from pgmech.spec import Spec
 from pgmech.store import formats, template
 from pgmech.store.client import Point, Store
 from pgmech.store.events import record_events
@@ -42,7 +43,7 @@ def create_replica(
         **identity_tags(spec, seed, generation),
         **thresholds_tags(spec),
         template.FORMAT_TAG: str(template.FORMAT),
-        "engine_version": "none" if isinstance(spec, RecordedSpec) else engine_version(spec),
+        "engine_version": "none" if isinstance(spec, Recording) else engine_version(spec),
         "versions": json.dumps(versions()),
     }
     if parent:
@@ -52,7 +53,7 @@ def create_replica(
 
 def _is_thinned(spec: Spec, step: int) -> bool:
     """Past epoch 1,000, logging every curve at every epoch costs more than a small network's training."""
-    is_dense = spec.eval_every == "epoch" and not isinstance(spec, RecordedSpec)
+    is_dense = spec.eval_every == "epoch" and not isinstance(spec, Recording)
     return is_dense and step % 10 ** max(0, len(str(step)) - 3) != 0
 
 

@@ -15,8 +15,8 @@ from mlflow.entities import Run
 
 from pgmech.errors import DamagedError
 from pgmech.options import flag
-from pgmech.recording import Setup, setup_from_dict
-from pgmech.spec import PLUGIN_FIELDS, SETTINGS, RecordedSpec, Spec
+from pgmech.recording import Recording, Setup, setup_from_dict
+from pgmech.spec import PLUGIN_FIELDS, SETTINGS, Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -67,9 +67,7 @@ class ReplicaTags:
         self.spec = self._spec()
         self.seed, self.generation, self.parent_run_id = self._seed(), self._generation(), self._parent()
         self.done, self.endpoints = self._progress()
-        if (
-            isinstance(self.spec, RecordedSpec) and not self.endpoints
-        ):  # Its tag is written only now and then.
+        if isinstance(self.spec, Recording) and not self.endpoints:  # Its tag is written only now and then.
             with suppress(*formats.DAMAGE, IndexError):
                 history = formats.decode_array(Artifacts(store, run).read(HISTORY) or b"", "history")
                 self.done = int(history["update"][-1])

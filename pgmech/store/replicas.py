@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from pgmech.data import evaluation_set
 from pgmech.errors import DamagedError, ReplayError, UsageError
-from pgmech.recording import Setup, trained
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.recording import Recording, Setup, trained
+from pgmech.spec import Spec
 from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -111,7 +111,7 @@ class Replica:
     @property
     def is_recorded(self) -> bool:
         """Whether the user's own loop trained it."""
-        return isinstance(self.spec, RecordedSpec)
+        return isinstance(self.spec, Recording)
 
     @property
     def trained(self) -> Spec:

@@ -23,9 +23,9 @@ from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name, literal, option_name
 from pgmech.public import Name, public
+from pgmech.recording import Recording
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.spec import RecordedSpec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import ARM, require_roster
 from pgmech.text import counted, did_you_mean
@@ -86,7 +86,7 @@ def compare(
                 [f"Only {against} has replicas. Name another ensemble, or one with arms.", *_notes(every)]
             )
         )
-    recorded = {isinstance(cell.spec, RecordedSpec) for cell in cells.values()}
+    recorded = {isinstance(cell.spec, Recording) for cell in cells.values()}
     if len(recorded) > 1:
         raise UsageError(
             "Recorded runs count time in epochs and others in updates, so they can't be compared."

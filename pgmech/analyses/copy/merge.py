@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import product
 
 from pgmech.errors import UsageError
-from pgmech.spec import SETTINGS, RecordedSpec, difference_text
+from pgmech.recording import Recording
+from pgmech.spec import SETTINGS, difference_text
 from pgmech.store.ensembles import ARM, Entry, Roster, in_cells, varied_words
 from pgmech.store.location import Location
 from pgmech.store.replicas import Replica, standing
@@ -68,9 +69,9 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
         "Nothing was merged. Rename the one to be copied in the MLflow UI, or copy into another --to-project."
     )
     first, second = there.entries[0], arriving.entries[0]
-    if isinstance(first.spec, RecordedSpec) != isinstance(second.spec, RecordedSpec):
+    if isinstance(first.spec, Recording) != isinstance(second.spec, Recording):
         raise UsageError(f"{refusal}, and only one of the two was recorded from your own loop. {remedy}")
-    if isinstance(first.spec, RecordedSpec):  # Any `params` are cells of one sweep.
+    if isinstance(first.spec, Recording):  # Any `params` are cells of one sweep.
         for name, ours in vars(first.spec).items():
             values = ours, getattr(second.spec, name)
             if name == "judged" or ours == values[1]:
@@ -113,7 +114,7 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
     that is later, and some replica has reached it.
     """
     require_one_spec(there, arriving, place)
-    if isinstance(there.entries[0].spec, RecordedSpec):
+    if isinstance(there.entries[0].spec, Recording):
         return replace(there, entries=_latest_recordings([*there.entries, *arriving.entries], runs))
 
     def has_reached(entry: Entry, update: int) -> bool:

@@ -15,8 +15,8 @@ from pgmech.analyses.options.retreats import COLUMNS, SIZES
 from pgmech.cells import Cell, Member
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import retreat_size
+from pgmech.recording import Recording
 from pgmech.results.report import Brief, Figures, Report
-from pgmech.spec import RecordedSpec
 from pgmech.text import counted
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
 from pgmech.training.history import class_of, own_retreats
@@ -98,7 +98,7 @@ def events_report(
     levels = {cell.label: thresholds.of(cell.spec) for cell in cells}
     thresholds = next(iter(levels.values()), thresholds.of(None))
     where = f" in {cells[0].label}" if len(cells) == 1 else ""
-    unit = "epoch" if all(isinstance(cell.spec, RecordedSpec) for cell in cells) else "update"
+    unit = "epoch" if all(isinstance(cell.spec, Recording) for cell in cells) else "update"
     cautions = [
         f"{levels_note(levels)} Durations are in epochs; an open one is a lower bound.",
         *(note for cell in cells for note in [*cell.notes(), *failure_notes(cell)]),

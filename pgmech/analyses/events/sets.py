@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from pgmech.recording import Recording
 from pgmech.runner.claim import lineage
 from pgmech.runner.request import name_suffix
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.spec import Spec
 from pgmech.store.ensembles import LABEL_TAG, has_label, shared_settings
 from pgmech.store.replicas import Replica, standing
 
@@ -44,7 +45,7 @@ def _unseeded(spec: Spec) -> Spec:
 def _recorded_sets(replicas: Sequence[Replica]) -> Iterator[tuple[str, list[Replica]]]:
     ensembles = defaultdict(list)
     for replica in replicas:
-        if isinstance(replica.spec, RecordedSpec):
+        if isinstance(replica.spec, Recording):
             ensembles[replace(replica.spec, params=(), init_seed=0)].append(replica)
     for spec, runs in ensembles.items():
         cells = defaultdict(list)

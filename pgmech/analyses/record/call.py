@@ -25,8 +25,9 @@ from pgmech.generators import random_streams_kept
 from pgmech.observables.judging import usual_thresholds
 from pgmech.options import as_name, plain
 from pgmech.public import Name, public
+from pgmech.recording import Recording
 from pgmech.runner.figures import draw_history
-from pgmech.spec import MAX_UPDATES, RecordedSpec
+from pgmech.spec import MAX_UPDATES
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import training_lock
 from pgmech.store.following import follow_replicas
@@ -63,7 +64,7 @@ def _storable(arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
 class Recorder:
     """One replica while it is being recorded. `run_id` and `name` are those of its run."""
 
-    def __init__(self, store: Store, spec: RecordedSpec, reader: Reader, options: RecordOptions) -> None:
+    def __init__(self, store: Store, spec: Recording, reader: Reader, options: RecordOptions) -> None:
         self._store, self._spec, self._reader, self._options = store, spec, reader, options
         self._arrays = reader.arrays
         self._history = blank_history(spec.positions)
@@ -235,7 +236,7 @@ def record(
     reader = Reader(labels, inputs, groups)
     arrays = reader.arrays
     keyed = options.thresholds.for_a_key()
-    spec = RecordedSpec(
+    spec = Recording(
         ensemble=NEW_NAME.check("name", name),
         init_seed=options.seed,
         positions=arrays["labels"].shape[1],

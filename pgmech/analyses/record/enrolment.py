@@ -7,7 +7,8 @@ from typing import cast
 
 from pgmech.analyses.rejudging import judge_alike, with_given_levels
 from pgmech.errors import UsageError
-from pgmech.spec import RecordedSpec, Spec
+from pgmech.recording import Recording
+from pgmech.spec import Spec
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
     SHAPE_TAG,
@@ -29,7 +30,7 @@ from pgmech.store.replicas import Replica, replicas_of, unused_name
 log = logging.getLogger("pgmech")
 
 
-def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
+def enrol(store: Store, spec: Recording) -> tuple[Run, Replica]:
     """The ensemble's run, and a new run for the replica. A finished one keeps its place until `note_end`."""
     with store.failures(), rosters_lock(store):
         run, stored = stored_roster(store, spec.ensemble)
@@ -62,7 +63,7 @@ def enrol(store: Store, spec: RecordedSpec) -> tuple[Run, Replica]:
         return write_roster(store, stored if finished else _with(stored, replica), run), replica
 
 
-def _judged_alike(store: Store, spec: RecordedSpec, roster: Roster) -> RecordedSpec:
+def _judged_alike(store: Store, spec: Recording, roster: Roster) -> Recording:
     """One seed may give the paper's level where another leaves it out. The given one then holds for all."""
 
     def binding(entries: Sequence[Entry]) -> list[Replica]:
@@ -99,7 +100,7 @@ def _finished_before(store: Store, roster: Roster, replica: Replica) -> Replica 
     return None
 
 
-def _is_vacant(store: Store, roster: Roster, spec: RecordedSpec) -> bool:
+def _is_vacant(store: Store, roster: Roster, spec: Recording) -> bool:
     """Whether the ensemble holds only recordings that logged nothing, or failed attempts at this one."""
     place = Entry(spec.init_seed, {}, cast(Spec, spec), 0).place
     for entry, found in zip(roster.entries, entry_runs(store, roster.entries), strict=True):
@@ -110,10 +111,10 @@ def _is_vacant(store: Store, roster: Roster, spec: RecordedSpec) -> bool:
     return True
 
 
-def _require_alike(store: Store, spec: RecordedSpec, entry: Entry) -> None:
+def _require_alike(store: Store, spec: Recording, entry: Entry) -> None:
     other, name = entry.spec, spec.ensemble
     remedy = f"Record under another name, or remove it with `{store.location.command_line('delete', name)}`."
-    if not isinstance(other, RecordedSpec):
+    if not isinstance(other, Recording):
         raise UsageError(f"The ensemble {name} was trained by pgmech. {remedy}")
     for what in ("labels", "inputs", "groups"):
         ours, theirs = getattr(spec, f"{what}_digest"), getattr(other, f"{what}_digest")
@@ -132,7 +133,7 @@ def _require_alike(store: Store, spec: RecordedSpec, entry: Entry) -> None:
         )
 
 
-def require_shape(store: Store, ensemble: Run, spec: RecordedSpec, shape: tuple[int, ...]) -> None:
+def require_shape(store: Store, ensemble: Run, spec: Recording, shape: tuple[int, ...]) -> None:
     """Raise if another seed gave logits of another shape, as for another count of classes."""
     with store.failures(), rosters_lock(store):
         usual = store.get(ensemble.info.run_id).data.tags.get(SHAPE_TAG)
