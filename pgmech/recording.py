@@ -78,7 +78,7 @@ class Recording:
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name):  # noqa: ANN001, ANN204
+        def __getattr__(self, name):
             """For callers that still take a recording for a spec."""
             if name == "length":
                 return self.positions

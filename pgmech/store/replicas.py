@@ -422,7 +422,7 @@ def find_runs(store: Store, kind: str, text: str, *, deleted_too: bool = False) 
     return store.search(kind, f"attributes.run_id LIKE '{text.lower()}%'", deleted_too=deleted_too)
 
 
-def unused_name(store: Store, name: str, spec: Spec) -> str:
+def unused_name(store: Store, name: str, spec: Setup) -> str:
     """The name, with the start of the spec's key if another spec's run has it, as after a task's edit."""
     taken = any(run.data.tags.get(KEY_TAG) != spec.key for run in find_runs(store, "replicas", name))
     return f"{name}-{spec.key[:6]}" if taken else name
