@@ -90,7 +90,11 @@ class Recording:
             usual |= {"eval_every": "epoch", "device": "cpu", "train_size": 1, "data_seed": 12345}
             if name in usual:
                 return usual[name]
-            raise AttributeError(name)
+            if name == "reseeded":
+                return lambda **seeds: replace(self, init_seed=seeds["init_seed"])
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return getattr(Spec(train_size=1, batch_size=1), name)
 
 
 # What decided a stored replica's weights, as far as pgmech knows it.
