@@ -17,13 +17,14 @@ from pgmech.analyses.selection import select_cells
 from pgmech.cells import members_of
 from pgmech.errors import DamagedError, UsageError
 from pgmech.progress import Progress
+from pgmech.recording import Recording
 from pgmech.runner.claim import lineage, renewed, require_unchanged_members, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
 from pgmech.runner.cost import duration, measured_cost
 from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request
-from pgmech.spec import RecordedSpec, difference_text
+from pgmech.spec import difference_text
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
     ARM,
@@ -114,7 +115,7 @@ def _planned(store: Store, name: str, run: Run | None, grid: Grid, new: bool) ->
 def _joined(grid: Grid, stored: Roster) -> Grid:
     """The grid joined with a stored ensemble's, which it may add to but not change."""
     first, refusal = stored.entries[0], f"The ensemble {stored.name!r} already exists"
-    if isinstance(first.spec, RecordedSpec):
+    if isinstance(first.spec, Recording):
         raise UsageError(f"{refusal}, and was recorded from your own loop. Choose another --name.")
     if first.cell.keys() != grid.choices.keys():
         then, now = map(varied_words, (first.cell, grid.choices))
