@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = (
-    "The classes are those of Table C1, in which a stable replica reached the rule and never fell. `block` is "
-    "the block accuracy, and `unseen` is the block accuracy on inputs outside the training set."
+    "The classes are those of Table C1, in which a stable replica reached the rule and never fell. "
+    "`block` is the block accuracy, and `unseen` is the block accuracy on inputs outside the training set."
 )
 
 

@@ -176,6 +176,7 @@ def test_a_wrong_option_is_refused_before_anything_slow_is_loaded():
     assert not {"numpy", "mlflow"} & modules_after(*map(str.split, wrong), code=2)
 
 
+@pytest.mark.slow
 def test_a_finished_run_needs_no_torch(small):
     assert not {"torch", "numba", "matplotlib", "scipy.stats"} & modules_after(
         ["train", *flags(keep="events")]
@@ -241,6 +242,7 @@ def test_a_bar_shows_only_where_someone_watches(store, capsys, monkeypatch):
     assert [shown(0, True), shown(1, True, progress=False), shown(2, False)] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path, trained_store_template):
     shutil.copytree(trained_store_template, tmp_path / "pgmech-store")  # It holds the notebook's ensemble.
     notebook = nbformat.read(Path(__file__).parents[2] / "examples" / "retreat.ipynb", 4)
