@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pgmech.epochs import epochs_text
 from pgmech.errors import UsageError
 from pgmech.files import check_folder, user_path
 from pgmech.options import (
@@ -28,7 +29,6 @@ from pgmech.options import (
 )
 from pgmech.spec import MAX_SEED
 
-Epochs = str | float | Iterable[str | float]
 Where = Mapping[str, Any] | None
 # What a keyword of a public function may be. Each also takes the command line's text.
 Words = str | Iterable[str]
@@ -39,24 +39,6 @@ Assignments = Mapping[str, Any] | Words
 MAX_REPLICAS = 100_000
 MAX_NAME = 120
 INPUTS = "heldout|train|eval|all|draws:N:SEED"
-_EPOCH_FORMS = r"last|(peak|last-high|retreat|recovery)(:\d+)?|u?\d[\d.:-]*"
-
-
-def unreadable_epoch(text: str) -> UsageError:
-    return UsageError(
-        f"Can't read the epoch {text!r}. Give a number, a range such as 100-150:5, or last, peak, last-high, "
-        "retreat or recovery (retreat:2 for the second retreat)."
-    )
-
-
-def _epochs(name: str, value: Any) -> str:
-    """As text. What it names depends on the run, so `resolve_epochs` does the rest of the check."""
-    parts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-    texts = [text.strip().lower() for text in ",".join(str(plain(part)) for part in parts).split(",")]
-    for text in texts:
-        if not re.fullmatch(_EPOCH_FORMS, text):
-            raise unreadable_epoch(text)
-    return ",".join(texts)
 
 
 def _folder(name: str, value: Any) -> Path:
@@ -73,7 +55,7 @@ def _new_name(option: str, value: Any) -> str:
 
 
 NEW_NAME = Rule(_new_name)
-EPOCHS = Rule(_epochs)
+EPOCHS = Rule(lambda _, value: epochs_text(value))
 PATH = Rule(lambda name, value: user_path(value, flag(name)))
 SEEDS = replace(whole_numbers(0, MAX_SEED - 1, most=MAX_REPLICAS), metavar="0-99,200")
 
