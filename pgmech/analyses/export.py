@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pgmech.analyses.epochs import resolve_epoch
-from pgmech.analyses.options import Assignments, Epochs
+from pgmech.analyses.options import Assignments
 from pgmech.analyses.options.predictions import ExportOptions, ModelOptions
 from pgmech.analyses.runs import curves
 from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cell
 from pgmech.cells import Member, common_history, outputs
 from pgmech.data import GROUPS, named_inputs, training_set
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike, write_output
 from pgmech.options import as_name

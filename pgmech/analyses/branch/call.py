@@ -13,11 +13,12 @@ from pgmech.analyses.branch.maths import matched_stable_time
 from pgmech.analyses.branch.pooled import pooled_report
 from pgmech.analyses.branch.report import branch_report
 from pgmech.analyses.epochs import names_a_number, resolve_epoch
-from pgmech.analyses.options import Assignments, Epochs
+from pgmech.analyses.options import Assignments
 from pgmech.analyses.options.retreats import CHANGES, BranchOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cell
 from pgmech.cells import Member, MissingEpochError
+from pgmech.epochs import Epochs
 from pgmech.errors import ReplayError, UsageError
 from pgmech.files import PathLike
 from pgmech.observables.retreats import trained_accuracy

@@ -14,11 +14,12 @@ from pgmech.analyses.compare.report import compare_report
 from pgmech.analyses.events.findings import levels_note
 from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.failures import diverged, failure_notes, with_failed
-from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.retreats import CompareOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import Cell, Member, members_of
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name, literal, option_name

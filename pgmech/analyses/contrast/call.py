@@ -7,7 +7,7 @@ import pandas as pd
 
 from pgmech.analyses.contrast.plan import CellContrast, Plan
 from pgmech.analyses.contrast.report import TABLES, contrast_report
-from pgmech.analyses.options import Assignments, Epochs, Numbers, Words
+from pgmech.analyses.options import Assignments, Numbers, Words
 from pgmech.analyses.options.probing import ContrastOptions
 from pgmech.analyses.probing.recorded import OwnModel
 from pgmech.analyses.probing.report import described
@@ -15,6 +15,7 @@ from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import members_of
+from pgmech.epochs import Epochs
 from pgmech.files import PathLike
 from pgmech.options import as_name
 from pgmech.probes.kinds import probe_options

@@ -11,11 +11,12 @@ from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, ScanRun, TailP
 from pgmech.analyses.crossover.report import crossover_report, tail_report
 from pgmech.analyses.crossover.tail import tail_point
 from pgmech.analyses.ensemble.call import EnsembleResult, ensemble
-from pgmech.analyses.options import Assignments, Epochs, Numbers, Where
+from pgmech.analyses.options import Assignments, Numbers, Where
 from pgmech.analyses.options.ensembles import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import Cell, Member, members_of
+from pgmech.epochs import Epochs
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name, flag

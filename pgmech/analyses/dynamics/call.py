@@ -11,10 +11,11 @@ from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import check_outputs
 from pgmech.analyses.dynamics.report import dynamics_report
 from pgmech.analyses.optimum import with_optima
-from pgmech.analyses.options import Assignments, Epochs, Span, Words
+from pgmech.analyses.options import Assignments, Span, Words
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import members_of
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name

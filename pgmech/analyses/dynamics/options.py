@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from pgmech.analyses.options import (
-    Epochs,
     Where,
     by_option,
     epoch_option,
@@ -17,6 +16,7 @@ from pgmech.analyses.options import (
     scheduler_option,
     where_option,
 )
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.observables.windows import WINDOW, window_of
 from pgmech.options import TEXT, Options, Rule, flag, group, option, real, several, whole

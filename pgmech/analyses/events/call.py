@@ -11,12 +11,13 @@ import pandas as pd
 from pgmech.analyses.events.report import event_rows, events_report, summarize
 from pgmech.analyses.events.sets import sets_of
 from pgmech.analyses.failures import with_failed
-from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.retreats import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.publish import traced
 from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cells
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.cells import Cell, Member, MissingEpochError, members_of
+from pgmech.epochs import Epochs
 from pgmech.errors import DamagedError, UsageError
 from pgmech.files import PathLike, write_output
 from pgmech.observables.retreats import Retreat

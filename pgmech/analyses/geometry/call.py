@@ -18,9 +18,10 @@ from pgmech.analyses.geometry.report import comparison_report, set_report
 from pgmech.analyses.geometry.source import Source
 from pgmech.analyses.geometry.sources import Subject, gather
 from pgmech.analyses.optimum import with_optima
-from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.predictions import PAPER_MATCHED, GeometryOptions
 from pgmech.analyses.publish import publish
+from pgmech.epochs import Epochs
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import PathLike
 from pgmech.observables.windows import window_of

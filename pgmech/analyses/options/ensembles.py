@@ -9,7 +9,6 @@ from pgmech.analyses.options import (
     NEW_NAME,
     PATH,
     SEEDS,
-    Epochs,
     Where,
     epoch_option,
     jobs_option,
@@ -19,7 +18,7 @@ from pgmech.analyses.options import (
     where_option,
 )
 from pgmech.analyses.options.design import ARMS, Arms, read_design
-from pgmech.epochs import InRetreat, parse_epochs
+from pgmech.epochs import Epochs, InRetreat, parse_epochs
 from pgmech.errors import UsageError
 from pgmech.options import ASSIGNMENTS, SWITCH, WORDS, Options, option, several
 from pgmech.settings import TRAINING_KEYWORDS, dotted, overridden, parse_option

@@ -9,7 +9,6 @@ from pgmech.analyses.options import (
     EPOCHS,
     INPUTS,
     PATH,
-    Epochs,
     Where,
     by_option,
     epoch_option,
@@ -17,6 +16,7 @@ from pgmech.analyses.options import (
     out_option,
     where_option,
 )
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import check_folder
 from pgmech.observables.classes import CLASSES, ENDPOINT_ONLY_CLASSES

@@ -7,7 +7,6 @@ from pathlib import Path
 from pgmech.analyses.options import (
     EPOCHS,
     INPUTS,
-    Epochs,
     Where,
     by_option,
     device_option,
@@ -17,6 +16,7 @@ from pgmech.analyses.options import (
     scheduler_option,
     where_option,
 )
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.options import (
     ASSIGNMENTS,

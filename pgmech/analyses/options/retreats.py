@@ -11,7 +11,6 @@ from typing import Any
 from pgmech.analyses.options import (
     EPOCHS,
     PATH,
-    Epochs,
     Where,
     by_option,
     epoch_option,
@@ -21,6 +20,7 @@ from pgmech.analyses.options import (
     scheduler_option,
     where_option,
 )
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import check_folder
 from pgmech.options import SWITCH, TEXT, WORDS, Options, group, option, option_name, several, whole

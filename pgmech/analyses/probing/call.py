@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.probing import NAMED_INPUTS, ProbingOptions
 from pgmech.analyses.probing.report import ProbeResult, single_report
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike, user_path
 from pgmech.options import as_name, flag

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from pgmech.analyses.epochs import resolve_epochs
-from pgmech.analyses.options import Epochs
 from pgmech.analyses.options.probing import ProbingOptions
 from pgmech.analyses.probing.report import ProbeResult, Reading, single_report, sweep_report, with_note
 from pgmech.analyses.probing.sweep import Probed, Prober
 from pgmech.analyses.publish import publish, traced
 from pgmech.analyses.selection import is_ensemble, run_member, select_cells
 from pgmech.cells import Cell, Member, MissingEpochError
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.results.report import Report

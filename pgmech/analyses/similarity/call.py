@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.geometry.maths.selection import select
-from pgmech.analyses.options import Assignments, Epochs, Words
+from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.predictions import GeometryOptions, SetOptions, SimilarityOptions
 from pgmech.analyses.probing.recorded import recorded_checkpoint
 from pgmech.analyses.publish import publish
@@ -25,6 +25,7 @@ from pgmech.analyses.similarity.maths import (
 )
 from pgmech.analyses.similarity.report import similarity_report
 from pgmech.cells import Member
+from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.generators import random_streams_kept
