@@ -3,21 +3,29 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import PgmechError
-from pgmech.stats.skew import skewed_interval
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Interval = tuple[float | None, float | None]  # An open end is None.
 T = TypeVar("T")
 
 # Numbers of order 1 that are closer than this differ only by rounding, and count as equal.
 TOLERANCE = 1e-12
+
+# The sizes below which a finding calls an effect small, however surely it is there.
+SMALL_SHARE = 0.02  # A difference of two shares.
+SMALL_RATIO = 0.1  # How far a ratio of two rates lies from 1.
+SMALL_DELTA_N = 0.02
+SMALL_GAP = 0.1  # χ_SG, as a share of q_self. It is a variance, so its sign is no finding.
+SMALL_KAPPA = 0.05
+SMALL_TREE_GAIN = 0.1  # The R² of a tree, less that of independent noise.
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Estimate:
 
     value: float | None
     se: float | None = None  # The standard error.
-    ci: tuple[float | None, float | None] | None = None  # The 95% interval. An open end is None.
+    ci: Interval | None = None  # The 95% interval.
     reason: str | None = None  # Why the value is None or, if there is a value, why its error is.
 
     def columns(self, name: str, *, se: bool = True, ci: bool = True) -> dict[str, Any]:
@@ -61,19 +69,33 @@ def checked(value: float, se: float | Array, *, no_value: str, no_error: str) ->
     return Estimate(float(value), float(se))
 
 
-def mean_of(values: Array, unit: str = "replicas") -> Estimate:
-    """The mean of independent values, with its error and interval. Equal values give no interval."""
-    if len(values) < 2:
-        return Estimate(float(values.mean()), reason=f"needs at least 2 {unit}")
-    mean, se = float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values)))
-    return Estimate(mean, se, skewed_interval(mean, se, values) if se > TOLERANCE * abs(mean) else None)
+class _Part(Generic[T]):
+    """An attribute that reads the value, the error or the interval of one of its owner's `estimates`."""
+
+    def __init__(self, name: str, part: str) -> None:
+        self.name, self.part = name, part
+
+    def __get__(self, result: Any, owner: type | None = None) -> T:
+        if result is None:  # Asked of the class, as `help` does.
+            return cast(T, self)
+        return cast(T, getattr(result.estimates.get(self.name, Estimate(None)), self.part))
+
+
+def parts(name: str) -> tuple[_Part[float | None], _Part[float | None], _Part[Interval | None]]:
+    """Declares the attributes `NAME`, `NAME_se` and `NAME_ci` of a class that has `estimates`.
+
+    They are None where the result has no such estimate.
+    """
+    return _Part(name, "value"), _Part(name, "se"), _Part(name, "ci")
 
 
 @dataclass(frozen=True)
 class Measured:
-    """A result that holds estimates by name, and offers their parts as attributes.
+    """A result that holds estimates by name. It declares those that are attributes too.
 
-    >>> result = Measured({"gap": Estimate(0.25, se=0.01)})
+    >>> class Gaps(Measured):
+    ...     gap, gap_se, gap_ci = parts("gap")
+    >>> result = Gaps({"gap": Estimate(0.25, se=0.01)})
     >>> result.gap, result.gap_se, result.gap_ci
     (0.25, 0.01, None)
     """

@@ -1,4 +1,10 @@
-"""95% confidence intervals for proportions, rates and means.
+"""95% intervals and tests for independent values: means, correlations and shares.
+
+A mean has Student's interval, lengthened on the side to which the values are skewed. Student's own holds the
+mean of a lognormal with σ = 0.5 only 92% of the time, at 5 to 10 values: a sample that misses the long tail
+has a low mean and a small error at once. The first Cornish–Fisher term of the t statistic says how far the
+interval should move. A skewness from so few values is too rough to shorten the other side by, so only one end
+moves.
 
 `scipy.stats` is slow to import and training has no use for it. Written as `scipy.stats.NAME`, it is loaded by
 SciPy on first use.
@@ -10,9 +16,101 @@ from typing import Any
 
 import numpy as np
 import scipy
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from pgmech.stats.estimate import TOLERANCE, Estimate
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Interval
+
+
+def student(value: float, se: float, degrees_of_freedom: float) -> tuple[float, float]:
+    """Student's t interval about a value. For the mean of n values there are n − 1 degrees of freedom."""
+    half_width = float(scipy.stats.t.ppf(0.975, degrees_of_freedom)) * se
+    return value - half_width, value + half_width
+
+
+def student_over_normal(units: float) -> float:
+    """By how much an interval is longer if its error is itself estimated, from so many units."""
+    return float(scipy.special.stdtrit(units - 1, 0.025) / scipy.special.ndtri(0.025))
+
+
+def skewness(values: NDArray[Any]) -> float:
+    """The sample skewness, adjusted for the count. It is 0 for two values, or equal ones."""
+    count = len(values)
+    if count < 3 or not np.ptp(values):
+        return 0.0
+    scaled = (values - values.min()) / np.ptp(values)  # So that no power of them underflows.
+    deviations = scaled - scaled.mean()
+    return float(count / ((count - 1) * (count - 2)) * (deviations**3).sum() / deviations.std(ddof=1) ** 3)
+
+
+def margins(skew: float, count: float, tail: float = 0.025) -> tuple[float, float]:
+    """How many standard errors the interval reaches below and above the value.
+
+    >>> [round(one, 2) for one in (*margins(0, 10), *margins(1, 10))]
+    [2.26, 2.26, 2.26, 2.85]
+    """
+    t = float(scipy.special.stdtrit(count - 1, 1 - tail))
+    shift = skew * (2 * t**2 + 1) / (6 * math.sqrt(count))
+    return t + max(-shift, 0), t + max(shift, 0)
+
+
+def skewed_interval(value: float, se: float, units: NDArray[Any], tail: float = 0.025) -> tuple[float, float]:
+    """About a mean of `units`. For another statistic they are the units' influences, on any scale."""
+    below, above = margins(skewness(units), len(units), tail)
+    return value - below * se, value + above * se
+
+
+def skewed_p(difference: float, se: float, units: NDArray[Any]) -> float:
+    """The two-sided p-value of the estimate's `difference` from a level.
+
+    It is under 0.05 just where `skewed_interval` leaves that level out.
+
+    >>> round(skewed_p(2.776, 1, np.arange(5.0)), 3)
+    0.05
+    """
+    count, t = len(units), abs(difference) / se
+    towards = -math.copysign(1, difference) * skewness(units) / (6 * math.sqrt(count))
+    if towards > 0:  # The level lies on the lengthened side, so solve `margins` for its quantile.
+        t = max((math.sqrt(max(1 + 8 * towards * (t - towards), 0)) - 1) / (4 * towards), 0)
+    return float(2 * scipy.special.stdtr(count - 1, -t))
+
+
+def mean_of(values: Array, unit: str = "replicas") -> Estimate:
+    """The mean of independent values, with its error and interval. Equal values give no interval."""
+    if len(values) < 2:
+        return Estimate(float(values.mean()), reason=f"needs at least 2 {unit}")
+    mean, se = float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values)))
+    return Estimate(mean, se, skewed_interval(mean, se, values) if se > TOLERANCE * abs(mean) else None)
+
+
+def tested_mean(changes: Array) -> tuple[Estimate, float | None]:
+    """The mean of one change for each seed, and the two-sided p-value for its being 0.
+
+    There is no p-value where there is no interval.
+    """
+    mean = mean_of(changes, "seeds")
+    if mean.value is None or mean.se is None or mean.ci is None:
+        return mean, None
+    return mean, skewed_p(mean.value, mean.se, changes)
+
+
+def to_fisher(correlations: ArrayLike, step: float = TOLERANCE) -> Array:
+    """Fisher's z, the scale on which the error of a correlation hardly depends on its size.
+
+    Ranks of a few values often agree perfectly, so z is kept finite by shrinking them by `step`.
+    """
+    return np.asarray(np.arctanh(np.multiply(correlations, 1 - step)))
+
+
+def from_fisher(interval: Interval | None, step: float = TOLERANCE) -> Interval | None:
+    """An interval of z as one of the correlation.
+
+    >>> [round(end, 9) for end in from_fisher(tuple(to_fisher([-0.5, 1], 0.1)), 0.1)]
+    [-0.5, 1.0]
+    """
+    if interval is None:
+        return None
+    low, high = (None if end is None else min(max(math.tanh(end) / (1 - step), -1), 1) for end in interval)
+    return low, high
 
 
 def wilson(successes: float, trials: float) -> tuple[float, float]:
@@ -24,11 +122,6 @@ def wilson(successes: float, trials: float) -> tuple[float, float]:
         z / scale * math.sqrt(4 * trials * share * (1 - share) + z**2),
     )
     return centre - half if successes > 0 else 0.0, centre + half if successes < trials else 1.0
-
-
-def student_over_normal(units: float) -> float:
-    """By how much an interval is longer if its error is itself estimated, from so many units."""
-    return float(scipy.special.stdtrit(units - 1, 0.025) / scipy.special.ndtri(0.025))
 
 
 def effective_trials(share: Any, se: Any, units: int, least: Any, most: Any) -> Any:
@@ -121,9 +214,3 @@ def poisson_rate(count: float, exposure: float) -> Estimate:
     low = float(scipy.stats.gamma.ppf(0.025, count)) if count else 0.0
     high = float(scipy.stats.gamma.ppf(0.975, count + 1))
     return Estimate(count / exposure, ci=(low / exposure, high / exposure))
-
-
-def student(value: float, se: float, degrees_of_freedom: float) -> tuple[float, float]:
-    """Student's t interval about a value. For the mean of n values there are n − 1 degrees of freedom."""
-    half_width = float(scipy.stats.t.ppf(0.975, degrees_of_freedom)) * se
-    return value - half_width, value + half_width

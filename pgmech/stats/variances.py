@@ -14,12 +14,23 @@ from pgmech.stats.skew import margins, skewness
 
 # Normal theory's degrees of freedom are divided by this, for tails as heavy as a lognormal's with σ = 0.5.
 _HEAVY_TAILS = 1.6
+# A mean square that is smaller than this is only rounding error, and counts as zero.
+ZERO_RESIDUAL = 1e-24
 _MOST_LOG = 100  # So that the far tail of three replicas does not overflow.
 
 
 def half_distances(products: Array) -> Array:
     """|x_r − x_s|² / 2, from the products x_r·x_s."""
     return np.asarray((products.diagonal()[:, None] + products.diagonal()) / 2 - products)
+
+
+def variance_from_products(products: Array, *, tail: float = 0.025) -> Estimate:
+    """The variance of vectors x_r, from x_r·x_s. One that is only rounding error is 0, with no interval."""
+    halves, count = half_distances(products), len(products)
+    rounding = TOLERANCE * products.diagonal().mean() + ZERO_RESIDUAL
+    if halves.sum() / (count * (count - 1)) <= rounding:
+        return Estimate(0.0)
+    return variance(halves, tail=tail)
 
 
 def variance(halves: Array, *, rounding: float = 0.0, tail: float = 0.025) -> Estimate:

@@ -28,8 +28,8 @@ from matplotlib.figure import Figure
 from pgmech.results import style
 from pgmech.results.wording import percent, side, stated
 from pgmech.runner.local import open_pool
-from pgmech.stats.by_seed import jackknifed
 from pgmech.stats.estimate import Array, Estimate, Indices, Mask
+from pgmech.stats.resampling import jackknifed
 from pgmech.studies.further.protocols import BEYOND, PLAIN
 from pgmech.studies.further.run_ups import OFFSETS, SIGNALS, falls_of, run_ups
 from pgmech.studies.lab import Lab
@@ -67,13 +67,11 @@ class RunUps:
 
     def over_seeds(self, values: Array) -> Estimate:
         """The mean of `[fall]` or `[fall, control]`, with an interval from leaving out each seed."""
-        places = np.unique(self.seeds, return_inverse=True)[1]
 
-        def mean(weights: Array) -> Array:
-            shares = weights[:, places] / weights[:, places].sum(1, keepdims=True)
-            return np.asarray(shares @ values if values.ndim == 1 else ((shares @ values) * shares).sum(1))
+        def mean(kept: Mask) -> float:
+            return float((values[kept] if values.ndim == 1 else values[np.ix_(kept, kept)]).mean())
 
-        return jackknifed(mean, np.ones(places.max() + 1, np.bool_))
+        return jackknifed(mean, self.seeds)
 
 
 def scores(tuning: RunUps, test: RunUps) -> pd.DataFrame:
