@@ -14,17 +14,19 @@ from typing import Any
 import numpy as np
 import scipy
 
-from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, Mask, checked, mean_of
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, Mask, checked
 from pgmech.stats.intervals import (
     difference_of,
     effective_trials,
+    mean_of,
     paired_correlation,
     poisson_rate,
+    skewed_interval,
+    skewed_p,
     student_over_normal,
     wilson,
 )
-from pgmech.stats.jackknife import jackknife_se
-from pgmech.stats.skew import skewed_interval, skewed_p
+from pgmech.stats.resampling import jackknife_se
 
 Statistic = Callable[[Array], Array]
 

@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
-from pgmech.stats.skew import margins, skewness
+from pgmech.stats.intervals import margins, skewness
 
 # Normal theory's degrees of freedom are divided by this, for tails as heavy as a lognormal's with σ = 0.5.
 _HEAVY_TAILS = 1.6

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from pgmech.stats.estimate import Estimate, mean_of
-from pgmech.stats.intervals import proportion, student
-from pgmech.stats.replica_means import Mean
+from pgmech.stats.estimate import Estimate
+from pgmech.stats.intervals import mean_of, proportion, student
+from pgmech.stats.resampling import Mean
 
 Z95 = float(stats.norm.ppf(0.975))
 

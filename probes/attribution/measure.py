@@ -14,7 +14,7 @@ from pgmech.probes.attribution.options import AttributionOptions
 from pgmech.probes.attribution.result import Attribution
 from pgmech.probes.layers import stage_names
 from pgmech.probes.subject import Subject
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.resampling import jackknife_se
 
 # Above this completeness error, the result warns that the integrals are too coarse.
 COMPLETENESS_LIMIT = 0.05

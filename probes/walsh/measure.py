@@ -15,7 +15,7 @@ from pgmech.probes.result import late_positions
 from pgmech.probes.subject import Subject, array
 from pgmech.probes.walsh.options import WalshOptions
 from pgmech.probes.walsh.result import Walsh
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.resampling import jackknife_se
 from pgmech.tasks.parities import Bits
 
 Values = NDArray[np.float64]

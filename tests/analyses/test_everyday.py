@@ -19,7 +19,7 @@ from scipy import stats
 import pgmech
 from pgmech.results import style
 from pgmech.results.tables import report_parts
-from pgmech.stats.estimate import mean_of
+from pgmech.stats.intervals import mean_of
 
 QUICK = {"bootstrap": 100, "permutations": 2, "subsets": 100, "matched": 4, "jobs": 1}
 CALLS = {

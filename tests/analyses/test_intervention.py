@@ -13,7 +13,7 @@ from pgmech.analyses.intervention.report import intervention_report
 from pgmech.analyses.selection import observed_at, select_cell
 from pgmech.progress import silent
 from pgmech.runner.pool import Pool
-from pgmech.stats.estimate import mean_of
+from pgmech.stats.intervals import mean_of
 from pgmech.store.client import open_store
 from pgmech.store.replicas import all_replicas
 from pgmech.training.loop import advance

@@ -21,8 +21,7 @@ from pgmech.analyses.geometry.maths.summary import amplitudes
 from pgmech.analyses.geometry.maths.tree import fit_estimates, fit_tree
 from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.options.predictions import SetOptions
-from pgmech.stats.estimate import Estimate
-from pgmech.stats.small_effects import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA
+from pgmech.stats.estimate import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, Estimate
 
 SHAPE = (64, 3)
 LABELS = np.arange(np.prod(SHAPE)).reshape(SHAPE) % 2

@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from pgmech.stats.by_seed import Events, Shares, Waits, jackknifed, rate_ratio, share_difference
-from pgmech.stats.estimate import mean_of
-from pgmech.stats.intervals import difference_of, holm, proportion, wilson
+from pgmech.stats.intervals import difference_of, holm, mean_of, proportion, wilson
 
 
 def arms(seeds, paired=True, seed=0):

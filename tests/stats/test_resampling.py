@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.stats.bootstrap import bootstrap_weights, percentile_interval
-from pgmech.stats.estimate import mean_of
-from pgmech.stats.jackknife import grouped_jackknife, jackknife_se
-from pgmech.stats.replica_means import masked, replica_mean
+from pgmech.stats.intervals import mean_of
+from pgmech.stats.resampling import (
+    bootstrap_weights,
+    grouped_jackknife,
+    jackknife_se,
+    masked,
+    percentile_interval,
+    replica_mean,
+)
 
 VALUES = np.random.default_rng(0).normal(size=(30, 4))
 

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.stats.estimate import mean_of
-from pgmech.stats.jackknife import grouped_jackknife
-from pgmech.stats.skew import skewed_p, skewness
+from pgmech.stats.intervals import mean_of, skewed_p, skewness
+from pgmech.stats.resampling import grouped_jackknife
 
 
 def test_symmetric_values_get_students_interval():

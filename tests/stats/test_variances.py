@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.resampling import jackknife_se
 from pgmech.stats.variances import difference_interval, half_distances, share_interval, variance
 
 

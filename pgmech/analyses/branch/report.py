@@ -13,9 +13,8 @@ from pgmech.options import flag
 from pgmech.results.report import Brief, Figures, Report
 from pgmech.results.wording import negligible, share, side, stated
 from pgmech.spec import BRANCH_SETTINGS
-from pgmech.stats.estimate import Estimate
+from pgmech.stats.estimate import SMALL_SHARE, Estimate
 from pgmech.stats.intervals import fisher_p, newcombe
-from pgmech.stats.small_effects import SMALL_SHARE
 from pgmech.thresholds import Thresholds
 from pgmech.training.engines import engine_version
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pgmech.analyses.compare.maths import RATE_LEVEL, SHARE_LEVEL, Difference
 from pgmech.analyses.events.maths import ArmRecord
 from pgmech.results.wording import negligible, side, stated
-from pgmech.stats.small_effects import SMALL_RATIO, SMALL_SHARE
+from pgmech.stats.estimate import SMALL_RATIO, SMALL_SHARE
 from pgmech.text import counted
 
 _MOST_NAMED = 5

@@ -13,9 +13,8 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from pgmech.observables.retreats import find_retreats
-from pgmech.stats.estimate import TOLERANCE, Array, Estimate, mean_of
-from pgmech.stats.intervals import student
-from pgmech.stats.skew import skewed_p
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate
+from pgmech.stats.intervals import mean_of, skewed_p, student
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 MIN_SEEDS = 3

@@ -13,7 +13,8 @@ from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.cells import Cell
 from pgmech.observables.windows import window_of
 from pgmech.progress import Progress
-from pgmech.stats.estimate import TOLERANCE, Estimate, mean_of
+from pgmech.stats.estimate import TOLERANCE, Estimate
+from pgmech.stats.intervals import mean_of
 from pgmech.stats.variances import half_distances, variance
 from pgmech.store.client import Store
 

@@ -15,7 +15,7 @@ from pgmech.analyses.dynamics.maths.two_time import TwoTime
 from pgmech.analyses.dynamics.options import BAND
 from pgmech.observables.classes import class_label
 from pgmech.results import style
-from pgmech.stats.replica_means import Mean
+from pgmech.stats.resampling import Mean
 from pgmech.text import counted
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History

@@ -25,7 +25,7 @@ from pgmech.progress import Progress
 from pgmech.runner.pool import Pool
 from pgmech.spec import Spec
 from pgmech.stats.estimate import TOLERANCE, Estimate
-from pgmech.stats.replica_means import Mean, masked
+from pgmech.stats.resampling import Mean, masked
 from pgmech.stats.variances import half_distances, variance
 from pgmech.store.replays import KeptReplay
 from pgmech.store.replicas import Replica

@@ -12,7 +12,7 @@ from pgmech.analyses.dynamics.maths.nishimori import gap_peaks
 from pgmech.analyses.dynamics.maths.two_time import REGIMES, TwoTime
 from pgmech.analyses.dynamics.outputs import OutputDynamics
 from pgmech.spec import Spec
-from pgmech.stats.replica_means import Mean
+from pgmech.stats.resampling import Mean
 from pgmech.training.history import class_of, retreats
 
 Tables = dict[str, pd.DataFrame]

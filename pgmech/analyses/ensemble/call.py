@@ -30,7 +30,7 @@ from pgmech.runner.claim import name_for_this_code
 from pgmech.runner.local import open_pool
 from pgmech.runner.request import check_device
 from pgmech.settings import TrainingSettings, completed
-from pgmech.stats.estimate import mean_of
+from pgmech.stats.intervals import mean_of
 from pgmech.store.client import StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.text import counted

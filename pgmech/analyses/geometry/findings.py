@@ -6,8 +6,7 @@ from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.geometry.maths.answers import SPREADS
 from pgmech.analyses.geometry.maths.comparison import Average
 from pgmech.results.wording import negligible, percent, side, stated
-from pgmech.stats.estimate import TOLERANCE, Estimate
-from pgmech.stats.small_effects import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, SMALL_TREE_GAIN
+from pgmech.stats.estimate import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, SMALL_TREE_GAIN, TOLERANCE, Estimate
 from pgmech.text import counted
 
 LEVEL = 0.05

@@ -12,7 +12,7 @@ from scipy import stats
 from pgmech.observables.retreats import endpoint_class
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
 from pgmech.stats.intervals import proportion
-from pgmech.stats.jackknife import grouped_jackknife
+from pgmech.stats.resampling import grouped_jackknife
 from pgmech.thresholds import PAPER_THRESHOLDS
 
 ARMS = ("constant", "intervention")

@@ -11,10 +11,9 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from pgmech.stats.correlation import from_fisher, to_fisher
 from pgmech.stats.estimate import Array, Estimate, Mask
-from pgmech.stats.jackknife import jackknife
-from pgmech.stats.skew import skewed_p
+from pgmech.stats.intervals import from_fisher, skewed_p, to_fisher
+from pgmech.stats.resampling import jackknife
 
 T = TypeVar("T")
 Pair = tuple[int, int]

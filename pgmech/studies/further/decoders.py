@@ -23,7 +23,8 @@ from pgmech.cells import Cell
 from pgmech.data import evaluation_set
 from pgmech.results import style
 from pgmech.results.wording import share, stated
-from pgmech.stats.estimate import Array, Estimate, mean_of
+from pgmech.stats.estimate import Array, Estimate
+from pgmech.stats.intervals import mean_of
 from pgmech.studies.further.protocols import BEYOND
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.study import Findings, Study

@@ -37,7 +37,8 @@ from pgmech.probes.errors.result import Errors
 from pgmech.results import style
 from pgmech.results.panels import whole_ticks
 from pgmech.results.wording import percent, stated
-from pgmech.stats.estimate import Array, Estimate, mean_of
+from pgmech.stats.estimate import Array, Estimate
+from pgmech.stats.intervals import mean_of
 from pgmech.studies.further.protocols import BEYOND, LONGER, PLAIN, comparison_tables, with_arms
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.study import Findings, Study, Work

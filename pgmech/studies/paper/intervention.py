@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from pgmech.analyses.intervention.call import intervention
 from pgmech.analyses.intervention.maths import ARMS, OUTCOMES, Pair
-from pgmech.stats.jackknife import grouped_jackknife
+from pgmech.stats.resampling import grouped_jackknife
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.paper.protocols import QUICK
 from pgmech.studies.paper.tables import everything

@@ -17,7 +17,7 @@ from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import pair_values
 from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
 from pgmech.stats.estimate import Array, Estimate, Indices, Undefined
-from pgmech.stats.jackknife import grouped_jackknife
+from pgmech.stats.resampling import grouped_jackknife
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.study import Findings, not_measurable
 from pgmech.studies.values import Value, Values, estimated, measured, undefined

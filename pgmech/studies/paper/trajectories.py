@@ -12,7 +12,7 @@ from pgmech.analyses.dynamics.figures import TimeScale, gap_figure
 from pgmech.analyses.dynamics.maths.alignment import Aligned
 from pgmech.cells import Cell
 from pgmech.stats.estimate import Estimate
-from pgmech.stats.replica_means import Mean
+from pgmech.stats.resampling import Mean
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.paper.protocols import MAIN, QUICK, sized
 from pgmech.studies.paper.tables import among, curves_table, seen_and_unseen

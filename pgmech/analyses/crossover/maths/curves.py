@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pgmech.analyses.crossover.maths.logistic import Logistic, OpenInterval, fit_logistic
-from pgmech.stats.correlation import from_fisher, to_fisher
 from pgmech.stats.estimate import Array, Estimate, Mask, Undefined
-from pgmech.stats.intervals import wilson
-from pgmech.stats.jackknife import grouped_jackknife
+from pgmech.stats.intervals import from_fisher, to_fisher, wilson
+from pgmech.stats.resampling import grouped_jackknife
 
 # A run is scored on all its test draws, or on those outside its training set. Each way has its own columns
 # in the history, with this prefix.

@@ -11,7 +11,7 @@ from pgmech.analyses.dynamics.options import BAND
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import student
-from pgmech.stats.replica_means import Mean, pooled_mean
+from pgmech.stats.resampling import Mean, pooled_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History
 

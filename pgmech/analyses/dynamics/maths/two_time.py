@@ -13,10 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from pgmech.observables.classes import CLASSES
 from pgmech.stats.estimate import TOLERANCE
-from pgmech.stats.intervals import holm
-from pgmech.stats.jackknife import jackknife_se
-from pgmech.stats.replica_means import Masked, Mean, masked, pooled_mean, replica_mean
-from pgmech.stats.skew import skewed_p
+from pgmech.stats.intervals import holm, skewed_p
+from pgmech.stats.resampling import Masked, Mean, jackknife_se, masked, pooled_mean, replica_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 REGIMES = (*CLASSES, "memorization")

@@ -7,7 +7,8 @@ import numpy as np
 
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.resampling import Resamples, resample
-from pgmech.stats.estimate import Array, Estimate, Indices, Mask, mean_of
+from pgmech.stats.estimate import Array, Estimate, Indices, Mask
+from pgmech.stats.intervals import mean_of
 from pgmech.stats.variances import difference_interval, half_distances, variance
 
 SPREADS = ("accuracy_sd", "accuracy_sd_independent", "accuracy_sd_real")

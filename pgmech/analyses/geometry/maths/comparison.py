@@ -12,7 +12,8 @@ from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.geometry.maths.selection import select
 from pgmech.analyses.geometry.maths.summary import within_ranges
 from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
-from pgmech.stats.estimate import Estimate, Measured, Undefined, mean_of
+from pgmech.stats.estimate import Estimate, Measured, Undefined
+from pgmech.stats.intervals import mean_of
 
 # A set smaller than this does not lower the matched count of the others: a few points always fit a tree.
 MIN_COMMON_COUNT = 8

@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.stats.estimate import Estimate
-from pgmech.stats.skew import margins, skewness
+from pgmech.stats.intervals import margins, skewness
 
 
 def with_luck_of_inputs(delta_n: Estimate, outputs: Outputs) -> Estimate:

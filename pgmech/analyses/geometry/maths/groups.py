@@ -9,7 +9,7 @@ from pgmech.analyses.geometry.maths.answers import accuracies
 from pgmech.analyses.geometry.maths.decomposition import ZERO_RESIDUAL, decompose
 from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.stats.estimate import TOLERANCE, Estimate, Measured
-from pgmech.stats.skew import skewed_interval
+from pgmech.stats.intervals import skewed_interval
 from pgmech.stats.variances import half_distances, variance
 
 

@@ -11,7 +11,8 @@ from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import affordable
 from pgmech.analyses.options.predictions import SetOptions
-from pgmech.stats.estimate import Indices, mean_of
+from pgmech.stats.estimate import Indices
+from pgmech.stats.intervals import mean_of
 
 # Table 1 describes its regimes in words and gives no cut-offs, so these are ours.
 FRAGMENTED, UNCERTAIN, CONFIDENT, ALIGNED = 0.05, 0.1, 0.5, 0.8

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmech.stats.estimate import Estimate, Mask, Measured, mean_of
+from pgmech.stats.estimate import Estimate, Mask, Measured
+from pgmech.stats.intervals import mean_of
 from pgmech.tasks.parities import Bits, Parities
 
 

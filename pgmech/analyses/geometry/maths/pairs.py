@@ -9,7 +9,7 @@ from pgmech.analyses.geometry.maths.resampling import Deletions, Resamples, resa
 from pgmech.analyses.geometry.maths.tree import pair_values
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Mask, Undefined
 from pgmech.stats.intervals import effective_trials, wilson
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.resampling import jackknife_se
 
 PAIR_STATISTICS = ("obtuse_fraction", "mean_similarity")
 

@@ -10,9 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from pgmech.stats.bootstrap import bootstrap_weights, percentile_interval
 from pgmech.stats.estimate import Array, Estimate
-from pgmech.stats.jackknife import jackknife
+from pgmech.stats.resampling import bootstrap_weights, jackknife, percentile_interval
 
 _MIN_BOOTSTRAP_REPLICAS = 5
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Mask, checked
-from pgmech.stats.jackknife import jackknife_se
+from pgmech.stats.resampling import jackknife_se
 
 NEAR = 0.1
 MAX_TRIPLES = 5_000_000
