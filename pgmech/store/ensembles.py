@@ -34,7 +34,7 @@ class Entry:
 
     seed: int
     cell: dict[str, Any]  # The values of the varied options.
-    spec: Spec
+    spec: Spec  # SETUP
     update: int
     generation: int = 1
     run_id: str | None = None  # Until it is set, the entry stands for the current run of its spec.

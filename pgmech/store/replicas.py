@@ -89,11 +89,8 @@ class Replica:
         self.name: str = run.info.run_name
         self.status: str = run.info.status
         read = ReplicaTags(store, run)
-        self.spec, self.seed, self.parent_run_id = (
-            judged(store, run, read.spec),
-            read.seed,
-            read.parent_run_id,
-        )
+        self.spec: Spec = judged(store, run, read.spec)  # SETUP
+        self.seed, self.parent_run_id = read.seed, read.parent_run_id
         self.generation = read.generation  # Raised by each --new.
         self.done, self.endpoints = read.done, read.endpoints
         self.repairs = read.repairs  # Tags that the next command to claim this run writes back.

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.observables.retreats import Retreat, endpoint_class, find_retreats, trained_accuracy
+from pgmech.recording import Setup
 from pgmech.spec import Spec
 from pgmech.thresholds import PAPER_THRESHOLDS, USUAL_THRESHOLDS, Thresholds
 
@@ -50,7 +51,7 @@ def retreats(history: History, thresholds: Thresholds = PAPER_THRESHOLDS) -> lis
 
 
 def own_retreats(
-    spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
+    spec: Setup, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
 ) -> list[tuple[int, Retreat]]:
     """Each retreat with its number, from 1. Those before a branch point are the parent's, and left out."""
     numbered = enumerate(retreats(history, thresholds.of(spec)), 1)
@@ -59,7 +60,7 @@ def own_retreats(
     ]
 
 
-def class_of(spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS) -> str:
+def class_of(spec: Setup, history: History, thresholds: Thresholds = USUAL_THRESHOLDS) -> str:
     """The run's class of Table C1 at the end of `history`."""
     thresholds = thresholds.of(spec)
     return endpoint_class(trained_accuracy(history, thresholds.curve), thresholds)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pgmech.observables.retreats import trained_accuracy
+from pgmech.recording import Setup
 from pgmech.spec import Spec
 from pgmech.training.history import History, retreats
 from pgmech.training.schedules import next_evaluation, next_log_spaced
@@ -20,7 +21,12 @@ def replayable(spec: Spec) -> bool:
     return spec.device == "cpu"
 
 
-def _stride(policy: str, spec: Spec) -> int:
+def _stores_controls(spec: Setup) -> bool:
+    """Whether a retreat's control interval is stored too, since the engine can't replay it."""
+    return isinstance(spec, Spec) and not replayable(spec)
+
+
+def _stride(policy: str, spec: Setup) -> int:
     return int(policy.partition(":")[2] or 0) * spec.updates_per_epoch
 
 
@@ -32,7 +38,7 @@ def next_stop(policy: str, spec: Spec, update: int) -> int:
     return min(stop, (update // stride + 1) * stride) if stride else stop
 
 
-def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
+def wanted(policy: str, spec: Setup, history: History, budget: int) -> set[int]:
     """The updates to store, given the evaluations so far."""
     history = history[history["update"] <= budget]
     updates = history["update"]
@@ -48,22 +54,23 @@ def wanted(policy: str, spec: Spec, history: History, budget: int) -> set[int]:
     if policy in _WITH_EVENTS:
         for event in retreats(history, spec.thresholds):
             rows = [event.peak, event.last_high, event.retreat, event.recovery]
-            if event.stable and not replayable(spec):
+            if event.stable and _stores_controls(spec):
                 rows += event.stable
             chosen.update(int(updates[row]) for row in rows if row is not None)
     return {update for update in chosen if update >= spec.branch_at}
 
 
-def candidates(policy: str, spec: Spec, history: History) -> set[int]:
+def candidates(policy: str, spec: Setup, history: History) -> set[int]:
     """The updates whose states to hold in memory, because a later retreat may make them wanted."""
     if policy not in _WITH_EVENTS:
         return set()
-    return next_peak_and_last_high(spec, history) | set(
-        [] if replayable(spec) else history["update"][-_RECENT:].tolist()
-    )
+    held = next_peak_and_last_high(spec, history)
+    if _stores_controls(spec):
+        held.update(history["update"][-_RECENT:].tolist())
+    return held
 
 
-def next_peak_and_last_high(spec: Spec, history: History) -> set[int]:
+def next_peak_and_last_high(spec: Setup, history: History) -> set[int]:
     """The updates that would be the peak and the last-high if the run retreated at its next evaluation."""
     updates, accuracy = history["update"], trained_accuracy(history, spec.thresholds.curve)
     since = max(np.flatnonzero(accuracy < spec.thresholds.fall), default=0)
@@ -71,7 +78,7 @@ def next_peak_and_last_high(spec: Spec, history: History) -> set[int]:
     return {int(updates[high[-1]]), int(updates[high[accuracy[high].argmax()]])} if len(high) else set()
 
 
-def within_room(sizes: Mapping[int, int], room: float, spec: Spec, history: History) -> set[int]:
+def within_room(sizes: Mapping[int, int], room: float, spec: Setup, history: History) -> set[int]:
     """Which of the stored updates to keep so that their `sizes` fit into `room`. The last always stays.
 
     Every second evaluation goes first, then every second of the rest, and so on; a retreat's go last.

@@ -2,6 +2,7 @@
 
 import math
 
+from pgmech.recording import Setup
 from pgmech.spec import Spec
 
 
@@ -13,7 +14,7 @@ def next_evaluation(spec: Spec, update: int) -> int:
     return (update // stride + 1) * stride
 
 
-def next_log_spaced(spec: Spec, update: int) -> int:
+def next_log_spaced(spec: Setup, update: int) -> int:
     """The end of the first log-spaced epoch after `update`."""
     stride = spec.updates_per_epoch * _log_stride(update // spec.updates_per_epoch)
     return (update // stride + 1) * stride
