@@ -56,5 +56,5 @@ def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
     brief = replace(report.brief, notes=[*notes, *report.brief.notes]) if report.brief else None
     listed = [{"cell": label, **optimum.values()} for label, optimum in found.items()]
     return replace(
-        report, values={**report.values, "optimum": listed}, notes=[*notes, *report.notes], brief=brief
+        report, values={**report.values, "optimum": listed}, cautions=[*notes, *report.cautions], brief=brief
     )

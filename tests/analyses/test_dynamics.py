@@ -12,9 +12,9 @@ import pgmech
 from pgmech.analyses.dynamics import outputs as dynamics_outputs
 from pgmech.analyses.dynamics import report as dynamics_report
 from pgmech.analyses.dynamics.cell import cell_dynamics
+from pgmech.analyses.dynamics.figures import cell_figures
 from pgmech.analyses.dynamics.options import DynamicsOptions
-from pgmech.analyses.dynamics.report import cell_figures
-from pgmech.analyses.dynamics.tables import cell_tables
+from pgmech.analyses.dynamics.report import cell_tables
 from pgmech.analyses.dynamics.worker import replay_stretch
 from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs

@@ -1,12 +1,15 @@
 """The dynamics of an ensemble: Secs. 3.2 to 3.4, and the two-time overlap of Sec. 4.2."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from pgmech.analyses.dynamics.cell import CellDynamics, cell_dynamics
+from pgmech.analyses.dynamics.figures import TimeScale, gap_figure
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import check_outputs
 from pgmech.analyses.dynamics.report import dynamics_report
@@ -36,6 +39,16 @@ class DynamicsResult(Displayed):
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every table by name. Those of a sweep begin with the column `cell`."""
         return {**self.report.tables, **self.report.data}
+
+    def gap_figure(self, *others: "DynamicsResult", until: float = math.inf) -> Figure:
+        """Fig. 3 up to the epoch `until`, with a column for each cell of this result and of the others."""
+        columns = []
+        for found in (one for result in (self, *others) for one in result.cells):
+            cell, last = found.cell, until * found.cell.spec.updates_per_epoch
+            runs = {one.seed: one.history[one.history["update"] <= last] for one in cell.members}
+            columns.append((cell.label, runs, TimeScale.of(cell)))
+        settings = self.cells[0].settings
+        return gap_figure(columns, settings.band, settings.thresholds)
 
 
 @public(DynamicsOptions)
@@ -109,11 +122,8 @@ def dynamics(
         announce()
         progress(number + done / total, len(filled), detail)
 
-    with open_pool(
-        options.jobs,
-        options.scheduler,
-        tasks=max(1, min(options.replicas, max(len(c.members) for c in filled))),
-    ) as pool:
+    replayed = min(options.replicas, max(len(cell.members) for cell in filled))
+    with open_pool(options.jobs, options.scheduler, tasks=max(replayed, 1)) as pool:
         results = [cell_dynamics(cell, options, pool, partial(overall, i)) for i, cell in enumerate(filled)]
     question = options.question() | {"thresholds": vars(results[0].settings.thresholds)}
     report = with_optima(dynamics_report(results, left_out), filled)

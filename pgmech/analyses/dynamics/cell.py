@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from pgmech.analyses.dynamics.maths.alignment import (
+from pgmech.analyses.dynamics.curves import (
     Aligned,
+    GapPool,
     align,
     first_crossings,
     first_fits,
     first_retreats,
+    gap_pools,
 )
-from pgmech.analyses.dynamics.maths.nishimori import GapPool, gap_pools
 from pgmech.analyses.dynamics.options import DynamicsOptions
 from pgmech.analyses.dynamics.outputs import OutputDynamics, output_dynamics
 from pgmech.cells import Cell
@@ -31,9 +32,14 @@ class CellDynamics:
     span: tuple[int, int]  # The first and last update of the pool `gap["span"]`.
     gap: dict[str, GapPool]
     outputs: OutputDynamics | None  # None if `settings.replicas` is 0.
-    fit: (
-        Aligned | None
-    )  # At the fit of the training set alone. None if that is not tracked, or no replica fits.
+    fit: Aligned | None  # Only τ = 0, where the training set is first fitted. None if no replica is seen to.
+
+    @property
+    def evaluated_span(self) -> list[float] | None:
+        """The first and last evaluated epoch within `span`, or None if there is none."""
+        updates = self.over_time.tau
+        inside = updates[(self.span[0] <= updates) & (updates <= self.span[1])]
+        return list(map(self.cell.spec.epoch, inside[[0, -1]])) if len(inside) else None
 
     def __repr__(self) -> str:
         return f"CellDynamics({self.cell.label}, {counted(len(self.cell.members), 'replica')})"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,13 +10,15 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pgmech.analyses.dynamics.maths.alignment import Aligned
-from pgmech.analyses.dynamics.maths.nishimori import gap_peaks
-from pgmech.analyses.dynamics.maths.two_time import TwoTime
+from pgmech.analyses.dynamics.cell import CellDynamics
+from pgmech.analyses.dynamics.curves import Aligned, gap_peaks
 from pgmech.analyses.dynamics.options import BAND
+from pgmech.analyses.dynamics.two_time import TwoTime
+from pgmech.cells import Cell
 from pgmech.observables.classes import class_label
 from pgmech.results import style
-from pgmech.stats.resampling import Mean
+from pgmech.results.report import Drawing
+from pgmech.stats.replica_means import Mean
 from pgmech.text import counted
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History
@@ -42,6 +45,10 @@ class TimeScale:
     updates_per_epoch: int
     log: bool = False
 
+    @classmethod
+    def of(cls, cell: Cell) -> "TimeScale":
+        return cls(cell.spec.updates_per_epoch, log=cell.spec.eval_every == "log")
+
     def epochs(self, updates: Any) -> Any:
         return updates / self.updates_per_epoch
 
@@ -50,6 +57,35 @@ class TimeScale:
             axis.set_xscale("symlog", linthresh=1)
         axis.set_xlabel("epoch")
         axis.set_xlim(left=0)
+
+
+def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
+    """A function to draw each figure that the cell has."""
+    cell, settings, outputs = result.cell, result.settings, result.outputs
+    runs = {member.seed: member.history for member in cell.members}
+    scale = TimeScale.of(cell)
+    figures: dict[str, Drawing] = {
+        "hidden_progress": partial(
+            progress_figure,
+            runs,
+            result.over_time,
+            result.crossing,
+            scale,
+            settings.thresholds,
+            cell.label,
+        ),
+        "nishimori_gap": partial(gap_figure, [(cell.label, runs, scale)], settings.band, settings.thresholds),
+    }
+    if result.retreat and cell.spec.positions > 1:
+        figures["retreat_profiles"] = partial(
+            retreat_figure, result.retreat, scale, settings.thresholds, cell.label
+        )
+    if outputs:
+        title = f"{cell.label}, {counted(len(outputs.seeds), 'replica')}"
+        if outputs.shared:
+            figures["overlaps"] = partial(overlaps_figure, outputs.times, outputs.overlaps, scale, title)
+        figures["two_time"] = partial(two_time_figure, outputs.two_time, scale, title)
+    return figures
 
 
 def _draw_mean(axis: Any, x: Any, mean: Mean, colour: Any, label: str | None = None, **options: Any) -> None:
@@ -75,7 +111,7 @@ def _levels(axis: Any, *levels: float) -> None:
 
 def _behind(aligned: Aligned) -> str:
     fewest, most = int(aligned.n.min()), int(aligned.n.max())
-    return f"{fewest} to " * (fewest < most) + counted(most, "replica")
+    return f"{fewest} to {counted(most, 'replica')}" if fewest < most else counted(most, "replica")
 
 
 def _share(axis: Any, tau: Any, aligned: Aligned) -> None:
@@ -90,11 +126,10 @@ def progress_figure(
     over_time: Aligned,
     crossing: Aligned | None,
     scale: TimeScale,
-    thresholds: Thresholds = PAPER_THRESHOLDS,
-    title: str = "",
-    example: int | None = None,
+    thresholds: Thresholds,
+    title: str,
 ) -> Figure:
-    """Fig. 2: progress before the first crossing. Panel (c) shows the seed `example`.
+    """Fig. 2: progress before the first crossing. Panel (c) shows the first replica that crosses.
 
     If no replica crosses, the means are drawn against the epoch instead of τ.
     """
@@ -109,10 +144,12 @@ def progress_figure(
             every, scale.epochs(over_time.tau), over_time.mean("train_block_acc"), *_LINES["train_block_acc"]
         )
     _levels(every, thresholds.reach, thresholds.fall)
-    drawn = f"the first {_MOST_DRAWN} of " * (len(runs) > _MOST_DRAWN) + counted(len(runs), "replica")
+    drawn = counted(len(runs), "replica")
+    if len(runs) > _MOST_DRAWN:
+        drawn = f"the first {_MOST_DRAWN} of {drawn}"
     every.set(title=f"(a) {drawn}", ylabel=thresholds.curve_name, ylim=_ACCURACY)
 
-    seed = list(runs)[next(iter(crossing.origins)) if crossing else 0] if example is None else example
+    seed = list(runs)[next(iter(crossing.origins)) if crossing else 0]
     for name in (thresholds.curve, "m", "q_self", "delta_n"):
         colour, label = _LINES[name]
         one.plot(scale.epochs(runs[seed]["update"]), runs[seed][name], color=colour, label=label, lw=1)
@@ -120,9 +157,13 @@ def progress_figure(
 
     aligned = crossing or over_time
     tau = scale.epochs(aligned.tau)
-    by_position = ["acc_product", "bit_acc"] * (runs[seed]["acc_by_position"].shape[1] > 1)
+    curves = [thresholds.curve]
+    if runs[seed]["acc_by_position"].shape[1] > 1:
+        curves += ["acc_product", "bit_acc"]
+    if tracked:
+        curves.append("train_block_acc")
     for axis, letter, names in (
-        (accuracies, "b", (thresholds.curve, *by_position, *["train_block_acc"] * bool(tracked))),
+        (accuracies, "b", curves),
         (overlaps, "d", ("m", "q_self", "certainty_0.5", "delta_n")),
     ):
         for name in names:
@@ -168,9 +209,7 @@ def gap_figure(
     return figure
 
 
-def retreat_figure(
-    aligned: Aligned, scale: TimeScale, thresholds: Thresholds = PAPER_THRESHOLDS, title: str = ""
-) -> Figure:
+def retreat_figure(aligned: Aligned, scale: TimeScale, thresholds: Thresholds, title: str) -> Figure:
     """Fig. 4: block accuracy, frontiers and position profiles around the first retreat."""
     figure, (accuracy, frontiers, *maps) = style.panels(2, 2, height=2.5, title=title)
     tau, faint = scale.epochs(aligned.tau), {"lw": 0.7, "alpha": 0.3}
@@ -214,7 +253,7 @@ def retreat_figure(
 
 
 def overlaps_figure(
-    times: Any, by_window: Mapping[str, Mapping[str, Mean]], scale: TimeScale, title: str = ""
+    times: Any, by_window: Mapping[str, Mapping[str, Mean]], scale: TimeScale, title: str
 ) -> Figure:
     """m, q_self, q_cross and χ_SG over time, in a panel for each window of positions."""
     figure, axes = style.panels(1, len(by_window), height=2.8, title=title, sharey=True)
@@ -228,7 +267,7 @@ def overlaps_figure(
     return figure
 
 
-def two_time_figure(by_window: Mapping[str, TwoTime], scale: TimeScale, title: str = "") -> Figure:
+def two_time_figure(by_window: Mapping[str, TwoTime], scale: TimeScale, title: str) -> Figure:
     """C(t_w, t_w + t) by waiting time and by regime. Dashed lines are the cosine between two replicas."""
     figure, axes = style.panels(len(by_window), 2, height=2.9, title=title, sharey="row")
     dashed = {"lw": 1, "ls": "--"}

@@ -1,20 +1,22 @@
-"""What `dynamics` says first. The sentences that need no replay come before those that do."""
+"""What `dynamics` says: its findings, the notes on its numbers, and why a part is undefined.
 
+The findings that need no replay come before those that do.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.analyses.dynamics.cell import CellDynamics
-from pgmech.analyses.dynamics.maths.alignment import FITTED, Aligned
-from pgmech.analyses.dynamics.maths.nishimori import GapPool
-from pgmech.analyses.dynamics.maths.two_time import RegimeMemory
-from pgmech.analyses.dynamics.notes import evaluated_span
+from pgmech.analyses.dynamics.curves import FITTED, Aligned, GapPool
+from pgmech.analyses.dynamics.two_time import RegimeMemory
 from pgmech.results.wording import MOST_FINDINGS, at_most, negligible, share, side, stated
-from pgmech.stats.estimate import SMALL_DELTA_N, Estimate
-from pgmech.stats.intervals import mean_of
-from pgmech.stats.resampling import Mean
-from pgmech.text import counted
+from pgmech.stats.estimate import Estimate, mean_of
+from pgmech.stats.replica_means import Mean
+from pgmech.stats.small_effects import SMALL_DELTA_N
+from pgmech.text import counted, spans
 
 _LOOK_BACK = 20  # Epochs before the first crossing, as in Sec. 3.2.
 
@@ -64,7 +66,7 @@ def _delay(result: CellDynamics) -> Iterator[str]:
     if delays := [crossings[i] - update for i, update in fit.origins.items() if i in crossings]:
         text += (
             f" From then to reaching {result.settings.thresholds.reach:g} took {epochs(delays)} epochs, over "
-            f"{len(delays):,}."
+            f"{counted(len(delays), 'replica')}."
         )
     yield text
 
@@ -77,12 +79,12 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
     epochs = spec.epoch(abs(aligned.tau[row]))
     if result.crossing and not epochs:
         return
-    when = (
-        f"{epochs:g} epoch{'s' * (epochs != 1)} before they first reach it"
-        if result.crossing
-        else f"At epoch {epochs:g}"
-    )
     thresholds, over = result.settings.thresholds, f"over {counted(aligned.n[row], 'replica')}"
+    if result.crossing:
+        unit = "epoch" if epochs == 1 else "epochs"
+        when = f"{epochs:g} {unit} before they first reach {thresholds.reach:g}"
+    else:
+        when = f"At epoch {epochs:g}"
     block, bit = (_accuracy(aligned.mean(name)[row]) for name in (thresholds.curve, "bit_acc"))
     if spec.positions == 1:
         yield f"{when}, the {thresholds.curve_name.replace('block ', '')} is {block}, {over}."
@@ -93,7 +95,7 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
 def _overconfidence(result: CellDynamics) -> Iterator[str]:
     if result.retreat:
         name, when = "after_crossing_low", "in retreat"
-    elif span := evaluated_span(result):
+    elif span := result.evaluated_span:
         name, when = "span", f"at epochs {span[0]:g} to {span[1]:g}"
     else:
         return
@@ -117,24 +119,28 @@ def confidence_finding(pool: GapPool, n_inputs: int, when: str) -> str:
 
 def _frontier(result: CellDynamics) -> Iterator[str]:
     aligned = result.retreat
-    if not aligned or result.cell.spec.positions == 1 or (row := _nearest(aligned, 0)) == 0:
+    if aligned is None or result.cell.spec.positions == 1:
+        return
+    row = _nearest(aligned, 0)
+    if row == 0:  # The window holds no evaluation before the retreat.
         return
     before, after = (stated(aligned.frontier_at("m_by_position", place)) for place in (row - 1, row))
     yield (
         f"At the first retreat the rule holds up to position {after}, over "
         f"{counted(aligned.n[row], 'replica')}; "
-        f"an evaluation earlier, up to {before}, over {aligned.n[row - 1]:,}."
+        f"one evaluation earlier it holds up to position {before}, over {aligned.n[row - 1]:,}."
     )
 
 
 def _fragmentation(result: CellDynamics) -> Iterator[str]:
-    if not (outputs := result.outputs) or not outputs.shared or len(outputs.seeds) < 2:
+    outputs = result.outputs
+    if outputs is None or not outputs.shared or len(outputs.seeds) < 2:
         return
     window = next(iter(outputs.overlaps))
     yield (
         f"At epoch {result.cell.spec.epoch(outputs.times[-1]):g}, the gap between the replicas' overlap with "
         f"themselves and with each other is χ_SG = {stated(outputs.last_gap(window))}, over "
-        f"{len(outputs.seeds):,} (positions: {window})."
+        f"{counted(len(outputs.seeds), 'replica')} (positions: {window})."
     )
 
 
@@ -163,3 +169,106 @@ def memory_finding(memory: RegimeMemory, lags: NDArray[np.int64], epoch: Callabl
         f"At a lag of {epoch(lags[last]):g} epochs, a replica in retreat is still more like its past self "
         f"than like another, with cosines of {cosines}. The data can't tell when that ends, {over}"
     )
+
+
+def undefined_parts(result: CellDynamics) -> dict[str, str]:
+    """For each table or column that is missing, the reason."""
+    reach, fall = result.settings.thresholds.reach, result.settings.thresholds.fall
+    reasons: dict[str, str] = {}
+    outputs = result.outputs
+    never = f"no replica reaches {reach:g}"
+    no_fall = f"no replica falls below {fall:g} after reaching {reach:g}"
+    if not result.crossing:
+        reasons |= dict.fromkeys(("crossing", "gap.after_crossing"), never)
+    if not result.retreat:
+        names = ("frontiers", "profiles", "replica_frontiers", "gap.after_crossing_low")
+        reasons |= dict.fromkeys(names, no_fall if result.crossing else never)
+    elif result.cell.spec.positions == 1:
+        reasons |= dict.fromkeys(("frontiers", "profiles", "replica_frontiers"), "there is one position")
+    if not result.gap["span"].observations:
+        reasons["gap.span"] = "no evaluation lies in --span"
+    if not result.over_time.values("heldout_block_acc").count():
+        unknown = result.cell.members[0].replica.is_recorded
+        reasons["heldout_block_acc"] = (
+            "the training inputs are not known"
+            if unknown
+            else "every evaluation input is in the training set"
+        )
+    if not outputs:
+        names = ("overlaps", "two_time", "two_time_by_regime", "decay")
+        lack = "no epoch has the logits of all replicas"
+        if result.cell.spec.seal:
+            lack = "a replay needs the task and model as they were, by --plugin"
+        return reasons | dict.fromkeys(names, lack if result.settings.replicas else "--replicas is 0")
+    if not outputs.shared:
+        own = "the replicas have training sets of their own"
+        return reasons | dict.fromkeys(("overlaps", "cross_cosine", "decay_lag"), own)
+    if len(outputs.seeds) < 2:
+        return reasons | dict.fromkeys(
+            ("q_cross", "chi_sg", "cross_cosine", "decay_lag"), "there is one replica"
+        )
+    for window, two_time in outputs.two_time.items():
+        for regime, found in two_time.by_regime.items():
+            if not found.cross_pairs:
+                reasons[f"cross_cosine.{window}.{regime}"] = "no two replicas are in the regime at one time"
+            elif not found.pairs[1:].any():
+                reasons[f"decay_lag.{window}.{regime}"] = "no lag from a time in the regime was measured"
+            elif found.decay_lag is None:
+                reasons[f"decay_lag.{window}.{regime}"] = "c stays above cross_cosine at every lag measured"
+    return reasons
+
+
+def definitions(result: CellDynamics) -> list[str]:
+    """The notes that explain the columns, printed once for all cells."""
+    settings = result.settings
+    notes = [
+        "Times are in epochs. n counts the replicas behind a row. Standard errors are over replicas, and "
+        "need at least 2 of them, or 3 for a quantity of pairs.",
+        "Classes and regimes are those of Table C1: a `stable` replica has been high, and never low since.",
+        f"In the table of the Nishimori gap Δ_N, `within` is the share of evaluations with |Δ_N| ≤ "
+        f"{settings.band:g}, and `above` the share with Δ_N > {settings.band:g}. The pool after_crossing_low "
+        f"has the evaluations with a {settings.thresholds.curve_name} below {settings.thresholds.fall:g}.",
+    ]
+    if result.outputs:
+        notes.append(
+            "c is the cosine between one replica's outputs at the waiting time t_w and at t_w + lag, grouped "
+            "by its regime at t_w. cross_cosine is the cosine between two replicas in that regime. decay_lag "
+            "is the first lag at which c has fallen to cross_cosine, with a 95% interval."
+        )
+    return notes
+
+
+def context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
+    """The notes on one cell: what was measured on which inputs, and what is undefined."""
+    spec, outputs = result.cell.spec, result.outputs
+    notes = [f"evaluated on the inputs {spec.eval_inputs}."]
+    if span := result.evaluated_span:
+        notes[0] += f" The pool `span` of Δ_N is epochs {span[0]:.10g} to {span[1]:.10g}."
+    if outputs:
+        windows = result.settings.positions(spec.positions).items()
+        notes.append(
+            f"the outputs are those of seeds {spans(outputs.seeds)} "
+            f"at {counted(len(outputs.times), 'time')}, on {counted(outputs.n_inputs, 'input')}; "
+            + ", ".join(f"{name} is positions {w.start} to {w.stop - 1}" for name, w in windows)
+            + "."
+        )
+    notes += caveats(result)
+    names = defaultdict(list)
+    for name, reason in undefined.items():
+        names[reason].append(name)
+    return notes + [f"undefined, since {reason}: {', '.join(some)}." for reason, some in names.items()]
+
+
+def caveats(result: CellDynamics) -> Iterator[str]:
+    """The notes on one cell without which its numbers could mislead."""
+    spec, outputs = result.cell.spec, result.outputs
+    if spec.eval_every == "log":
+        yield (
+            "evaluations are log-spaced. Each counts once in a share, and different rows of τ or of lags "
+            "may average different replicas."
+        )
+    if outputs and outputs.not_replayed:
+        yield (
+            f"{outputs.not_replayed}, so outputs exist only at the epochs that all have stored, "
+            f"{spans(map(spec.epoch, outputs.times))}. Keep all epochs to have every one."
+        )

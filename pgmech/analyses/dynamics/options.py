@@ -56,24 +56,38 @@ _RANGE = Rule(_range, metavar="A:B")
 @dataclass(frozen=True)
 class DynamicsOptions(Options):
     thresholds: Thresholds = group(USUAL_THRESHOLDS)
-    crossing_window: Range = option(None, _RANGE, "Epochs around the first crossing.", shown="-60:70")
-    retreat_window: Range = option(None, _RANGE, "Epochs around the first retreat.", shown="-20:30")
-    band: float = option(BAND, real(above=0, below=2), "The Nishimori gap is near zero within this.")
-    span: Range = option(None, _RANGE, "Also pool the gap over these epochs.", shown="the later half")
+    crossing_window: Range = option(
+        None, _RANGE, "The epochs to show around each replica's first crossing.", shown="-60:70"
+    )
+    retreat_window: Range = option(
+        None, _RANGE, "The epochs to show around each replica's first retreat.", shown="-20:30"
+    )
+    band: float = option(BAND, real(above=0, below=2), "The Nishimori gap counts as near zero within ± this.")
+    span: Range = option(
+        None, _RANGE, "Also pool the Nishimori gap over these epochs.", shown="the later half"
+    )
     replicas: int = option(
-        16, whole(0, 1000), "How many to replay for q_cross, χ_SG and two-time overlaps; 0 for none."
+        16, whole(0, 1000), "How many replicas to replay for q_cross, χ_SG and two-time overlaps; 0 for none."
     )
     windows: Sequence[str] = option(
         (),
         several(WINDOW),
-        "Positions of those overlaps; repeat for several.",
+        "The positions on which those overlaps are taken; repeat for several windows.",
         spelling="window",
         shown="all and tail",
     )
     waiting: Sequence[float] = option(
-        (), Rule(_waiting_times), "Waiting times in epochs.", metavar="10,50,100", shown="six round ones"
+        (),
+        Rule(_waiting_times),
+        "The earlier times t_w of the two-time overlap, in epochs.",
+        metavar="10,50,100",
+        shown="the last six of 1, 2, 5, 10, …",
     )
-    lags: int = option(50, whole(1, 10_000), "Pool each regime's lags up to so many evaluations.")
+    lags: int = option(
+        50,
+        whole(1, 10_000),
+        "The longest lag, in evaluations, at which two-time overlaps are pooled by regime.",
+    )
     epoch: Epochs | None = epoch_option("End the runs at this earlier epoch.")
     where: Where = where_option()
     by: Sequence[str] = by_option()

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.dynamics.maths.two_time import REGIMES, TwoTime, TwoTimeOverlaps, regimes, round_numbers
 from pgmech.analyses.dynamics.options import DynamicsOptions
+from pgmech.analyses.dynamics.two_time import REGIMES, TwoTime, TwoTimeOverlaps, regimes, round_numbers
 from pgmech.analyses.dynamics.worker import Replayed, replay_stretch
 from pgmech.cells import Cell, Member
 from pgmech.errors import MissingPluginError, ReplayError, UsageError

@@ -161,8 +161,8 @@ def _report(
     when = f" at epoch {', '.join(f'{epoch:g}' for epoch in epochs)}" if epochs else ""
     title = f"{name}: {counted(len(replicas), 'replica')}{when}"
     notes = [
-        "The classes are those of Table C1, with 95% Wilson intervals. A `stable` replica learned the rule and "
-        "never fell. `returning` is the share of the replicas that fell which recovered from their first retreat.",
+        "The classes are those of Table C1, with 95% Wilson intervals. A `stable` replica learned the rule "
+        "and never fell. Of the replicas that fell, `returning` counts those that recovered at least once.",
         *(note for cell in map(with_failed, cells) for note in [*cell.notes(), *failure_notes(cell)]),
         *dict.fromkeys(engine_note(cell.spec) for cell in cells if cell.spec.seal),
     ]

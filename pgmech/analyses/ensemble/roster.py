@@ -50,7 +50,7 @@ log = logging.getLogger("pgmech")
 def train_ensemble(
     store: Store, name: str, grid: Grid, options: EnsembleOptions, pool: Pool, progress: Progress
 ) -> tuple[Run, pd.DataFrame]:
-    """Add `grid` to the ensemble, and train what it lacks. Gives its MLflow run, and the replicas that failed.
+    """Add `grid` to the ensemble, and train what it lacks. Gives its MLflow run, and a table of failures.
 
     The roster is written before training, so that a stopped command leaves an ensemble to resume, and again
     after it, with each replica's run.

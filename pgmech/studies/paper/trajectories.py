@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from pgmech.analyses.classes import class_counts
 from pgmech.analyses.dynamics.call import dynamics
 from pgmech.analyses.dynamics.cell import CellDynamics
+from pgmech.analyses.dynamics.curves import Aligned
 from pgmech.analyses.dynamics.figures import TimeScale, gap_figure
-from pgmech.analyses.dynamics.maths.alignment import Aligned
 from pgmech.cells import Cell
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.resampling import Mean
