@@ -16,8 +16,7 @@ from pgmech.observables.frontier import frontier
 from pgmech.observables.retreats import find_retreats, first_reach, trained_accuracy
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import student
-from pgmech.stats.jackknife import jackknife_se
-from pgmech.stats.replica_means import Masked, Mean, masked, pooled_mean, replica_mean
+from pgmech.stats.resampling import Masked, Mean, jackknife_se, masked, pooled_mean, replica_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History
 

@@ -18,7 +18,7 @@ from pgmech.cells import Cell
 from pgmech.observables.classes import class_label
 from pgmech.results import style
 from pgmech.results.report import Drawing
-from pgmech.stats.replica_means import Mean
+from pgmech.stats.resampling import Mean
 from pgmech.text import counted
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 from pgmech.training.history import History

@@ -13,9 +13,9 @@ from pgmech.analyses.dynamics.cell import CellDynamics
 from pgmech.analyses.dynamics.curves import FITTED, Aligned, GapPool
 from pgmech.analyses.dynamics.two_time import RegimeMemory
 from pgmech.results.wording import MOST_FINDINGS, at_most, negligible, share, side, stated
-from pgmech.stats.estimate import Estimate, mean_of
-from pgmech.stats.replica_means import Mean
-from pgmech.stats.small_effects import SMALL_DELTA_N
+from pgmech.stats.estimate import SMALL_DELTA_N, Estimate
+from pgmech.stats.intervals import mean_of
+from pgmech.stats.resampling import Mean
 from pgmech.text import counted, spans
 
 _LOOK_BACK = 20  # Epochs before the first crossing, as in Sec. 3.2.

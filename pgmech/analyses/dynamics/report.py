@@ -23,7 +23,7 @@ from pgmech.analyses.dynamics.outputs import OutputDynamics
 from pgmech.analyses.dynamics.two_time import REGIMES, TwoTime
 from pgmech.results.report import Drawing, Excerpt, Figures, Report
 from pgmech.spec import Spec
-from pgmech.stats.replica_means import Mean
+from pgmech.stats.resampling import Mean
 from pgmech.training.history import class_of, retreats
 
 Tables = dict[str, pd.DataFrame]
