@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 from pgmech.epochs import AtEpoch, AtUpdate, Epoch, EpochRange, Epochs, InRetreat, Last, Number, parse_epochs
 from pgmech.errors import UsageError
 from pgmech.progress import Progress, silent
-from pgmech.recording import Recording
+from pgmech.recording import Recording, Setup, trained
 from pgmech.runner.local import open_pool
 from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.text import counted, spans
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
-from pgmech.training.evaluation import InputSet
 from pgmech.training.history import History, ending_with, retreats
-from pgmech.training.loop import evaluator_for
 from pgmech.training.replay import Replay
+from pgmech.training.replica import evaluate, logits_of
+from pgmech.training.schedules import next_evaluation
 
 
 class MissingEpochError(UsageError):
@@ -130,7 +130,7 @@ class Cell:
 
     ensemble: str
     values: dict[str, Any]
-    spec: Spec  # The first replica's.
+    spec: Spec  # SETUP
     members: tuple[Member, ...]
     left_out: dict[int, str]  # The reason, by seed.
     failed: tuple[Member, ...] = ()  # Those of `left_out` whose training failed, as far as they got.
@@ -140,6 +140,33 @@ class Cell:
     def label(self) -> str:
         return " ".join([self.ensemble, *(f"{name}={value}" for name, value in self.values.items())])
 
+    @property
+    def trained(self) -> Spec:
+        """Its spec, for what only replicas that pgmech trained can do. Raises if they were recorded."""
+        return trained(self.spec)
+
+    @property
+    def is_log_spaced(self) -> bool:
+        """Whether pgmech evaluated its replicas at log-spaced epochs."""
+        return isinstance(self.spec, Spec) and self.spec.eval_every == "log"
+
+    @property
+    def tracks_training_set(self) -> bool:
+        """Whether every evaluation may score the training set. For a recording, that is up to the user."""
+        return isinstance(self.spec, Recording) or self.spec.track_train
+
+    @property
+    def stride(self) -> int:
+        """The updates before the first evaluation, which are the fewest between two regular ones."""
+        return next_evaluation(self.spec, 0) if isinstance(self.spec, Spec) else 1
+
+    @property
+    def has_one_training_set(self) -> bool:
+        """Whether the replicas differ only in initial weights and minibatch order, as overlaps need."""
+        specs = (member.replica.spec for member in self.members)
+        # Not by the whole spec: the digests of a user's code may differ by rounding, or between releases.
+        return len({spec.data_seed for spec in specs if isinstance(spec, Spec)}) <= 1
+
     def notes(self) -> list[str]:
         """Notes for the report: which seeds are left out or ended early, and if evaluations are sparse."""
         seeds = defaultdict(list)
@@ -148,7 +175,8 @@ class Cell:
         notes = [f"Left out of {self.label} ({why}): seeds {spans(some, 40)}." for why, some in seeds.items()]
         last = max((member.update for member in self.members if len(member.history)), default=0)
         recorded = [one for one in self.members if one.replica.is_recorded and len(one.history)]
-        if early := [one for one in recorded if one.update == one.replica.done < last]:
+        early = [one for one in recorded if one.update == one.replica.done < last]
+        if early:
             notes.append(
                 f"In {self.label}, seeds {spans((one.seed for one in early), 40)} ended before epoch {last}, "
                 f"at {spans(one.update for one in early)}, and are observed there."
@@ -165,10 +193,7 @@ class Cell:
             raise UsageError(" ".join([f"{self.label} has no replica to analyse.", *self.notes()]))
 
     def require_one_training_set(self) -> None:
-        """Raise unless the replicas differ only in initial weights and minibatch order, as overlaps need."""
-        trained = [member.replica.spec for member in self.members if not member.replica.is_recorded]
-        # Not by the whole spec: a plugin's seal may differ by rounding, or between releases.
-        if len({spec.data_seed for spec in trained}) > 1:
+        if not self.has_one_training_set:
             raise UsageError(
                 f"The replicas of {self.label} have training sets of their own, so there are no overlaps "
                 "between them. Train an ensemble without --own-data, or sweep --vary data-seed=…."
@@ -186,7 +211,7 @@ def common_history(members: Sequence[Member]) -> History | None:
     return np.stack(curves) if alike else None
 
 
-def cadence_notes(label: str, spec: Spec) -> list[str]:
+def cadence_notes(label: str, spec: Setup) -> list[str]:
     """A note for a run that was not evaluated at every epoch, since that changes which retreats are seen."""
     if isinstance(spec, Recording):
         return [
@@ -217,11 +242,10 @@ def outputs(
         return _logits_on(members, inputs, jobs, progress), rows
     found = {}
     for i, member in enumerate(members):
-        replica = member.replica
-        if member.update in replica.endpoints:
-            found[i] = replica.endpoint_logits(member.update), replica.endpoint(member.update)
-        elif replica.is_recorded:
-            found[i] = replica.recorded_logits(member.update), member.history[-1:]
+        replica, stored = member.replica, member.replica.stored_logits(member.update)
+        if stored is not None:
+            is_endpoint = member.update in replica.endpoints
+            found[i] = stored, replica.endpoint(member.update) if is_endpoint else member.history[-1:]
     missing = [i for i in range(len(members)) if i not in found]
     with open_pool(jobs, tasks=len(missing) // 8 + 1) as pool:
         orders = ((members[i].replica.replay([members[i].update]),) for i in missing)
@@ -243,11 +267,10 @@ def _logits_on(members: Sequence[Member], inputs: str, jobs: int | None, progres
 
 
 def _replayed_outputs(order: Replay) -> tuple[NDArray[Any], History]:
-    states = list(order.states())
-    trainer = evaluator_for(order.spec)
-    return trainer.logits(states)[0], trainer.evaluate(states, score_training_set=True)[0]
+    [state] = order.states()
+    return logits_of(order.spec, state), evaluate(order.spec, state, score_training_set=True)
 
 
-def _replayed_logits(order: Replay, name: str) -> NDArray[Any]:
-    [state], inputs = order.states(), InputSet(order.spec, name)
-    return np.asarray(evaluator_for(order.spec).logits_on([state], inputs.encoded)[0, inputs.rows])
+def _replayed_logits(order: Replay, inputs: str) -> NDArray[Any]:
+    [state] = order.states()
+    return logits_of(order.spec, state, inputs)

@@ -16,8 +16,8 @@ from pgmech.analyses.dynamics.outputs import OutputDynamics, output_dynamics
 from pgmech.cells import Cell
 from pgmech.progress import Progress, silent
 from pgmech.runner.pool import Pool
+from pgmech.stats.estimate import Undefined
 from pgmech.text import counted
-from pgmech.training.schedules import next_evaluation
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class CellDynamics:
     retreat: Aligned | None  # None if no replica retreats.
     span: tuple[int, int]  # The first and last update of the pool `gap["span"]`.
     gap: dict[str, GapPool]
-    outputs: OutputDynamics | None  # None if `settings.replicas` is 0.
+    outputs: OutputDynamics | None
+    no_outputs: str | None  # Why `outputs` is None.
     fit: Aligned | None  # Only τ = 0, where the training set is first fitted. None if no replica is seen to.
 
     @property
@@ -51,22 +52,25 @@ def cell_dynamics(
     """Measure one cell. Replays run in `pool`, or in this process if none is given."""
     cell.require_members()
     settings = replace(settings, thresholds=settings.thresholds.of(cell.spec))
-    histories, spec, thresholds = [member.history for member in cell.members], cell.spec, settings.thresholds
-    end, step = max(member.update for member in cell.members), next_evaluation(spec, 0)
-    crossing, retreat, span = (
-        settings.updates(name, spec, end) for name in ("crossing_window", "retreat_window", "span")
-    )
+    histories, thresholds = [member.history for member in cell.members], settings.thresholds
+    end = max(member.update for member in cell.members)
+    crossing, retreat, span = settings.updates(cell.spec.updates_per_epoch, cell.stride, end)
     over_time = align(histories, dict.fromkeys(range(len(histories)), 0), (0, end))
     assert over_time is not None
-    pool = Pool() if pool is None else pool
+    outputs, no_outputs = None, None
+    try:
+        outputs = output_dynamics(cell, settings, Pool() if pool is None else pool, progress)
+    except Undefined as reason:
+        no_outputs = str(reason)
     return CellDynamics(
         cell,
         settings,
         over_time,
-        align(histories, first_crossings(histories, thresholds), crossing, step),
-        align(histories, first_retreats(histories, thresholds), retreat, step),
+        align(histories, first_crossings(histories, thresholds), crossing, cell.stride),
+        align(histories, first_retreats(histories, thresholds), retreat, cell.stride),
         span,
         gap_pools(histories, span, thresholds, settings.band),
-        output_dynamics(cell, settings, pool, progress) if settings.replicas else None,
-        align(histories, first_fits(histories), (0, 0)) if spec.track_train else None,
+        outputs,
+        no_outputs,
+        align(histories, first_fits(histories), (0, 0)) if cell.tracks_training_set else None,
     )

@@ -196,10 +196,7 @@ def undefined_parts(result: CellDynamics) -> dict[str, str]:
         )
     if not outputs:
         names = ("overlaps", "two_time", "two_time_by_regime", "decay")
-        lack = "no epoch has the logits of all replicas"
-        if result.cell.spec.seal:
-            lack = "a replay needs the task and model as they were, by --plugin"
-        return reasons | dict.fromkeys(names, lack if result.settings.replicas else "--replicas is 0")
+        return reasons | dict.fromkeys(names, str(result.no_outputs))
     if not outputs.shared:
         own = "the replicas have training sets of their own"
         return reasons | dict.fromkeys(("overlaps", "cross_cosine", "decay_lag"), own)
@@ -262,7 +259,7 @@ def context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
 def caveats(result: CellDynamics) -> Iterator[str]:
     """The notes on one cell without which its numbers could mislead."""
     spec, outputs = result.cell.spec, result.outputs
-    if spec.eval_every == "log":
+    if result.cell.is_log_spaced:
         yield (
             "evaluations are log-spaced. Each counts once in a share, and different rows of τ or of lags "
             "may average different replicas."

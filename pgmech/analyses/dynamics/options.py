@@ -20,15 +20,13 @@ from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.observables.windows import WINDOW, window_of
 from pgmech.options import TEXT, Options, Rule, flag, group, option, real, several, whole
-from pgmech.spec import Spec
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
-from pgmech.training.schedules import next_evaluation
 
-Range = tuple[float, float] | None
+Range = tuple[float, float] | None  # In epochs.
+Updates = tuple[int, int]  # The first and the last.
 
 BAND = 0.05
 MAX_WAITING_TIMES = 16
-_PAPER_WINDOWS = {"crossing_window": (-60, 70), "retreat_window": (-20, 30)}
 _NUMBER = r"\s*(-?\d{1,12}(?:\.\d+)?)\s*"
 
 
@@ -95,18 +93,23 @@ class DynamicsOptions(Options):
     scheduler: str | None = scheduler_option()
     out: Path | None = out_option()
 
-    def updates(self, name: str, spec: Spec, end: int) -> tuple[int, int]:
-        """One of the three ranges, ends included, for runs that stop at the update `end`.
+    def updates(self, per_epoch: int, stride: int, end: int) -> tuple[Updates, Updates, Updates]:
+        """The crossing window, the retreat window and the span, for runs that stop at the update `end`.
 
-        The paper's windows are stretched where evaluations are more than an epoch apart.
+        The paper's windows are stretched where evaluations are more than an epoch apart, by `stride` updates.
         """
-        given, per_epoch = getattr(self, name), spec.updates_per_epoch
-        if given:
+
+        def given_or(given: Range, default: Updates) -> Updates:
+            if given is None:
+                return default
             return math.ceil(given[0] * per_epoch - 1e-6), math.floor(given[1] * per_epoch + 1e-6)
-        if name == "span":
-            return end // 2 + 1, end
-        unit = max(per_epoch, next_evaluation(spec, 0))
-        return _PAPER_WINDOWS[name][0] * unit, _PAPER_WINDOWS[name][1] * unit
+
+        unit = max(per_epoch, stride)
+        return (
+            given_or(self.crossing_window, (-60 * unit, 70 * unit)),
+            given_or(self.retreat_window, (-20 * unit, 30 * unit)),
+            given_or(self.span, (end // 2 + 1, end)),
+        )
 
     def positions(self, length: int) -> dict[str, slice]:
         """Each window by its name. Two positions have no tail."""

@@ -1,7 +1,7 @@
 """The part of `dynamics` that needs every evaluation's outputs: q_cross, χ_SG and two-time overlaps.
 
-The replicas are replayed side by side, a few evaluations at a time, so that memory does not grow with the
-length of the run.
+The replicas are replayed or read side by side, a few evaluations at a time, so that memory does not grow with
+the length of the run.
 """
 
 import logging
@@ -22,14 +22,15 @@ from pgmech.observables.overlaps import OBSERVABLES, overlaps
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.observables.spins import class_spins
 from pgmech.progress import Progress
+from pgmech.recording import Setup
 from pgmech.runner.pool import Pool
-from pgmech.spec import Spec
-from pgmech.stats.estimate import TOLERANCE, Estimate
+from pgmech.stats.estimate import Estimate, Undefined
 from pgmech.stats.resampling import Mean, masked
-from pgmech.stats.variances import half_distances, variance
+from pgmech.stats.variances import variance_from_products
 from pgmech.store.replays import KeptReplay
 from pgmech.store.replicas import Replica
 from pgmech.text import spans
+from pgmech.thresholds import Thresholds
 from pgmech.training.memory import memory_limit
 from pgmech.training.replay import Replay
 
@@ -58,76 +59,81 @@ class OutputDynamics:
     def last_gap(self, window: str) -> Estimate:
         """χ_SG at the last time."""
         found = self.overlaps[window]["chi_sg"][-1].estimate()
-        gap = variance(half_distances(self.last_pairs[window]), rounding=TOLERANCE)
+        gap = variance_from_products(self.last_pairs[window])
         return replace(found, ci=gap.ci).within(0, 1)
 
 
 def check_outputs(cell: Cell, settings: DynamicsOptions) -> None:
     """Check the windows and the memory needed, so that a refusal comes before any cell is replayed."""
     settings.positions(cell.spec.positions)
-    if (members := cell.members[: settings.replicas]) and len(times := _evaluated(members)):
-        held = min(len(times), settings.lags + len(_waiting(cell.spec, times, settings)) + 3 * STRETCH)
-        needed = 4 * (len(members) + 4) * held * _truth(members[0].replica).size
-        if needed > memory_limit():
-            raise UsageError(
-                f"The outputs would take {needed / 1e9:,.0f} GB of memory, and there are "
-                f"{memory_limit() / 1e9:,.0f} GB. Lower --replicas or --lags."
-            )
+    members = cell.members[: settings.replicas]
+    if not members:
+        return
+    times = _times(members)
+    if not len(times):
+        return
+    held = min(len(times), settings.lags + len(_waiting(cell.spec, times, settings)) + 3 * STRETCH)
+    needed = 4 * (len(members) + 4) * held * _truth(members[0].replica).size
+    if needed > memory_limit():
+        raise UsageError(
+            f"The outputs would take {needed / 1e9:,.0f} GB of memory, and there are "
+            f"{memory_limit() / 1e9:,.0f} GB. Lower --replicas or --lags."
+        )
 
 
-def output_dynamics(
-    cell: Cell, settings: DynamicsOptions, pool: Pool, progress: Progress
-) -> OutputDynamics | None:
-    """Replay the cell's first replicas. If that fails, use only the checkpoints that all have stored.
+def output_dynamics(cell: Cell, settings: DynamicsOptions, pool: Pool, progress: Progress) -> OutputDynamics:
+    """Measure the outputs of the cell's first replicas. Raises `Undefined` if there are none to be had.
 
-    Recorded replicas have their outputs stored, and give None if no epoch is stored by all. So do replicas
-    whose task or model is not at hand.
+    Where the replicas can't be replayed, only the epochs that all of them have stored are used.
     """
+    if not settings.replicas:
+        raise Undefined("--replicas is 0")
     cell = replace(cell, members=cell.members[: settings.replicas])
-    times = _evaluated(cell.members)
-    if cell.members[0].replica.is_recorded:
-        if not len(times):
-            return None
-        thinned = len(times) < max(len(member.history) for member in cell.members)
-        found = _measure(cell, times, settings, pool, progress)
-        return replace(found, not_replayed="the runs are recorded" if thinned else None)
+    first, times = cell.members[0].replica, _times(cell.members)
+    if not len(times):
+        raise Undefined("no epoch has the outputs of all replicas")
     try:
-        return _measure(cell, times, settings, pool, progress)
+        found = _measure(cell, times, settings, pool, progress)
     except MissingPluginError as error:
         log.warning("The overlaps are left out, since they need a replay. %s", error)
-        return None
+        raise Undefined("a replay needs the task and model as they were, by --plugin") from error
     except ReplayError as error:
-        if not len(stored := _stored(cell.members, times)):
+        stored = _stored(cell.members, times)
+        if not len(stored):
             raise
         log.warning("%s Using the stored checkpoints alone.", error)
-        why = "were trained on a GPU" if cell.spec.device == "cuda" else "don't give the same weights here"
-        return replace(_measure(cell, stored, settings, pool, progress), not_replayed=f"the runs {why}")
+        found = _measure(cell, stored, settings, pool, progress)
+        return replace(found, not_replayed="the runs don't give the same weights here")
+    if first.replays or len(times) == max(len(member.history) for member in cell.members):
+        return found
+    why = "are recorded" if first.is_recorded else "were trained on a GPU"
+    return replace(found, not_replayed=f"the runs {why}")
+
+
+def _times(members: Sequence[Member]) -> Times:
+    """The updates at which all the members were evaluated, and their outputs can be had."""
+    times = np.asarray(reduce(np.intersect1d, (member.history["update"] for member in members)), np.int64)
+    return times if members[0].replica.replays else _stored(members, times)
 
 
 def _stored(members: Sequence[Member], times: Times) -> Times:
-    return np.asarray(
-        reduce(np.intersect1d, (member.replica.stored_updates() for member in members), times), np.int64
-    )
-
-
-def _evaluated(members: Sequence[Member]) -> Times:
-    times = np.asarray(reduce(np.intersect1d, (member.history["update"] for member in members)), np.int64)
-    return _stored(members, times) if members[0].replica.is_recorded else times
+    stored = (member.replica.stored_updates() for member in members)
+    return np.asarray(reduce(np.intersect1d, stored, times), np.int64)
 
 
 def _inputs(replica: Replica) -> NDArray[np.intp]:
     """The rows of the evaluation set to use. They are drawn at random, as its first rows are not typical."""
-    count = len(replica.evaluation_set()["labels"])
+    count = len(replica.labels())
     return np.sort(np.random.default_rng(0).choice(count, min(count, MAX_INPUTS), replace=False))
 
 
 def _truth(replica: Replica) -> NDArray[Any]:
     """The spins of a replica that is sure and right, as `class_spins` lays them out."""
-    labels, classes = replica.evaluation_set()["labels"][_inputs(replica)], replica.logit_classes()
+    labels, classes = replica.labels()[_inputs(replica)], replica.logit_classes()
     return class_spins(1e4 * (np.arange(classes) == labels[..., None] if classes else 2.0 * labels - 1))
 
 
-def _waiting(spec: Spec, times: Times, settings: DynamicsOptions) -> list[int]:
+def _waiting(spec: Setup, times: Times, settings: DynamicsOptions) -> list[int]:
     """The waiting times t_w, as indices into `times`.
 
     Unless the user names them, they are the first evaluations at or after epochs 1, 2, 5, 10, …, of which
@@ -151,12 +157,7 @@ def _measure(
     cell: Cell, times: Times, settings: DynamicsOptions, pool: Pool, progress: Progress
 ) -> OutputDynamics:
     members, spec, windows = cell.members, cell.spec, settings.positions(cell.spec.positions)
-    try:
-        cell.require_one_training_set()
-        shared = True
-    except UsageError:
-        shared = False
-    waiting = _waiting(spec, times, settings)
+    shared, waiting = cell.has_one_training_set, _waiting(spec, times, settings)
     two_time = TwoTimeOverlaps(
         times, waiting, windows, replicas=len(members), depth=settings.lags, shared=shared
     )
@@ -174,7 +175,7 @@ def _measure(
         for name, array in sums.items():
             array[...] = stored[name]
     else:
-        for start, spins, states in _stretches(members, times, settings, pool, progress):
+        for start, spins, states in _stretches(members, times, settings.thresholds.of(spec), pool, progress):
             two_time.add(spins, states)
             for rows, window in zip(found, windows.values(), strict=False):
                 for time, now in enumerate(zip(*spins, strict=True), start):
@@ -204,20 +205,18 @@ def _best_unseen(member: Member) -> NDArray[np.float64]:
 
 
 def _stretches(
-    members: Sequence[Member], times: Times, settings: DynamicsOptions, pool: Pool, progress: Progress
+    members: Sequence[Member], times: Times, thresholds: Thresholds, pool: Pool, progress: Progress
 ) -> Iterator[tuple[int, list[NDArray[np.float32]], NDArray[np.intp]]]:
     """Each stretch's first index, each replica's spins `[time, input, position]`, and their regimes."""
-    if not members[0].replica.is_recorded:
-        members[0].replica.spec.require_plugins()
-        progress(0, max(int(times[-1]), 1), "replaying")
-    inputs = [_inputs(member.replica) for member in members]
     # A regime is judged on the whole history, even if `times` holds only some of its evaluations.
     rows = [np.searchsorted(member.history["update"], times) for member in members]
-    curves = [trained_accuracy(member.history, settings.thresholds.curve) for member in members]
-    states = np.stack([regimes(c, settings.thresholds)[r] for c, r in zip(curves, rows, strict=True)])
+    curves = [trained_accuracy(member.history, thresholds.curve) for member in members]
+    states = np.stack([regimes(curve, thresholds)[own] for curve, own in zip(curves, rows, strict=True)])
     best = np.stack([_best_unseen(member)[own] for member, own in zip(members, rows, strict=True)])
-    candidates = (best < settings.thresholds.reach) & (states == REGIMES.index("never"))
+    candidates = (best < thresholds.reach) & (states == REGIMES.index("never"))
+    inputs = [_inputs(member.replica) for member in members]
     latest: dict[int, Replayed] = {}
+    end = max(int(times[-1]), 1)
 
     def order(replica: int, updates: Times) -> Replay:
         """A replay that continues from where the previous stretch ended."""
@@ -225,22 +224,28 @@ def _stretches(
         reached = {latest[replica].last.update: latest[replica].last} if replica in latest else {}
         return replace(replay, starts=reached | replay.starts)
 
-    for start in range(0, len(times), STRETCH):
-        now = slice(start, start + STRETCH)
-        if members[0].replica.is_recorded:
-            recorded = [
-                np.stack(
-                    [class_spins(member.replica.recorded_logits(time)[own]) for time in times[now]],
-                    dtype=np.float32,
-                )
-                for member, own in zip(members, inputs, strict=True)
-            ]
-            yield start, recorded, states[:, now]
-            continue
-        before, after = int(times[max(start - 1, 0)]), int(times[now][-1])
+    def replayed(now: slice) -> list[NDArray[np.float32]]:
+        """With the weights at hand, it also finds the times at which a replica is memorizing."""
+        before, after = int(times[max(now.start - 1, 0)]), int(times[now][-1])
         calls = ((order(i, times[now]), inputs[i], candidates[i, now]) for i in range(len(members)))
         for done, (replica, stretch) in enumerate(pool.map(replay_stretch, calls), 1):
             latest[replica] = stretch
             states[replica, now][stretch.memorizing] = REGIMES.index("memorization")
-            progress(before + (after - before) * done / len(members), max(int(times[-1]), 1), "replaying")
-        yield start, [latest[replica].spins for replica in range(len(members))], states[:, now]
+            progress(before + (after - before) * done / len(members), end, "replaying")
+        return [latest[replica].spins for replica in range(len(members))]
+
+    def recorded(now: slice) -> list[NDArray[np.float32]]:
+        return [
+            np.stack([class_spins(member.replica.logits(time)[own]) for time in times[now]], dtype=np.float32)
+            for member, own in zip(members, inputs, strict=True)
+        ]
+
+    spins_at = recorded
+    if not members[0].replica.is_recorded:
+        members[0].replica.trained.require_plugins()
+        progress(0, end, "replaying")
+        spins_at = replayed
+    for start in range(0, len(times), STRETCH):
+        now = slice(start, start + STRETCH)
+        spins = spins_at(now)
+        yield start, spins, states[:, now]

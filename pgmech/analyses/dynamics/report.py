@@ -21,8 +21,9 @@ from pgmech.analyses.dynamics.findings import (
 )
 from pgmech.analyses.dynamics.outputs import OutputDynamics
 from pgmech.analyses.dynamics.two_time import REGIMES, TwoTime
+from pgmech.cells import Cell
+from pgmech.recording import Setup
 from pgmech.results.report import Drawing, Excerpt, Figures, Report
-from pgmech.spec import Spec
 from pgmech.stats.resampling import Mean
 from pgmech.training.history import class_of, retreats
 
@@ -156,12 +157,12 @@ def cell_tables(result: CellDynamics) -> Tables:
     spec = result.cell.spec
     tables = {
         "replicas": _replicas(result),
-        "over_time": _trajectories(spec, result.over_time, "epoch"),
+        "over_time": _trajectories(result.cell, result.over_time, "epoch"),
         "gap": _gap(result),
         "gap_peaks": _peaks(result),
     }
     if result.crossing:
-        tables["crossing"] = _trajectories(spec, result.crossing, "tau")
+        tables["crossing"] = _trajectories(result.cell, result.crossing, "tau")
     if result.retreat and spec.positions > 1:
         tables |= _retreat(result, result.retreat)
     if result.outputs:
@@ -183,7 +184,7 @@ def _columns(**means: Mean) -> dict[str, Any]:
     return columns
 
 
-def _epochs(spec: Spec, updates: ArrayLike) -> Any:
+def _epochs(spec: Setup, updates: ArrayLike) -> Any:
     """Updates as epochs, which stay integers if all of them are whole."""
     whole, rest = np.divmod(updates, spec.updates_per_epoch)
     return np.divide(updates, spec.updates_per_epoch) if rest.any() else whole
@@ -193,10 +194,10 @@ def _joined(parts: list[dict[str, Any]]) -> pd.DataFrame:
     return pd.concat(map(pd.DataFrame, parts), ignore_index=True)
 
 
-def _trajectories(spec: Spec, aligned: Aligned, time: str) -> pd.DataFrame:
-    names = (*OBSERVED, "train_block_acc") if spec.track_train else OBSERVED
+def _trajectories(cell: Cell, aligned: Aligned, time: str) -> pd.DataFrame:
+    names = (*OBSERVED, "train_block_acc") if cell.tracks_training_set else OBSERVED
     means = {name: aligned.mean(name) for name in names}
-    return pd.DataFrame({time: _epochs(spec, aligned.tau), "n": aligned.n, **_columns(**means)})
+    return pd.DataFrame({time: _epochs(cell.spec, aligned.tau), "n": aligned.n, **_columns(**means)})
 
 
 def _replicas(result: CellDynamics) -> pd.DataFrame:
@@ -268,7 +269,7 @@ def _retreat(result: CellDynamics, aligned: Aligned) -> Tables:
     }
 
 
-def _overlaps(spec: Spec, outputs: OutputDynamics) -> Tables:
+def _overlaps(spec: Setup, outputs: OutputDynamics) -> Tables:
     over_time, by_waiting, by_regime, persistence = [], [], [], []
     for window, result in outputs.two_time.items():
         if outputs.shared:
@@ -308,7 +309,7 @@ def _overlaps(spec: Spec, outputs: OutputDynamics) -> Tables:
     return {name: _joined(rows) for name, rows in parts.items() if rows}
 
 
-def _by_waiting(spec: Spec, result: TwoTime) -> list[dict[str, Any]]:
+def _by_waiting(spec: Setup, result: TwoTime) -> list[dict[str, Any]]:
     parts = []
     for which, start in enumerate(result.waiting):
         # A long run would give millions of rows, so past the first 200 lags they are log-spaced.

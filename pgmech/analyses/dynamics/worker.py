@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.observables.spins import class_spins
-from pgmech.training.evaluation import answers
-from pgmech.training.loop import Trainer, evaluator_for
+from pgmech.spec import Spec
+from pgmech.training.evaluation import InputSet, answers
 from pgmech.training.replay import Replay
+from pgmech.training.replica import logits_of, logits_on
 from pgmech.training.state import State
 
 _BATCH = 256
@@ -27,18 +28,19 @@ def replay_stretch(order: Replay, inputs: NDArray[np.intp], candidates: NDArray[
     `candidates` marks the times by which it has never generalized. At those it is memorizing if it gets the
     whole training set right.
     """
-    trainer, spins, memorizing = evaluator_for(order.spec), [], candidates.copy()
+    spec, spins, memorizing = order.spec, [], candidates.copy()
+    seen = InputSet(spec, "train") if candidates.any() else None
     for time, state in enumerate(order.states()):
-        spins.append(class_spins(trainer.logits([state])[0, inputs]).astype(np.float32))
-        memorizing[time] = candidates[time] and _interpolates(trainer, state)
+        spins.append(class_spins(logits_of(spec, state)[inputs]).astype(np.float32))
+        if seen and candidates[time]:
+            memorizing[time] = _fits(spec, state, seen)
     return Replayed(np.stack(spins), memorizing, state)
 
 
-def _interpolates(trainer: Trainer, state: State) -> bool:
-    """Whether every training bit is right. It works in batches, so that it can stop at the first error."""
-    [seen] = trainer.training_sets
+def _fits(spec: Spec, state: State, seen: InputSet) -> bool:
+    """Whether every training label is right. It works in batches, so that it can stop at the first error."""
     batches = (slice(start, start + _BATCH) for start in range(0, len(seen.labels), _BATCH))
     return all(
-        np.array_equal(answers(trainer.logits_on([state], seen.encoded[rows])[0]), seen.labels[rows])
+        np.array_equal(answers(logits_on(spec, state, seen.encoded[rows])), seen.labels[rows])
         for rows in batches
     )
