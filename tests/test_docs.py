@@ -14,6 +14,7 @@ from common import RETREATING, flags
 import pgmech
 from pgmech.commands.main import cli as root
 from pgmech.data import named_inputs
+from pgmech.runner.request import make_request
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -150,11 +151,11 @@ def test_the_concepts_page_describes_the_papers_data():
 
 
 def test_the_table_of_tasks_has_each_one_with_its_thresholds():
-    tasks = pgmech.registered("tasks").set_index("name")
     listed = {name.strip("`"): text for name, _, text in rows(section("training.md", "Tasks and models"))}
-    assert set(listed) == set(tasks.index)
+    assert set(listed) == set(pgmech.registered("tasks")["name"])
     for name in listed.keys() - {"surface-code"}:
-        assert listed[name] == f"{tasks.loc[name, 'reach']}, {tasks.loc[name, 'fall']}"
+        thresholds = make_request(0, task=name).spec.thresholds
+        assert listed[name] == f"{thresholds.reach}, {thresholds.fall}"
 
 
 def test_the_published_counts_are_the_scorecards():
@@ -167,7 +168,7 @@ def test_the_published_counts_are_the_scorecards():
     counts = pd.crosstab(card["study"], card["verdict"])[verdicts]
     table = rows(section("results/findings.md", "The scorecard").replace("|  ", "| 0 "))
     shown = {cells[0].strip("`"): [int(count) for count in cells[3:6]] for cells in table}
-    assert shown == {study: list(row) for study, row in counts.iterrows()}
+    assert shown == {study: list(row) for study, row in counts.iterrows() if row.any()}
 
 
 @pytest.mark.slow
