@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from pgmech.analyses.geometry.maths.outputs import convert
 from pgmech.analyses.geometry.maths.summary import summarize
 from pgmech.analyses.options.predictions import SetOptions
 from pgmech.data import named_inputs, training_set
+from pgmech.predictions.outputs import convert
 from pgmech.spec import Spec
 
 

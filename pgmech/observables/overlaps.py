@@ -16,6 +16,9 @@ from pgmech.stats.estimate import Array, Estimate
 T = TypeVar("T")
 
 OBSERVABLES = ("m", "q_self", "q_cross", "delta_n", "chi_sg")
+# Those of Sec. 4.1: how much a set of replicas fragments, and how well its fragments form a tree.
+GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
+TREE_STATISTICS = ("r_coph", "r2_tree", "near_ultrametric")
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from pytest import approx
 from synthetic import CURVES, QUICK, ensemble, measure
 
 import pgmech
+from pgmech.analyses import outlines as comparison_plots
 from pgmech.analyses.geometry import figures as set_plots
-from pgmech.analyses.geometry import set_figures as comparison_plots
-from pgmech.analyses.geometry.maths.outline import outline
+from pgmech.analyses.geometry.report import outline
 from pgmech.errors import UsageError
 from pgmech.results.report import Report
 from pgmech.results.style import render

@@ -8,10 +8,10 @@ from scipy.special import expit, log_expit, log_softmax, softmax
 from synthetic import QUICK, classifiers, leaves, measure_arrays
 
 import pgmech
-from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.maths.selection import select
+from pgmech.analyses.geometry.maths.analysis import select
 from pgmech.analyses.geometry.report import document
 from pgmech.errors import UsageError
+from pgmech.predictions.predictions import Predictions
 from pgmech.stats.estimate import Undefined
 from pgmech.thresholds import PAPER_THRESHOLDS
 
@@ -186,7 +186,7 @@ def test_outputs_are_fetched_once_and_only_if_chosen():
         asked.append(index)
         return LOGITS[index, :, None, : 2 if index == 4 else 3]
 
-    replicas = Replicas("mine", np.arange(10, 15), LABELS[:, None], 3, output_of, prefetch=batches.append)
+    replicas = Predictions("mine", np.arange(10, 15), LABELS[:, None], 3, output_of, prefetch=batches.append)
     replicas.outputs(np.array([0, 2]))
     np.testing.assert_array_equal(replicas.outputs(np.array([2, 3])).answers[..., 0], ANSWERS[2:4])
     assert (asked, batches) == ([0, 2, 3], [[0, 2], [3]])
@@ -195,6 +195,6 @@ def test_outputs_are_fetched_once_and_only_if_chosen():
 
 
 def test_the_limit_counts_classes_before_anything_is_fetched():
-    replicas = Replicas("large", np.arange(100), np.zeros((10_000, 1), int), 1000, pytest.fail)
+    replicas = Predictions("large", np.arange(100), np.zeros((10_000, 1), int), 1000, pytest.fail)
     with pytest.raises(Undefined, match="1,000,000,000 outputs are past the limit"):
         select(replicas, "all", PAPER_THRESHOLDS)

@@ -8,13 +8,12 @@ from pytest import approx
 from scipy.special import softmax
 from synthetic import CURVES, classifiers, ensemble, measure, measure_arrays
 
-from pgmech.analyses.geometry.maths.decomposition import Decomposition
+from pgmech.analyses.geometry.maths.controls import independent_noise, permute_centred_rows, permute_entries
 from pgmech.analyses.geometry.maths.interpretation import regime
-from pgmech.analyses.geometry.maths.memorization import memorization
-from pgmech.analyses.geometry.maths.noise import independent_noise
-from pgmech.analyses.geometry.maths.outputs import convert
-from pgmech.analyses.geometry.maths.references import permute_centred_rows, permute_entries
 from pgmech.data import named_inputs, training_set
+from pgmech.observables.memorization import memorization
+from pgmech.predictions.decomposition import Decomposition
+from pgmech.predictions.outputs import convert
 from pgmech.spec import Spec
 from pgmech.tasks.prefix_parity import PrefixParity
 
@@ -177,7 +176,7 @@ def test_every_estimate_and_matrix(window, positions):
 @pytest.mark.parametrize("hard", [False, True])
 @pytest.mark.parametrize(("n_classes", "n_positions"), [(2, 1), (2, 3), (3, 1), (5, 3), (17, 1)])
 def test_every_estimate_for_any_number_of_classes(n_classes, n_positions, hard, monkeypatch):
-    monkeypatch.setattr("pgmech.analyses.geometry.maths.outputs._BLOCK", 250)  # Several uneven blocks.
+    monkeypatch.setattr("pgmech.predictions.outputs._BLOCK", 250)  # Several uneven blocks.
     logits, labels = classifiers(n_classes, 7, (67, n_positions), seed=n_classes)
     p = np.eye(n_classes)[logits.argmax(-1)] if hard else softmax(logits, -1)
     given = {"predictions": logits.argmax(-1)} if hard else {"logits": logits}

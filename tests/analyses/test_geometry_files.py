@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from synthetic import CURVES, ensemble
 
-from pgmech.analyses.geometry.files import read_predictions
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import PgmechError, UsageError
+from pgmech.predictions.read import from_file
 from pgmech.spec import Spec
 from pgmech.thresholds import Thresholds
 
@@ -46,21 +46,21 @@ def all_spins(replicas):
 )
 @pytest.mark.parametrize(("name", "save"), [("a.npz", np.savez), ("B C.NPZ", np.savez_compressed)])
 def test_every_form_reads_the_same(tmp_path, arrays, name, save):
-    replicas = read_predictions(saved(tmp_path / name, save, **arrays))
+    replicas = from_file(saved(tmp_path / name, save, **arrays))
     np.testing.assert_array_equal(truth_of(replicas), TRUTH)
     np.testing.assert_allclose(all_spins(replicas), SPINS, atol=1e-3)
     assert (replicas.name, replicas.warnings) == (name, ())
 
 
 def test_no_position_axis_and_infinite_logits(tmp_path):
-    replicas = read_predictions(saved(tmp_path / "a.npz", truth=[0, 1, 1], logits=[[-np.inf, np.inf, 0]]))
+    replicas = from_file(saved(tmp_path / "a.npz", truth=[0, 1, 1], logits=[[-np.inf, np.inf, 0]]))
     assert truth_of(replicas).tolist() == [[1], [-1], [-1]]
     assert all_spins(replicas).tolist() == [[[1], [-1], [0]]]
 
 
 def test_thresholds_hold_in_single_precision(tmp_path):
     curves = np.array([[0.9, 0.9]] * 4, np.float32)
-    history = read_predictions(saved(tmp_path / "a.npz", truth=TRUTH, spins=SPINS, block_acc=curves)).history
+    history = from_file(saved(tmp_path / "a.npz", truth=TRUTH, spins=SPINS, block_acc=curves)).history
     assert history.members("stable", Thresholds(0.9, 0.6)).all()
 
 
@@ -79,7 +79,7 @@ def test_every_optional_array_is_read(tmp_path):
         train_inputs=training_set(spec),
         task=spec.task,
     )
-    replicas = read_predictions(path)
+    replicas = from_file(path)
     np.testing.assert_allclose(all_spins(replicas), SPINS)
     np.testing.assert_array_equal(replicas.unseen, unseen(spec, inputs))
     assert (replicas.seeds.tolist(), replicas.history.epochs[-1]) == ([5, 6, 7, 9], 32)
@@ -115,7 +115,7 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
         key: value for key, value in ({"truth": TRUTH, "spins": SPINS} | changes).items() if value is not None
     }
     with pytest.raises(UsageError, match=message) as error:
-        read_predictions(saved(tmp_path / "bad.npz", **arrays))
+        from_file(saved(tmp_path / "bad.npz", **arrays))
     assert "bad.npz" in str(error.value)
 
 
@@ -127,7 +127,7 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
     ],
 )
 def test_doubtful_arrays_get_a_warning(tmp_path, changes, note):
-    replicas = read_predictions(saved(tmp_path / "a.npz", **{"truth": TRUTH, "spins": SPINS} | changes))
+    replicas = from_file(saved(tmp_path / "a.npz", **{"truth": TRUTH, "spins": SPINS} | changes))
     assert note in replicas.warnings[0]
 
 
@@ -139,7 +139,7 @@ def test_a_damaged_file_is_refused_or_read_right(tmp_path, save):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
             path.write_bytes(damaged)
             try:
-                np.testing.assert_array_equal(all_spins(read_predictions(path)), SPINS[:2, :3])
+                np.testing.assert_array_equal(all_spins(from_file(path)), SPINS[:2, :3])
             except UsageError:
                 refused += 1
     assert refused > len(whole) / 5
@@ -151,7 +151,7 @@ def test_a_header_that_promises_too_much(tmp_path):
             file, {"descr": "<f8", "fortran_order": False, "shape": (10**17,)}
         )
     with pytest.raises(UsageError, match="damaged"):
-        read_predictions(tmp_path / "a.npz")
+        from_file(tmp_path / "a.npz")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_a_file_that_does_not_fit_in_memory_is_not_called_damaged(tmp_path, monk
     path = saved(tmp_path / "a.npz", truth=TRUTH, spins=SPINS)
     monkeypatch.setattr(target, Mock(side_effect=error, return_value=100))
     with pytest.raises(PgmechError, match="more memory") as refusal:
-        read_predictions(path)
+        from_file(path)
     assert "damaged" not in str(refusal.value).replace(str(path), "")
 
 
@@ -186,23 +186,23 @@ def test_the_release(tmp_path):
     part = release_part(folder / "seeds0000-0002.npz", spins[[1, 0, 2]], truth, [1, 0, 2])
     (folder / "._seeds0000-0002.npz").write_bytes(b"metadata")
 
-    replicas = read_predictions(folder)
+    replicas = from_file(folder)
     assert replicas.seeds.tolist() == [0, 1, 2, 3]
     np.testing.assert_allclose(all_spins(replicas), spins[:4], atol=1e-7)
     np.testing.assert_array_equal(truth_of(replicas), truth)
     np.testing.assert_array_equal(replicas.unseen, unseen(spec, inputs))
     assert "1 repeats of a seed" in replicas.notes[1]
-    np.testing.assert_allclose(all_spins(read_predictions(part)), spins[:3], atol=1e-7)
-    assert read_predictions(folder.rename(tmp_path / "L16_N2048")).unseen is None
+    np.testing.assert_allclose(all_spins(from_file(part)), spins[:3], atol=1e-7)
+    assert from_file(folder.rename(tmp_path / "L16_N2048")).unseen is None
 
 
 def test_folders_that_are_not_one_ensemble(tmp_path):
     with pytest.raises(UsageError, match=r"no \.npz files"):
-        read_predictions(tmp_path)
+        from_file(tmp_path)
     release_part(tmp_path / "a.npz", SPINS, TRUTH, [0, 1, 2, 3])
     release_part(tmp_path / "b.npz", SPINS, -TRUTH, [4, 5, 6, 7])
     with pytest.raises(UsageError, match="differ in their inputs"):
-        read_predictions(tmp_path)
+        from_file(tmp_path)
     saved(tmp_path / "b.npz", truth=TRUTH, spins=SPINS)
     with pytest.raises(UsageError, match="not a part of the paper's release"):
-        read_predictions(tmp_path)
+        from_file(tmp_path)

@@ -10,19 +10,18 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 from synthetic import CURVES, ensemble, leaves, measure, outputs_of
 
-from pgmech.analyses.geometry.maths.comparison import average
-from pgmech.analyses.geometry.maths.decomposition import decompose
-from pgmech.analyses.geometry.maths.gaps import gaps
+from pgmech.analyses.geometry.maths.amplitudes import gaps
+from pgmech.analyses.geometry.maths.analysis import average
+from pgmech.analyses.geometry.maths.controls import permute_entries, reference
 from pgmech.analyses.geometry.maths.matched import subset_mean_se
-from pgmech.analyses.geometry.maths.references import permute_entries, reference
-from pgmech.analyses.geometry.maths.replicas import AccuracyHistory
 from pgmech.analyses.geometry.maths.resampling import Weighted
-from pgmech.analyses.geometry.maths.tree import affordable, fit_tree
-from pgmech.analyses.geometry.maths.triples import Triples
+from pgmech.analyses.geometry.maths.tree import Triples, affordable, fit_tree
 from pgmech.analyses.geometry.report import document
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 from pgmech.observables.windows import window_of
+from pgmech.predictions.decomposition import decompose
+from pgmech.predictions.predictions import AccuracyHistory
 from pgmech.stats.estimate import Undefined
 from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.thresholds import PAPER_THRESHOLDS

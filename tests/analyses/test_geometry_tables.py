@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 from synthetic import classifiers
 
-from pgmech.analyses.geometry.sources import gather
+from pgmech.analyses.geometry.subjects import gather
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 

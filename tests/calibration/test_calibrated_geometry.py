@@ -10,17 +10,15 @@ from scipy.special import expit, softmax
 from worlds import PROMISED, SKEWS, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.geometry.findings import set_findings
-from pgmech.analyses.geometry.maths.analysis import analyse
-from pgmech.analyses.geometry.maths.answers import answer_estimates
-from pgmech.analyses.geometry.maths.comparison import average
-from pgmech.analyses.geometry.maths.decomposition import decompose
-from pgmech.analyses.geometry.maths.groups import by_group, extremes
-from pgmech.analyses.geometry.maths.outputs import convert
-from pgmech.analyses.geometry.maths.pairs import pair_estimates
+from pgmech.analyses.geometry.maths.amplitudes import answer_estimates, by_group, extremes
+from pgmech.analyses.geometry.maths.analysis import analyse, average
+from pgmech.analyses.geometry.maths.resampling import pair_estimates
 from pgmech.analyses.geometry.maths.summary import amplitudes
 from pgmech.analyses.geometry.maths.tree import fit_estimates, fit_tree
-from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.options.predictions import SetOptions
+from pgmech.predictions.arrays import from_arrays
+from pgmech.predictions.decomposition import decompose
+from pgmech.predictions.outputs import convert
 from pgmech.stats.estimate import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, Estimate
 
 SHAPE = (64, 3)

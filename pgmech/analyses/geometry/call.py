@@ -3,43 +3,79 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from itertools import product
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from pgmech.analyses.geometry.maths.analysis import Geometry, analyse
-from pgmech.analyses.geometry.maths.comparison import Average, average, common_count
-from pgmech.analyses.geometry.reading.arrays import KEYS
-from pgmech.analyses.geometry.reading.classes import FORMS
-from pgmech.analyses.geometry.reading.containers import LESS
-from pgmech.analyses.geometry.report import comparison_report, set_report
-from pgmech.analyses.geometry.source import Source
-from pgmech.analyses.geometry.sources import Subject, gather
-from pgmech.analyses.optimum import with_optima
+from pgmech.analyses.geometry.maths.amplitudes import InputGroup
+from pgmech.analyses.geometry.maths.analysis import (
+    Average,
+    Controls,
+    Geometry,
+    analyse,
+    average,
+    common_count,
+    select,
+)
+from pgmech.analyses.geometry.maths.controls import SHUFFLES, Reference, reference
+from pgmech.analyses.geometry.maths.matched import Matched
+from pgmech.analyses.geometry.maths.matched import matched as at_matched_count
+from pgmech.analyses.geometry.maths.resampling import Distribution
+from pgmech.analyses.geometry.maths.summary import SetNumbers, SetSummary, Tree
+from pgmech.analyses.geometry.maths.tree import Cut
+from pgmech.analyses.geometry.report import comparison_report, outline, set_report
+from pgmech.analyses.geometry.subjects import Subject, gather
 from pgmech.analyses.options import Assignments, Words
-from pgmech.analyses.options.predictions import PAPER_MATCHED, GeometryOptions
+from pgmech.analyses.options.predictions import PAPER_MATCHED, GeometryOptions, SetOptions
+from pgmech.analyses.outlines import Outline
 from pgmech.analyses.publish import publish
 from pgmech.epochs import Epochs
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import PathLike
+from pgmech.observables.memorization import Memorization
+from pgmech.observables.overlaps import Observables
 from pgmech.observables.windows import window_of
+from pgmech.predictions.decomposition import Decomposition
+from pgmech.predictions.files.containers import LESS
+from pgmech.predictions.forms import FORMS
+from pgmech.predictions.predictions import GIVEN, Predictions
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.stats.estimate import Undefined
+from pgmech.stats.estimate import Array, Estimate, Indices, Undefined
 from pgmech.text import first_line
 
 if TYPE_CHECKING:
-    from pgmech.store.client import StoreLike
+    from pgmech.store.client import Store, StoreLike
 
 log = logging.getLogger("pgmech")
 
+T = TypeVar("T")
+
+
+class _OfTheSet(Generic[T]):
+    """An attribute of a `GeometryResult` that is its only set's attribute of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, result: GeometryResult | None, owner: type | None = None) -> T:
+        if result is None:  # Asked of the class, as `help` does.
+            return cast(T, self)
+        if len(result.sets) > 1:
+            raise AttributeError(
+                f"This result has {len(result.sets)} sets, each with numbers of its own. Choose one, as in "
+                "result.sets[0].chi_sg."
+            )
+        return cast(T, getattr(result.sets[0], self.name))
+
 
 @dataclass(frozen=True)
-class GeometryResult(Displayed):
+class GeometryResult(Displayed, SetNumbers):
     """With a single set, its fields and numbers read directly: `result.gap_residual`, `result.matched`."""
 
     sets: list[Geometry]
@@ -47,11 +83,64 @@ class GeometryResult(Displayed):
     skipped: list[str]  # Each set of a comparison that was empty, and why.
     report: Report
 
-    def __getattr__(self, name: str) -> Any:
-        sets = vars(self).get("sets", [])
-        if len(sets) != 1 or name.startswith("_"):
-            raise AttributeError(f"{name!r} belongs to one set. Choose one, as in result.sets[0].{name}.")
-        return getattr(sets[0], name)
+    estimates = _OfTheSet[dict[str, Estimate]]()
+    name = _OfTheSet[str]()
+    label = _OfTheSet[str]()
+    reading = _OfTheSet[str]()
+    settings = _OfTheSet[SetOptions]()
+    endpoint_class = _OfTheSet[str]()
+    epoch = _OfTheSet[float | None]()
+    inputs = _OfTheSet[str]()
+    window = _OfTheSet[tuple[int, int]]()
+    seeds = _OfTheSet[Indices]()
+    n_replicas = _OfTheSet[int]()
+    n_inputs = _OfTheSet[int]()
+    n_unseen_inputs = _OfTheSet[int | None]()
+    n_positions = _OfTheSet[int]()
+    n_classes = _OfTheSet[int]()
+    n_with_residual = _OfTheSet[int]()
+    n_triples = _OfTheSet[int]()
+    triples_sampled = _OfTheSet[bool]()
+    classes = _OfTheSet[dict[str, int] | None]()
+    regime = _OfTheSet[str | None]()
+    regime_rule = _OfTheSet[str | None]()
+    q_cross_jackknife_se = _OfTheSet[float | None]()
+    chi_sg_jackknife_se = _OfTheSet[float | None]()
+    decomposition = _OfTheSet[Decomposition]()
+    raw_pairs = _OfTheSet[Distribution | None]()
+    similarity_pairs = _OfTheSet[Distribution | None]()
+    tree = _OfTheSet[Tree | None]()
+    cut = _OfTheSet[Cut | None]()
+    matched = _OfTheSet[Matched | None]()
+    by_position = _OfTheSet[Observables[Array]]()
+    position_gaps = _OfTheSet[Array | None]()
+    frontier_depths = _OfTheSet[Array | None]()
+    mean_profiles = _OfTheSet[Array]()
+    by_group = _OfTheSet[list[InputGroup] | None]()
+    extreme_groups = _OfTheSet[dict[str, InputGroup] | None]()
+    filtered = _OfTheSet[SetSummary | None]()
+    tail = _OfTheSet[SetSummary | None]()
+    memorization = _OfTheSet[Memorization | None]()
+    controls = _OfTheSet[Controls]()
+    undefined = _OfTheSet[dict[str, str]]()
+    notes = _OfTheSet[list[str]]()
+    warnings = _OfTheSet[list[str]]()
+
+    def outline(self) -> Outline:
+        """The first set's numbers without its matrices."""
+        return outline(self.sets[0])
+
+    def matched_at(self, count: int) -> Matched:
+        """`matched`, at another matched count. Raises `Undefined` if the set is smaller."""
+        if self.tree is None:
+            raise Undefined(self.undefined["cut"])
+        similarity = self.decomposition.similarity(self.tree.members)
+        return at_matched_count(similarity, self.estimates, replace(self.settings, matched=count))
+
+    def permuted(self, control: str, *, among: Indices, draws: int) -> Reference:
+        """The control `entry_permutation` or `row_centred`, on these of `decomposition.with_residual`."""
+        similarity = self.decomposition.similarity(self.decomposition.with_residual[among])
+        return reference(similarity, SHUFFLES[control], draws=draws, seed=self.settings.seed)
 
 
 @public(GeometryOptions)
@@ -82,23 +171,51 @@ def geometry(
     out: PathLike | None = None,
     labels: Any = None,
     groups: Any = None,
+    logits: Any = None,
+    probabilities: Any = None,
+    log_probabilities: Any = None,
+    predictions: Any = None,
+    truth: Any = None,
+    spins: Any = None,
+    seeds: Any = None,
+    block_acc: Any = None,
+    heldout_block_acc: Any = None,
+    epochs: Any = None,
+    train_acc: Any = None,
+    unseen: Any = None,
+    train_inputs: Any = None,
+    task: str | None = None,
+    judged_on: str | None = None,
     store: StoreLike = None,
     project: str | None = None,
     progress: bool | Progress = True,
-    **arrays: Any,
 ) -> GeometryResult:
     """Measure how a set of replicas fragments: overlaps, gaps and their tree (Sec. 4 and App. C).
 
-    Several subjects, classes or cells of a sweep are compared side by side.
+    Several subjects, classes or cells of a sweep are compared side by side. In place of a subject, give
+    `labels` and one array of outputs. The arrays after `spins` are optional.
 
     Arguments:
-        *subjects: Each an ensemble, the path of a file of predictions, or a dict of arrays.
-        labels: Each input's class, [input] or [input, position]. Without `arrays`, it may be a path, and it
-            makes the subjects the files of one set, a file for each seed.
+        *subjects: Each an ensemble, the path of a file of predictions, or a dict of the arrays below.
+        labels: Each input's class, [input] or [input, position]. Without an array of outputs it may be a
+            path, and the subjects are then the files of one set, a file for each seed.
         groups: A name or number for each input, or the path of a file of them, for `by_group`.
-        **arrays: One set of arrays instead of subjects. With `labels`: one of `logits`, `probabilities` and
-            `log_probabilities` [replica, input, class], or `predictions` [replica, input]. For binary targets
-            also `truth`, with `spins` or one score [replica, input, position]. docs/geometry.md has the rest.
+        logits: The outputs, [replica, input, class] or [replica, input, position, class]. With two classes,
+            one number for each label will do, which is for class 1.
+        probabilities: The outputs as probabilities, with the same axes.
+        log_probabilities: The outputs as logarithms of probabilities, with the same axes.
+        predictions: The outputs as hard answers, [replica, input] or [replica, input, position].
+        truth: Binary targets as 0/1 or ±1, in place of `labels`. Each then has one output, for bit 1.
+        spins: With `truth`: the outputs as the paper's soft spins, from −1 to 1.
+        seeds: Each replica's seed.
+        block_acc: Each replica's accuracy over time, [replica, epoch], by which it is put into a class.
+        heldout_block_acc: The same on inputs outside the training set.
+        epochs: The epoch of each column of `block_acc`, if they are not 1, 2, 3, …
+        train_acc: Each replica's final accuracy on its training set, for the class memorization.
+        unseen: For each input, whether it lies outside the training set.
+        train_inputs: For prefix parity: the bits of the training set, [input, bit].
+        task: The task's name. `prefix-parity` selects the paper's thresholds.
+        judged_on: The curve that decides the classes: `block_acc` or `heldout_block_acc`.
 
     Example:
         Two replicas that are sure of opposite answers have q_self = 1 and q_cross = −1:
@@ -115,76 +232,57 @@ def geometry(
     """
     options = GeometryOptions.among(locals())
     progress = as_progress(progress)
-    if unknown := sorted(arrays.keys() - KEYS):
-        raise UsageError(f"Unknown arguments {unknown}. The arrays are {', '.join(KEYS)}.")
+    arrays = _given(
+        truth=truth,
+        spins=spins,
+        logits=logits,
+        probabilities=probabilities,
+        log_probabilities=log_probabilities,
+        predictions=predictions,
+        seeds=seeds,
+        block_acc=block_acc,
+        heldout_block_acc=heldout_block_acc,
+        epochs=epochs,
+        train_acc=train_acc,
+        unseen=unseen,
+        train_inputs=train_inputs,
+        task=task,
+        judged_on=judged_on,
+    )
     if arrays:
-        subjects, labels = (*subjects, _keyword_arrays(arrays, labels)), None
-    common = replace(options.each_set, matched=options.matched or PAPER_MATCHED)
-    selections = [replace(common, endpoint_class=name) for name in options.endpoint_class]
+        subjects, labels = (*subjects, _without_rivals(arrays | _given(labels=labels))), None
     with _in_memory():
         opened, sources, skipped = gather(
             subjects, store, project, options, progress, labels=labels, groups=groups
         )
-
-    wanted = [
-        (
-            source,
-            replace(
-                one,
-                unseen_only=source.unseen_only,
-                thresholds=one.thresholds.of(source.replicas),
-            ),
-        )
-        for source in sources
-        for one in selections
-    ]
-    for source in sources:
-        window_of(common.window, source.replicas.labels.shape[1])
-    single = len(wanted) + len(skipped) == 1
-    if options.matched is None and not single:
-        common = replace(common, matched=common_count((source.replicas, one) for source, one in wanted))
-    found = []
-    for done, (source, one) in enumerate(wanted):
-        progress(done, len(wanted), source.replicas.name)
-        try:
-            with _in_memory():
-                found.append((source, analyse(source.replicas, replace(one, matched=common.matched))))
-        except Undefined as reason:
-            skipped.append(f"{source.replicas.name}: {reason}.")
+        single = len(sources) * len(options.endpoint_class) + len(skipped) == 1
+        found, empty = _analyse_each(sources, options, single, progress)
+    skipped += empty
     if not found:
         others = " Nor can any other set be analysed." if len(skipped) > 1 else ""
         raise UsageError(skipped[0] + others)
 
-    sets, averages = [one for _, one in found], _averages(found)
-    for mean in averages:
-        total = sum(source.family == mean.name for source in sources)
-        if mean.n_training_sets < total:
-            skipped.append(
-                f"The average for {mean.name} in {mean.endpoint_class} is conditional: it is over the "
-                f"{mean.n_training_sets} of {total} training sets that have such replicas."
-            )
-    for result in sets:
-        for warning in result.warnings:
-            log.warning("%s: %s", result.name, warning)
+    sets = [one for _, one in found]
+    averages, conditional = _averages(sources, found)
+    skipped += conditional
+    for one in sets:
+        for warning in one.warnings:
+            log.warning("%s: %s", one.name, warning)
     report = set_report(sets[0]) if single else comparison_report(sets, averages, skipped)
-    question = options.question() | {
-        "endpoint_class": ",".join(options.endpoint_class),
-        "matched": common.matched,
-    }
-    question |= {
-        "thresholds": vars(sets[0].settings.thresholds),
-        "other_thresholds": vars(sets[0].settings.other_thresholds),
-    }
-    subject = ", ".join(dict.fromkeys(one.name for one in sets))
-    cells = [source.cell for source in sources if source.cell]
-    members = [member for cell in cells for member in cell.members]
-    ensembles = [cell.ensemble for cell in cells]
-    if options.inputs == "eval" and common.window == "all":
-        report = with_optima(report, cells)
-    report = publish(
-        report, opened, "geometry", subject, question, options.out, members=members, ensembles=ensembles
-    )
-    return GeometryResult(sets, averages, skipped, report)
+    return GeometryResult(sets, averages, skipped, _published(report, opened, sources, sets, options))
+
+
+def _given(**arrays: Any) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _without_rivals(arrays: dict[str, Any]) -> dict[str, Any]:
+    """A file may hold arrays that are not used, but a caller means each one that they pass."""
+    for rivals in (("truth", "labels"), FORMS):
+        given = [f"`{name}`" for name in rivals if name in arrays]
+        if len(given) > 1:
+            raise UsageError(f"Give exactly one of {' and '.join(given)}.")
+    return arrays
 
 
 @contextmanager
@@ -195,18 +293,90 @@ def _in_memory() -> Iterator[None]:
         raise PgmechError(f"The outputs do not fit in memory ({first_line(error)}). {LESS}") from error
 
 
-def _keyword_arrays(arrays: dict[str, Any], labels: Any) -> dict[str, Any]:
-    """A file may hold arrays that are not used, but a caller means each one that they pass."""
-    arrays = arrays if labels is None else arrays | {"labels": labels}
-    for rivals in (("truth", "labels"), FORMS):
-        if len(given := [f"`{key}`" for key in rivals if key in arrays]) > 1:
-            raise UsageError(f"Give exactly one of {' and '.join(given)}.")
-    return arrays
+def _sizes(sources: Sequence[Predictions], options: GeometryOptions) -> Iterator[int]:
+    """The number of replicas in each set that can be analysed."""
+    for source, name in product(sources, options.endpoint_class):
+        with suppress(Undefined):
+            yield len(select(source, name, options.thresholds.of(source)))
 
 
-def _averages(found: Sequence[tuple[Source, Geometry]]) -> list[Average]:
+def _analyse_each(
+    sources: Sequence[Predictions], options: GeometryOptions, single: bool, progress: Progress
+) -> tuple[list[tuple[Predictions, Geometry]], list[str]]:
+    """Each class of each source as a set, and a message for each that is empty."""
+    for source in sources:
+        window_of(options.each_set.window, source.n_positions)  # Raises before any work is done.
+    count = options.matched or (PAPER_MATCHED if single else common_count(_sizes(sources, options)))
+    wanted, inputs = list(product(sources, options.endpoint_class)), options.reading.inputs
+    found, empty = [], []
+    for done, (source, name) in enumerate(wanted):
+        progress(done, len(wanted), source.name)
+        settings = replace(
+            options.each_set,
+            endpoint_class=name,
+            thresholds=options.thresholds.of(source),
+            # Given inputs can't be drawn anew, so their held-out ones are those that are unseen.
+            unseen_only=inputs == "unseen" or (inputs == "heldout" and source.inputs == GIVEN),
+            matched=count,
+        )
+        try:
+            found.append((source, analyse(source, settings)))
+        except Undefined as reason:
+            empty.append(f"{source.name}: {reason}.")
+    return found, empty
+
+
+def _family(source: Predictions) -> str | None:
+    """The name that the cells of a sweep share if they differ only in their training set."""
+    cell = source.cell
+    if cell is None or "data_seed" not in cell.values:
+        return None
+    others = [f"{name}={value}" for name, value in cell.values.items() if name != "data_seed"]
+    return " ".join([cell.ensemble, *others])
+
+
+def _averages(
+    sources: Sequence[Predictions], found: Sequence[tuple[Predictions, Geometry]]
+) -> tuple[list[Average], list[str]]:
+    """The averages over training sets, and a message for each that lacks some of them."""
     families = defaultdict(list)
     for source, one in found:
-        if source.family:
-            families[source.family, one.settings.endpoint_class].append(one)
-    return [average(family, sets) for (family, _), sets in families.items() if len(sets) > 1]
+        family = _family(source)
+        if family:
+            families[family, one.endpoint_class].append(one)
+    averages = [average(family, sets) for (family, _), sets in families.items() if len(sets) > 1]
+    totals = Counter(map(_family, sources))
+    return averages, [
+        f"The average for {mean.name} in {mean.endpoint_class} is conditional: it is over the "
+        f"{mean.n_training_sets} of {totals[mean.name]} training sets that have such replicas."
+        for mean in averages
+        if mean.n_training_sets < totals[mean.name]
+    ]
+
+
+def _published(
+    report: Report,
+    store: Store | None,
+    sources: Sequence[Predictions],
+    sets: Sequence[Geometry],
+    options: GeometryOptions,
+) -> Report:
+    cells, settings = [source.cell for source in sources if source.cell], sets[0].settings
+    if cells and options.reading.inputs == "eval" and settings.window == "all":
+        from pgmech.analyses.optimum import with_optima  # It imports the store.
+
+        report = with_optima(report, cells)
+    question = {
+        **options.question(),
+        **settings.thresholds.keywords(),
+        "endpoint_class": ",".join(options.endpoint_class),
+        "matched": settings.matched,
+        "thresholds": vars(settings.thresholds),
+        "other_thresholds": vars(settings.other_thresholds),
+    }
+    subject = ", ".join(dict.fromkeys(one.name for one in sets))
+    members = [member for cell in cells for member in cell.members]
+    ensembles = [cell.ensemble for cell in cells]
+    return publish(
+        report, store, "geometry", subject, question, options.out, members=members, ensembles=ensembles
+    )

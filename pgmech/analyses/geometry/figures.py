@@ -13,8 +13,8 @@ from scipy.cluster.hierarchy import leaves_list
 
 from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.geometry.maths.summary import SetSummary, Tree
-from pgmech.analyses.geometry.maths.tree import pair_values
 from pgmech.observables.frontier import frontier
+from pgmech.predictions.decomposition import pair_values
 from pgmech.results import style
 from pgmech.stats.estimate import Array
 
@@ -66,10 +66,11 @@ def _ordered_similarity(axis: Any, summary: SetSummary, tree: Tree, *, boundarie
     order = leaves_list(tree.linkage)
     similarity = summary.decomposition.similarity(tree.members[order])
     image = axis.imshow(similarity, cmap=style.DIVERGING, vmin=-1, vmax=1)
-    if not boundaries:  # Fig. 7 has its colour bar beside the cluster means.
-        axis.figure.colorbar(image, cax=axis.inset_axes((1.05, 0, 0.05, 1)))
     axis.set(title="$R^W$ in tree order", xlabel="replicas", xticks=[], yticks=[])
-    for edge in np.flatnonzero(np.diff(tree.labels[order])) + 0.5 if boundaries else ():
+    if not boundaries:  # With them, as in Fig. 7, the colour bar is beside the cluster means.
+        axis.figure.colorbar(image, cax=axis.inset_axes((1.05, 0, 0.05, 1)))
+        return
+    for edge in np.flatnonzero(np.diff(tree.labels[order])) + 0.5:
         axis.axhline(edge, color=style.BLACK, linewidth=0.6)
         axis.axvline(edge, color=style.BLACK, linewidth=0.6)
 
@@ -91,9 +92,11 @@ def tree_figure(*sets: Geometry) -> Figure:
         means = np.array(summary.cut.means, np.float64)
         image = right.imshow(means, cmap=style.DIVERGING, vmin=-1, vmax=1)
         figure.colorbar(image, cax=right.inset_axes((1.05, 0, 0.05, 1)))
-        for (a, b), mean in np.ndenumerate(means) if len(sizes) <= MAX_WRITTEN_CLUSTERS else ():
-            text, colour = "n=1" if np.isnan(mean) else f"{mean:.2f}", "white" if abs(mean) > 0.6 else "black"
-            right.text(b, a, text, ha="center", va="center", color=colour, size=style.SMALL)
+        if len(sizes) <= MAX_WRITTEN_CLUSTERS:
+            for (a, b), mean in np.ndenumerate(means):
+                text = "n=1" if np.isnan(mean) else f"{mean:.2f}"
+                colour = "white" if abs(mean) > 0.6 else "black"
+                right.text(b, a, text, ha="center", va="center", color=colour, size=style.SMALL)
         labelled = slice(None, None, math.ceil(len(sizes) / 7))
         right.set_xticks(range(len(sizes))[labelled], sizes[labelled])
         right.set_yticks(range(len(sizes))[labelled], sizes[labelled])

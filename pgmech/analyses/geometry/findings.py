@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from pgmech.analyses.geometry.maths.analysis import Geometry
-from pgmech.analyses.geometry.maths.answers import SPREADS
-from pgmech.analyses.geometry.maths.comparison import Average
+from pgmech.analyses.geometry.maths.amplitudes import SPREADS
+from pgmech.analyses.geometry.maths.analysis import Average, Geometry
 from pgmech.results.wording import negligible, percent, side, stated
 from pgmech.stats.estimate import SMALL_DELTA_N, SMALL_GAP, SMALL_KAPPA, SMALL_TREE_GAIN, TOLERANCE, Estimate
 from pgmech.text import counted
@@ -17,7 +16,7 @@ def _over(one: Geometry) -> str:
 
 
 def _agreement(one: Geometry) -> Iterator[str]:
-    if one.chi_sg is None:
+    if one.chi_sg is None or one.q_self is None:
         yield "One replica has none to be compared with, so the data can't tell how replicas differ."
     elif one.chi_sg == 0:
         yield f"The {one.n_replicas:,} replicas give the same outputs: χ_SG = 0."
@@ -37,7 +36,7 @@ def _agreement(one: Geometry) -> Iterator[str]:
 def _confidence(one: Geometry) -> Iterator[str]:
     gap = one.estimates["delta_n"]
     right = f"{percent(one.estimates['bit_acc'])} of outputs are right, {_over(one)}"
-    if abs(one.q_self - 1) < TOLERANCE:  # Hard answers have no confidence to judge.
+    if one.q_self is None or abs(one.q_self - 1) < TOLERANCE:  # Hard answers have no confidence to judge.
         yield f"{right}."
         return
     verdicts = {
@@ -130,12 +129,13 @@ def set_findings(one: Geometry) -> list[str]:
 
 def _span(sets: Sequence[Geometry], label: str, estimate_of: Callable[[Geometry], Estimate]) -> Iterator[str]:
     """The lowest and the highest set. That is a description: sets may share replicas, and none is tested."""
-    found = [
-        (estimate.value, f"{stated(estimate)} in set {number} ({counted(one.n_replicas, 'replica')})")
-        for number, one in enumerate(sets, 1)
-        if (estimate := estimate_of(one)).value is not None
-    ]
-    found.sort(key=lambda pair: pair[0] or 0.0)
+    found = []
+    for number, one in enumerate(sets, 1):
+        estimate = estimate_of(one)
+        if estimate.value is not None:
+            where = f"in set {number} ({counted(one.n_replicas, 'replica')})"
+            found.append((estimate.value, f"{stated(estimate)} {where}"))
+    found.sort(key=lambda pair: pair[0])
     if len(found) == 1:
         yield f"{label} is {found[0][1]}."
     elif found:

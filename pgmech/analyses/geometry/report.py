@@ -1,33 +1,170 @@
 """A geometry result as it is printed, logged and written out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, fields, is_dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.geometry import figures as set_plots
-from pgmech.analyses.geometry import set_figures as comparison_plots
-from pgmech.analyses.geometry import tables
+from pgmech.analyses.geometry.figures import figures_for
 from pgmech.analyses.geometry.findings import comparison_findings, set_findings
-from pgmech.analyses.geometry.maths.analysis import Geometry
-from pgmech.analyses.geometry.maths.comparison import Average
+from pgmech.analyses.geometry.maths.amplitudes import ANSWER_STATISTICS
+from pgmech.analyses.geometry.maths.analysis import Average, Geometry
+from pgmech.analyses.geometry.maths.controls import Null
 from pgmech.analyses.geometry.maths.matched import Matched
-from pgmech.analyses.geometry.maths.outline import outline
-from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
 from pgmech.analyses.options.predictions import SetOptions
-from pgmech.observables.overlaps import OBSERVABLES
-from pgmech.results.report import Brief, Figures, Report
+from pgmech.analyses.outlines import FIGURES as COMPARISON_FIGURES
+from pgmech.analyses.outlines import Outline, at_count
+from pgmech.observables.memorization import Memorization
+from pgmech.observables.overlaps import OBSERVABLES, TREE_STATISTICS
+from pgmech.results.report import Figures, Report
+from pgmech.results.wording import share
 from pgmech.stats.estimate import Estimate
 from pgmech.text import counted, spans
 
+_CONTROLLED = ("gap_connected", "gap_residual", "residual_share", *TREE_STATISTICS, "obtuse_fraction")
+_FIRST = (*OBSERVABLES, "bit_acc", "gap_residual", *ANSWER_STATISTICS)
 _RESIDUALS = ("gap_connected", "residual_share", "obtuse_fraction")
-_BRIEFLY = ("m", "m_se", "q_self", "q_self_se", "chi_sg", "chi_sg_se")
 _MOST_GROUPS = 12
 _NO_INTERVAL = "this quantity has only an error, or the replicas do not differ in it"
+
+
+def _with_errors(estimates: Mapping[str, Estimate], names: Sequence[str]) -> dict[str, Any]:
+    """The columns `NAME` and `NAME_se` for each name. They are empty where there is no such estimate."""
+    columns: dict[str, Any] = {}
+    for name in names:
+        columns |= estimates.get(name, Estimate(None)).columns(name, ci=False)
+    return columns
+
+
+def _observables(geometry: Geometry) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"quantity": name, "value": one.value, "se": one.se, "ci_95": one.ci}
+        for name, one in geometry.estimates.items()
+        if name not in TREE_STATISTICS
+    )
+
+
+def _first_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """The observables that a reader wants first."""
+    return rows[rows["quantity"].isin(_FIRST) & rows["value"].notna()]
+
+
+def _tree_row(geometry: Geometry, name: str) -> dict[str, Any]:
+    """A tree statistic beside its mean and p-value under each of the two permutation references."""
+    own = geometry.estimates[name]
+    row: dict[str, Any] = {"value": own.value, "se": own.se}
+    for kind, label in (("entry_permutation", "entries"), ("row_centred", "rows")):
+        null: Null | None = getattr(getattr(geometry.controls, kind), name, None)
+        row |= {f"{label}_permuted": null and null.mean, f"{label}_p": null and null.p_value}
+    return row
+
+
+def _tree(geometry: Geometry) -> pd.DataFrame:
+    return pd.DataFrame({"quantity": name, **_tree_row(geometry, name)} for name in TREE_STATISTICS)
+
+
+def _matched(geometry: Geometry) -> pd.DataFrame:
+    found = geometry.matched
+    if not found:
+        return pd.DataFrame()
+    sd = found.sd or {}
+    rows = [(name, one.value, one.se, sd.get(name)) for name, one in found.estimates.items()]
+    sizes = enumerate(zip_longest(found.cluster_sizes, found.cluster_sizes_sd or ()), 1)
+    rows += [(f"cluster_{k}_size", size, None, spread) for k, (size, spread) in sizes]
+    return pd.DataFrame(rows, columns=["quantity", "mean", "se", "sd_over_subsets"])
+
+
+def _pairs(geometry: Geometry) -> pd.DataFrame:
+    found = {"Q_raw": geometry.raw_pairs, "R^W": geometry.similarity_pairs}
+    return pd.DataFrame({"matrix": name, **asdict(one)} for name, one in found.items() if one)
+
+
+def _cuts(geometry: Geometry) -> pd.DataFrame:
+    found = {"selected": geometry.cut, "norm filter": geometry.filtered and geometry.filtered.cut}
+    return pd.DataFrame(
+        {"set": name, "sizes": "/".join(map(str, cut.sizes)), "within": cut.within, "between": cut.between}
+        for name, cut in found.items()
+        if cut
+    )
+
+
+def _variations(geometry: Geometry) -> pd.DataFrame:
+    """The headline numbers again, with the replicas or inputs selected in other ways."""
+    found = {
+        "norm_filter": geometry.filtered,
+        "other_thresholds": geometry.controls.other_thresholds,
+        "unseen": geometry.controls.unseen_inputs,
+    }
+    columns: dict[str, list[Any]] = {}
+    for name, one in found.items():
+        if one:
+            estimates = [one.estimates[quantity] for quantity in _CONTROLLED]
+            columns[name] = [one.n_replicas, one.n_inputs, *(estimate.value for estimate in estimates)]
+            columns[f"{name}_se"] = [None, None, *(estimate.se for estimate in estimates)]
+    return pd.DataFrame({"quantity": ["replicas", "inputs", *_CONTROLLED], **columns} if columns else {})
+
+
+def _tail(geometry: Geometry) -> pd.DataFrame:
+    """Table C3."""
+    found = geometry.tail
+    if not found:
+        return pd.DataFrame()
+    row = {
+        "positions": "{}:{}".format(*found.window),
+        **_with_errors(found.estimates, ("bit_acc", "q_self", "q_cross")),
+        "pair_sd": found.raw_pairs and found.raw_pairs.sd,
+        **_with_errors(found.estimates, ("r2_tree", "near_ultrametric")),
+    }
+    return pd.DataFrame([row])
+
+
+def _coverage(memorization: Memorization | None) -> pd.DataFrame:
+    """Table C2."""
+    return pd.DataFrame(
+        {
+            "position": row.position,
+            "covered": row.covered,
+            "possible": row.possible,
+            **_with_errors(row.estimates, list(row.estimates)),
+        }
+        for row in (memorization.coverage if memorization else ())
+    )
+
+
+def _by_group(geometry: Geometry) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"group": row.group, "n_inputs": row.n_inputs, **_with_errors(row.estimates, list(row.estimates))}
+        for row in geometry.by_group or ()
+    )
+
+
+def _by_position(geometry: Geometry) -> pd.DataFrame:
+    names = [f"{name}{suffix}" for name in OBSERVABLES for suffix in ("", "_se")]
+    names += ["q_cross_jackknife_se", "chi_sg_jackknife_se"]
+    columns = {name: getattr(geometry.by_position, name) for name in names}
+    return pd.DataFrame({"position": range(geometry.n_positions), **columns, "g_j": geometry.position_gaps})
+
+
+def _replicas(geometry: Geometry) -> pd.DataFrame:
+    clusters = np.full(geometry.n_replicas, None)
+    if geometry.tree:
+        clusters[geometry.tree.members] = geometry.tree.labels + 1
+    parts = geometry.decomposition
+    return pd.DataFrame(
+        {
+            "seed": geometry.seeds,
+            "m": parts.m,
+            "q_self": parts.raw.diagonal(),
+            "w_rr": parts.residual.diagonal(),
+            "frontier_depth": geometry.frontier_depths,
+            "cluster": clusters,
+        }
+    )
 
 
 def _reasons(name: str, estimate: Estimate) -> dict[str, str]:
@@ -62,18 +199,13 @@ def document(value: Any) -> Any:
         reasons |= _reasons(name, estimate)
     reasons |= own.pop("undefined", {})
     spreads = (value.sd or {}) if isinstance(value, Matched) else {}
-    if no_spread := [name for name, spread in spreads.items() if spread is None]:
+    no_spread = [name for name, spread in spreads.items() if spread is None]
+    if no_spread:
         own["sd"] = own["sd"] | {"undefined": {name: reasons[name] for name in no_spread}}
     return document(columns | own) | ({"undefined": reasons} if can_be_undefined else {})
 
 
-def _inputs(geometry: Geometry) -> str:
-    seen = 1 - (geometry.n_unseen_inputs or 0) / geometry.n_inputs
-    return f"{geometry.n_inputs:,} inputs ({geometry.inputs}), {seen:.0%} of them in the training set"
-
-
 def _context(geometry: Geometry) -> Iterator[str]:
-    controls = geometry.controls
     if geometry.n_positions == 1:
         yield "Each input has one output, so profiles over positions, frontiers and the tail are left out."
     if geometry.memorization is None:
@@ -81,29 +213,42 @@ def _context(geometry: Geometry) -> Iterator[str]:
     if geometry.classes:
         counts = ", ".join(f"{n} {name}" for name, n in geometry.classes.items())
         own = geometry.settings.thresholds
-        levels = f"a {own.curve_name} of {own.reach:g} and {own.fall:g}"
-        yield f"Table C1's classes, of all replicas, by {levels}: {counts}."
+        yield (
+            f"With thresholds {own.reach:g} and {own.fall:g} of {own.curve_name}, all the replicas fall into "
+            f"Table C1's classes as follows: {counts}."
+        )
     if geometry.frontier_depths is not None:
         low, median, high = np.percentile(geometry.frontier_depths, [25, 50, 75])
-        yield f"Frontier depth: median {median:.2f}, quartiles {low:.2f} and {high:.2f}."
-    if null := controls.entry_permutation:
-        yield f"The permuted columns are means over {null.n_draws} shuffles of R^W; p is one-sided."
-    if found := geometry.matched:
-        yield f"Matched count: {found.n_subsets:,} random subsets of {found.n_replicas} replicas."
+        yield f"The median frontier is at position {median:.1f}, with quartiles {low:.1f} and {high:.1f}."
+    if geometry.matched:
+        yield (
+            f"The table for the matched count has means over {geometry.matched.n_subsets:,} random subsets "
+            f"of {geometry.matched.n_replicas} replicas."
+        )
+
+
+def _control_notes(geometry: Geometry) -> Iterator[str]:
+    controls = geometry.controls
+    if controls.entry_permutation:
+        yield (
+            f"The permuted columns are means over {controls.entry_permutation.n_draws} shuffles of the "
+            "residual similarities R^W, and their p-values are one-sided."
+        )
     if controls.other_thresholds:
         other = geometry.settings.other_thresholds
-        yield f"The other thresholds are {other.reach:g} and {other.fall:g}."
+        yield f"The control other_thresholds selects the class with {other.reach:g} and {other.fall:g}."
     for name, half in (("in order", controls.split_half), ("at random", controls.random_split_half)):
         if half:
             yield (
-                f"Inputs halved {name}: {half.kept:.0%} of {half.n_obtuse:,} obtuse pairs are obtuse on both "
-                f"halves, which have {half.ratios[0]:.2f} and {half.ratios[1]:.2f} times as many."
+                f"{half.n_obtuse:,} pairs are obtuse (R^W < 0). With the inputs halved {name}, "
+                f"{half.kept:.0%} of them are obtuse on both halves, which have {half.ratios[0]:.2f} and "
+                f"{half.ratios[1]:.2f} times as many obtuse pairs as the whole."
             )
-    if kept := controls.persistence:
+    kept = controls.persistence
+    if kept:
         yield (
-            f"Persistence: {kept.n_still} of the {kept.n_earlier} replicas in this class at epoch "
-            f"{kept.earlier_epoch:g} are in it now: {kept.share:.0%} "
-            f"[{kept.share_ci[0]:.0%}, {kept.share_ci[1]:.0%}]."
+            f"Of the {kept.n_earlier} replicas that were in this class at epoch {kept.earlier_epoch:g}, "
+            f"{kept.n_still} are in it at the observed epoch: {share(kept.n_still, kept.n_earlier)}."
         )
 
 
@@ -117,56 +262,96 @@ def _undefined(geometry: Geometry) -> Iterator[str]:
     return (f"Undefined ({reason}): {', '.join(some)}." for reason, some in names.items())
 
 
-def _brief(geometry: Geometry) -> Brief:
-    shown, notes = {"observables": tables.headline(geometry)}, list(geometry.notes)
-    if geometry.by_group:
-        rows = tables.by_group(geometry)[["group", "n_inputs", "bit_acc", "q_self", "chi_sg", "chi_sg_se"]]
-        if len(rows) > _MOST_GROUPS:
-            notes.append(f"Of {len(rows):,} groups, the {_MOST_GROUPS} with the largest χ_SG are shown.")
-            rows = rows.sort_values("chi_sg", ascending=False, kind="stable").head(_MOST_GROUPS)
-        shown["by_group"] = rows
-    return Brief(shown, notes)
+def _title(geometry: Geometry) -> str:
+    lines = [geometry.label, f"Read as {geometry.reading}"]
+    if geometry.n_unseen_inputs is not None:
+        seen = 1 - geometry.n_unseen_inputs / geometry.n_inputs
+        lines.append(
+            f"{geometry.n_inputs:,} inputs ({geometry.inputs}), {seen:.0%} of them in the training set"
+        )
+    if geometry.regime:
+        lines.append(f"Regime of Table 1: {geometry.regime} ({geometry.regime_rule})")
+    return "\n".join(lines)
+
+
+def _main_groups(groups: pd.DataFrame) -> pd.DataFrame:
+    rows = groups[["group", "n_inputs", "bit_acc", "q_self", "chi_sg", "chi_sg_se"]]
+    if len(rows) <= _MOST_GROUPS:
+        return rows
+    return rows.sort_values("chi_sg", ascending=False, kind="stable").head(_MOST_GROUPS)
+
+
+def _filled(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    return {name: table for name, table in tables.items() if len(table)}
 
 
 def set_report(geometry: Geometry) -> Report:
     """The report of a single set. Tables C2 and C3 are printed only if it memorizes."""
-    printed = {
-        "observables": tables.observables(geometry),
-        "by_group": tables.by_group(geometry),
-        "tree": tables.tree(geometry),
-        "matched_count": tables.matched(geometry),
-        "pairs": tables.pairs(geometry),
-        "clusters": tables.cuts(geometry),
-        "controls": tables.variations(geometry),
+    tables = {
+        "observables": _observables(geometry),
+        "by_group": _by_group(geometry),
+        "tree": _tree(geometry),
+        "matched_count": _matched(geometry),
+        "pairs": _pairs(geometry),
+        "clusters": _cuts(geometry),
+        "controls": _variations(geometry),
     }
-    data = {"by_position": tables.by_position(geometry), "replicas": tables.replicas(geometry)}
-    notes = [*_context(geometry), *geometry.notes, *_undefined(geometry)]
+    data = {"by_position": _by_position(geometry), "replicas": _replicas(geometry)}
+    notes = [*_context(geometry), *_control_notes(geometry), *geometry.notes, *_undefined(geometry)]
 
-    memorizing = (
-        geometry.settings.endpoint_class == "memorization" or geometry.regime == "fragmented non-retrieval"
-    )
-    shown = printed if memorizing else data
-    shown |= {"tail": tables.tail(geometry), "coverage": tables.coverage(geometry.memorization)}
-    if memorizing and (found := geometry.memorization):
-        notes.insert(
-            0,
-            f"The {found.n_distinct:,} distinct training inputs have GF(2) rank {found.gf2_rank} of "
-            f"{found.n_bits}; the rule that elimination finds has block accuracy {found.rule_block_acc:g}.",
-        )
-    title = [geometry.label, f"Read as {geometry.reading}"]
-    if geometry.n_unseen_inputs is not None:
-        title.append(_inputs(geometry))
-    if geometry.regime:
-        title.append(f"Regime of Table 1: {geometry.regime} ({geometry.regime_rule})")
+    of_memorization = {"tail": _tail(geometry), "coverage": _coverage(geometry.memorization)}
+    if geometry.endpoint_class == "memorization" or geometry.regime == "fragmented non-retrieval":
+        tables |= of_memorization
+        found = geometry.memorization
+        if found:
+            notes.insert(
+                0,
+                f"The {found.n_distinct:,} distinct training inputs have GF(2) rank {found.gf2_rank} of "
+                f"{found.n_bits}; the rule that elimination finds has block accuracy "
+                f"{found.rule_block_acc:g}.",
+            )
+    else:
+        data |= of_memorization
+
+    main: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {"observables": _first_rows}
+    cautions = list(geometry.notes)
+    if geometry.by_group:
+        main["by_group"] = _main_groups
+        if len(geometry.by_group) > _MOST_GROUPS:
+            cautions.append(
+                f"Without --full, only the {_MOST_GROUPS} of {len(geometry.by_group):,} groups with the "
+                "largest χ_SG are shown."
+            )
     return Report(
-        "\n".join(title),
+        _title(geometry),
         document(geometry),
-        {name: table for name, table in printed.items() if len(table)},
-        {name: table for name, table in data.items() if len(table)},
-        Figures({name: partial(draw, geometry) for name, draw in set_plots.figures_for(geometry).items()}),
+        _filled(tables),
+        _filled(data),
+        Figures({name: partial(draw, geometry) for name, draw in figures_for(geometry).items()}),
         notes,
         findings=set_findings(geometry),
-        brief=_brief(geometry),
+        main=main,
+        cautions=cautions,
+    )
+
+
+def outline(one: Geometry) -> Outline:
+    """The set's estimates, with `pairs NAME` for the distribution of R^W and `tail NAME` for the tail."""
+    estimates, settings = dict(one.estimates), one.settings
+    if one.matched:
+        estimates |= at_count(settings.matched, one.matched.estimates)
+    if one.similarity_pairs:
+        estimates |= {f"pairs {name}": Estimate(x) for name, x in asdict(one.similarity_pairs).items()}
+    if one.tail and settings.window == "all":
+        estimates |= {f"tail {name}": one.tail.estimates[name] for name in OBSERVABLES}
+    return Outline(
+        one.name,
+        settings.endpoint_class,
+        settings.window,
+        one.n_positions,
+        one.n_replicas,
+        settings.matched,
+        estimates,
     )
 
 
@@ -176,7 +361,8 @@ def _set_notes(sets: Sequence[Geometry]) -> Iterator[str]:
     for number, one in enumerate(sets, 1):
         for note in (f"Read as {one.reading}.", *one.notes):
             numbers[note].append(number)
-    return (f"Set{'s' * (len(some) > 1)} {spans(some, len(some))}: {note}" for note, some in numbers.items())
+    for note, some in numbers.items():
+        yield f"{'Sets' if len(some) > 1 else 'Set'} {spans(some, len(some))}: {note}"
 
 
 def comparison_report(
@@ -195,7 +381,7 @@ def comparison_report(
         "sets": table(
             {
                 "name": one.name,
-                "class": one.settings.endpoint_class,
+                "class": one.endpoint_class,
                 "replicas": one.n_replicas,
                 "epoch": one.epoch,
                 "positions": "{}:{}".format(*one.window),
@@ -206,12 +392,12 @@ def comparison_report(
             }
             for one in sets
         ),
-        "overlaps": table(tables.with_errors(one.estimates, OBSERVABLES) for one in sets),
-        "residuals": table(tables.with_errors(one.estimates, _RESIDUALS) for one in sets),
+        "overlaps": table(_with_errors(one.estimates, OBSERVABLES) for one in sets),
+        "residuals": table(_with_errors(one.estimates, _RESIDUALS) for one in sets),
         "matched_count": table(
-            tables.with_errors(one.matched.estimates if one.matched else {}, TREE_STATISTICS) for one in sets
+            _with_errors(one.matched.estimates if one.matched else {}, TREE_STATISTICS) for one in sets
         ),
-        "near_ultrametric": table(tables.tree_row(one, "near_ultrametric") for one in sets),
+        "near_ultrametric": table(_tree_row(one, "near_ultrametric") for one in sets),
     }
     if not any(one.matched for one in sets):
         del printed["matched_count"]
@@ -224,23 +410,25 @@ def comparison_report(
             for name in names
         )
     data = {
-        "observables": numbered(map(tables.observables, sets)),
-        "by_group": numbered(map(tables.by_group, sets)),
-        "tree": numbered(map(tables.tree, sets)),
-        "by_position": numbered(map(tables.by_position, sets)),
-        "replicas": numbered(map(tables.replicas, sets)),
-        "controls": numbered(map(tables.variations, sets)),
-        "tail": numbered(map(tables.tail, sets)),
+        "observables": numbered(map(_observables, sets)),
+        "by_group": numbered(map(_by_group, sets)),
+        "tree": numbered(map(_tree, sets)),
+        "by_position": numbered(map(_by_position, sets)),
+        "replicas": numbered(map(_replicas, sets)),
+        "controls": numbered(map(_variations, sets)),
+        "tail": numbered(map(_tail, sets)),
     }
     count = sets[0].settings.matched
-    urgent = [*_set_notes(sets), *(f"Skipped {reason}" for reason in skipped)]
+    cautions = [*_set_notes(sets), *(f"Skipped {reason}" for reason in skipped)]
     notes = [
-        f"The matched count is {count} replicas. The permuted columns are means over shuffles of R^W.",
-        *urgent,
+        f"The matched count is {count} replicas. The permuted columns are means over shuffles of the "
+        "residual similarities R^W.",
+        *cautions,
     ]
-    if any(one.settings.endpoint_class.endswith("stable") for one in sets):
+    if any(one.endpoint_class.endswith("stable") for one in sets):
         notes.append(
-            "The class stable is Table C1's (never fell); endpoint-stable is App. A.2's (ends high)."
+            "A replica is stable if it has been high and never low since (Table C1), and endpoint-stable if "
+            "it ends high (App. A.2)."
         )
     if any(one.matched is None or one.r2_tree_se is None for one in sets):
         notes.append(
@@ -250,19 +438,18 @@ def comparison_report(
         {"matched_count": count, "sets": list(sets), "averages": list(averages), "skipped": list(skipped)}
     )
     outlines = list(map(outline, sets))
-    figures = Figures({name: partial(draw, outlines) for name, draw in comparison_plots.FIGURES.items()})
-    data = {name: part for name, part in data.items() if len(part)}
-    brief = {
-        "sets": printed["sets"][["set", "name", "class", "replicas", "regime"]],
-        "overlaps": printed["overlaps"][["set", *_BRIEFLY]],
-    }
+    figures = Figures({name: partial(draw, outlines) for name, draw in COMPARISON_FIGURES.items()})
     return Report(
         f"Geometry of {counted(len(sets), 'set')}",
         values,
         printed,
-        data,
+        _filled(data),
         figures,
         notes,
         findings=comparison_findings(sets, averages),
-        brief=Brief(brief, urgent),
+        main={
+            "sets": ["set", "name", "class", "replicas", "regime"],
+            "overlaps": ["set", "m", "m_se", "q_self", "q_self_se", "chi_sg", "chi_sg_se"],
+        },
+        cautions=cautions,
     )

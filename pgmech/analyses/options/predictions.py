@@ -1,7 +1,7 @@
 """The options of `geometry`, `similarity`, `export` and `load_model`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,6 @@ from pgmech.files import check_folder
 from pgmech.observables.classes import CLASSES, ENDPOINT_ONLY_CLASSES
 from pgmech.observables.windows import WINDOW
 from pgmech.options import (
-    ASSIGNMENTS,
     REQUIRED,
     TEXT,
     WORDS,
@@ -35,27 +34,30 @@ from pgmech.options import (
     whole,
     word,
 )
+from pgmech.predictions.options import ReadOptions
 from pgmech.spec import SEED
-from pgmech.thresholds import LEVEL, USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import LEVEL, PAPER_THRESHOLDS, USUAL_THRESHOLDS, Thresholds
 
 SELECTIONS = ("all", "memorization", *CLASSES, *(f"endpoint-{name}" for name in ENDPOINT_ONLY_CLASSES))
 PAPER_MATCHED = 47
 
-MAX_REPLICAS = 5000
-MAX_OUTPUTS = 500_000_000  # Replicas × inputs × positions, × classes if there are scores for over two.
-MAX_CLASSES = 100_000
-MAX_GROUPS = 1000
 
-_FORMS = word("logits", "probabilities", "log-probabilities", "predictions")
-_OUTPUTS = replace(
-    _FORMS, check=lambda name, value: _FORMS.check(name, str(value).replace("_", "-")).replace("-", "_")
-)
 # In Python these two take an array as well, so they are arguments of the function and not its options.
 FILE_FLAGS = (
     Option(
-        "labels", None, TEXT, "The labels. With it, the files named are the seeds of one set.", metavar="FILE"
+        "labels",
+        None,
+        TEXT,
+        "The file of labels. With it, the subjects are files of outputs, one for each seed.",
+        metavar="FILE",
     ),
-    Option("groups", None, TEXT, "A name or number for each input, to measure each group.", metavar="FILE"),
+    Option(
+        "groups",
+        None,
+        TEXT,
+        "Also measure each group of inputs. The file has a name or number for each input.",
+        metavar="FILE",
+    ),
 )
 
 
@@ -63,8 +65,8 @@ def class_option() -> Any:
     return option(
         ("all",),
         several(word(*SELECTIONS), commas=True),
-        "Table C1's never, stable, retreat, recovery, neither; memorization; App. A.2's endpoint-retreat, "
-        "endpoint-stable, endpoint-other; or all.",
+        "Measure the replicas of this class: never, stable, retreat, recovery or neither (Table C1); "
+        "endpoint-retreat, endpoint-stable or endpoint-other (App. A.2); memorization; or all.",
         spelling="class",
         metavar="CLASS,...",
     )
@@ -72,30 +74,43 @@ def class_option() -> Any:
 
 @dataclass(frozen=True)
 class SetOptions(Options):
-    """For one set of replicas. The three plain fields are filled in for each set, from `GeometryOptions`."""
+    """How one set of replicas is measured. `geometry` fills in the four plain fields for each set."""
 
     endpoint_class: str = "all"
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
-    window: str = option("all", WINDOW, "Positions, both ends included.")
+    thresholds: Thresholds = field(default_factory=lambda: PAPER_THRESHOLDS)
+    window: str = option("all", WINDOW, "The output positions to measure, with both ends included.")
     unseen_only: bool = False
-    clusters: int = option(4, whole(2, 20), "K of the tree's cut.")
+    clusters: int = option(4, whole(2, 20), "Cut the tree into at most this many clusters.")
     norm_filter: float = option(
-        0.05, real(least=0, below=1), "Share of smallest residuals left out of Fig. 7."
+        0.05,
+        real(least=0, below=1),
+        "The figure of the tree leaves out this share of the replicas: those with the smallest residuals.",
     )
     matched: int = PAPER_MATCHED
-    subsets: int = option(1000, whole(100, 100_000), "Subsets at the matched count.")
-    bootstrap: int = option(4000, whole(0, 20_000), "Bootstrap draws; 0 for none.")
-    permutations: int = option(200, whole(0, 10_000), "Draws of each permutation reference.")
+    subsets: int = option(1000, whole(100, 100_000), "Average over this many subsets at the matched count.")
+    bootstrap: int = option(4000, whole(0, 20_000), "The number of bootstrap resamples, or 0 for none.")
+    permutations: int = option(
+        200, whole(0, 10_000), "Compare the tree with this many shuffles of the similarities."
+    )
     other_reach: float | None = option(
-        None, LEVEL, "--reach of the thresholds control.", shown="a little above --reach; 0.9 for parity"
+        None,
+        LEVEL,
+        "As a control, select the class again with this --reach.",
+        shown="a little above --reach; 0.9 for parity",
     )
     other_fall: float | None = option(
-        None, LEVEL, "--fall of the thresholds control.", shown="a little above --fall; 0.6 for parity"
+        None,
+        LEVEL,
+        "As a control, select the class again with this --fall.",
+        shown="a little above --fall; 0.6 for parity",
     )
     earlier_epoch: float | None = option(
-        None, real(least=0), "Of the persistence control.", shown="2/3 of the epoch"
+        None,
+        real(least=0),
+        "As a control, count how many replicas have stayed in the class since this epoch.",
+        shown="2/3 of the observed epoch",
     )
-    seed: int = option(0, SEED, "Of all resampling.")
+    seed: int = option(0, SEED, "The seed of all resampling.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,40 +122,22 @@ class SetOptions(Options):
 
     @property
     def other_thresholds(self) -> Thresholds:
-        """Of the thresholds control, once `thresholds` are the set's own."""
+        """Those of the control that selects the class again."""
         return Thresholds.given(self.other_reach, self.other_fall).over(self.thresholds.raised())
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeometryOptions(Options):
+class GeometryOptions(ReadOptions):
     endpoint_class: Sequence[str] = class_option()
-    inputs: str = option(
-        "eval",
-        WORDS,
-        "eval or unseen (a part of eval); for ensembles also heldout, all, train, draws:N:SEED.",
-        metavar="NAME",
-    )
-    epoch: Epochs | None = epoch_option("Observe an ensemble at this earlier epoch.")
-    outputs: str | None = option(
-        None,
-        _OUTPUTS,
-        "logits, probabilities, log-probabilities or predictions, if no name in a file says which.",
-        metavar="KIND",
-    )
-    classes: int | None = option(
-        None, whole(2, MAX_CLASSES), "The number of classes of hard predictions.", shown="as many as occur"
-    )
-    group_by: str | None = option(
-        None,
-        TEXT,
-        "Measure each of the task's groups, such as ones; or an array or column of the file, or of --groups.",
-        metavar="NAME",
-    )
-    where: Where = option(None, ASSIGNMENTS, "Only these cells of a sweep, or rows of a long table.")
     by: Sequence[str] = by_option()
     matched: int | None = option(
-        None, whole(3, 200), "The matched replica count.", shown="47, or the smallest set's"
+        None,
+        whole(3, 200),
+        "The matched count: trees are also fitted to subsets of this many replicas, so that sets of "
+        "different sizes can be compared.",
+        shown="47, or the smallest set's size",
     )
+    thresholds: Thresholds = group(USUAL_THRESHOLDS)
     each_set: SetOptions = group(SetOptions())
     jobs: int | None = jobs_option()
     out: Path | None = out_option()
@@ -150,12 +147,16 @@ class GeometryOptions(Options):
         if not self.endpoint_class:
             raise UsageError("--class needs at least one class.")
 
+    @property
+    def reading(self) -> ReadOptions:
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class SimilarityOptions(Options):
     endpoint_class: Sequence[str] = class_option()
     epoch: Epochs | None = epoch_option()
-    inputs: str = option("eval", WORDS, "Whose hidden states are compared.", metavar=INPUTS)
+    inputs: str = option("eval", WORDS, "Compare the hidden states on these inputs.", metavar=INPUTS)
     pairs: int = option(
         300, whole(1, 10**7), "Use about this many pairs at most, with every replica in equally many."
     )
@@ -166,12 +167,14 @@ class SimilarityOptions(Options):
     out: Path | None = out_option()
 
 
-_EPOCH_HELP = "A number, or last, peak, last-high, retreat or recovery."
+_EPOCH_HELP = "The epoch: a number, or last, peak, last-high, retreat or recovery."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
-    out: Path = option(REQUIRED, PATH, "Its ending says what to write.", metavar="FILE")
+    out: Path = option(
+        REQUIRED, PATH, "The file to write. Its suffix says what goes into it.", metavar="FILE"
+    )
     epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP)
     thresholds: Thresholds = group(USUAL_THRESHOLDS)
     where: Where = where_option()

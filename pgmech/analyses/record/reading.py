@@ -9,13 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.checks import SLACK, as_array, names, numbers
-from pgmech.analyses.geometry.reading.classes import Classified, with_labels
-from pgmech.analyses.geometry.reading.doubts import suspected_form
-from pgmech.analyses.geometry.reading.per_input import Frame, frame_outputs, read_groups, read_labels
-from pgmech.analyses.geometry.reading.rows import groups_of, in_order_of, without_headers
+from pgmech.arrays import SLACK, as_array, numbers
 from pgmech.errors import PgmechError, SignatureError, UsageError
+from pgmech.observables.labels import as_labels
 from pgmech.options import plain
+from pgmech.predictions.files.rows import (
+    Frame,
+    frame_outputs,
+    groups_of,
+    in_order_of,
+    read_groups,
+    read_labels,
+    without_headers,
+)
+from pgmech.predictions.forms import Classified, classify, suspected_form
 from pgmech.text import counted
 from pgmech.training.history import TRAIN_SCORES
 
@@ -33,13 +40,8 @@ class Reader:
     """
 
     def __init__(self, labels: Any, inputs: Any, groups: Any) -> None:
-        given = names("labels", labels)
-        if given.ndim not in (1, 2):
-            raise UsageError(
-                f"`labels` must be [input] or [input, position], but its shape is {given.shape}."
-            )
-        count = len(given)
-        self.arrays = {"labels": given.reshape(count, -1).copy()}
+        self.arrays = {"labels": as_labels(labels).copy()}
+        count = len(self.arrays["labels"])
         self._labels = replace(read_labels(labels), values=self.arrays["labels"])
         self._numbered: NDArray[Any] | None = None  # The labels as class numbers, once logits are read.
         self._may_be_probabilities = True  # Until one epoch's values show that they are not.
@@ -70,7 +72,7 @@ class Reader:
         array = as_array("logits", given)
         if array.dtype.kind == "f" and not (array < np.inf).all():
             raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
-        found = with_labels(labels, "logits", array[None], None)
+        found = classify(labels, "logits", array[None])
         if self._may_be_probabilities and _is_one_hot(found.outputs):
             notes = [
                 *notes,
@@ -92,7 +94,7 @@ class Reader:
 
     def _refuse_probabilities(self, found: Classified, bounded: Bounded | None) -> list[str]:
         """Raise if the logits are plainly something else. Else, a warning if they may be."""
-        form, is_certain = suspected_form(found)
+        form, is_certain = suspected_form(found.outputs, found.labels)
         self._may_be_probabilities = form is not None
         if form is None:
             return []
@@ -118,14 +120,17 @@ def _is_one_hot(outputs: NDArray[Any]) -> bool:
 
 def _axes(found: Classified) -> str:
     n_inputs, n_positions = found.labels.shape
-    positions = [counted(n_positions, "position")] if n_positions > 1 else []
+    axes = [counted(n_inputs, "input")]
+    if n_positions > 1:
+        axes.append(counted(n_positions, "position"))
     classes = f"{found.n_classes:,} classes" if found.outputs.ndim == 4 else "one logit, for class 1 of two"
-    return ", ".join([counted(n_inputs, "input"), *positions, classes])
+    return ", ".join([*axes, classes])
 
 
 def checked_curves(curves: dict[str, Any]) -> dict[str, float]:
-    for name in curves.keys() - _OWN_CURVES:
-        raise SignatureError(f"log() has no argument `{name}`. It keeps {', '.join(_OWN_CURVES)}.")
+    unknown = [name for name in curves if name not in _OWN_CURVES]
+    if unknown:
+        raise SignatureError(f"log() has no argument `{unknown[0]}`. It keeps {', '.join(_OWN_CURVES)}.")
     values = {name: plain(value) for name, value in curves.items()}
     for name, value in values.items():
         if not isinstance(value, Real):

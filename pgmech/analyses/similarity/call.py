@@ -9,12 +9,11 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.ensembles import cell_sources
-from pgmech.analyses.geometry.maths.selection import select
 from pgmech.analyses.options import Assignments, Words
-from pgmech.analyses.options.predictions import GeometryOptions, SetOptions, SimilarityOptions
+from pgmech.analyses.options.predictions import SimilarityOptions
 from pgmech.analyses.probing.recorded import recorded_checkpoint
 from pgmech.analyses.publish import publish
+from pgmech.analyses.selection import select_cells
 from pgmech.analyses.similarity.maths import (
     LEAST_INPUTS,
     Representation,
@@ -31,6 +30,7 @@ from pgmech.files import PathLike
 from pgmech.generators import random_streams_kept
 from pgmech.observables.classes import class_label
 from pgmech.options import as_name
+from pgmech.predictions.stored import from_cell
 from pgmech.probes.lens.stages import hidden_states
 from pgmech.probes.modules import module_subject
 from pgmech.probes.subject import Subject, array
@@ -90,29 +90,33 @@ def similarity(
     ensemble = as_name("ensemble", ensemble)
     progress = as_progress(progress)
     opened = open_store(store, project)
-    shared = {name: getattr(options, name) for name in ("endpoint_class", "epoch", "where", "by", "jobs")}
-    selection = GeometryOptions(**shared, each_set=SetOptions(thresholds=options.thresholds))
-    sources, skipped = cell_sources(opened, ensemble, selection, progress)
-    sets, used, notes = [], [], list[str]()
-    for source in sources:
-        assert source.cell
-        cell, notes = source.cell, [*notes, *source.replicas.notes]
+    cells = select_cells(
+        opened,
+        ensemble,
+        where=options.where,
+        by=options.by,
+        epoch=options.epoch,
+        thresholds=options.thresholds,
+    )
+    sets, used, skipped, notes = [], [], [], list[str]()
+    for cell in cells:
+        if not cell.members:
+            skipped.append(" ".join([f"{cell.label} has no replica to analyse.", *cell.notes()]))
+            continue
+        predictions = from_cell(cell, jobs=options.jobs, progress=progress)
+        notes += predictions.notes
         for name in options.endpoint_class:
             label = cell.label if name == "all" else f"{cell.label}, {class_label(name)}"
             try:
-                members = [
-                    cell.members[i] for i in select(source.replicas, name, options.thresholds.of(cell.spec))
-                ]
-                if len(members) < 2:
+                places = predictions.members(name, options.thresholds.of(predictions))
+                if len(places) < 2:
                     raise Undefined("it has one replica, and a pair needs two")
             except Undefined as reason:
                 skipped.append(f"{label} is left out: {reason}.")
                 continue
-            sets.append(
-                _measure(
-                    label, name, members, _subjects(members, options, model, progress), options, progress
-                )
-            )
+            members = [cell.members[place] for place in places]
+            subject_of = _subjects(members, options, model, progress)
+            sets.append(_measure(label, name, members, subject_of, options, progress))
             used += members
     if not sets:
         raise UsageError(" ".join(skipped))
@@ -170,7 +174,8 @@ def _inside(subject: Subject, most_held: int) -> _Inside:
     if not widths:
         raise UsageError("The model has no layers of its own whose outputs could be compared.")
     count = len(subject.inputs)
-    if (size := 8 * count * sum(width + most_held * min(width, count) for width in widths)) > memory_limit():
+    size = 8 * count * sum(width + most_held * min(width, count) for width in widths)
+    if size > memory_limit():
         raise UsageError(
             f"The hidden states need about {disk_size(size)}, more than there is memory. Use fewer --inputs, "
             "such as draws:1000:0, or fewer --pairs."

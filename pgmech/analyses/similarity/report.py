@@ -12,7 +12,7 @@ import pandas as pd
 from pgmech.analyses.similarity.maths import Correlation, Similarity
 from pgmech.results import style
 from pgmech.results.panels import floats
-from pgmech.results.report import Brief, Figures, Report
+from pgmech.results.report import Figures, Report
 from pgmech.results.wording import at_most, percent, side, stated
 from pgmech.stats.intervals import holm
 from pgmech.text import counted
@@ -113,7 +113,9 @@ def similarity_report(
         *cautions,
     ]
     title = f"Inside {ensemble}, on the inputs `{inputs}`"
-    shown = ["set"] * (len(sets) > 1) + ["layer", "cka", "cka_ci", "procrustes"]
+    shown = ["layer", "cka", "cka_ci", "procrustes"]
+    if len(sets) > 1:
+        shown.insert(0, "set")
     return Report(
         title,
         {**(documents[0] if len(sets) == 1 else {}), "inputs": inputs, "sets": documents, "notes": notes},
@@ -122,5 +124,6 @@ def similarity_report(
         Figures({"similarity": partial(_figure, sets, tables, title)}),
         notes,
         findings=similarity_findings(sets),
-        brief=Brief({"layers": layers[shown]}, notes),
+        main={"layers": shown},
+        cautions=notes,
     )

@@ -1,40 +1,48 @@
-"""All of Sec. 4 and App. C for one set of replicas."""
+"""All of Sec. 4 and App. C for one set of replicas, and the average over training sets (Sec. 5.4)."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.controls import Persistence, SplitHalf, persistence, split_half
-from pgmech.analyses.geometry.maths.decomposition import (
-    Decomposition,
-    canonical_order,
-    decompose,
-    position_gaps,
-)
-from pgmech.analyses.geometry.maths.groups import InputGroup, by_group, extremes
-from pgmech.analyses.geometry.maths.interpretation import answer_notes, mismatch_warnings, notes, regime
-from pgmech.analyses.geometry.maths.memorization import Memorization, memorization
-from pgmech.analyses.geometry.maths.noise import IndependentNoise, independent_noise
-from pgmech.analyses.geometry.maths.outputs import Outputs
-from pgmech.analyses.geometry.maths.references import (
+from pgmech.analyses.geometry.maths.amplitudes import InputGroup, by_group, extremes
+from pgmech.analyses.geometry.maths.controls import (
+    IndependentNoise,
+    Persistence,
     Reference,
     Shuffle,
+    SplitHalf,
+    independent_noise,
     permute_centred_rows,
     permute_entries,
+    persistence,
     reference,
+    split_half,
 )
-from pgmech.analyses.geometry.maths.replicas import AccuracyHistory, Replicas
-from pgmech.analyses.geometry.maths.selection import select, unseen_inputs
-from pgmech.analyses.geometry.maths.summary import SetSummary, summarize
-from pgmech.analyses.options.predictions import SetOptions
+from pgmech.analyses.geometry.maths.interpretation import answer_notes, mismatch_warnings, notes, regime
+from pgmech.analyses.geometry.maths.summary import SetNumbers, SetSummary, summarize, within_ranges
+from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
 from pgmech.observables.classes import class_label
 from pgmech.observables.frontier import frontier
-from pgmech.observables.overlaps import Observables
+from pgmech.observables.memorization import Memorization, memorization
+from pgmech.observables.overlaps import TREE_STATISTICS, Observables
 from pgmech.observables.windows import window_of
-from pgmech.stats.estimate import Array, Indices, Undefined, attempt
+from pgmech.predictions.decomposition import Decomposition, canonical_order, decompose, position_gaps
+from pgmech.predictions.options import MAX_OUTPUTS, MAX_REPLICAS
+from pgmech.predictions.outputs import Outputs
+from pgmech.predictions.predictions import AccuracyHistory, Predictions
+from pgmech.stats.estimate import Array, Estimate, Indices, Measured, Undefined, attempt, parts
+from pgmech.stats.intervals import mean_of
 from pgmech.text import counted
+from pgmech.thresholds import Thresholds
+
+# A set smaller than this does not lower the matched count of the others: a few points always fit a tree.
+MIN_COMMON_COUNT = 8
+
+# A tree's fit depends on the replica count, so it is averaged only at the matched one.
+COUNT_DEPENDENT = ("r_coph", "r2_tree")
 
 
 @dataclass(frozen=True)
@@ -83,26 +91,45 @@ class Geometry(SetSummary):
     warnings: list[str]
 
     @property
+    def endpoint_class(self) -> str:
+        return self.settings.endpoint_class
+
+    @property
     def label(self) -> str:
-        name = self.settings.endpoint_class
+        name = self.endpoint_class
         chosen = counted(self.n_replicas, "replica") + ("" if name == "all" else f" in {class_label(name)}")
         when = "" if self.epoch is None else f" at epoch {self.epoch:g}"
         where = ", positions {} to {}".format(*self.window) if self.n_positions > 1 else ""
         return f"{self.name}: {chosen}{when}{where}"
 
 
+def select(predictions: Predictions, name: str, thresholds: Thresholds) -> Indices:
+    """The places of the replicas in the class `name`. Raises `Undefined` for none, or for too many."""
+    chosen = predictions.members(name, thresholds)
+    if len(chosen) > MAX_REPLICAS:
+        raise Undefined(f"{len(chosen):,} replicas are past the limit of {MAX_REPLICAS:,}; give fewer")
+    size = len(chosen) * predictions.labels.size
+    if predictions.n_classes > 2 and predictions.form != "predictions":
+        size *= predictions.n_classes
+    if size > MAX_OUTPUTS:
+        raise Undefined(
+            f"{size:,} outputs are past the limit of {MAX_OUTPUTS:,}; use fewer inputs or replicas"
+        )
+    return chosen
+
+
 class _Set:
     """The selected replicas' outputs on the selected inputs, and the variations on them."""
 
-    def __init__(self, replicas: Replicas, settings: SetOptions) -> None:
-        self.replicas, self.settings = replicas, settings
-        self.n_positions = replicas.labels.shape[1]
+    def __init__(self, predictions: Predictions, settings: SetOptions) -> None:
+        self.predictions, self.settings = predictions, settings
+        self.n_positions = predictions.n_positions
         self.window = window_of(settings.window, self.n_positions)
-        self.chosen = select(replicas, settings.endpoint_class, settings.thresholds)
-        self.inputs = unseen_inputs(replicas) if settings.unseen_only else slice(None)
-        self.outputs = replicas.outputs(self.chosen).take(inputs=self.inputs)
-        self.seeds = replicas.seeds[self.chosen]
-        self.summary = summarize(self.outputs, self.seeds, self.window, settings, match=True)
+        self.chosen = select(predictions, settings.endpoint_class, settings.thresholds)
+        self.inputs = predictions.unseen_inputs() if settings.unseen_only else slice(None)
+        self.outputs = predictions.outputs(self.chosen).take(inputs=self.inputs)
+        self.seeds = predictions.seeds[self.chosen]
+        self.summary = summarize(self.outputs, self.seeds, self.window, settings)
 
     def filtered(self) -> SetSummary:
         """The norm filter of Fig. 7: keep the ⌊(1 − norm_filter) R⌋ replicas with the largest W_rr."""
@@ -114,11 +141,10 @@ class _Set:
         order = canonical_order(self.outputs)
         norms = self.summary.decomposition.residual.diagonal()[order]
         kept = np.sort(order[np.argsort(-norms.astype(np.float32), kind="stable")[:count]])
-        return summarize(self.outputs.take(kept), self.seeds[kept], self.window, self.settings, match=True)
+        return summarize(self.outputs.take(kept), self.seeds[kept], self.window, self.settings)
 
     def variation(self, outputs: Outputs, seeds: Indices, window: tuple[int, int]) -> SetSummary:
-        """A cheaper summary, for a control: it has no bootstrap and no matched count."""
-        return summarize(outputs, seeds, window, replace(self.settings, bootstrap=0), match=False)
+        return summarize(outputs, seeds, window, self.settings, control=True)
 
     def tail(self) -> SetSummary:
         if self.settings.window != "all":
@@ -128,16 +154,15 @@ class _Set:
         return self.variation(self.outputs, self.seeds, window_of("tail", self.n_positions))
 
     def memorization(self) -> Memorization:
-        if self.replicas.task is None or self.replicas.train_inputs is None:
+        parity = self.predictions.parity
+        if parity is None:
             raise Undefined("GF(2) needs a task of known parities, and its training inputs")
-        task = self.replicas.task
-        inputs = task.inputs_of((1 - 2 * self.outputs.labels).astype(np.int8))
-        return memorization(task, self.replicas.train_inputs, inputs, self.outputs.right)
+        return memorization(parity.task, parity.train_inputs, parity.inputs[self.inputs], self.outputs.right)
 
     def by_group(self) -> tuple[list[InputGroup], dict[str, InputGroup]] | tuple[None, None]:
-        if self.replicas.groups is None:
+        if self.predictions.groups is None:
             return None, None
-        outputs, groups = self.outputs.within(self.window), self.replicas.groups[self.inputs]
+        outputs, groups = self.outputs.within(self.window), self.predictions.groups[self.inputs]
         rows = by_group(outputs, groups)
         return rows, extremes(outputs, groups, rows)
 
@@ -171,19 +196,19 @@ class _Set:
         )
 
     def class_history(self) -> AccuracyHistory:
-        if self.settings.endpoint_class == "all" or self.replicas.history is None:
+        if self.settings.endpoint_class == "all" or self.predictions.history is None:
             raise Undefined("no class is selected")
-        return self.replicas.history
+        return self.predictions.history
 
     def other_thresholds(self) -> SetSummary:
         name, thresholds = self.settings.endpoint_class, self.settings.other_thresholds
         self.class_history()  # Raises `Undefined` if no class is selected.
-        chosen = select(self.replicas, name, thresholds)
-        outputs = self.replicas.outputs(chosen).take(inputs=self.inputs)
-        return self.variation(outputs, self.replicas.seeds[chosen], self.window)
+        chosen = select(self.predictions, name, thresholds)
+        outputs = self.predictions.outputs(chosen).take(inputs=self.inputs)
+        return self.variation(outputs, self.predictions.seeds[chosen], self.window)
 
     def unseen_inputs(self) -> SetSummary:
-        unseen = unseen_inputs(self.replicas)[self.inputs]
+        unseen = self.predictions.unseen_inputs()[self.inputs]
         if unseen.all():
             raise Undefined("every input is unseen already")
         return self.variation(self.outputs.take(inputs=unseen), self.seeds, self.window)
@@ -203,13 +228,13 @@ class _Set:
         )
 
 
-def analyse(replicas: Replicas, settings: SetOptions) -> Geometry:
+def analyse(predictions: Predictions, settings: SetOptions) -> Geometry:
     """Select the replicas and inputs that `settings` ask for, and measure everything about them.
 
     Raises `Undefined` if the selection leaves no replicas or no inputs.
     """
-    chosen = _Set(replicas, settings)
-    summary, outputs, history = chosen.summary, chosen.outputs, replicas.history
+    chosen = _Set(predictions, settings)
+    summary, outputs, history = chosen.summary, chosen.outputs, predictions.history
     undefined, with_pairs = dict(summary.undefined), summary.n_replicas > 1
     if not with_pairs:
         undefined |= dict.fromkeys(("regime", "regime_rule", "position_gaps"), "needs at least 2 replicas")
@@ -217,22 +242,24 @@ def analyse(replicas: Replicas, settings: SetOptions) -> Geometry:
         undefined |= dict.fromkeys(("epoch", "classes"), "there is no block_acc history up to one epoch")
     if chosen.n_positions == 1:
         undefined["frontier_depths"] = "there is one position"
-    if replicas.unseen is None:
+    if predictions.unseen is None:
         undefined["n_unseen_inputs"] = "the training inputs are not known"
-    if replicas.groups is None:
+    if predictions.groups is None:
         undefined |= dict.fromkeys(("by_group", "extreme_groups"), "no groups are given")
     groups, extreme_groups = chosen.by_group()
-    label, rule = regime(summary.m, summary.q_self, summary.chi_sg) if with_pairs else (None, None)
+    label = rule = None
+    if summary.m is not None and summary.q_self is not None and summary.chi_sg is not None:
+        label, rule = regime(summary.m, summary.q_self, summary.chi_sg)
     profiles = outputs.alignment.mean(1)
     return Geometry(
         **{**vars(summary), "undefined": undefined},
-        name=replicas.name,
-        reading=replicas.reading,
-        n_classes=replicas.n_classes,
+        name=predictions.name,
+        reading=predictions.reading,
+        n_classes=predictions.n_classes,
         settings=settings,
         epoch=float(history.epochs[-1]) if history else None,
-        inputs=replicas.inputs + (", unseen only" if settings.unseen_only else ""),
-        n_unseen_inputs=None if replicas.unseen is None else int(replicas.unseen.sum()),
+        inputs=predictions.inputs + (", unseen only" if settings.unseen_only else ""),
+        n_unseen_inputs=None if predictions.unseen is None else int(predictions.unseen.sum()),
         n_positions=chosen.n_positions,
         seeds=chosen.seeds,
         classes=history.counts(settings.thresholds) if history else None,
@@ -248,6 +275,52 @@ def analyse(replicas: Replicas, settings: SetOptions) -> Geometry:
         tail=attempt(undefined, "tail", chosen.tail),
         memorization=attempt(undefined, "memorization", chosen.memorization),
         controls=chosen.controls(),
-        notes=[*replicas.notes, *notes(summary, settings), *answer_notes(outputs.within(chosen.window))],
-        warnings=[*replicas.warnings, *mismatch_warnings(outputs)],
+        notes=[*predictions.notes, *notes(summary, settings), *answer_notes(outputs.within(chosen.window))],
+        warnings=[*predictions.warnings, *mismatch_warnings(outputs)],
+    )
+
+
+@dataclass(frozen=True)
+class Average(Measured, SetNumbers):
+    """Means over n training sets, each counted once.
+
+    The error is their standard deviation over √n, which already includes the noise from finite replicas.
+    """
+
+    name: str
+    endpoint_class: str
+    n_training_sets: int
+    sets: list[str]
+
+    matched_r_coph, matched_r_coph_se, matched_r_coph_ci = parts("matched_r_coph")
+    matched_r2_tree, matched_r2_tree_se, matched_r2_tree_ci = parts("matched_r2_tree")
+    matched_near_ultrametric, matched_near_ultrametric_se, matched_near_ultrametric_ci = parts(
+        "matched_near_ultrametric"
+    )
+
+
+def common_count(sizes: Iterable[int]) -> int:
+    """The matched count for comparing sets of these sizes: the paper's, or the smallest size if less."""
+    return min(size for size in (PAPER_MATCHED, *sizes) if size >= MIN_COMMON_COUNT)
+
+
+def average(name: str, sets: Sequence[Geometry]) -> Average:
+    """The average of sets that differ only in their training set."""
+
+    def over_sets(values: list[float | None]) -> Estimate:
+        # Leaving out the training sets that lack a value would bias the average.
+        if None in values:
+            return Estimate(None, reason=f"undefined for {values.count(None)} of the training sets")
+        return mean_of(np.array(values), "training sets")
+
+    estimates = {
+        key: over_sets([one.estimates[key].value for one in sets])
+        for key in sets[0].estimates
+        if key not in COUNT_DEPENDENT
+    }
+    for key in TREE_STATISTICS:
+        values = [one.matched.estimates[key].value if one.matched else None for one in sets]
+        estimates[f"matched_{key}"] = over_sets(values)
+    return Average(
+        within_ranges(estimates), name, sets[0].settings.endpoint_class, len(sets), [one.name for one in sets]
     )

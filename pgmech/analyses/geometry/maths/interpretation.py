@@ -1,22 +1,16 @@
 """How to read a set's numbers: the regime that they suggest, and the cautions that go with them."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
-
-from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.geometry.maths.summary import SetSummary
 from pgmech.analyses.geometry.maths.tree import affordable
 from pgmech.analyses.options.predictions import SetOptions
-from pgmech.stats.estimate import Indices
+from pgmech.predictions.forms import better_order
+from pgmech.predictions.outputs import Outputs
 from pgmech.stats.intervals import mean_of
 
 # Table 1 describes its regimes in words and gives no cut-offs, so these are ours.
 FRAGMENTED, UNCERTAIN, CONFIDENT, ALIGNED = 0.05, 0.1, 0.5, 0.8
-_MAX_REORDERED, _REORDERING_GAIN = 1000, 0.25
 
 
 def regime(m: float, q_self: float, chi_sg: float) -> tuple[str, str]:
@@ -55,25 +49,9 @@ def _flipped(outputs: Outputs) -> Iterator[str]:
         )
 
 
-class BetterOrder(NamedTuple):
-    accuracy: float
-    best: float  # The accuracy if each class c is answered by `columns[c]`.
-    columns: Indices
-
-
-def better_order(labels: Indices, answers: Iterable[NDArray[Any]], n_classes: int) -> BetterOrder | None:
-    """Another order of the classes, if the replicas' answers fit the labels far better in it."""
-    if n_classes > _MAX_REORDERED or labels.size < 10 * n_classes:  # On few inputs, some order always fits.
-        return None
-    cells = sum(np.bincount((labels * n_classes + one).ravel(), None, n_classes**2) for one in answers)
-    confusion = np.reshape(cells, (n_classes, n_classes)) / np.sum(cells)
-    classes, columns = linear_sum_assignment(confusion, maximize=True)
-    accuracy, best = confusion.trace(), confusion[classes, columns].sum()
-    return BetterOrder(accuracy, best, columns) if best > accuracy + _REORDERING_GAIN else None
-
-
 def _reordered(outputs: Outputs) -> Iterator[str]:
-    if found := better_order(outputs.labels, outputs.answers, outputs.n_classes):
+    found = better_order(outputs.labels, outputs.answers, outputs.n_classes)
+    if found:
         yield (
             "The labels and the outputs may number the classes differently: accuracy is "
             f"{found.accuracy:.0%}, and would be {found.best:.0%} in another order. Labels that are names "
@@ -100,9 +78,12 @@ def notes(summary: SetSummary, settings: SetOptions) -> Iterator[str]:
     """Cautions about a set that is very large, or has replicas without a residual."""
     count, with_residual = summary.n_replicas, summary.n_with_residual
     if with_residual < count:
-        yield f"{count - with_residual} of {count} replicas have a zero residual, and are left out of R^W."
+        yield (
+            f"{count - with_residual} of {count} replicas have a zero residual, so they are left out of the "
+            "residual similarities R^W and of their tree."
+        )
     if summary.triples_sampled:
         yield f"The near-ultrametric fraction is taken on {summary.n_triples:,} random triples, not on all."
     draws = affordable(settings.permutations, with_residual) if with_residual else settings.permutations
     if draws < settings.permutations:
-        yield f"A set this large has {draws} draws of each reference, not {settings.permutations}."
+        yield f"To save time, a set this large is shuffled {draws} times, and not {settings.permutations}."

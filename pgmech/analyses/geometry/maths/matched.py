@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.pairs import obtuse
-from pgmech.analyses.geometry.maths.tree import cluster_labels, cut_tree, fit_tree, pair_values, with_interval
-from pgmech.analyses.geometry.maths.triples import Triples
+from pgmech.analyses.geometry.maths.resampling import obtuse
+from pgmech.analyses.geometry.maths.tree import Triples, cluster_labels, cut_tree, fit_tree, with_interval
 from pgmech.analyses.options.predictions import SetOptions
-from pgmech.stats.estimate import Array, Estimate, Mask, Measured, Undefined, checked
+from pgmech.predictions.decomposition import pair_values
+from pgmech.stats.estimate import Array, Estimate, Mask, Measured, Undefined, checked, parts
 
 STATISTICS = (
     "r_coph",
@@ -38,6 +38,15 @@ class Matched(Measured):
     cluster_sizes_sd: list[float] | None
     undefined: dict[str, str]
 
+    r_coph, r_coph_se, r_coph_ci = parts("r_coph")
+    r2_tree, r2_tree_se, r2_tree_ci = parts("r2_tree")
+    near_ultrametric, near_ultrametric_se, near_ultrametric_ci = parts("near_ultrametric")
+    obtuse_fraction, obtuse_fraction_se, obtuse_fraction_ci = parts("obtuse_fraction")
+    mean_similarity, mean_similarity_se, mean_similarity_ci = parts("mean_similarity")
+    sd_similarity, sd_similarity_se, sd_similarity_ci = parts("sd_similarity")
+    within, within_se, within_ci = parts("within")
+    between, between_se, between_ci = parts("between")
+
 
 def _measure(similarity: Array, triples: Triples, clusters: int) -> list[float | None]:
     """The values of STATISTICS on one subset, followed by its cluster sizes."""
@@ -47,7 +56,7 @@ def _measure(similarity: Array, triples: Triples, clusters: int) -> list[float |
         *(fit.r_coph, fit.r2_tree, triples.fraction(similarity)),
         *(obtuse(pairs).mean(), pairs.mean(), pairs.std(ddof=1), cut.within, cut.between),
         *cut.sizes,
-        *[0] * (clusters - len(cut.sizes)),
+        *np.zeros(clusters - len(cut.sizes)),
     ]
 
 
@@ -102,7 +111,10 @@ def matched(similarity: Array, whole: dict[str, Estimate], settings: SetOptions)
     if count < 1.5 * size:
         # With subsets of nearly the whole set, that is a delete-one jackknife, which overstates the error of
         # a tree's fit (see `fit_estimates`).
-        errors |= {name: se for name in ("r_coph", "r2_tree") if (se := whole[name].se) is not None}
+        for name in ("r_coph", "r2_tree"):
+            of_the_whole = whole[name].se
+            if of_the_whole is not None:
+                errors[name] = of_the_whole
     spreads = {name: float(values.std(ddof=1)) for name, values in columns.items()}
     means = {
         name: checked(values.mean(), errors[name], no_value=no_value, no_error=no_value)

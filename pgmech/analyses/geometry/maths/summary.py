@@ -5,25 +5,36 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pgmech.analyses.geometry.maths.answers import SPREADS, accuracies, answer_estimates
-from pgmech.analyses.geometry.maths.confidence import with_luck_of_inputs
-from pgmech.analyses.geometry.maths.decomposition import Decomposition, canonical_order, decompose
-from pgmech.analyses.geometry.maths.gaps import GAPS, RESIDUALS, gaps
+from pgmech.analyses.geometry.maths.amplitudes import (
+    RESIDUALS,
+    SPREADS,
+    accuracies,
+    answer_estimates,
+    gaps,
+    with_luck_of_inputs,
+)
 from pgmech.analyses.geometry.maths.matched import Matched, matched
-from pgmech.analyses.geometry.maths.outputs import Outputs
-from pgmech.analyses.geometry.maths.pairs import (
+from pgmech.analyses.geometry.maths.resampling import (
     PAIR_STATISTICS,
     Distribution,
     distribution,
     pair_correlation,
     pair_estimates,
 )
-from pgmech.analyses.geometry.maths.references import TREE_STATISTICS
-from pgmech.analyses.geometry.maths.tree import Cut, cluster_labels, cut_tree, fit_estimates, fit_tree
-from pgmech.analyses.geometry.maths.triples import MAX_TRIPLES, Triples
+from pgmech.analyses.geometry.maths.tree import (
+    MAX_TRIPLES,
+    Cut,
+    Triples,
+    cluster_labels,
+    cut_tree,
+    fit_estimates,
+    fit_tree,
+)
 from pgmech.analyses.options.predictions import SetOptions
-from pgmech.observables.overlaps import OBSERVABLES, Overlaps
-from pgmech.stats.estimate import Array, Estimate, Indices, Measured, Undefined, attempt
+from pgmech.observables.overlaps import GAPS, OBSERVABLES, TREE_STATISTICS, Overlaps
+from pgmech.predictions.decomposition import Decomposition, canonical_order, decompose
+from pgmech.predictions.outputs import Outputs
+from pgmech.stats.estimate import Array, Estimate, Indices, Measured, Undefined, attempt, parts
 
 _RANGES = {
     **dict.fromkeys(("chi_sg", *GAPS, *RESIDUALS), (0.0, 1.0)),
@@ -50,8 +61,44 @@ class Tree:
     labels: Indices
 
 
+class SetNumbers:
+    """Each estimate of a set as three attributes: its value, its standard error and its 95% interval."""
+
+    m, m_se, m_ci = parts("m")
+    q_self, q_self_se, q_self_ci = parts("q_self")
+    q_cross, q_cross_se, q_cross_ci = parts("q_cross")
+    delta_n, delta_n_se, delta_n_ci = parts("delta_n")
+    chi_sg, chi_sg_se, chi_sg_ci = parts("chi_sg")
+    bit_acc, bit_acc_se, bit_acc_ci = parts("bit_acc")
+    block_acc, block_acc_se, block_acc_ci = parts("block_acc")
+    gap_raw, gap_raw_se, gap_raw_ci = parts("gap_raw")
+    gap_scalar, gap_scalar_se, gap_scalar_ci = parts("gap_scalar")
+    gap_connected, gap_connected_se, gap_connected_ci = parts("gap_connected")
+    gap_profile, gap_profile_se, gap_profile_ci = parts("gap_profile")
+    gap_residual, gap_residual_se, gap_residual_ci = parts("gap_residual")
+    residual_share, residual_share_se, residual_share_ci = parts("residual_share")
+    shared_residual, shared_residual_se, shared_residual_ci = parts("shared_residual")
+    individual_residual, individual_residual_se, individual_residual_ci = parts("individual_residual")
+    corr_raw_scalar, corr_raw_scalar_se, corr_raw_scalar_ci = parts("corr_raw_scalar")
+    disagreement, disagreement_se, disagreement_ci = parts("disagreement")
+    error_consistency, error_consistency_se, error_consistency_ci = parts("error_consistency")
+    accuracy_sd, accuracy_sd_se, accuracy_sd_ci = parts("accuracy_sd")
+    accuracy_sd_independent, accuracy_sd_independent_se, accuracy_sd_independent_ci = parts(
+        "accuracy_sd_independent"
+    )
+    accuracy_sd_real, accuracy_sd_real_se, accuracy_sd_real_ci = parts("accuracy_sd_real")
+    obtuse_fraction, obtuse_fraction_se, obtuse_fraction_ci = parts("obtuse_fraction")
+    mean_similarity, mean_similarity_se, mean_similarity_ci = parts("mean_similarity")
+    r_coph, r_coph_se, r_coph_ci = parts("r_coph")
+    r2_tree, r2_tree_se, r2_tree_ci = parts("r2_tree")
+    near_ultrametric, near_ultrametric_se, near_ultrametric_ci = parts("near_ultrametric")
+    corr_similarity_mismatch, corr_similarity_mismatch_se, corr_similarity_mismatch_ci = parts(
+        "corr_similarity_mismatch"
+    )
+
+
 @dataclass(frozen=True)
-class SetSummary(Measured):
+class SetSummary(Measured, SetNumbers):
     """The numbers of one set. A part that does not exist is None, and `undefined` says why."""
 
     n_replicas: int
@@ -74,10 +121,10 @@ class SetSummary(Measured):
 
 
 def amplitudes(
-    found: Overlaps, outputs: Outputs, parts: Decomposition, settings: SetOptions
+    found: Overlaps, outputs: Outputs, ordered: Decomposition, *, draws: int, seed: int
 ) -> dict[str, Estimate]:
     """The overlaps with Fig. 6's errors, the accuracies, and the gaps."""
-    resampled = gaps(parts, draws=settings.bootstrap, seed=settings.seed)
+    resampled = gaps(ordered, draws=draws, seed=seed)
     with_errors = {}
     for name in OBSERVABLES:
         # The error is the paper's formula, and not the jackknife's.
@@ -88,7 +135,7 @@ def amplitudes(
         "delta_n": with_luck_of_inputs(with_errors["delta_n"], outputs),
         **accuracies(outputs.right),
         **resampled,
-        "corr_raw_scalar": pair_correlation(parts.raw, parts.scalar),
+        "corr_raw_scalar": pair_correlation(ordered.raw, ordered.scalar),
     }
 
 
@@ -97,24 +144,25 @@ def _too_few(needed: int, count: int) -> str:
 
 
 def summarize(
-    outputs: Outputs, seeds: Indices, window: tuple[int, int], settings: SetOptions, *, match: bool
+    outputs: Outputs, seeds: Indices, window: tuple[int, int], settings: SetOptions, *, control: bool = False
 ) -> SetSummary:
     """Measure a set on the positions in `window`. `outputs` are given for every position.
 
-    The statistics at the matched count are costly, and are only computed if `match` is true.
+    A `control` is cheaper: it has no bootstrap, and no statistics at the matched count.
     """
     outputs = outputs.within(window)
     decomposition, order = decompose(outputs), canonical_order(outputs)
-    parts, seed = decomposition.take(order), settings.seed
+    ordered = decomposition.take(order)
+    draws, seed = 0 if control else settings.bootstrap, settings.seed
     found = outputs.overlaps()
-    estimates = amplitudes(found, outputs, parts, settings)
-    estimates |= answer_estimates(outputs, order, draws=settings.bootstrap, seed=seed)
+    estimates = amplitudes(found, outputs, ordered, draws=draws, seed=seed)
+    estimates |= answer_estimates(outputs, order, draws=draws, seed=seed)
     undefined = {name: reason for name, reason in found.undefined.items() if "jackknife" in name}
 
-    members = order[parts.with_residual]
+    members = order[ordered.with_residual]
     count, similarity, m = len(members), decomposition.similarity(members), decomposition.m[members]
     if count >= 2:
-        estimates |= pair_estimates(similarity, draws=settings.bootstrap, seed=seed)
+        estimates |= pair_estimates(similarity, draws=draws, seed=seed)
     else:
         estimates |= dict.fromkeys(PAIR_STATISTICS, Estimate(None, reason=_too_few(2, count)))
     if count >= 3:
@@ -131,7 +179,7 @@ def summarize(
         undefined |= dict.fromkeys(("similarity_pairs", "cut"), reason)
 
     def at_matched_count() -> Matched:
-        if not match:
+        if control:
             raise Undefined("not measured for a control")
         return matched(similarity, within_ranges(estimates), settings)
 
@@ -145,7 +193,7 @@ def summarize(
         triples_sampled=math.comb(count, 3) > MAX_TRIPLES,
         q_cross_jackknife_se=found.q_cross_jackknife_se,
         chi_sg_jackknife_se=found.chi_sg_jackknife_se,
-        raw_pairs=attempt(undefined, "raw_pairs", lambda: distribution(parts.raw)),
+        raw_pairs=attempt(undefined, "raw_pairs", lambda: distribution(ordered.raw)),
         similarity_pairs=distribution(similarity) if tree else None,
         cut=cut_tree(similarity, tree.labels, seeds[members]) if tree else None,
         matched=attempt(undefined, "matched", at_matched_count),

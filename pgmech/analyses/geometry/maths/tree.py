@@ -1,20 +1,27 @@
-"""The average-linkage tree of R^W, its fit and its cut (Eqs. 27 and 28, Fig. 7)."""
+"""The tree of R^W: its fit, its cut and its near-ultrametric triples (Sec. 4.1, Eqs. 27 and 28, Fig. 7).
+
+Three replicas have three similarities, q1 ≤ q2 ≤ q3. In an exact tree the two smallest are equal, and
+δ_um = (q2 − q1) / (q3 − q1) says how far a triple is from that. It is near-ultrametric if δ_um < 0.1.
+"""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
 
-from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, checked
+from pgmech.predictions.decomposition import pair_values
+from pgmech.stats.estimate import TOLERANCE, Array, Estimate, Indices, Mask, checked
 from pgmech.stats.intervals import student
+from pgmech.stats.resampling import jackknife_se
 
 HALF_SAMPLES = 200
 MIN_HALF = 4
 FULL_DRAWS_REPLICAS = 600
 MIN_DRAWS = 20
 _ERRORS_BELOW = 3
+NEAR = 0.1
+MAX_TRIPLES = 5_000_000
 
 
 def affordable(draws: int, count: int) -> int:
@@ -23,11 +30,6 @@ def affordable(draws: int, count: int) -> int:
     A tree costs R², so past FULL_DRAWS_REPLICAS the number falls as 1/R², down to MIN_DRAWS.
     """
     return min(draws, max(MIN_DRAWS, int(draws * (FULL_DRAWS_REPLICAS / count) ** 2)))
-
-
-def pair_values(matrix: Array) -> Array:
-    """The entries r < s of a `[replica, replica]` matrix, one for each pair."""
-    return np.asarray(squareform(matrix, checks=False))
 
 
 @dataclass(frozen=True)
@@ -125,3 +127,53 @@ def cut_tree(similarity: Array, labels: Indices, seeds: Indices) -> Cut:
         between=mean(sums.sum() - sums.trace(), pairs.sum() - pairs.trace()),
         undefined={"between": "there is one cluster"} if len(sizes) == 1 else undefined,
     )
+
+
+class Triples:
+    """All triples of `count` replicas or, if there are more than `limit`, that many random ones."""
+
+    def __init__(self, count: int, *, limit: int = MAX_TRIPLES, seed: int = 0) -> None:
+        self.count = count
+        if math.comb(count, 3) > limit:
+            rng = np.random.default_rng(seed)
+            a, b, c = (rng.integers(count - taken, size=limit) for taken in range(3))
+            # Skip the replicas already drawn, so that the three are distinct.
+            b += b >= a
+            c += c >= np.minimum(a, b)
+            c += c >= np.maximum(a, b)
+        else:
+            before = np.triu(np.ones((count, count), np.bool_), 1)
+            a, b, c = np.nonzero(before[:, :, None] & before)
+        self.replicas = (a, b, c)
+        self._sides = (a * count + b, a * count + c, b * count + c)
+
+    def classify(self, similarity: Array) -> tuple[Mask, Mask]:
+        """Which triples are near-ultrametric, and which are counted: δ_um is undefined where q1 = q3."""
+        x, y, z = (similarity.ravel().take(side) for side in self._sides)
+        low, high = np.minimum(x, y), np.maximum(x, y)
+        q1, q2, q3 = np.minimum(low, z), np.maximum(low, np.minimum(high, z)), np.maximum(high, z)
+        counted = q3 - q1 > TOLERANCE
+        # Outputs of exactly ±1 can give δ_um = 0.1. The tolerance keeps rounding from counting that as near.
+        return counted & (q2 - q1 < (NEAR - TOLERANCE) * (q3 - q1)), counted
+
+    def fraction(self, similarity: Array) -> float:
+        """The share of the counted triples that are near-ultrametric; NaN if none is counted."""
+        near, counted = map(np.count_nonzero, self.classify(similarity))
+        return float(near / counted) if counted else math.nan
+
+    def estimate(self, similarity: Array) -> Estimate:
+        """The fraction with its jackknife error. Leaving a replica out drops the triples that hold it."""
+
+        def totals(chosen: Mask) -> Array:
+            """The number of chosen triples with each replica left out, and last with none left out."""
+            holding = sum(np.bincount(corner[chosen], minlength=self.count) for corner in self.replicas)
+            return np.asarray(chosen.sum() - np.append(holding, 0), np.float64)
+
+        near, counted = map(totals, self.classify(similarity))
+        *deleted, whole = near / np.where(counted > 0, counted, np.nan)
+        return checked(
+            whole,
+            jackknife_se(deleted),
+            no_value="every triple is equilateral",
+            no_error="with one replica left out, no triple has a δ_um",
+        )

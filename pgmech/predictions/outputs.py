@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from pgmech.observables.overlaps import Overlaps, overlaps_from_means
-from pgmech.observables.spins import soft_spins
+from pgmech.observables.spins import overlap, soft_spins, softmax
 from pgmech.stats.estimate import Array, Indices, Mask
 
 Selector = slice | Indices | Mask
@@ -38,11 +38,9 @@ _SPINS: dict[str, Callable[[Array], Array]] = {
 
 def _probabilities(scores: NDArray[Any], form: str) -> Array:
     """From a score for each class, along the last axis."""
-    values = scores.astype(np.float64)
     if form != "probabilities":
-        values.clip(-1e300, 1e300, out=values)  # An infinite logit must not give ∞ − ∞.
-        values -= values.max(-1, keepdims=True)
-        np.exp(values, out=values)
+        return softmax(scores)
+    values = scores.astype(np.float64)
     values /= values.sum(-1, keepdims=True)
     return values
 
@@ -52,8 +50,7 @@ def _moments(probabilities: Array) -> Array:
     count, _, n_classes = probabilities.shape
     squares, mean = np.einsum("rbk,rbk->b", probabilities, probabilities) / count, probabilities.mean(0)
     of_label = (mean**3).sum(1) - (mean**2).sum(1) ** 2
-    scale = n_classes / (n_classes - 1)
-    return np.array([1 + scale * (squares - 1), scale**2 * of_label])
+    return np.array([overlap(squares, n_classes), (n_classes / (n_classes - 1)) ** 2 * of_label])
 
 
 class Across(NamedTuple):
@@ -135,7 +132,9 @@ class Outputs:
         count, n_inputs, n_positions = self.alignment.shape
         pairs, (own, with_all) = np.zeros((count, count)), np.zeros((2, count, n_positions))
         by_input = np.zeros((2, n_inputs))
-        for position in range(n_positions) if self.n_classes > 2 else ():
+        if self.n_classes == 2:
+            return Across(pairs, own, with_all, by_input)
+        for position in range(n_positions):
             matrix = self._across_at(position, by_input) / n_inputs
             pairs += matrix / n_positions
             own[:, position], with_all[:, position] = matrix.diagonal(), matrix.sum(1)
@@ -170,9 +169,9 @@ def _reduced(given: NDArray[Any], form: str, labels: Indices, n_classes: int) ->
     """One replica's alignments and answers."""
     if given.ndim == 3:
         on_label = np.take_along_axis(_probabilities(given, form), labels[..., None], 2)[..., 0]
-        return (n_classes * on_label - 1) / (n_classes - 1), given.argmax(2)
+        return overlap(on_label, n_classes), given.argmax(2)
     if form == "predictions":
-        return np.where(given == labels, 1, -1 / (n_classes - 1)), given
+        return overlap(given == labels, n_classes), given
     spins = _SPINS[form](given.astype(np.float64))
     return spins * (1 - 2 * labels), spins < 0
 

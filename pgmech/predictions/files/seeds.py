@@ -9,18 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.reading.arrays import from_arrays
-from pgmech.analyses.geometry.reading.checks import names
-from pgmech.analyses.geometry.reading.classes import listed, same_kind
-from pgmech.analyses.geometry.reading.columns import natural
-from pgmech.analyses.geometry.reading.containers import READERS, naming
-from pgmech.analyses.geometry.reading.per_input import frame_outputs, read_labels, read_outputs
-from pgmech.analyses.geometry.reading.rows import Rows, groups_of, in_order_of, without_headers
-from pgmech.analyses.geometry.reading.text import TABLES
-from pgmech.analyses.options.predictions import MAX_OUTPUTS, MAX_REPLICAS, GeometryOptions
+from pgmech.arrays import listed, names
 from pgmech.errors import UsageError
+from pgmech.predictions.arrays import SPINS_NEED_TRUTH, from_arrays, from_outputs
+from pgmech.predictions.files.columns import natural
+from pgmech.predictions.files.containers import READERS, naming
+from pgmech.predictions.files.rows import (
+    Rows,
+    frame_outputs,
+    groups_of,
+    in_order_of,
+    read_labels,
+    read_outputs,
+    without_headers,
+)
+from pgmech.predictions.files.text import TABLES
+from pgmech.predictions.forms import same_kind
+from pgmech.predictions.options import MAX_OUTPUTS, MAX_REPLICAS, ReadOptions
+from pgmech.predictions.predictions import Predictions
 from pgmech.progress import Progress
 
 _SUFFIXES = {*READERS, *TABLES} - {".txt"}  # In a folder, that is more likely a log or a README.
@@ -48,9 +56,9 @@ def _in_folder(folder: Path, others: set[Path]) -> list[Path]:
             f"{folder} holds several kinds of file ({listed(kinds)}). Name one, as in "
             f"{shlex.quote(str(folder / kinds[-1]))}."
         )
-    if lacking := sorted(
-        {one for one in folder.glob("[sS]eed*") if one.is_dir()} - {p.parent for p in found}
-    ):
+    seed_folders = {one for one in folder.glob("[sS]eed*") if one.is_dir()}
+    lacking = sorted(seed_folders - {path.parent for path in found})
+    if lacking:
         raise UsageError(
             f"{lacking[0]} holds no outputs. To go on without it, name {shlex.quote(str(folder / kinds[0]))}."
         )
@@ -118,80 +126,101 @@ def _checked_labels(given: Any) -> Rows:
         return replace(labels, values=names("labels", labels.values))
 
 
-def _joined(labels: Rows, files: Sequence[Rows]) -> tuple[Rows, dict[str, Any], list[str]]:
-    """The labels without any header; they and the seeds' outputs as named arrays; and notes."""
+def _joined(labels: Rows, files: Sequence[Rows]) -> tuple[Rows, NDArray[Any], list[str]]:
+    """The labels without any header, the seeds' outputs in their order, and notes on how both were read."""
     given = [labels, *files]
     labels, *files = without_headers(given)
     shorter = [new.origin for old, new in zip(given, (labels, *files), strict=True) if old is not new]
     notes = [f"The first row is read as a header in {listed(shorter, 4)}."] if shorter else []
     files, matching = in_order_of(labels, files)
     _check_alike(files, labels)
-    columns, outputs = files[0].columns, np.stack([one.values for one in files])
-    arrays = {"labels": columns.classes_of(labels.values) if columns else labels.values}
-    return (
-        labels,
-        arrays | {files[0].form: outputs},
-        [*notes, *matching, *(columns.notes() if columns else ())],
-    )
+    notes += matching
+    if files[0].columns:
+        notes += files[0].columns.notes()
+    return labels, np.stack([one.values for one in files]), notes
 
 
-def _finished(replicas: Replicas, labels: Rows, groups: Rows | None, notes: list[str]) -> Replicas:
-    if labels.positions:
-        notes = [*notes, f"The positions are the columns {listed(labels.positions)} of {labels.origin}."]
-    replicas = replace(replicas, notes=(*notes, *replicas.notes))
-    return replace(replicas, groups=groups_of(labels, groups)) if groups else replicas
+def _position_notes(labels: Rows) -> list[str]:
+    if not labels.positions:
+        return []
+    return [f"The positions are the columns {listed(labels.positions)} of {labels.origin}."]
 
 
-def read_seed_frames(
+def from_seed_frames(
     arrays: Mapping[str, Any], form: str, name: str, groups: Rows | None, n_classes: int | None
-) -> Replicas:
+) -> Predictions:
     """Named arrays in which the outputs, `form`, are a data frame or a series for each seed."""
-    target = "truth" if "truth" in arrays else "labels"
-    labels = _checked_labels(arrays[target])
+    has_truth = "truth" in arrays
+    labels = _checked_labels(arrays["truth" if has_truth else "labels"])
     # `truth` fixes what an output is for, whatever its column is called.
-    known = replace(labels, values=np.zeros((len(labels.values), 2))) if target == "truth" else labels
+    known = replace(labels, values=np.zeros((len(labels.values), 2))) if has_truth else labels
     frames = [
         frame_outputs(f"`{form}[{place}]`", frame, form, known, n_classes)
         for place, frame in enumerate(arrays[form])
     ]
-    labels, joined, notes = _joined(labels, frames)
-    if target == "truth":
-        del joined["labels"]
-    replicas = from_arrays({**arrays, **joined}, name, n_classes, frames[0].columns)
-    return _finished(replicas, labels, groups, notes)
+    labels, outputs, notes = _joined(labels, frames)
+    columns, joined = frames[0].columns, {**arrays, form: outputs}
+    assert columns  # A data frame has a header.
+    if not has_truth:
+        joined["labels"] = columns.classes_of(labels.values)
+    notes += _position_notes(labels)
+    found = from_arrays(joined, name, n_classes, order_assumed=columns.assumed, notes=notes)
+    return replace(found, groups=groups_of(labels, groups)) if groups else found
 
 
-def read_seed_files(
-    subjects: Sequence[Path], given: Any, groups: Rows | None, options: GeometryOptions, progress: Progress
-) -> Replicas:
-    """`given` is the argument `labels`."""
-    labels = _checked_labels(given)
-    others = {Path(one.origin).resolve() for one in (labels, groups) if one and not one.in_memory}
-    paths, files = _paths(subjects, others), []
+def _read_all(paths: Sequence[Path], labels: Rows, options: ReadOptions, progress: Progress) -> list[Rows]:
+    files = []
     for done, path in enumerate(paths):
         progress(done, len(paths), "reading")
         one = read_outputs(path, options.outputs, labels, options.classes)
-        if (size := one.values.size * len(paths)) > 2 * MAX_OUTPUTS:  # Two classes count as one output.
+        size = one.values.size * len(paths)
+        if size > 2 * MAX_OUTPUTS:  # Two classes count as one output.
             raise UsageError(f"{size:,} outputs are past the limit of {MAX_OUTPUTS:,}. Name fewer files.")
-        # A row, as MATLAB saves a vector.
-        is_row = one.values.shape == (1, len(labels.values))
+        is_row = one.values.shape == (1, len(labels.values))  # As MATLAB saves a vector.
         files.append(replace(one, values=one.values[0], ids={}, columns=None) if is_row else one)
+    return files
 
-    name = subjects[0].name if len(subjects) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-    shape, counts = files[0].values.shape, (len(labels.values), len(labels.values) - labels.doubtful)
-    misses = [min(abs(size - count) for count in counts) for size in shape[:2]]
-    if len(files) == 1 and len(shape) > 1 and misses[1] < misses[0]:
-        notes = [f"The first axis of {paths[0]} is read as the replica."]
-        if len(labels.values) > shape[1]:
+
+def _holds_all_seeds(outputs: Rows, labels: Rows) -> bool:
+    """Whether the second axis of one file is nearer than its first to the number of inputs."""
+    counts = len(labels.values), len(labels.values) - labels.doubtful
+    misses = [min(abs(size - count) for count in counts) for size in outputs.values.shape[:2]]
+    return len(misses) == 2 and misses[1] < misses[0]
+
+
+def from_seed_files(
+    subjects: Sequence[Path], given: Any, groups: Rows | None, options: ReadOptions, progress: Progress
+) -> Predictions:
+    """`subjects` are files, folders or patterns, and `given` is the argument `labels`."""
+    labels = _checked_labels(given)
+    others = {Path(one.origin).resolve() for one in (labels, groups) if one and not one.in_memory}
+    paths = _paths(subjects, others)
+    files = _read_all(paths, labels, options, progress)
+    columns, seeds = files[0].columns, None
+    if len(files) == 1 and _holds_all_seeds(files[0], labels):
+        outputs, notes = files[0].values, [f"The first axis of {paths[0]} is read as the replica."]
+        if len(labels.values) > outputs.shape[1]:
             notes.append(f"The first row is read as a header in {labels.origin}.")
-        [labels] = without_headers([labels], shape[1])
-        arrays: dict[str, Any] = {"labels": labels.values, files[0].form: files[0].values}
+        [labels] = without_headers([labels], outputs.shape[1])
+        classes = labels.values
     else:
-        labels, arrays, notes = _joined(labels, files)
-        if seeds := _seeds(paths):
-            arrays["seeds"] = seeds
-        else:
+        labels, outputs, notes = _joined(labels, files)
+        classes = columns.classes_of(labels.values) if columns else labels.values
+        seeds = _seeds(paths)
+        if seeds is None:
             notes.append(f"The seeds are numbered from 0, in this order: {listed(paths, 4)}.")
+    name = subjects[0].name if len(subjects) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     with naming(name):
-        replicas = from_arrays(arrays, name or str(subjects[0]), options.classes, files[0].columns)
-    return _finished(replicas, labels, groups, notes)
+        if files[0].form == "spins":
+            raise UsageError(SPINS_NEED_TRUTH)
+        found = from_outputs(
+            name or str(subjects[0]),
+            classes,
+            files[0].form,
+            outputs,
+            n_classes=options.classes,
+            order_assumed=bool(columns and columns.assumed),
+            seeds=seeds,
+            notes=[*notes, *_position_notes(labels)],
+        )
+    return replace(found, groups=groups_of(labels, groups)) if groups else found

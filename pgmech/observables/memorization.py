@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmech.stats.estimate import Estimate, Mask, Measured
+from pgmech.stats.estimate import Estimate, Mask, Measured, parts
 from pgmech.stats.intervals import mean_of
 from pgmech.tasks.parities import Bits, Parities
 
@@ -37,6 +37,9 @@ class Coverage(Measured):
     possible: int  # How many there are in all.
     n_covered_inputs: int
     n_uncovered_inputs: int
+
+    covered_acc, covered_acc_se, covered_acc_ci = parts("covered_acc")
+    uncovered_acc, uncovered_acc_se, uncovered_acc_ci = parts("uncovered_acc")
 
 
 @dataclass(frozen=True)

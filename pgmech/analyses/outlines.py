@@ -1,7 +1,12 @@
-"""Several replica sets side by side: Figs. 6, 8 and 9. Each set is labelled by its number in the list."""
+"""Several sets of replicas side by side (Figs. 6, 8 and 9), for `geometry` and for the studies.
+
+An outline is a set's numbers without its matrices: enough to compare it, and small enough to keep. In the
+figures, each set is labelled by its number in the list.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from pgmech.analyses.geometry.maths.outline import Outline
 from pgmech.observables.classes import class_label
-from pgmech.observables.overlaps import OBSERVABLES
+from pgmech.observables.overlaps import OBSERVABLES, TREE_STATISTICS
 from pgmech.results import style
 from pgmech.stats.estimate import Estimate
 
@@ -26,6 +30,30 @@ LABELS = {
     "matched near_ultrametric": r"matched $P(\delta_\mathrm{um} < 0.1)$",
 }
 LOGARITHMIC = ("gap_connected", "chi_sg")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What the figures that compare sets need to know about one set."""
+
+    name: str
+    endpoint_class: str
+    window: str
+    n_positions: int
+    n_replicas: int
+    matched_count: int
+    estimates: dict[str, Estimate]
+
+    def __getitem__(self, name: str) -> Estimate:
+        """An estimate, without a value if the set lacks it. `matched NAME` is NAME at the matched count."""
+        if name.startswith("matched "):
+            name = f"{name.removeprefix('matched ')} at {self.matched_count}"
+        return self.estimates.get(name, Estimate(None))
+
+
+def at_count(count: int, estimates: Mapping[str, Estimate]) -> dict[str, Estimate]:
+    """The tree statistics under the names `NAME at COUNT`."""
+    return {f"{name} at {count}": estimates[name] for name in TREE_STATISTICS}
 
 
 def _look(one: Outline) -> dict[str, Any]:
@@ -88,9 +116,8 @@ def _plane(axis: Any, sets: Sequence[Outline], x: str, y: str, *, narrow: bool =
     _points(axis, sets, [(one[x], one[y]) for one in sets])
     if axis.get_xscale() == "log":
         low, high = axis.get_xlim()
-        if (
-            high < (30 if narrow else 300) * low
-        ):  # Matplotlib would label minor ticks, which run into each other.
+        is_short = high < (30 if narrow else 300) * low
+        if is_short:  # Matplotlib would label minor ticks, which run into each other.
             axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
             axis.xaxis.set_major_formatter("{x:g}")
         axis.xaxis.set_minor_formatter(NullFormatter())
@@ -103,7 +130,8 @@ def _between_classes(sets: Sequence[Outline], name: str) -> list[tuple[float, fl
     """The intervals outside every class's range of a quantity. A range takes at least two sets."""
     values = defaultdict[str, list[float]](list)
     for one in sets:
-        if (value := one[name].value) is not None:
+        value = one[name].value
+        if value is not None:
             values[one.endpoint_class].append(value)
     if any(len(own) < 2 for own in values.values()):
         return []

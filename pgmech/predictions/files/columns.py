@@ -1,4 +1,4 @@
-"""Which columns of a table hold the outputs, and for which class each of those is."""
+"""What the columns of a table hold: ids that name the inputs, or outputs, and for which class each is."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -10,10 +10,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.classes import SUM_SLACK, listed
-from pgmech.analyses.geometry.reading.ids import INDEX_COLUMNS, counts_rows, is_id, may_name_inputs
-from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, has_fractions
+from pgmech.arrays import listed
 from pgmech.errors import UsageError
+from pgmech.predictions.files.text import as_numbers, cells, column_name, has_fractions
+from pgmech.predictions.forms import SUM_SLACK
+
+INDEX_COLUMNS = ("", "unnamed:_0", "index")  # What pandas calls its own.
+_ID = re.compile(r"(.*[_.])?(ids?|idx|index|u?uid|guid|key)|(image|img|file)?_?(id|name|path)|inputs?|file")
+_OF_CLASSES = re.compile(r"class|label|pred|target|answer|top")  # As in `class_id`, which names no input.
+
 
 LABEL_COLUMNS = ("label", "labels")
 GROUP_COLUMNS = ("group", "groups")
@@ -28,6 +33,51 @@ _NAMES = {
 ASK_FORM = "Say what they hold: --outputs logits, probabilities, log-probabilities or predictions."
 _SPELT = {"false": "0", "true": "1", "+1": "1"}  # Classes that are numbers as labels, in columns' names.
 FEW_ROWS = 8  # In fewer, any column's values may all differ by chance.
+
+
+def is_id(name: str) -> bool:
+    """Whether a column's name says that it names the inputs."""
+    return name in INDEX_COLUMNS or bool(_ID.fullmatch(name))
+
+
+def counts_rows(ids: "pd.Index[Any] | pd.Series[Any]") -> bool:
+    """Whether these are 0, 1, 2, … or 1, 2, 3, …, in that order."""
+    if not pd.api.types.is_integer_dtype(ids) or ids.hasnans:
+        return False
+    values = np.asarray(ids)
+    return bool(values[0] in (0, 1) and (np.diff(values) == 1).all())
+
+
+def may_name_inputs(column: "pd.Series[Any]") -> bool:
+    """Whether its name says so, or it holds text or whole numbers that differ in every row."""
+    if column.hasnans or not pd.api.types.is_scalar(column.iloc[0]):
+        return False
+    if is_id(str(column.name)):
+        return column.is_unique or (column.nunique() > 1 and not _OF_CLASSES.search(str(column.name)))
+    return len(column) > 3 and not has_fractions(column) and column.is_unique
+
+
+def as_ids(values: Any) -> "pd.Index[Any]":
+    """Whole numbers or text, so that the id 7 of one file is the id 007 of another."""
+    text: pd.Index[Any] = pd.Index(values).astype(str)
+    if text.str.fullmatch(r"-?[0-9]{1,18}(?:\.0)?").all():
+        whole: pd.Index[Any] = text.str.removesuffix(".0").astype(np.int64)
+        if whole.nunique() == text.nunique():
+            return whole
+    return text
+
+
+def differ_in_order(ids: "pd.Index[Any]", others: "pd.Index[Any]") -> bool:
+    """Whether they are the same files but for folders and suffixes, in two orders.
+
+    >>> differ_in_order(pd.Index(["test/1.png", "test/2.png"]), pd.Index([2, 1]))
+    True
+    """
+    ours, theirs = (
+        as_ids(one.astype(str).str.replace(r"^.*[/\\]|\.[A-Za-z]\w*$", "", regex=True))
+        for one in (ids, others)
+    )
+    return not ours.equals(theirs) and ours.sort_values().equals(theirs.sort_values())
 
 
 def natural(text: Any) -> list[Any]:
@@ -69,14 +119,15 @@ class OutputColumns:
         if not self.classes:
             return labels
         values, indices = np.unique(labels, return_inverse=True)
-        place = {name: number for number, name in enumerate(self.classes, len(self.classes) == 1)}
+        first = 1 if len(self.classes) == 1 else 0
+        place = {name: number for number, name in enumerate(self.classes, first)}
         place = {_SPELT[name]: place[name] for name in _SPELT.keys() & place} | place
         return np.array([place.get(column_name(one), 0) for one in values])[indices].reshape(labels.shape)
 
     def notes(self) -> list[str]:
-        several = len(self.names) > 1
-        which = f", for the class{'es' * several} {listed(self.classes)}" if self.classes else ""
-        return [f"The outputs are the column{'s' * several} {listed(self.names)}{which}."]
+        columns, classes = ("columns", "classes") if len(self.names) > 1 else ("column", "class")
+        which = f", for the {classes} {listed(self.classes)}" if self.classes else ""
+        return [f"The outputs are the {columns} {listed(self.names)}{which}."]
 
 
 def _mentions(name: str, word: str) -> bool:
@@ -94,8 +145,10 @@ def _named_after(names: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
     >>> _named_after(["p(dog)", "p(cat)", "p(fox)", "loss"], ["cat", "dog"])
     {'p(dog)': 'dog', 'p(cat)': 'cat', 'p(fox)': 'fox'}
     """
+    if len(set(wanted)) < len(wanted):
+        return {}
     present, first, frames = set(names), wanted[0], set()
-    for name in names if len(set(wanted)) == len(wanted) else ():
+    for name in names:
         for start in (found.start() for found in re.finditer(re.escape(first), name)):
             before, after = name[:start], name[start + len(first) :]
             cuts_number = first.isdigit() and (before[-1:].isdigit() or after[:1].isdigit())
@@ -179,7 +232,8 @@ def _for_classes(table: pd.DataFrame, form: str, wanted: list[str], n_classes: i
     found = _named_after(list(table.columns), wanted)
     # `pred_class` may stand beside `pred_cat` and `pred_dog`.
     found = {name: part for name, part in found.items() if part in wanted or _is_numeric(table[name])}
-    if others := [name for name, part in found.items() if name == part and part not in wanted]:
+    others = [name for name, part in found.items() if name == part and part not in wanted]
+    if others:
         # Columns called `cat` and `dog` may stand beside `fox`, a class without inputs, or beside `loss`.
         others = [name for name in others if has_fractions(table[name]) and not name.isdigit()]
         found = {name: part for name, part in found.items() if part in wanted or name.isdigit()}
@@ -268,13 +322,15 @@ def output_columns(
     form, names, is_named = _form_and_names(table, asked)
     has_classes = form != "predictions" and labels[0].size == 1
     wanted = _as_spelt(labels, names) if has_classes else []
-    if positions and (found := _for_positions(names, positions)):
-        return OutputColumns(form, found)
+    by_position = _for_positions(names, positions) if positions else []
+    if by_position:
+        return OutputColumns(form, by_position)
     if wanted and set(wanted) <= set(table.columns) and (not is_named or set(names) <= set(wanted)):
         # A class may be called `step`, or `p`.
         others = [name for name in without_ids(table) if name not in _NO_OUTPUTS] if is_named else names
         names = list(dict.fromkeys([*others, *wanted]))
-    if has_classes and len(names) > 1 and (classes := _for_classes(table[names], form, wanted, n_classes)):
+    classes = _for_classes(table[names], form, wanted, n_classes) if has_classes and len(names) > 1 else {}
+    if classes:
         names = sorted(classes, key=lambda name: natural(classes[name]))
         if len(names) > 1:
             return OutputColumns(form, names, [classes[name] for name in names])

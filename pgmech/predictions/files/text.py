@@ -14,8 +14,8 @@ import pandas as pd
 from charset_normalizer import from_bytes
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.reading.containers import check_size, naming, opening
 from pgmech.errors import UsageError
+from pgmech.predictions.files.containers import check_size, naming, opening
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet")
 MAX_TEXT_BYTES = 2**30
@@ -69,7 +69,8 @@ def _first_row(rows: list[list[str]]) -> int:
     """The place of the header, or else of the first row of data."""
     width = max(sum(map(bool, row)) for row in rows[len(rows) // 2 :])
     kept = [place for place, row in enumerate(rows) if not _is_title(row, width)]
-    if width <= 2 and (named := [place for place in kept if any(map(_USUAL_HEADER.fullmatch, rows[place]))]):
+    named = [place for place in kept if any(map(_USUAL_HEADER.fullmatch, rows[place]))]
+    if width <= 2 and named:
         return named[0]  # Nothing else tells a title or a header from a column of names.
     numeric = [place for place in kept if any(map(_NUMBER.fullmatch, rows[place]))]
     values = {cell for place in numeric for cell in rows[place] if cell}
@@ -191,7 +192,7 @@ def _delimited(path: Path) -> Sheet:
     rows, ends = zip(*islice(((row, end) for row, end in found if any(row)), _SAMPLE), strict=True)
     start = _first_row(list(rows))
     header = _header(rows[start], list(rows[start + 1 :]))
-    skipped = ends[start] - (not header)
+    skipped = ends[start] if header else ends[start] - 1
     width = max(map(len, rows[start:]))
     read = partial(_read, text.split("\n", skipped)[-1], separator, width)
     columns = enumerate(zip(*rows[start + 1 :], strict=False))
@@ -204,8 +205,10 @@ def _delimited(path: Path) -> Sheet:
     titles = [*rows[start], *[""] * width][:width] if header else [""] * width
     kept = [place for place in range(width) if titles[place] or table[place].notna().any()]
     table = table[kept].set_axis([titles[place] for place in kept] if header else range(len(kept)), axis=1)
-    if header is None and len(table) and not _NUMBER.fullmatch(first := str(table.iloc[0, 0])):
-        header = False if first in set(table.iloc[1:, 0]) else None  # A class's name recurs.
+    if header is None and len(table):
+        first = str(table.iloc[0, 0])
+        if not _NUMBER.fullmatch(first) and first in set(table.iloc[1:, 0]):
+            header = False  # A class's name recurs.
     return Sheet(table, bool(header), doubtful=header is None)
 
 

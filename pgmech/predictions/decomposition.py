@@ -7,14 +7,14 @@ With more than two classes, all that lies across the label belongs to the residu
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy.spatial.distance import squareform
 
-from pgmech.analyses.geometry.maths.outputs import Outputs
+from pgmech.predictions.outputs import Outputs
 from pgmech.stats.estimate import Array, Indices
-
-# A residual with a smaller mean square than this is only rounding error, and counts as zero.
-ZERO_RESIDUAL = 1e-24
+from pgmech.stats.variances import ZERO_RESIDUAL
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Decomposition:
     def m(self) -> Array:
         return np.asarray(self.mean_profiles.mean(1))
 
-    @property
+    @cached_property
     def scalar(self) -> Array:
         return np.outer(self.m, self.m)
 
-    @property
+    @cached_property
     def profile(self) -> Array:
         """C_prof, Eq. 23."""
         centred = self.mean_profiles - self.m[:, None]
@@ -43,7 +43,7 @@ class Decomposition:
         """Q_c, Eq. 21. It is computed as a sum, because Q_raw − mmᵀ would lose digits to cancellation."""
         return self.profile + self.residual
 
-    @property
+    @cached_property
     def raw(self) -> Array:
         return self.scalar + self.connected
 
@@ -61,6 +61,11 @@ class Decomposition:
 
     def take(self, replicas: Indices) -> "Decomposition":
         return Decomposition(self.mean_profiles[replicas], self.residual[np.ix_(replicas, replicas)])
+
+
+def pair_values(matrix: Array) -> Array:
+    """The entries r < s of a `[replica, replica]` matrix, one for each pair."""
+    return np.asarray(squareform(matrix, checks=False))
 
 
 def _split(outputs: Outputs, position: int) -> tuple[Array, Array]:

@@ -10,17 +10,24 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from pgmech.analyses.geometry.maths.replicas import Replicas
-from pgmech.analyses.geometry.reading.arrays import from_arrays
-from pgmech.analyses.geometry.reading.checks import names
-from pgmech.analyses.geometry.reading.classes import listed, same_kind
-from pgmech.analyses.geometry.reading.columns import GROUP_COLUMNS, natural, output_columns
-from pgmech.analyses.geometry.reading.containers import naming
-from pgmech.analyses.geometry.reading.ids import INDEX_COLUMNS, as_ids, counts_rows, is_id
-from pgmech.analyses.geometry.reading.rows import Rows, groups_of
-from pgmech.analyses.geometry.reading.text import as_numbers, cells, column_name, read_sheet
-from pgmech.analyses.options.predictions import GeometryOptions
+from pgmech.arrays import listed, names
 from pgmech.errors import UsageError
+from pgmech.predictions.arrays import from_outputs
+from pgmech.predictions.files.columns import (
+    GROUP_COLUMNS,
+    INDEX_COLUMNS,
+    as_ids,
+    counts_rows,
+    is_id,
+    natural,
+    output_columns,
+)
+from pgmech.predictions.files.containers import naming
+from pgmech.predictions.files.rows import Rows, groups_of
+from pgmech.predictions.files.text import as_numbers, cells, column_name, read_sheet
+from pgmech.predictions.forms import same_kind
+from pgmech.predictions.options import ReadOptions
+from pgmech.predictions.predictions import Predictions
 
 _NEEDED = ("seed", "input", "label")
 _TRUTHS = {"false": 0.0, "true": 1.0}
@@ -39,7 +46,8 @@ def _chosen_rows(table: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
         column = table[name]
         spelt = column.astype(str)
         matches = spelt == str(value)
-        if not matches.any() and (numbers := as_numbers(column.dropna())) is not None:
+        numbers = None if matches.any() else as_numbers(column.dropna())
+        if numbers is not None:
             number = _TRUTHS.get(str(value).lower(), float(pd.to_numeric(str(value), errors="coerce")))
             matches = spelt.isin(spelt[column.notna()][numbers == number].unique())
         if not matches.any():
@@ -98,7 +106,7 @@ def _groups(inputs: list[Any], rows: NDArray[np.intp], groups: Rows, name: str) 
     return groups_of(Rows(name, np.array(inputs), ids={"input": ids}), groups)
 
 
-def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions, groups: Rows | None) -> Replicas:
+def _predictions(table: pd.DataFrame, name: str, options: ReadOptions, groups: Rows | None) -> Predictions:
     seeds, inputs, rows = _grid(table)
 
     def common(column: str, rows: NDArray[np.intp]) -> NDArray[Any]:
@@ -126,22 +134,30 @@ def _replicas(table: pd.DataFrame, name: str, options: GeometryOptions, groups: 
     if hard and len(columns.names) > 1:
         raise UsageError(f"which of {listed(columns.names)} holds the predictions? Call it `prediction`.")
     outputs = cells(table[columns.names], numeric=not hard)[rows]
-    arrays = {"labels": columns.classes_of(labels), columns.form: outputs[..., 0] if hard else outputs}
     notes = [] if hard else columns.notes()
+    grouping, group_of = next((column for column in group_by if column in table), None), None
     if groups:
-        arrays["groups"] = _groups(inputs, rows[0, :, 0], groups, name)
-    elif grouping := next((column for column in group_by if column in table), None):
-        arrays["groups"] = common(grouping, rows.transpose(0, 2, 1).reshape(-1, len(inputs), 1))
+        group_of = _groups(inputs, rows[0, :, 0], groups, name)
+    elif grouping:
+        group_of = common(grouping, rows.transpose(0, 2, 1).reshape(-1, len(inputs), 1))
     numbered, _ = same_kind(np.array(seeds), np.array([0]))
-    if numbered.dtype.kind == "U":
+    seeds_are_names = numbered.dtype.kind == "U"
+    if seeds_are_names:
         notes.append(f"The seeds {listed(seeds)} are numbered from 0, in that order.")
-    else:
-        arrays["seeds"] = numbered
-    replicas = from_arrays(arrays, name, options.classes, columns)
-    return replace(replicas, notes=(*notes, *replicas.notes))
+    return from_outputs(
+        name,
+        columns.classes_of(labels),
+        columns.form,
+        outputs[..., 0] if hard else outputs,
+        n_classes=options.classes,
+        order_assumed=columns.assumed,
+        seeds=None if seeds_are_names else numbered,
+        groups=group_of,
+        notes=notes,
+    )
 
 
-def read_long_table(path: Path, options: GeometryOptions, groups: Rows | None) -> Replicas:
+def read_long_table(path: Path, options: ReadOptions, groups: Rows | None) -> Predictions:
     sheet = read_sheet(path)
     ids = [
         name for name in sheet.table if isinstance(name, str) and is_id(name) and name not in INDEX_COLUMNS
@@ -157,4 +173,4 @@ def read_long_table(path: Path, options: GeometryOptions, groups: Rows | None) -
                 f"a table of all seeds needs the columns {', '.join(missing)}, and this {found}. If it holds "
                 "one seed's outputs, add --labels FILE."
             )
-        return _replicas(_chosen_rows(sheet.table, options.where or {}), path.name, options, groups)
+        return _predictions(_chosen_rows(sheet.table, options.where or {}), path.name, options, groups)

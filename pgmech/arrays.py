@@ -6,10 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import UsageError
-from pgmech.tasks.parities import Bits
 
 # How far a value may lie outside its range, to allow for rounding in single precision.
 SLACK = 1e-6
+MAX_GROUPS = 1000
+
+
+def listed(values: Any, most: int = 6) -> str:
+    """The first few values, and the last."""
+    texts = list(map(str, values))
+    return ", ".join(texts if len(texts) <= most else [*texts[: most - 2], "…", texts[-1]])
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -89,8 +95,21 @@ def shaped(key: str, array: NDArray[Any], **axes: int | None) -> NDArray[Any]:
     return array
 
 
-def bits(key: str, value: Any, **axes: int | None) -> Bits:
+def bits(key: str, value: Any, **axes: int | None) -> NDArray[np.uint8]:
     array = shaped(key, numbers(key, value), **axes)
     if not np.isin(array, (0, 1)).all():
         raise UsageError(f"`{key}` must hold only 0 and 1.")
     return array.astype(np.uint8)
+
+
+def checked_groups(value: Any, n_inputs: int) -> NDArray[Any]:
+    """A name or a number for each input."""
+    groups = as_array("groups", value)
+    fractions = groups.dtype.kind == "f" and (numbers("groups", groups, -(2**62), 2**62) % 1).any()
+    if not fractions:
+        groups = names("groups", groups)
+    groups = shaped("groups", groups[:, 0] if groups.shape[1:] == (1,) else groups, input=n_inputs)
+    count = len(np.unique(groups))
+    if count > MAX_GROUPS:
+        raise UsageError(f"{count:,} groups are past the limit of {MAX_GROUPS:,}. Put them into bins.")
+    return groups

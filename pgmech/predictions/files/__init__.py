@@ -1,0 +1,1 @@
+"""The files and data frames in which users keep predictions."""
