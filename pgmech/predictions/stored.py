@@ -7,14 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.arrays import checked_groups
-from pgmech.cells import Cell, common_history, outputs
+from pgmech.cells import Cell, Member, common_history, outputs
 from pgmech.data import GROUPS, evaluation_set, parities_of, training_set
 from pgmech.errors import UsageError
 from pgmech.observables.retreats import trained_accuracy
+from pgmech.predictions.arrays import PARITY
 from pgmech.predictions.forms import suspected_form
 from pgmech.predictions.predictions import AccuracyHistory, ParityData, Predictions
 from pgmech.progress import Progress, silent
 from pgmech.stats.estimate import Array
+from pgmech.store.replicas import Replica
 
 
 class _Loader:
@@ -97,9 +99,9 @@ def from_cell(
     if first.is_recorded and inputs != "eval":
         raise UsageError(f"{cell.label} was recorded on one set of inputs, so --inputs does not apply.")
     name = spec.eval_inputs if inputs in ("eval", "unseen") else inputs
-    known = first.evaluation_set() if name == spec.eval_inputs else evaluation_set(spec, name)
+    known = first.evaluation_set() if name == spec.eval_inputs else evaluation_set(first.trained, name)
     labels = known["labels"]
-    task = None if first.is_recorded else parities_of(spec)
+    task = None if first.is_recorded else parities_of(first.trained)
     notes = cell.notes()
     if len({member.update for member in cell.members}) > 1:
         notes.append("Each replica is observed at an epoch of its own.")
@@ -116,7 +118,38 @@ def from_cell(
         unseen=known.get("unseen"),
         groups=_groups(cell, known, group_by),
         thresholds=spec.thresholds,
-        parity=ParityData.of(task, training_set(spec), labels) if task else None,
+        parity=ParityData.of(task, training_set(first.trained), labels) if task else None,
         cell=cell,
         notes=tuple(notes),
     )
+
+
+def _targets(replica: Replica) -> dict[str, Any]:
+    """What a file of predictions says about the inputs, and how its replicas are judged."""
+    stored, thresholds = replica.evaluation_set(), replica.spec.thresholds
+    if not replica.is_recorded and replica.trained.task == PARITY:
+        # Its groups, its unseen inputs and its thresholds follow from these three.
+        truth = 1 - 2 * stored["labels"].astype(np.int8)
+        return {"truth": truth, "train_inputs": training_set(replica.trained), "task": PARITY}
+    arrays = {name: stored[name] for name in ("labels", "unseen", "groups") if name in stored}
+    return arrays | thresholds.keywords() | {"judged_on": thresholds.curve}
+
+
+def as_arrays(
+    members: Sequence[Member], *, jobs: int | None = None, progress: Progress = silent
+) -> dict[str, Any]:
+    """The named arrays of a file of these replicas' predictions, which `from_arrays` reads."""
+    replica = members[0].replica
+    logits, rows = outputs(members, jobs=jobs, progress=progress)
+    arrays = {"logits": logits, "seeds": [member.seed for member in members], **_targets(replica)}
+    if "labels" in arrays:
+        for key, groups in replica.evaluation_set().items():
+            if key.startswith(GROUPS):
+                arrays.setdefault(key.removeprefix(GROUPS), groups)
+        if replica.spec.positions == 1:
+            arrays |= {"labels": arrays["labels"][:, 0], "logits": logits[:, :, 0]}
+    curves, optional = common_history(members), {"train_acc": rows["train_bit_acc"]}
+    if members[0].update and curves is not None:
+        arrays["epochs"] = curves["update"][0] / replica.spec.updates_per_epoch
+        optional |= {name: curves[name] for name in ("block_acc", "heldout_block_acc")}
+    return arrays | {name: array for name, array in optional.items() if np.isfinite(array).all()}
