@@ -3,8 +3,8 @@
 import numpy as np
 
 from pgmech.analyses.geometry.maths.analysis import analyse
-from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.analyses.options.predictions import SetOptions
+from pgmech.predictions.arrays import from_arrays
 
 QUICK = {"subsets": 100, "bootstrap": 200, "permutations": 5}
 

@@ -7,11 +7,11 @@ from typing import Any
 from pgmech.analyses.crossover.call import require_no_failure
 from pgmech.analyses.ensemble.call import ensemble as train_ensemble
 from pgmech.analyses.geometry.ensembles import cell_sources
-from pgmech.analyses.geometry.maths.replicas import Replicas
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.analyses.selection import select_cell, select_cells
 from pgmech.cells import Cell, Member, members_of
 from pgmech.errors import PgmechError
+from pgmech.predictions.predictions import Predictions
 from pgmech.progress import Progress, silent
 from pgmech.runner.request import make_request
 from pgmech.store.client import Store
@@ -81,7 +81,7 @@ class Lab:
     summaries: Mapping[str, Summary] = field(default_factory=dict)  # Of the studies that this one builds on.
     progress: Callable[[Ensemble], Progress] = lambda _: silent  # The bar for an analysis of that ensemble.
     _cells: dict[str, list[Cell]] = field(default_factory=dict)
-    _replicas: dict[str, Replicas] = field(default_factory=dict)
+    _replicas: dict[str, Predictions] = field(default_factory=dict)
     _rows: dict[str, dict[int, Rows]] = field(default_factory=dict)
 
     def running(self, ensemble: Ensemble) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Lab:
         [cell] = self.cells(ensemble)
         return cell
 
-    def replicas(self, ensemble: Ensemble) -> Replicas:
+    def replicas(self, ensemble: Ensemble) -> Predictions:
         """An ensemble's outputs, as geometry takes them. They are fetched once, for all the sets measured."""
         name = self.train(ensemble)
         if name not in self._replicas:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pgmech.analyses.geometry.maths.outline import Outline
+from pgmech.analyses.outlines import Outline
 from pgmech.cells import Member
 from pgmech.errors import PgmechError
 from pgmech.stats.estimate import Undefined

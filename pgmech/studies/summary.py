@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pgmech.analyses.geometry.maths.outline import Outline
+from pgmech.analyses.outlines import Outline
 from pgmech.errors import UsageError
 from pgmech.results.report import jsonable
 from pgmech.stats.estimate import Estimate

@@ -10,7 +10,7 @@ from worlds import PROMISED, SKEWS, by_replicas, by_skew, generator, standard
 from pgmech.analyses.crossover.findings import half_way, lag_findings
 from pgmech.analyses.crossover.maths.curves import ScanRun, bit_block, lag_of, learning_probability
 from pgmech.analyses.crossover.tail import tail_estimates
-from pgmech.analyses.geometry.maths.outputs import convert
+from pgmech.predictions.outputs import convert
 
 SIZES = np.geomspace(250, 4000, 8).round()
 SPREAD = 0.6  # Of the thresholds.

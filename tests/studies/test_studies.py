@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 
 import pgmech
 from pgmech.analyses.geometry import figures as geometry_figures
-from pgmech.analyses.geometry.maths.decomposition import position_gaps
 from pgmech.analyses.geometry.maths.matched import matched
-from pgmech.analyses.geometry.reading.arrays import from_arrays
 from pgmech.data import named_examples
+from pgmech.predictions.arrays import from_arrays
+from pgmech.predictions.decomposition import position_gaps
 from pgmech.progress import silent
 from pgmech.results.report import Report
 from pgmech.spec import Spec

@@ -6,12 +6,12 @@ import numpy as np
 
 from pgmech.analyses.crossover.maths.curves import TailPoint
 from pgmech.analyses.geometry.ensembles import cell_sources
-from pgmech.analyses.geometry.maths.decomposition import decompose
-from pgmech.analyses.geometry.maths.outputs import Outputs
 from pgmech.analyses.options.ensembles import CrossoverOptions
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.cells import Cell
 from pgmech.observables.windows import window_of
+from pgmech.predictions.decomposition import decompose
+from pgmech.predictions.outputs import Outputs
 from pgmech.progress import Progress
 from pgmech.stats.estimate import TOLERANCE, Estimate
 from pgmech.stats.intervals import mean_of

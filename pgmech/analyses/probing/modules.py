@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pgmech.analyses.geometry.reading.groups import checked_groups
 from pgmech.analyses.probing.report import Reading
+from pgmech.arrays import checked_groups
 from pgmech.context import own_context
 from pgmech.errors import UsageError
 from pgmech.generators import random_streams_kept

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.geometry.maths.memorization import Memorization, memorization
 from pgmech.data import named_inputs, training_set, unseen
+from pgmech.observables.memorization import Memorization, memorization
 from pgmech.runner.cost import parameters
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec

@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.geometry.maths.outline import Outline
-from pgmech.analyses.geometry.set_figures import overlaps_figure, planes_figure, separation_figure
+from pgmech.analyses.outlines import Outline, overlaps_figure, planes_figure, separation_figure
 from pgmech.observables.classes import CLASSES
 from pgmech.stats.estimate import Undefined
 from pgmech.studies.lab import Lab

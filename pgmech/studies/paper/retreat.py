@@ -8,15 +8,9 @@ import numpy as np
 from pgmech.analyses.classes import class_counts, class_table
 from pgmech.analyses.geometry.figures import tree_figure
 from pgmech.analyses.geometry.maths.analysis import Geometry
-from pgmech.analyses.geometry.maths.gaps import GAPS
-from pgmech.analyses.geometry.maths.references import (
-    TREE_STATISTICS,
-    Shuffle,
-    permute_centred_rows,
-    permute_entries,
-    reference,
-)
+from pgmech.analyses.geometry.maths.controls import Shuffle, permute_centred_rows, permute_entries, reference
 from pgmech.analyses.geometry.report import set_report
+from pgmech.observables.overlaps import GAPS, TREE_STATISTICS
 from pgmech.results.report import Report
 from pgmech.stats.estimate import Array, Indices, Undefined
 from pgmech.studies.lab import Ensemble, Lab

@@ -12,10 +12,11 @@ import pandas as pd
 
 from pgmech.analyses.geometry.maths.analysis import Geometry, analyse
 from pgmech.analyses.geometry.maths.matched import matched
-from pgmech.analyses.geometry.maths.outline import Outline, at_count, outline
 from pgmech.analyses.geometry.maths.summary import SetSummary
-from pgmech.analyses.geometry.maths.tree import pair_values
+from pgmech.analyses.geometry.report import outline
 from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
+from pgmech.analyses.outlines import Outline, at_count
+from pgmech.predictions.decomposition import pair_values
 from pgmech.stats.estimate import Array, Estimate, Indices, Undefined
 from pgmech.stats.resampling import grouped_jackknife
 from pgmech.studies.lab import Ensemble, Lab
