@@ -25,7 +25,7 @@ STUDIES = {
         *trajectories.STUDIES,
         *retreat.STUDIES,
         *memorization.STUDIES,
-        *regimes.STUDIES,
+        *regimes.studies(memorization.STUDIES, retreat.STUDIES),
         intervention.STUDY,
         *signatures.STUDIES,
     )

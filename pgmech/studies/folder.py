@@ -16,11 +16,10 @@ from pgmech.results.report import Report, jsonable
 from pgmech.runner.worker import hardware
 from pgmech.spec import Spec
 from pgmech.studies.lab import Lab, Scale
-from pgmech.studies.parts import Parts
 from pgmech.studies.plan import Overall
 from pgmech.studies.scorecard import claims
 from pgmech.studies.study import Study
-from pgmech.studies.summary import FILE, NOT_MEASURABLE, Summary, file_name
+from pgmech.studies.summary import FILE, NOT_MEASURABLE, Parts, Summary, file_name
 
 
 def effective(study: Study, scale: Scale) -> Scale:
@@ -43,11 +42,16 @@ def _least(summaries: Sequence[Summary]) -> Scale:
 
 
 def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
-    """Put the ensembles' `titles` in place of their names in the figure's title, and any caveat above it."""
+    """Put the ensembles' `titles` in place of their names in the figure, and any caveat above it."""
+    for axis in figure.axes:
+        if axis.get_title() in titles:
+            axis.title.set_text(titles[axis.get_title()])
     title = re.sub(r"[\w-]+", lambda word: titles.get(word[0], word[0]), figure.get_suptitle())
-    if lines := [line for line in (caveat, title) if line]:
+    lines = [line for line in (caveat, title) if line]
+    if lines:
         figure.suptitle("\n".join(lines), wrap=True)
-    figure.set_figheight(figure.get_figheight() + 0.15 * bool(caveat))
+    if caveat:
+        figure.set_figheight(figure.get_figheight() + 0.15)
     return figure
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pgmech.analyses.crossover.call import require_no_failure
-from pgmech.analyses.ensemble.call import ensemble as train_ensemble
+import pgmech
 from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.analyses.selection import select_cell, select_cells
@@ -15,8 +14,7 @@ from pgmech.predictions.predictions import Predictions
 from pgmech.progress import Progress, silent
 from pgmech.runner.request import make_request
 from pgmech.store.client import Store
-from pgmech.studies.parts import Parts, Rows
-from pgmech.studies.summary import Summary
+from pgmech.studies.summary import Parts, Rows, Summary
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class Scale:
 class Lab:
     """Gives a study its ensembles, trained at the chosen scale.
 
-    The study then calls an analysis as any user does: `dynamics(lab.train(LONG), **lab.running(LONG))`.
+    The study then calls an analysis as any user does: `pgmech.dynamics(lab.train(X), **lab.running(X))`.
     """
 
     store: Store
@@ -98,19 +96,19 @@ class Lab:
         return runs.name
 
     def _train(self, runs: Runs, progress: Progress) -> None:
-        keywords: dict[str, Any] = {
-            "name": runs.name,
-            "vary": runs.vary,
-            "own_data": runs.own_data,
-            "arms": runs.arms or None,
-        }
-        keywords |= {
-            "store": self.store,
-            "jobs": self.jobs,
-            "scheduler": self.scheduler,
-            "progress": progress,
-        }
-        require_no_failure(train_ensemble(range(runs.seeds), **keywords, **runs.options))
+        trained = pgmech.ensemble(
+            range(runs.seeds),
+            name=runs.name,
+            vary=runs.vary,
+            own_data=runs.own_data,
+            arms=runs.arms or None,
+            store=self.store,
+            jobs=self.jobs,
+            scheduler=self.scheduler,
+            progress=progress,
+            **runs.options,
+        )
+        trained.require_no_failure()
 
     def train_in_parts(
         self, scan: Ensemble, keep: Callable[[Member], dict[str, Any]], parts: Parts, progress: Progress
@@ -162,11 +160,12 @@ class Lab:
 
     def titles(self) -> dict[str, str]:
         """What figures call each trained ensemble, such as `L = 12, N = 1280`, by its name in the store."""
-        return {
-            name: f"L = {first.spec.length}" + ("" if others else f", N = {first.spec.train_size}")
-            for name, (first, *others) in self._cells.items()
-            if first.spec.uses("length")
-        }
+        titles = {}
+        for name, (first, *others) in self._cells.items():
+            if first.trained.task == "prefix-parity":
+                size = "" if others else f", N = {first.trained.train_size}"
+                titles[name] = f"L = {first.spec.positions}{size}"
+        return titles
 
     def summary(self, study: str) -> Summary:
         """The results of a study that this one builds on."""

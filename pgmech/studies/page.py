@@ -54,7 +54,9 @@ def _text(value: Any) -> str:
 def _table(rows: Sequence[Mapping[Any, Any]], caption: str) -> str:
     def cell(value: Any) -> str:
         text = _text(value)
-        classes = ["short"] * (len(text) < 24) + ([file_name(text)] if text in VERDICTS else [])
+        classes = ["short"] if len(text) < 24 else []
+        if text in VERDICTS:
+            classes.append(file_name(text))
         return f'<td class="{" ".join(classes)}">{escape(text)}</td>'
 
     if not rows:
@@ -115,9 +117,9 @@ def page(
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         f"<p><b>{len(card)} claims: {totals}.</b> Our intervals are 95%.</p>",
         f"<p>{escape(RULE.replace('`', ''))}</p>",
-        "<p>In the tables, a class stable is Table C1's (high once, and never low since) unless the study is "
-        "of App. A.2's classes (high at the end). Delta stable is the change across the matched stable "
-        "interval, which is the control for a fall within one run.</p>",
+        "<p>In the tables, the class stable is Table C1's: high once, and never low since. Only in the "
+        "studies of App. A.2 does it mean high at the end. Delta stable is the change across the control "
+        "interval, a stretch of the same run without a retreat.</p>",
         overview,
         _table(differing.to_dict("records"), "What differs"),
         *(

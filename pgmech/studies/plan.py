@@ -13,8 +13,8 @@ from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.replicas import all_replicas, current_replicas
 from pgmech.studies.lab import Ensemble, Scale
-from pgmech.studies.parts import Parts
 from pgmech.studies.study import Study
+from pgmech.studies.summary import Parts
 
 _SECONDS_A_STUDY = 8  # For a study's statistics and figures.
 
@@ -63,10 +63,8 @@ class Planner:
     def _runs(self, ensemble: Ensemble) -> dict[Hashable, _Run]:
         runs = self._scale.runs(ensemble)
         if runs.name not in self._known:
-            axes, options = (
-                {name: list(own) for name, own in runs.vary.items()},
-                {"keep": "events", **runs.options},
-            )
+            axes = {name: list(own) for name, own in runs.vary.items()}
+            options = {"keep": "events", **runs.options}
             grid = Grid(range(runs.seeds), axes, options, runs.own_data, dict(runs.arms))
             self._known[runs.name] = {key: run for cell in grid.cells for key, run in self._cell(grid, cell)}
         return self._known[runs.name]
@@ -81,7 +79,8 @@ class Planner:
                         run = replace(run, missing=0)
                     if key not in longest or longest[key].budget < run.budget:
                         longest[key] = run
-            analyses += _SECONDS_A_STUDY * bool(study.ensembles or study.builds_on)
+            if study.ensembles or study.builds_on:
+                analyses += _SECONDS_A_STUDY
             for work in study.work:
                 own = list(self._runs(work.ensemble).values())
                 analyses += work.replays * sum(run.seconds for run in own)

@@ -1,4 +1,7 @@
-"""`summary.json`: a finished study's results. The scorecard and the report need it, and none of the runs."""
+"""What a study's folder holds beside its report, so that it can be scored or resumed without the store.
+
+`summary.json` has a finished study's results, and `parts/` what a long study keeps of each finished cell.
+"""
 
 import json
 import re
@@ -9,15 +12,16 @@ from typing import Any
 
 from pgmech.analyses.outlines import Outline
 from pgmech.errors import UsageError
+from pgmech.files import write_output
 from pgmech.results.report import jsonable
+from pgmech.spec import Spec
 from pgmech.stats.estimate import Estimate
 from pgmech.studies.values import Value
 from pgmech.text import first_line
 
 FILE, FORMAT = "summary.json", 1
-NOT_MEASURABLE = (
-    "not_measurable"  # The table of why claims have no value, with the columns `key` and `reason`.
-)
+# The table of why claims have no value, with the columns `key` and `reason`.
+NOT_MEASURABLE = "not_measurable"
 ANY_OTHER = "any without a value"  # The key there of a reason for all the claims that are not listed.
 
 
@@ -100,3 +104,32 @@ def read_summary(folder: Path) -> Summary | None:
 def read_summaries(out: Path, studies: Iterable[str]) -> dict[str, Summary]:
     """The summaries of those studies that a report's folder holds. Another command may be adding more."""
     return {name: summary for name in studies if (summary := read_summary(out / name))}
+
+
+Rows = dict[int, dict[str, Any]]  # A few numbers of each replica, by its seed.
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A cell is known by the spec of its seed 0 and its budget, so one of another protocol is never taken."""
+
+    study_folder: Path
+
+    def _path(self, spec: Spec, budget: int) -> Path:
+        return self.study_folder / "parts" / f"N{spec.train_size}-{spec.key[:12]}-{budget}.json"
+
+    def read(self, spec: Spec, budget: int) -> Rows:
+        path = self._path(spec, budget)
+        try:
+            return {int(seed): dict(row) for seed, row in json.loads(path.read_bytes()).items()}
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"Can't read {path} ({first_line(error)}). Delete it to run that part again."
+            ) from error
+
+    def write(self, spec: Spec, budget: int, rows: Rows) -> None:
+        write_output(
+            self._path(spec, budget), json.dumps(jsonable(dict(sorted(rows.items())))).encode() + b"\n"
+        )

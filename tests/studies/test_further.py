@@ -13,7 +13,7 @@ from stock import stock_loss, stock_model, without_key_bias
 import pgmech
 from pgmech.spec import Spec
 from pgmech.store.client import open_store
-from pgmech.studies.further import foresight, limits, optimizers, run_ups, training_sets
+from pgmech.studies.further import foresight, limits, optimizers, training_sets
 from pgmech.studies.lab import Lab, Scale
 from pgmech.training.batches import Batches
 from pgmech.training.loop import advance
@@ -32,15 +32,15 @@ def test_the_signals_are_those_of_stock_autograd():
     product = torch.cat([part.flatten() for part in torch.autograd.grad(gradient @ step, weights)])
     curvature, norm = (step @ product / (step @ gradient)).item(), gradient.norm().item()
     expected = [curvature * spec.lr / 38, norm**2 / second.sum(), norm, loss.item()]
-    assert run_ups.signals_at(spec, state) == pytest.approx(expected, rel=2e-3)
+    assert foresight.signals_at(spec, state) == pytest.approx(expected, rel=2e-3)
 
 
 def test_a_score_sees_nothing_after_its_lead_and_its_mean_is_the_auc():
-    signals = np.random.default_rng(0).lognormal(size=(30, 2, len(run_ups.OFFSETS), len(run_ups.SIGNALS)))
-    signals[:, 0, np.array(run_ups.OFFSETS) > -4] *= 1000
+    signals = np.random.default_rng(0).lognormal(size=(30, 2, len(foresight.OFFSETS), len(foresight.SIGNALS)))
+    signals[:, 0, np.array(foresight.OFFSETS) > -4] *= 1000
     found = foresight.RunUps(np.arange(30) // 2, signals)
     assert found.wins("error", 1, 4).mean() == 1
-    falls, controls = np.log(signals[:, :, np.isin(run_ups.OFFSETS, [-6, -5, -4]), -1]).mean(2).T
+    falls, controls = np.log(signals[:, :, np.isin(foresight.OFFSETS, [-6, -5, -4]), -1]).mean(2).T
     auc = found.over_seeds(found.wins("error", 3, 5))
     assert auc.value == pytest.approx(stats.mannwhitneyu(falls, controls).statistic / 900)
     assert auc.ci[0] < 0.5 < auc.ci[1]

@@ -15,8 +15,8 @@ from pgmech.store.client import open_store
 from pgmech.studies.catalogue import STUDIES
 from pgmech.studies.lab import Ensemble, Runs, Scale
 from pgmech.studies.paper.intervention import PAIRS
-from pgmech.studies.paper.protocols import MAIN
 from pgmech.studies.plan import Overall, Planner
+from pgmech.studies.protocols import MAIN
 from pgmech.studies.scorecard import claims
 from pgmech.studies.study import Findings, Study, not_measurable
 from pgmech.studies.values import share, undefined

@@ -20,14 +20,15 @@ from pgmech.progress import silent
 from pgmech.results.report import Report
 from pgmech.spec import Spec
 from pgmech.store.client import open_store
+from pgmech.studies import sets
 from pgmech.studies.catalogue import FURTHER, STUDIES
 from pgmech.studies.folder import run_study
 from pgmech.studies.further import decoders
 from pgmech.studies.lab import Ensemble, Lab, Runs, Scale
-from pgmech.studies.paper import scans, sets
-from pgmech.studies.paper.protocols import MAIN
+from pgmech.studies.paper import scans
 from pgmech.studies.paper.signatures import FOR_HESSIANS
 from pgmech.studies.plan import Planner
+from pgmech.studies.protocols import MAIN
 from pgmech.studies.scorecard import claims, judge
 from pgmech.studies.summary import ANY_OTHER, NOT_MEASURABLE, read_summary
 

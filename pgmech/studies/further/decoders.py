@@ -8,16 +8,18 @@
   rate that a replica has at any evaluation with |Δ_N| within `BAND`.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
+import pgmech
 from pgmech.analyses.classes import class_counts
-from pgmech.analyses.geometry.call import geometry
-from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.optimum import optimum_of
 from pgmech.cells import Cell
 from pgmech.data import evaluation_set
@@ -25,10 +27,13 @@ from pgmech.results import style
 from pgmech.results.wording import share, stated
 from pgmech.stats.estimate import Array, Estimate
 from pgmech.stats.intervals import mean_of
-from pgmech.studies.further.protocols import BEYOND
 from pgmech.studies.lab import Ensemble, Lab, Runs
+from pgmech.studies.protocols import BEYOND
 from pgmech.studies.study import Findings, Study
 from pgmech.training.evaluation import answers
+
+if TYPE_CHECKING:
+    from pgmech.analyses.geometry.call import GeometryResult
 
 BAND = 0.02
 SIZES = (1024, 4096, 16384)
@@ -53,12 +58,12 @@ class Decoders:
     """The replicas of one training-set size."""
 
     cell: Cell
-    at_the_end: Geometry
+    at_the_end: GeometryResult
     best: float  # The failure rate of the best possible decoder on the evaluation set.
 
     @property
     def size(self) -> int:
-        return self.cell.spec.train_size
+        return self.cell.trained.train_size
 
     def curves(self, name: str) -> Array:
         """`[replica, evaluation]`"""
@@ -71,7 +76,7 @@ class Decoders:
 
     @property
     def memorized(self) -> Estimate:
-        seen = evaluation_set(self.cell.spec, "train")
+        seen = evaluation_set(self.cell.trained, "train")
         fitted = [one.replica.endpoint(one.update)["train_block_acc"][0] for one in self.cell.members]
         return mean_of(np.array(fitted) - (answers(seen["posterior"]) == seen["labels"]).mean())
 
@@ -89,7 +94,7 @@ class Decoders:
         return np.asarray(within.max(1).compressed())
 
     def estimate(self, name: str) -> Estimate:
-        return self.at_the_end.estimates[name]
+        return self.at_the_end.sets[0].estimates[name]
 
     @property
     def by_length(self) -> pd.DataFrame:
@@ -105,7 +110,7 @@ def _measure(lab: Lab, ensemble: Ensemble) -> Decoders:
     cell, progress = lab.cell(ensemble), lab.progress(ensemble)
     optimum = optimum_of(cell.members[0].replica)
     assert optimum
-    [at_the_end] = geometry(cell.ensemble, group_by="correction", store=lab.store, progress=progress).sets
+    at_the_end = pgmech.geometry(cell.ensemble, group_by="correction", store=lab.store, progress=progress)
     return Decoders(cell, at_the_end, 1 - optimum.sampled["block_acc"])
 
 

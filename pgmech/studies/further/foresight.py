@@ -19,23 +19,35 @@ Seeds: 0 to 99 at (L, N) = (12, 1280), for 150 epochs.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pgmech.analyses.branch.maths import matched_stable_time
+from pgmech.observables.retreats import trained_accuracy
+from pgmech.probes.stepping import Stepping
 from pgmech.results import style
 from pgmech.results.wording import percent, side, stated
 from pgmech.runner.local import open_pool
+from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Estimate, Indices, Mask
 from pgmech.stats.resampling import jackknifed
-from pgmech.studies.further.protocols import BEYOND, PLAIN
-from pgmech.studies.further.run_ups import OFFSETS, SIGNALS, falls_of, run_ups
 from pgmech.studies.lab import Lab
+from pgmech.studies.protocols import BEYOND, PLAIN
 from pgmech.studies.study import Findings, Study, Work
-from pgmech.training.history import retreats
+from pgmech.training.history import History, retreats
+from pgmech.training.loop import advance
+from pgmech.training.replay import Replay
+from pgmech.training.replica import evaluate, minibatch_gradient
+from pgmech.training.state import State
 
+ABRUPT = 3  # The most epochs from last-high to the retreat, and how long a control stays high.
+OFFSETS = range(-18, 4)  # Updates from the onset.
+SIGNALS = ("curvature", "lag", "grad_norm", "loss", "error")
+_DISTANCE = 1e-4  # Of a central difference. Shorter, float32's rounding shows; longer, the loss's bends do.
 WINDOWS, LEADS, MAIN_LEAD = (1, 3, 10), (1, 2, 5, 10), 5
 BASELINE = "grad_norm"
 _LABELS = {
@@ -45,6 +57,83 @@ _LABELS = {
     "loss": "minibatch loss",
     "error": "evaluation error",
 }
+
+
+@dataclass(frozen=True)
+class Fall:
+    """Times are updates."""
+
+    last_high: int
+    retreat: int
+    control: int
+
+    @property
+    def starts(self) -> tuple[int, int]:
+        return self.last_high + OFFSETS[0], self.control + OFFSETS[0]
+
+
+def falls_of(spec: Spec, history: History) -> list[Fall]:
+    """The abrupt retreats that have a control."""
+    updates, span, found = history["update"], ABRUPT * spec.updates_per_epoch, []
+    for event in retreats(history, spec.thresholds):
+        start, end = int(updates[event.last_high]), int(updates[event.retreat])
+        accuracy = trained_accuracy(history, spec.thresholds.curve)
+        control = matched_stable_time(accuracy, updates, start, span, spec.thresholds)
+        if end - start <= span and control is not None and min(start, control) + OFFSETS[0] > 0:
+            found.append(Fall(start, end, control))
+    return found
+
+
+def signals_at(spec: Spec, state: State) -> list[float]:
+    """The first four `SIGNALS`, on the next minibatch, whose gradient is g and whose Hessian is H.
+
+    With Adam's P = √v̂ + ε and d = P⁻¹g, the curvature is dᵀHd / gᵀd, given as a share of its limit. That is
+    the Rayleigh quotient along the gradient of the matrix whose top eigenvalue the sharpness probe finds. The
+    lag is |g|² / Σv̂.
+
+    Hd is a central difference of the engine's gradients, which is ten times faster than an exact product.
+    """
+
+    def at(shift: Array | float) -> tuple[float, Array]:
+        shifted = replace(state, weights=(state.weights + shift).astype(spec.dtype))
+        loss, gradient = minibatch_gradient(spec, shifted)
+        return loss, gradient.astype(np.float64)
+
+    loss, gradient = at(0)
+    second_moment = state.moments["exp_avg_sq"].astype(np.float64) / (1 - spec.beta2**state.update)
+    direction = gradient / (np.sqrt(second_moment) + spec.eps)
+    step = _DISTANCE / np.linalg.norm(direction)
+    product = (at(step * direction)[1] - at(-step * direction)[1]) / (2 * step)
+    curvature, square = float(direction @ product / (gradient @ direction)), float(gradient @ gradient)
+    limit = Stepping(spec.lr, True, spec.beta1, state.update, None, 0).threshold
+    assert limit
+    return [curvature / limit, square / float(second_moment.sum()), square**0.5, loss]
+
+
+def run_ups(order: Replay, falls: list[Fall]) -> Array:
+    """`[fall, the fall or its control, offset, signal]`. `order` gives the states at the falls' `starts`."""
+    spec, states = order.spec, {state.update: state for state in order.states()}
+
+    def state_at(update: int) -> State:
+        if update not in states:
+            states[update] = advance(spec, state_at(update - 1), update)[0]
+            order.witness.check(spec, update, states[update].digest)
+        return states[update]
+
+    @cache
+    def accuracy_at(update: int) -> float:
+        return float(evaluate(spec, state_at(update))[spec.thresholds.curve][0])
+
+    def around(anchor: int) -> list[list[float]]:
+        updates = [anchor + offset for offset in OFFSETS]
+        return [[*signals_at(spec, state_at(update)), 1 - accuracy_at(update)] for update in updates]
+
+    def pair(fall: Fall) -> list[list[list[float]]]:
+        backwards = range(fall.retreat - 1, fall.last_high - 1, -1)
+        onset = next(update for update in backwards if accuracy_at(update) >= spec.thresholds.reach)
+        return [around(onset), around(fall.control + onset % spec.updates_per_epoch)]
+
+    return np.array(list(map(pair, falls)))
 
 
 @dataclass(frozen=True)
@@ -157,7 +246,7 @@ def _figure(every: RunUps, table: pd.DataFrame) -> Figure:
 
 
 def measure(lab: Lab) -> RunUps:
-    every = ((one, falls_of(one.replica.spec, one.history)) for one in lab.cell(PLAIN).members)
+    every = ((one, falls_of(one.replica.trained, one.history)) for one in lab.cell(PLAIN).members)
     members = [(one, falls) for one, falls in every if falls]
     calls = (
         (one.replica.replay(update for fall in falls for update in fall.starts), falls)

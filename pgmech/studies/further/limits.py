@@ -17,9 +17,11 @@ tree's correlation with the gap in accuracy was added as a control, before any c
 Seeds: 0 to 99 at (L, N) = (12, 1280), in both arms, and 0 to 49 at (16, 2048), for 150 epochs.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -28,9 +30,7 @@ from scipy import stats
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import pdist
 
-from pgmech.analyses.compare.call import CompareResult, compare
-from pgmech.analyses.geometry.call import geometry
-from pgmech.analyses.probing.call import probe
+import pgmech
 from pgmech.cells import Cell
 from pgmech.data import training_set
 from pgmech.probes.errors.result import Errors
@@ -39,10 +39,14 @@ from pgmech.results.panels import whole_ticks
 from pgmech.results.wording import percent, stated
 from pgmech.stats.estimate import Array, Estimate
 from pgmech.stats.intervals import mean_of
-from pgmech.studies.further.protocols import BEYOND, LONGER, PLAIN, comparison_tables, with_arms
 from pgmech.studies.lab import Ensemble, Lab
+from pgmech.studies.protocols import BEYOND, LONGER, PLAIN, with_arms
 from pgmech.studies.study import Findings, Study, Work
+from pgmech.studies.tables import comparison_tables
 from pgmech.training.history import class_of, retreats
+
+if TYPE_CHECKING:
+    from pgmech.analyses.compare.call import CompareResult
 
 DRAWS = with_arms("ones", {"draws": {}, "balanced": {"split": "balanced"}})
 PERMUTATIONS = 9999
@@ -68,7 +72,7 @@ class Limits:
 
     @property
     def name(self) -> str:
-        return f"L = {self.cell.spec.length}"
+        return f"L = {self.cell.spec.positions}"
 
     def values(self, moment: str, measure: str) -> Array:
         return np.array([getattr(one, measure) for one in self.errors[moment].values()], np.float64)
@@ -114,7 +118,7 @@ def _tree(lab: Lab, cell: Cell, last: dict[int, Errors]) -> TreeFit | None:
     fallen = [one.seed for one in cell.members if class_of(cell.spec, one.history) == "retreat"]
     if len(fallen) < 4 or len({last[seed].cut for seed in fallen}) < 2:
         return None
-    [found] = geometry(
+    [found] = pgmech.geometry(
         cell.ensemble, endpoint_class="retreat", permutations=0, store=lab.store, progress=False
     ).sets
     if (tree := found.tree) is None:
@@ -131,14 +135,16 @@ def _measure(lab: Lab, ensemble: Ensemble) -> Limits:
     cell = lab.cell(ensemble)
     errors: dict[str, dict[int, Errors]] = {"last": {}, "last-high": {}, "retreat": {}}
     for moment in errors if any(retreats(one.history) for one in cell.members) else ["last"]:
-        readings = probe("errors", cell.ensemble, moment, inputs="eval", **lab.running(ensemble)).readings
+        readings = pgmech.probe(
+            "errors", cell.ensemble, moment, inputs="eval", **lab.running(ensemble)
+        ).readings
         errors[moment] = {cast(int, one.seed): cast(Errors, one.result) for one in readings}
     return Limits(cell, errors, _tree(lab, cell, errors["last"]))
 
 
 def _rows(one: Limits) -> Iterator[dict[str, Any]]:
     for moment, found in one.errors.items():
-        row = {"length": one.cell.spec.length, "moment": moment, "replicas": len(found)}
+        row = {"length": one.cell.spec.positions, "moment": moment, "replicas": len(found)}
         for measure in _MEASURES:
             row |= one.mean(moment, measure).columns(measure, se=False)
         yield row | one.gain(moment).columns("gain", se=False)
@@ -185,7 +191,7 @@ def _of_trees(sets: list[Limits]) -> str:
 
 
 def _of_draws(found: CompareResult, cells: list[Cell]) -> str:
-    usual, fewer = (len(np.unique(training_set(cell.spec), axis=0)) for cell in cells)
+    usual, fewer = (len(np.unique(training_set(cell.trained), axis=0)) for cell in cells)
     (plain, balanced), [test] = found.arms.to_dict("records"), found.differences.to_dict("records")
     ratio = Estimate(test["rate_ratio"], ci=test["rate_ratio_ci"])
     rate = "unknown" if ratio.value is None else f"{stated(ratio)} times the usual one (p = {test['p']:.2g})"
@@ -255,7 +261,7 @@ def _figure(one: Limits) -> Figure:
 
 def _read(lab: Lab) -> Findings:
     sets = [_measure(lab, ensemble) for ensemble in (PLAIN, LONGER)]
-    draws = compare(lab.train(DRAWS), store=lab.store)
+    draws = pgmech.compare(lab.train(DRAWS), store=lab.store)
     cuts = pd.DataFrame(row for one in sets for row in _rows(one))
     return Findings(
         {},

@@ -8,10 +8,11 @@ Measure: `compare`'s ratio of retreats per update at risk, against AdamW, with H
 seven arms at 5%. Seeds: 0 to 99 in each arm, for 150 epochs.
 """
 
-from pgmech.analyses.compare.call import compare
-from pgmech.studies.further.protocols import BEYOND, comparison_tables, with_arms
+import pgmech
 from pgmech.studies.lab import Lab
+from pgmech.studies.protocols import BEYOND, with_arms
 from pgmech.studies.study import Findings, Study
+from pgmech.studies.tables import comparison_tables
 
 ARMS = with_arms(
     "optimizers",
@@ -29,7 +30,7 @@ ARMS = with_arms(
 
 
 def _read(lab: Lab) -> Findings:
-    found = compare(lab.train(ARMS), store=lab.store)
+    found = pgmech.compare(lab.train(ARMS), store=lab.store)
     figures = {name.capitalize(): figure for name, figure in found.report.figures.items()}
     return Findings({}, figures, comparison_tables(found), sentences=found.report.findings)
 

@@ -23,9 +23,8 @@ from pgmech.results import style
 from pgmech.results.wording import percent
 from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Estimate
-from pgmech.studies.further.protocols import BEYOND
 from pgmech.studies.lab import Ensemble, Lab, Runs
-from pgmech.studies.paper.protocols import MAIN
+from pgmech.studies.protocols import BEYOND, MAIN
 from pgmech.studies.study import Findings, Study
 from pgmech.training.history import class_of, retreats
 
@@ -129,7 +128,7 @@ def _figure(counts: Array, data_seeds: list[int], split: dict[str, tuple[Compone
 def _read(lab: Lab) -> Findings:
     cells = lab.cells(CROSSED)
     grids = np.moveaxis(np.array([list(map(_outcomes, cell.members)) for cell in cells], np.float64), -1, 0)
-    outcomes, data_seeds = dict(zip(OUTCOMES, grids, strict=True)), [cell.spec.data_seed for cell in cells]
+    outcomes, data_seeds = dict(zip(OUTCOMES, grids, strict=True)), [cell.trained.data_seed for cell in cells]
     split = {name: variance_components(grid) for name, grid in outcomes.items()}
     components = pd.DataFrame(
         {"outcome": name}

@@ -11,9 +11,7 @@ from pgmech.runner.cost import parameters
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.studies.lab import Lab, Runs
-from pgmech.studies.paper.protocols import LARGE, MAIN, SMALL
-from pgmech.studies.paper.scans import TAIL
-from pgmech.studies.paper.trajectories import LONG, PROFILED
+from pgmech.studies.protocols import LARGE, LONG, MAIN, PROFILED, SMALL, TAIL
 from pgmech.studies.study import Findings, Study
 from pgmech.studies.values import Value
 from pgmech.tasks.prefix_parity import PrefixParity
@@ -27,7 +25,7 @@ def _determined(spec: Spec) -> Memorization:
     """The training set's GF(2) rank and coverage. They need no predictions, so perfect ones stand in."""
     train = training_set(spec)
     return memorization(
-        PrefixParity(spec.length), train, train, np.ones((1, len(train), spec.length), np.bool_)
+        PrefixParity(spec.positions), train, train, np.ones((1, len(train), spec.positions), np.bool_)
     )
 
 

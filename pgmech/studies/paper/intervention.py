@@ -1,19 +1,25 @@
 """Lowering the learning rate once the rule is learned: Sec. 5.2."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pgmech.analyses.intervention.call import intervention
-from pgmech.analyses.intervention.maths import ARMS, OUTCOMES, Pair
-from pgmech.stats.resampling import grouped_jackknife
+from pgmech.stats.resampling import jackknifed
 from pgmech.studies.lab import Ensemble, Lab, Runs
-from pgmech.studies.paper.protocols import QUICK
-from pgmech.studies.paper.tables import everything
+from pgmech.studies.protocols import QUICK
 from pgmech.studies.study import Findings, Study, Work, not_measurable
+from pgmech.studies.tables import everything
 from pgmech.studies.values import Value, estimated, mean, share, undefined
 
+if TYPE_CHECKING:
+    from pgmech.analyses.intervention.maths import Pair
+
+_ARMS, _OUTCOMES = ("constant", "intervention"), ("retreats", "ends_high")
 _NONE_REACHES = "no pair reaches 0.8"
 _OF_THE_SMALLEST = ("onset", "constant_final", "intervention_final")
 # Every evaluation is stored, so that the intervention arm starts at t* without a replay.
@@ -41,10 +47,8 @@ def _share(flags: ArrayLike, pairs: Sequence[Pair]) -> Value:
     jackknife's over splits.
     """
     ones, splits = np.asarray(flags, np.float64), [pair.split for pair in pairs]
-    binomial, by_split = (
-        share(int(ones.sum()), len(pairs)),
-        grouped_jackknife(lambda kept: ones[kept].mean(), splits),
-    )
+    binomial = share(int(ones.sum()), len(pairs))
+    by_split = jackknifed(lambda kept: ones[kept].mean(), splits, groups=50)
     if binomial.se and by_split.se and by_split.se > binomial.se:
         return estimated(by_split, len(pairs), units=len(set(splits)))
     return binomial
@@ -54,7 +58,7 @@ def _read(lab: Lab) -> Findings:
     result = intervention(lab.train(PAIRS), **lab.running(PAIRS))
     found, report = result.outcomes, result.report
     constant, decayed = (
-        np.array([pair.shows("retreats", arm) for pair in found.reached], bool) for arm in ARMS
+        np.array([pair.shows("retreats", arm) for pair in found.reached], bool) for arm in _ARMS
     )
     flags = {
         "both": constant & decayed,
@@ -63,14 +67,14 @@ def _read(lab: Lab) -> Findings:
         "neither": ~constant & ~decayed,
         **{
             f"{arm}_ends_high": np.array([pair.shows("ends_high", arm) for pair in found.reached])
-            for arm in ARMS
+            for arm in _ARMS
         },
     }
     values = {
         "reached": _share([pair.onset is not None for pair in found.pairs], found.pairs),
         **{name: _share(own, found.reached) for name, own in flags.items()},
     }
-    for outcome in OUTCOMES:
+    for outcome in _OUTCOMES:
         test = found.tests.get(outcome)
         values[f"{outcome}_change"] = (
             estimated(test.difference, test.pairs, test.splits) if test else undefined(_NONE_REACHES)
@@ -78,7 +82,7 @@ def _read(lab: Lab) -> Findings:
     least = min(pair.size for pair in found.pairs)
     smallest = [pair for pair in found.reached if pair.size == least]
     values["onset"] = mean([pair.onset for pair in smallest if pair.onset is not None])
-    values |= {f"{arm}_final": mean([pair.final_accuracy(arm) for pair in smallest]) for arm in ARMS}
+    values |= {f"{arm}_final": mean([pair.final_accuracy(arm) for pair in smallest]) for arm in _ARMS}
 
     findings = Findings(
         values, {"Fig. 10": report.figures["intervention"]}, report.tables, everything(report)

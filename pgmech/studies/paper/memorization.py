@@ -4,22 +4,19 @@ from functools import partial
 
 import numpy as np
 
-from pgmech.analyses.dynamics.call import dynamics
+import pgmech
+from pgmech.analyses.geometry.maths.gaps import GAPS
+from pgmech.analyses.geometry.maths.selection import EmptyClass
 from pgmech.analyses.geometry.report import set_report
-from pgmech.observables.overlaps import GAPS
-from pgmech.predictions.predictions import EmptyClass
 from pgmech.studies.lab import Ensemble, Lab
-from pgmech.studies.paper.protocols import SMALL, table_tail
-from pgmech.studies.paper.sets import estimates, lacking, measure, outlines, over_pairs, pairs_table
-from pgmech.studies.paper.tables import everything
+from pgmech.studies.protocols import SMALL, table_tail
+from pgmech.studies.sets import SELECTED, estimates, lacking, measure, outlines, over_pairs, pairs_table
 from pgmech.studies.study import Findings, Study, Work, if_defined, not_measurable
+from pgmech.studies.tables import everything
 from pgmech.studies.values import averaged, difference, estimated, measured, share, undefined
 
 FIRST = SMALL[12, 64]
 FOLLOWED = FIRST.first(8, 4)  # The replicas that are replayed, for their two-time overlap.
-SELECTED = (
-    "Every memorization set keeps only the replicas that fit their training set; the paper filters one."
-)
 
 
 def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
@@ -66,7 +63,7 @@ def _read_persistence(lab: Lab) -> Findings:
     cell = lab.cell(FOLLOWED)
     end = cell.spec.epoch(max(member.update for member in cell.members))
     waiting = [end / 8, end / 4, end / 2]
-    result = dynamics(lab.train(FOLLOWED), windows=["tail"], waiting=waiting, **lab.running(FOLLOWED))
+    result = pgmech.dynamics(lab.train(FOLLOWED), windows=["tail"], waiting=waiting, **lab.running(FOLLOWED))
     outputs, report = result.cells[0].outputs, result.report
     assert outputs
     two_time = outputs.two_time["tail"]

@@ -12,8 +12,7 @@ from pgmech.analyses.outlines import Outline, overlaps_figure, planes_figure, se
 from pgmech.observables.classes import CLASSES
 from pgmech.stats.estimate import Undefined
 from pgmech.studies.lab import Lab
-from pgmech.studies.paper import memorization, retreat
-from pgmech.studies.paper.sets import GROUPS, MATCHED_COUNTS, MIN_REPLICAS
+from pgmech.studies.sets import GROUPS, MATCHED_COUNTS, MIN_REPLICAS, SELECTED
 from pgmech.studies.study import Findings, Study, not_measurable
 from pgmech.studies.summary import Summary
 from pgmech.studies.values import Value, Values, difference, estimated, measured, undefined
@@ -178,16 +177,13 @@ def _read(small_studies: Sequence[Study], large_studies: Sequence[Study], lab: L
 
 def _study(name: str, title: str, small: Sequence[Study], large: Sequence[Study]) -> Study:
     gives, read = "Figs. 6, 8, 9; Tables 3, C1", partial(_read, small, large)
-    departures = [memorization.SELECTED, _BARS]
+    departures = [SELECTED, _BARS]
     return Study(name, gives, title, (), read, departures=departures, builds_on=(*small, *large))
 
 
-STUDIES = (
-    _study(
-        "regimes-six",
-        "The three regimes in the two cheapest sets of each",
-        memorization.STUDIES[:2],
-        retreat.STUDIES[:2],
-    ),
-    _study("regimes", "The three regimes in all fourteen sets", memorization.STUDIES, retreat.STUDIES),
-)
+def studies(small: Sequence[Study], large: Sequence[Study]) -> list[Study]:
+    """Those that build on the studies of the memorizing and of the retreating ensembles, cheapest first."""
+    return [
+        _study("regimes-six", "The three regimes in the two cheapest sets of each", small[:2], large[:2]),
+        _study("regimes", "The three regimes in all fourteen sets", small, large),
+    ]

@@ -14,8 +14,8 @@ from pgmech.observables.overlaps import GAPS, TREE_STATISTICS
 from pgmech.results.report import Report
 from pgmech.stats.estimate import Array, Indices, Undefined
 from pgmech.studies.lab import Ensemble, Lab
-from pgmech.studies.paper.protocols import LARGE, MAIN
-from pgmech.studies.paper.sets import (
+from pgmech.studies.protocols import LARGE, MAIN
+from pgmech.studies.sets import (
     BRIEFLY,
     estimates,
     lacking,
@@ -25,8 +25,8 @@ from pgmech.studies.paper.sets import (
     pairs_table,
     similarity,
 )
-from pgmech.studies.paper.tables import among, everything, seen_and_unseen
 from pgmech.studies.study import Findings, Study, if_defined, not_measurable
+from pgmech.studies.tables import among, everything, seen_and_unseen
 from pgmech.studies.values import Value, Values, difference, measured, share, undefined
 
 FIRST_400 = MAIN.first(400, 56)  # Fig. 7 draws the retreat set of these replicas.

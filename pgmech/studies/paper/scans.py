@@ -7,18 +7,19 @@ from dataclasses import replace
 import pandas as pd
 from scipy import stats
 
+import pgmech
 from pgmech.analyses.classes import class_counts
-from pgmech.analyses.crossover.call import crossover, scan_run
+from pgmech.analyses.crossover.call import scan_run
 from pgmech.analyses.crossover.figures import bit_block_figure, examples_figure, probability_figure
 from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, learning_probability
 from pgmech.analyses.crossover.report import fit_row
-from pgmech.analyses.options.ensembles import SCAN, SMALL_DATA
+from pgmech.analyses.options.ensembles import SCAN
 from pgmech.cells import Member
 from pgmech.stats.estimate import Estimate
 from pgmech.studies.lab import Ensemble, Lab, Runs
-from pgmech.studies.paper.protocols import QUICK, QUICK_SMALL_DATA
-from pgmech.studies.paper.tables import among, curves_table
+from pgmech.studies.protocols import QUICK, TAIL
 from pgmech.studies.study import Findings, Study, not_measurable
+from pgmech.studies.tables import among, curves_table
 from pgmech.studies.values import estimated, mean, share
 from pgmech.thresholds import PAPER_THRESHOLDS
 
@@ -64,10 +65,6 @@ EXAMPLES = {
         _example("cnn", 8, 256, 1, epochs=80, eval_inputs="all"),
     ),
 }
-TAIL = Ensemble(
-    Runs("tail-L12", 6, SMALL_DATA, {"train_size": (32, 64, 80, 96, 112, 128, 160, 256)}),
-    Runs("tail-L8", 3, {**QUICK_SMALL_DATA, "length": 8}, {"train_size": (16, 32, 48, 64)}),
-)
 
 
 def _fit(curve: Probability, suffix: str) -> Findings:
@@ -87,7 +84,7 @@ def _named(curves: Sequence[Curve], model: str) -> list[Curve]:
 
 
 def _read_crossover(lab: Lab) -> Findings:
-    result = crossover(lab.train(TRANSFORMERS[12]), lab.train(CNN), store=lab.store)
+    result = pgmech.crossover(lab.train(TRANSFORMERS[12]), lab.train(CNN), store=lab.store)
     curves = _named(result.curves[:2], "Transformer") + _named(result.curves[2:], "CNN")
     scan, unseen, cnn, _ = curves
     values = {
@@ -148,7 +145,7 @@ def _read_examples(lab: Lab) -> Findings:
 
 
 def _read_tail(lab: Lab) -> Findings:
-    result = crossover(lab.train(TAIL), tail=True, jobs=lab.jobs, store=lab.store)
+    result = pgmech.crossover(lab.train(TAIL), tail=True, jobs=lab.jobs, store=lab.store)
     # The claims are named for the paper's sizes. The quick scale has other sizes in the same places.
     points = {32: result.tail[0], 64: result.tail[1], 256: result.tail[-1]}
     values = {

@@ -3,16 +3,19 @@
 from dataclasses import replace
 
 import pandas as pd
+from matplotlib.figure import Figure
 
+import pgmech
 from pgmech.analyses.classes import class_counts
-from pgmech.analyses.contrast.call import contrast
+from pgmech.cells import Cell
 from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
+from pgmech.results import style
 from pgmech.studies.lab import Ensemble, Lab
-from pgmech.studies.paper.figures import peaks_figure
-from pgmech.studies.paper.protocols import MAIN, sized
-from pgmech.studies.paper.tables import curves_table, everything
+from pgmech.studies.protocols import MAIN, sized
 from pgmech.studies.study import Findings, Study, Work, not_measurable
+from pgmech.studies.tables import curves_table, everything
 from pgmech.studies.values import estimated, mean, share
+from pgmech.training.history import retreats
 
 FIXED_EPOCH = MAIN.first(160, 12)
 CHECKPOINTED = Ensemble(
@@ -26,7 +29,7 @@ _SCORED = (
 
 
 def _read_curvature(lab: Lab) -> Findings:
-    result = contrast(
+    result = pgmech.contrast(
         lab.train(FIXED_EPOCH), "hessian", compare="classes", inputs="heldout", **lab.running(FIXED_EPOCH)
     )
     classes, counts = result.cells[0].classes, class_counts(lab.cell(FIXED_EPOCH))
@@ -52,11 +55,11 @@ def _read_curvature(lab: Lab) -> Findings:
 def _read_events(lab: Lab) -> Findings:
     cell = lab.cell(CHECKPOINTED)
     # The paper probes on 1,024 draws at L = 12, which is half as many as there are inputs.
-    inputs = f"draws:{2 ** (cell.spec.length - 2)}:20260820"
-    gradient = contrast(
+    inputs = f"draws:{2 ** (cell.spec.positions - 2)}:20260820"
+    gradient = pgmech.contrast(
         lab.train(CHECKPOINTED), "gradient", compare="events", inputs=inputs, **lab.running(CHECKPOINTED)
     )
-    hessian = contrast(
+    hessian = pgmech.contrast(
         lab.train(FOR_HESSIANS),
         "hessian",
         first_only=True,
@@ -71,7 +74,7 @@ def _read_events(lab: Lab) -> Findings:
         "events": mean([norm.events_by_seed.get(member.seed, 0) for member in cell.members]),
     }
     if not norm.n_events:
-        return Findings(values) | not_measurable("no replica has a retreat with a matched stable interval")
+        return Findings(values) | not_measurable("no replica has a retreat with a control interval")
     values["change_retreat"] = estimated(norm.delta_retreat, norm.n_seeds)
     values["change_stable"] = estimated(norm.delta_stable, norm.n_seeds)
     values["grad_norm"] = estimated(norm.delta_delta, norm.n_seeds)
@@ -85,13 +88,34 @@ def _read_events(lab: Lab) -> Findings:
         {name: report.figures["contrast"] for name, report in reports.items() if report.figures},
         {name: report.tables["events"] for name, report in reports.items() if report.tables},
         everything(gradient.report, "gradient_") | everything(hessian.report, "hessian_"),
-    ).explain("no seed that the Hessian is probed in has a retreat with a matched stable interval", *_EXTREMA)
+    ).explain("no seed that the Hessian is probed in has a retreat with a control interval", *_EXTREMA)
+
+
+def _peaks_figure(cell: Cell) -> Figure:
+    """Fig. A1a: the first five runs that retreat, up to then. Circles mark the peak, squares the retreat."""
+    figure, (axis,) = style.panels(narrow=True)
+    fallen = [member for member in cell.members if retreats(member.history)]
+    for place, member in enumerate(fallen[:5]):
+        history, event = member.history, retreats(member.history)[0]
+        epochs, accuracy = history["update"] / cell.spec.updates_per_epoch, history["block_acc"]
+        look = (
+            {"color": style.LIGHT_GREY}
+            if place
+            else {"color": style.BLACK, "zorder": 3, "label": f"seed {member.seed}"}
+        )
+        axis.plot(epochs[: event.retreat + 1], accuracy[: event.retreat + 1], lw=1, **look)
+        for name, mark in style.MOMENT_LOOKS.items():
+            at = getattr(event, name)
+            axis.plot(epochs[at], accuracy[at], ls="", zorder=4, label=None if place else name, **mark)
+    axis.set(xlabel="epoch", ylabel="block accuracy", ylim=(-0.02, 1.03))
+    style.legend(axis, loc="upper left")
+    return figure
 
 
 def _read_ffn(lab: Lab) -> Findings:
     cell = lab.cell(CHECKPOINTED)
     walsh, ablation = (
-        contrast(lab.train(CHECKPOINTED), probe, compare="peak", **lab.running(CHECKPOINTED))
+        pgmech.contrast(lab.train(CHECKPOINTED), probe, compare="peak", **lab.running(CHECKPOINTED))
         for probe in ("walsh", "ablation")
     )
     peaks = walsh.cells[0].peak | ablation.cells[0].peak
@@ -103,7 +127,7 @@ def _read_ffn(lab: Lab) -> Findings:
         values[f"{name}_retreat"] = estimated(peaks[name].retreat, peaks[name].n_seeds)
 
     figures = {
-        "Fig. A1a": peaks_figure(cell),
+        "Fig. A1a": _peaks_figure(cell),
         "Fig. A1b": walsh.report.figures["profiles"],
         "Fig. A1c": ablation.report.figures["profiles"],
     }
@@ -129,13 +153,13 @@ STUDIES = (
     Study(
         "events",
         "App. A.2",
-        "Gradient and Hessian across each retreat, against its matched stable interval",
+        "Gradient and Hessian across each retreat, against its control interval",
         (CHECKPOINTED, FOR_HESSIANS),
         _read_events,
         [Work(CHECKPOINTED, replays=0.3), Work(FOR_HESSIANS, hessians=3.2)],
         [
             _SCORED,
-            "The paper does not say how it matched the stable interval. Ours is the nearest of equal length.",
+            "The paper does not say how it chose the control interval. Ours is the nearest of equal length.",
             "The Hessian is probed in the first 15 seeds, where the paper picks 12 that retreat.",
         ],
     ),

@@ -1,40 +1,28 @@
 """Learning, retreat and recovery in time: Secs. 3.2 to 3.4, and the two-time overlap of Sec. 4.2."""
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 
+import pgmech
 from pgmech.analyses.classes import class_counts
-from pgmech.analyses.dynamics.call import dynamics
-from pgmech.analyses.dynamics.cell import CellDynamics
-from pgmech.analyses.dynamics.curves import Aligned
-from pgmech.analyses.dynamics.figures import TimeScale, gap_figure
 from pgmech.cells import Cell
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.resampling import Mean
-from pgmech.studies.lab import Ensemble, Lab, Runs
-from pgmech.studies.paper.protocols import MAIN, QUICK, sized
-from pgmech.studies.paper.tables import among, curves_table, seen_and_unseen
+from pgmech.studies.lab import Lab
+from pgmech.studies.protocols import FEW_DATA, LONG, PROFILED, SHOWN_EPOCHS
 from pgmech.studies.study import Findings, Study, Work, not_measurable
+from pgmech.studies.tables import among, curves_table, seen_and_unseen
 from pgmech.studies.values import Value, Values, averaged, estimated, mean, measured, share, undefined
 
-_SHOWN = 350  # The epochs that Fig. 3 shows.
+if TYPE_CHECKING:
+    from pgmech.analyses.dynamics.cell import CellDynamics
+    from pgmech.analyses.dynamics.curves import Aligned
+
 _BEFORE_CROSSING = ("bit_acc", "block_acc", "m", "q_self", "delta_n", "certainty_0.5", "certainty_0.2")
-
-
-def _traced(length: int, size: int, seeds: int, **options: object) -> Runs:
-    """Runs that are scored on every input, and keep only their last checkpoint."""
-    runs = sized(length, size, seeds, eval_inputs="all", keep="last", **options)
-    return replace(runs, name=f"traced-{runs.name}")
-
-
-LONG = Ensemble(
-    _traced(12, 1280, 16, epochs=600, seeding="formula"),
-    _traced(8, 256, 4, epochs=200, seeding="formula", **QUICK),
-)
-FEW_DATA = Ensemble(_traced(12, 64, 8, epochs=_SHOWN), _traced(8, 16, 3, epochs=_SHOWN))
-PROFILED = MAIN.first(16, 8)
 
 
 def _at(curve: Mean, aligned: Aligned, tau: int, cell: Cell) -> Value:
@@ -75,22 +63,12 @@ def _crossings(found: CellDynamics) -> Values:
     return values
 
 
-def _gap_figure(*cells: Cell) -> Figure:
-    """Fig. 3, with a column for each ensemble."""
-    columns = []
-    for cell in cells:
-        spec, last = cell.spec, _SHOWN * cell.spec.updates_per_epoch
-        early = {one.seed: one.history[one.history["update"] <= last] for one in cell.members}
-        columns.append(
-            (f"L = {spec.length}, N = {spec.train_size}", early, TimeScale(spec.updates_per_epoch))
-        )
-    return gap_figure(columns)
-
-
 def _read_trajectories(lab: Lab) -> Findings:
-    result = dynamics(lab.train(LONG), replicas=0, **lab.running(LONG))
-    [long] = result.cells
-    [small] = dynamics(lab.train(FEW_DATA), replicas=0, span=(201, _SHOWN), **lab.running(FEW_DATA)).cells
+    result = pgmech.dynamics(lab.train(LONG), replicas=0, **lab.running(LONG))
+    few_data = pgmech.dynamics(
+        lab.train(FEW_DATA), replicas=0, span=(201, SHOWN_EPOCHS), **lab.running(FEW_DATA)
+    )
+    [long], [small] = result.cells, few_data.cells
     returned, _ = class_counts(long.cell)["returning"]
     values = {
         **_reached_and_retreated(long),
@@ -103,11 +81,11 @@ def _read_trajectories(lab: Lab) -> Findings:
     }
     figures = {
         "Fig. 2": result.report.figures["hidden_progress"],
-        "Fig. 3": _gap_figure(long.cell, small.cell),
+        "Fig. 3": result.gap_figure(few_data, until=SHOWN_EPOCHS),
     }
     shown = among(result.tables, "summary", "hidden_progress", "gap")
     shown["seen_and_unseen"] = seen_and_unseen(long.cell)
-    curves = {f"curves_N{cell.spec.train_size}": curves_table(cell) for cell in (long.cell, small.cell)}
+    curves = {f"curves_N{cell.trained.train_size}": curves_table(cell) for cell in (long.cell, small.cell)}
     findings = Findings(values, figures, shown, result.tables | curves)
     if long.crossing is None:
         return findings | not_measurable("no replica reaches 0.8")
@@ -129,7 +107,7 @@ def _forgetting(found: CellDynamics) -> Findings:
 
 
 def _read_frontiers(lab: Lab) -> Findings:
-    result = dynamics(lab.train(PROFILED), windows=["tail"], **lab.running(PROFILED))
+    result = pgmech.dynamics(lab.train(PROFILED), windows=["tail"], **lab.running(PROFILED))
     [found], drawn = result.cells, result.report.figures
     names = {"Fig. 4": "retreat_profiles", "Two-time overlap": "two_time"}
     figures = {label: drawn[name] for label, name in names.items() if name in drawn}

@@ -1,8 +1,12 @@
-"""The paper's protocols, and the ensembles that several studies share (Table 3).
+"""The paper's protocols, and the ensembles that several studies share.
 
 A quick stand-in has shorter strings, smaller minibatches and a larger learning rate, so that it shows the
 same regimes in a second or two for each replica.
 """
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from pgmech.analyses.options.ensembles import SMALL_DATA
 from pgmech.studies.lab import Ensemble, Runs
@@ -40,3 +44,35 @@ SMALL = {
 def table_tail(length: int) -> str:
     """The positions that Table 3 calls the tail: the usual last third, except at L = 24."""
     return "18:23" if length == 24 else "tail"
+
+
+SHOWN_EPOCHS = 350  # In Fig. 3.
+
+
+def _traced(length: int, size: int, seeds: int, **options: object) -> Runs:
+    """Runs that are scored on every input, and keep only their last checkpoint."""
+    runs = sized(length, size, seeds, eval_inputs="all", keep="last", **options)
+    return replace(runs, name=f"traced-{runs.name}")
+
+
+LONG = Ensemble(
+    _traced(12, 1280, 16, epochs=600, seeding="formula"),
+    _traced(8, 256, 4, epochs=200, seeding="formula", **QUICK),
+)
+FEW_DATA = Ensemble(_traced(12, 64, 8, epochs=SHOWN_EPOCHS), _traced(8, 16, 3, epochs=SHOWN_EPOCHS))
+PROFILED = MAIN.first(16, 8)
+TAIL = Ensemble(
+    Runs("tail-L12", 6, SMALL_DATA, {"train_size": (32, 64, 80, 96, 112, 128, 160, 256)}),
+    Runs("tail-L8", 3, {**QUICK_SMALL_DATA, "length": 8}, {"train_size": (16, 32, 48, 64)}),
+)
+
+# The studies of why networks retreat share the runs of the paper's own settings.
+BEYOND = "Beyond the paper"
+SEEDS, QUICK_SEEDS = 100, 8
+PLAIN = MAIN.first(SEEDS, QUICK_SEEDS)  # At (L, N) = (12, 1280), for 150 epochs.
+LONGER = LARGE[16, 2048].first(50, QUICK_SEEDS // 2)
+
+
+def with_arms(name: str, arms: Mapping[str, dict[str, Any]]) -> Ensemble:
+    """`PLAIN` in each of these arms."""
+    return Ensemble(*(replace(runs, name=name, arms=arms) for runs in (PLAIN.paper, PLAIN.quick)))

@@ -18,7 +18,7 @@ from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
 from pgmech.analyses.outlines import Outline, at_count
 from pgmech.predictions.decomposition import pair_values
 from pgmech.stats.estimate import Array, Estimate, Indices, Undefined
-from pgmech.stats.resampling import grouped_jackknife
+from pgmech.stats.resampling import jackknifed
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.study import Findings, not_measurable
 from pgmech.studies.values import Value, Values, estimated, measured, undefined
@@ -31,6 +31,9 @@ MIN_REPLICAS = 4  # Fewer leave some statistics of pairs and trees undefined.
 # Trees are compared at equal replica counts, but a set is measured before the others' sizes are known. So it
 # is measured at each of these counts, and `regimes` later takes the largest that all the sets have.
 MATCHED_COUNTS = (PAPER_MATCHED, 40, 24, 12, 6, 4)
+SELECTED = (
+    "Every memorization set keeps only the replicas that fit their training set; the paper filters one."
+)
 
 
 def measure(lab: Lab, ensemble: Ensemble, endpoint_class: str, **settings: Any) -> Geometry:
@@ -60,7 +63,7 @@ def over_replicas(statistic: Callable[[Indices], float], count: int) -> Value:
         return undefined(f"needs at least {MIN_REPLICAS} replicas")
     if count < GROUPS:
         return measured(statistic(np.arange(count)), count)
-    found = grouped_jackknife(lambda kept: statistic(np.flatnonzero(kept)), np.arange(count), GROUPS)
+    found = jackknifed(lambda kept: statistic(np.flatnonzero(kept)), np.arange(count), groups=GROUPS)
     return estimated(found, count, GROUPS)
 
 

@@ -1,6 +1,9 @@
-"""The tables that several studies show, and the counts of their replicas by class."""
+"""The tables that several studies show."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,6 +12,9 @@ from pgmech.cells import Cell
 from pgmech.observables.classes import CLASSES
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
 from pgmech.results.report import Report
+
+if TYPE_CHECKING:
+    from pgmech.analyses.compare.call import CompareResult
 
 
 def everything(report: Report, prefix: str = "") -> dict[str, pd.DataFrame]:
@@ -45,3 +51,9 @@ def seen_and_unseen(cell: Cell) -> pd.DataFrame:
             {"inputs": inputs, **counts, "median_crossing": np.median(crossings) if crossings else None}
         )
     return pd.DataFrame(rows)
+
+
+def comparison_tables(found: CompareResult) -> dict[str, pd.DataFrame]:
+    """The tests first, since a study prints its first table."""
+    main, _ = found.report.printed()
+    return {"rate_ratios": main["differences"], "arms": found.arms, "differences": found.differences}
