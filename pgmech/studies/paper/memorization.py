@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 import pgmech
-from pgmech.analyses.geometry.maths.gaps import GAPS
-from pgmech.analyses.geometry.maths.selection import EmptyClass
 from pgmech.analyses.geometry.report import set_report
+from pgmech.observables.overlaps import GAPS
+from pgmech.predictions.predictions import EmptyClass
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import SMALL, table_tail
 from pgmech.studies.sets import SELECTED, estimates, lacking, measure, outlines, over_pairs, pairs_table
