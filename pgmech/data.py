@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from pgmech.errors import MissingPluginError, NoInputsError, UsageError
 from pgmech.spec import MAX_INPUTS, MAX_SEED, Spec
 from pgmech.streams import Stream
-from pgmech.tasks.examples import CheckedTask, Examples
+from pgmech.tasks.examples import ENCODED_AT_ONCE, CheckedTask, Examples
 from pgmech.tasks.parities import Parities
 from pgmech.tasks.sketches import sketch_of_data
 from pgmech.tasks.task import Task
 
 # Where not every input can be listed, `heldout` is the unseen part of these draws.
 HELDOUT_DRAWS, HELDOUT_SEED = 4096, 777
-_ENCODED_AT_ONCE = 4096
 GROUPS = "groups."  # Before the name of each of a task's groupings, in an evaluation set.
 
 
@@ -38,6 +37,17 @@ def parities_of(spec: Spec) -> Parities | None:
 def encode(spec: Spec, inputs: NDArray[Any]) -> NDArray[Any]:
     """The inputs as the model gets them."""
     return np.asarray(task_of(spec).encode(inputs), spec.dtype)
+
+
+def labels_of(spec: Spec, inputs: NDArray[Any]) -> NDArray[Any]:
+    """`[input, position]`: the right answers to some inputs of the spec's task."""
+    labels = task_of(spec).labels_of(inputs)
+    if labels is None:
+        raise UsageError(
+            f"The task {spec.task} can't tell the labels of these inputs: it has no `labels_of`, and `all()` "
+            "does not list each of them once. Give `labels`."
+        )
+    return labels
 
 
 def is_listed(spec: Spec) -> bool:
@@ -122,7 +132,7 @@ def digest_of(spec: Spec, examples: Examples) -> str:
     for array in (examples.inputs, examples.labels):
         digest.update(np.ascontiguousarray(array, "<f8").data)
     if type(spec.problem).encode is not Task.encode:
-        for inputs in np.array_split(examples.inputs, -(-len(examples) // _ENCODED_AT_ONCE)):
+        for inputs in np.array_split(examples.inputs, -(-len(examples) // ENCODED_AT_ONCE)):
             digest.update(np.ascontiguousarray(task_of(spec).encode(inputs), "<f8").data)
     return digest.hexdigest()[:16]
 

@@ -18,19 +18,21 @@ from pgmech.options import (
     whole,
     word,
 )
-from pgmech.plugins.registry import find
+from pgmech.plugins.registry import SHORTHAND, Plugin, find
+from pgmech.plugins.seal import Seal
 from pgmech.spec import (
-    DEFAULTS,
     DERIVED,
     KEEP,
+    KINDS,
     MAX_UPDATES,
     ONLY_WITH,
-    RELEASED,
     SETTINGS,
     TO_THE_BUDGET,
     Spec,
+    shorthand_options,
 )
 from pgmech.text import did_you_mean
+from pgmech.thresholds import Thresholds
 
 
 class _Optimizing(TypedDict, total=False):
@@ -60,11 +62,9 @@ class BranchSettings(_Optimizing, total=False):
     order_seed: int
 
 
-class ScanSettings(_Optimizing, total=False):
-    """The keywords that `crossover` takes to say what to train."""
+class _Trained(_Optimizing, total=False):
+    """What is trained, and how it is watched."""
 
-    epochs: int
-    updates: int
     eval_every: str | int
     engine: str
     task: str
@@ -85,15 +85,36 @@ class ScanSettings(_Optimizing, total=False):
     model_options: Mapping[str, Any]
 
 
-class TrainingSettings(ScanSettings, total=False):
-    """The keywords that `train` and `ensemble` take to say what to train."""
-
-    keep: str
+class _OfOneReplica(TypedDict, total=False):
     track_train: bool
-    seeding: str
     order_seed: int
     init_seed: int
     train_size: int
+
+
+class ScanSettings(_Trained, total=False):
+    """The keywords that `crossover` takes to say what to train."""
+
+    epochs: int
+    updates: int
+
+
+class TrainingSettings(ScanSettings, _OfOneReplica, total=False):
+    """The keywords that `train` and `ensemble` take to say what to train."""
+
+    keep: str
+    seeding: str
+
+
+class SpecSettings(_Trained, _OfOneReplica, total=False):
+    """The keywords of `Spec`."""
+
+    horizon: int
+    decay_from: str
+    parent: Spec | None
+    branch_at: int
+    seal: Seal | None
+    judged: Thresholds | None
 
 
 @dataclass(frozen=True)
@@ -129,7 +150,7 @@ TRAINING_OPTIONS: dict[str, Option] = Training.declared() | {
 # The same with the plugins' options, as Python takes them. The command line has --set for both.
 TRAINING_KEYWORDS = TRAINING_OPTIONS | {
     f"{kind}_options": Option(f"{kind}_options", None, ASSIGNMENTS, f"The {kind}'s own options, as a dict.")
-    for kind in RELEASED
+    for kind in KINDS
 }
 _BUDGETS = {"epochs", "updates"}
 
@@ -137,7 +158,7 @@ _BUDGETS = {"epochs", "updates"}
 def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with `task_options` and `model_options` spread out, under names such as `task.bits`."""
     found = dict(settings)
-    for kind in RELEASED:
+    for kind in KINDS:
         own = found.pop(f"{kind}_options", {})
         if not isinstance(own, Mapping):
             raise UsageError(f"`{kind}_options` must be a dict, not {type(own).__name__}.")
@@ -151,23 +172,18 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     return {name: value for name, value in settings.items() if name not in dropped} | dict(changes)
 
 
-def _chosen(kind: str, settings: Mapping[str, Any]) -> str:
-    return str(SETTINGS[kind].check(settings.get(kind, DEFAULTS[kind])))
+def _chosen(name: str, settings: Mapping[str, Any]) -> Any:
+    """The value that the settings give to one of a spec's, or else its default."""
+    return SETTINGS[name].check(settings.get(name, SETTINGS[name].default))
 
 
-def _one_spelling(settings: Mapping[str, Any], kind: str, name: str) -> dict[str, Any]:
-    """`--width` and `--set model.width` are one option, for any model that has it. So is `--length`."""
-    flat, found = RELEASED[kind].get(name), {}
-    for key, value in settings.items():
-        own = key.removeprefix(f"{kind}.")
-        if flat is not None and own != key:
-            if own not in flat:
-                find(kind, name).settings({own: value})  # It raises, and lists the options.
-            key, value = own, SETTINGS[own].parse(value)
-        elif flat is None and ONLY_WITH.get(key, [None])[0] == kind and key in find(kind, name).options:
-            key = f"{kind}.{key}"
+def _spelled_out(settings: Mapping[str, Any], plugin: Plugin) -> dict[str, Any]:
+    """The settings with the shorthand for this plugin's options, such as `width`, turned into `model.width`."""
+    found = {key: value for key, value in settings.items() if SHORTHAND.get(key) != plugin.kind}
+    for name, value in shorthand_options(plugin, settings).items():
+        key = f"{plugin.kind}.{name}"
         if key in found:
-            raise UsageError(f"{flag(own)} and {flag(f'{kind}.{own}')} are one option. Give it once.")
+            raise UsageError(f"{flag(name)} and {flag(key)} are one option. Give it once.")
         found[key] = value
     return found
 
@@ -178,53 +194,61 @@ def _own(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _task_defaults(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def _task_defaults(task: Plugin, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those that the user's settings leave room for."""
-    plugin = find("task", name)
-    options = plugin.settings(_own("task", given))
-    with plugin.blamed():
-        defaults = dotted(plugin.code(**options).defaults)
+    options = task.settings(_own("task", given))
+    with task.blamed():
+        defaults = dotted(task.code(**options).defaults)
     for key in defaults:
         if key == "task" or not (key in TRAINING_OPTIONS or key.startswith("model.")):
             raise PluginError(
-                f"In the task {name}, `defaults` must hold options of `train`, not {key!r}."
+                f"In the task {task.name}, `defaults` must hold options of `train`, not {key!r}."
                 + did_you_mean(key, TRAINING_OPTIONS.keys() - {"task"})
             )
-    model, merged = _chosen("model", defaults), DEFAULTS | defaults | dict(given)
+    merged = defaults | dict(given)
 
     def applies(key: str) -> bool:
-        other, values = ONLY_WITH.get(key, ("", ()))
-        if key.startswith("model.") or other == "model":
-            return _chosen("model", merged) == model
+        if SHORTHAND.get(key) == "task":  # The task's own field has its default.
+            return False
+        if key in SHORTHAND or key.startswith("model."):
+            return bool(_chosen("model", merged) == _chosen("model", defaults))
         if key in _BUDGETS:
             return not _BUDGETS & given.keys()
         if key == "eval_inputs":
-            return bool(merged["split"] == defaults.get("split", DEFAULTS["split"]))
-        return not values or merged[other] in values
+            return bool(_chosen("split", merged) == _chosen("split", defaults))
+        if key in ONLY_WITH:
+            other, values = ONLY_WITH[key]
+            return _chosen(other, merged) in values
+        return True
 
-    return _one_spelling({key: value for key, value in defaults.items() if applies(key)}, "model", model)
+    return {key: value for key, value in defaults.items() if applies(key)}
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's settings over their task's defaults, each under one name."""
+    """The user's settings over their task's defaults. The plugins' options have names such as `model.width`."""
     given = dotted(settings)
     for name in given.keys() - TRAINING_OPTIONS.keys():
         if not name.startswith(PLUGIN_PREFIXES):
             raise UsageError(f"There is no option {flag(name)}.{did_you_mean(name, TRAINING_OPTIONS, flag)}")
-    task = _chosen("task", given)
-    given = _one_spelling(given, "task", task)
-    defaults = {} if task in RELEASED["task"] else _task_defaults(task, given)
-    return defaults | _one_spelling(given, "model", _chosen("model", defaults | given))
+    task = find("task", _chosen("task", given))
+    given = _spelled_out(given, task)
+    defaults = _task_defaults(task, given)
+    model = find("model", _chosen("model", defaults | given))
+    return _spelled_out(defaults, model) | _spelled_out(given, model)
+
+
+def split_completed(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
+    """Completed settings, checked together. The spec lacks its engine, cadence, horizon, seeds and seal."""
+    rest = {name: value for name, value in settings.items() if name in TRAINING_OPTIONS}
+    asked = Training(**{name: rest.pop(name) for name in Training.declared() if name in rest})
+    rest |= {f"{kind}_options": _own(kind, settings) for kind in KINDS}
+    rest["horizon"] = 1 if _chosen("schedule", rest) in TO_THE_BUDGET else 0
+    return asked, Spec(**rest)
 
 
 def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
-    """Options of `train`, checked together. The spec lacks its engine, cadence, horizon, seeds and seal."""
-    settings = completed(settings)
-    rest = {name: value for name, value in settings.items() if name in TRAINING_OPTIONS}
-    asked = Training(**{name: rest.pop(name) for name in Training.declared() if name in rest})
-    scheduled = SETTINGS["schedule"].check(rest.get("schedule", "constant")) in TO_THE_BUDGET
-    rest |= {f"{kind}_options": _own(kind, settings) for kind in RELEASED}
-    return asked, Spec(**rest, horizon=int(scheduled))
+    """As `split_completed`, from the options of `train` as a user gives them."""
+    return split_completed(completed(settings))
 
 
 def parse_option(name: str, value: Any) -> tuple[str, Any]:

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pgmech.errors import MissingPluginError, UsageError
-from pgmech.options import SWITCH, WORDS, Options, Rule, flag, frozen, option, pattern, real, whole, word
-from pgmech.plugins.registry import Plugin, find
+from pgmech.options import (
+    SWITCH,
+    WORDS,
+    Option,
+    Options,
+    Rule,
+    flag,
+    frozen,
+    option,
+    pattern,
+    plain,
+    real,
+    whole,
+    word,
+)
+from pgmech.plugins.registry import SHORTHAND, Plugin, find, setting_name
 from pgmech.plugins.seal import Seal, Shape, change_text
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 if TYPE_CHECKING:
+    from pgmech.settings import SpecSettings
     from pgmech.tasks.task import Task
 
 MAX_SEED = 2**32 - 1
@@ -29,47 +43,58 @@ _SHARE = real(least=0, below=1)
 
 _NAME = replace(WORDS, metavar="NAME")
 
-Pairs = tuple[tuple[str, Any], ...]
-
-# The first release's task and models, whose options are settings of the spec itself.
-RELEASED: dict[str, dict[str, tuple[str, ...]]] = {
-    "task": {"prefix-parity": ("length",)},
-    "model": {"transformer": ("depth", "width", "heads", "ffn"), "cnn": ("depth", "width")},
-}
+KINDS = ("task", "model")  # Of the plugins that a spec names.
 TO_THE_BUDGET = ("cosine", "cosine-after-reach")  # The schedules that end at a horizon.
 # The settings that have an effect only if another has one of these values.
 ONLY_WITH = {
-    "length": ("task", ("prefix-parity",)),
-    **dict.fromkeys(("depth", "width"), ("model", ("transformer", "cnn"))),
-    **dict.fromkeys(("heads", "ffn"), ("model", ("transformer",))),
     **dict.fromkeys(("beta1", "beta2", "eps", "amsgrad"), ("optimizer", ("adamw",))),
     "momentum": ("optimizer", ("sgd",)),
     **dict.fromkeys(("lr_floor", "horizon"), ("schedule", TO_THE_BUDGET)),
     "decay_from": ("schedule", ("cosine-after-reach",)),
     **dict.fromkeys(("step_every", "step_factor"), ("schedule", ("step",))),
 }
+RELEASED: dict[str, dict[str, tuple[str, ...]]] = {
+    "task": {"prefix-parity": ("length",)},
+    "model": {"transformer": ("depth", "width", "heads", "ffn"), "cnn": ("depth", "width")},
+}
 PLUGIN_FIELDS = ("task_options", "model_options", "seal")
-# The settings whose default may follow from another, each with the default that it has otherwise.
-_IMPLIED = {"depth": 8, "eval_inputs": "draws:2048:777"}
 
 
-def _added(default: Any, rule: Rule, help: str, **details: Any) -> Any:
-    """A setting that the first release lacks. It is stored only where it is not at its default."""
-    return option(default, rule, help, kw_only=True, **details)
+class FrozenDict(Mapping[str, Any]):
+    """The options of a task or model, in order of name. Unlike a dict, it can be part of a spec's hash."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = {name: frozen(values[name]) for name in sorted(values)}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._values.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Spec(Options):
     """Everything that decides a replica's weights, apart from how long it trains.
 
-    The defaults are the paper's replica 0. Its `key` identifies it in a store.
+    The defaults are the paper's replica 0. Its `key` identifies it in a store. The keywords `length`, `depth`,
+    `width`, `heads` and `ffn` are shorthand for the task's or the model's option of that name.
 
-    >>> Spec(length=16, train_size=2048).updates_per_epoch, Spec(model="cnn").depth
-    (16, 16)
+    >>> spec = Spec(length=16, train_size=2048, model="cnn")
+    >>> spec.updates_per_epoch, spec.task_options, spec.model_options
+    (16, {'length': 16}, {'depth': 16, 'width': 16})
     """
 
     task: str = option("prefix-parity", _NAME, "The rule to learn; `pgmech tasks` lists them.")
-    length: int = option(12, whole(2, 64), "Prefix parity's output positions L.")
     train_size: int = option(1280, whole(1, MAX_INPUTS), "Training draws N.")
     data_seed: int = option(12345, SEED, "Seed of the training set.")
     split: str = option(
@@ -80,10 +105,6 @@ class Spec(Options):
     )
 
     model: str = option("transformer", _NAME, "Architecture; `pgmech models` lists them.")
-    depth: int = option(None, whole(1, 256), "Blocks.", shown="8; 16 for the CNN")
-    width: int = option(16, whole(1, 16384), "Channels at each position.")
-    heads: int = option(4, whole(1, 16384), "Attention heads.")
-    ffn: int = option(64, whole(1, 65536), "Width of the feed-forward layer.")
     init_seed: int = option(0, SEED, "Seed of the initial weights.", shown="from --seed")
 
     batch_size: int = option(128, whole(1, MAX_INPUTS), "Inputs in a minibatch.")
@@ -102,9 +123,9 @@ class Spec(Options):
     eps: float = option(1e-8, real(least=1e-30), "AdamW's denominator offset.")
     amsgrad: bool = option(False, SWITCH, "Divide by the largest second moment so far.")
     momentum: float = option(0.9, _SHARE, "SGD's momentum.")
-    clip: float = _added(0.0, real(least=0), "Scale a longer gradient down to this norm.", shown="0, for off")
-    label_smoothing: float = _added(0.0, _SHARE, "The share of each label that is spread over all classes.")
-    average: float = _added(
+    clip: float = option(0.0, real(least=0), "Scale a longer gradient down to this norm.", shown="0, for off")
+    label_smoothing: float = option(0.0, _SHARE, "The share of each label that is spread over all classes.")
+    average: float = option(
         0.0,
         _SHARE,
         "Evaluate a moving average of the weights, with this decay an update.",
@@ -117,19 +138,19 @@ class Spec(Options):
         "Learning rate: constant; a cosine decay over the budget; a fall in steps; or Sec. 5.2's cosine "
         "decay from the first reach.",
     )
-    warmup: int = _added(0, whole(0, MAX_UPDATES), "The updates over which the learning rate first rises.")
-    step_every: int = _added(500, whole(1, MAX_UPDATES), "The updates between two steps of --schedule step.")
-    step_factor: float = _added(0.1, real(above=0, most=1), "What each step multiplies the learning rate by.")
+    warmup: int = option(0, whole(0, MAX_UPDATES), "The updates over which the learning rate first rises.")
+    step_every: int = option(500, whole(1, MAX_UPDATES), "The updates between two steps of --schedule step.")
+    step_factor: float = option(0.1, real(above=0, most=1), "What each step multiplies the learning rate by.")
     lr_floor: float = option(0.02, _SHARE, "Where a cosine decay ends, as a share of --lr.")
     horizon: int = option(0, whole(0, MAX_UPDATES), "The update at which the decay ends.")
-    decay_from: str = _added(
+    decay_from: str = option(
         "",
         pattern("CURVE:LEVEL", r"((heldout_)?block_acc:\d(\.\d+)?(e-\d+)?)?"),
         "The first reach that starts the decay, if it is not that of `keyed_thresholds`.",
     )
 
     eval_inputs: str = option(
-        None,
+        "draws:2048:777",
         pattern("draws:N:SEED|all|heldout|test", r"draws:[1-9]\d{0,8}:(0|[1-9]\d{0,9})|all|heldout|test"),
         "Evaluation set.",
         shown="draws:2048:777; test with --split disjoint:K",
@@ -151,62 +172,66 @@ class Spec(Options):
     parent: Spec | None = None
     branch_at: int = option(0, whole(0, MAX_UPDATES), "The update at which a branch leaves its parent.")
 
-    # Of any task or model that is not in `RELEASED`: every option. A dict serves too.
-    task_options: Pairs = ()
-    model_options: Pairs = ()
-    seal: Seal | None = None  # Set once they have been run, unless both are released.
+    task_options: Mapping[str, Any] = FrozenDict({})  # Every option, once the spec is made.
+    model_options: Mapping[str, Any] = FrozenDict({})
+    seal: Seal | None = None  # Set by `make_request`, as far as a store keeps it.
     judged: Thresholds | None = field(default=None, compare=False, repr=False)  # See `judged_by`.
 
-    def __post_init__(self) -> None:
+    def __init__(self, **settings: Unpack[SpecSettings]) -> None:
+        given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+        shorthand = {name: given.pop(name) for name in SHORTHAND if name in given}
+        for name in sorted(given.keys() - _FIELDS.keys()):
+            raise TypeError(f"Spec() got an unexpected keyword argument {name!r}")
+        vars(self).update(_FIELDS | given)
         super().__post_init__()
-        for name in _IMPLIED:
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, self._implied(name))
-        for kind in RELEASED:
+        if self.test_size and "eval_inputs" not in given:
+            vars(self)["eval_inputs"] = "test"
+        for kind in KINDS:
             own = dict(getattr(self, f"{kind}_options"))
-            if getattr(self, kind) not in RELEASED[kind]:
-                own = own if self.seal else self.plugin(kind).settings(own)
-            elif own:
-                raise UsageError(f"The options of {getattr(self, kind)} are keywords of the spec itself.")
-            object.__setattr__(self, f"{kind}_options", frozen(sorted(own.items())))
+            if shorthand or not self.seal:  # A sealed spec is read without the code of its plugins.
+                plugin = self.plugin(kind)
+                own = plugin.settings(own | shorthand_options(plugin, shorthand))
+            vars(self)[f"{kind}_options"] = FrozenDict(own)
+        self._check_together()
+
+    def _check_together(self) -> None:
         for name, (other, values) in ONLY_WITH.items():
-            if not self.uses(name) and getattr(self, name) != DEFAULTS[name]:
+            if not self.uses(name) and getattr(self, name) != _FIELDS[name]:
                 raise UsageError(f"{flag(name)} applies only with {flag(other)} {' or '.join(values)}.")
-        if self.model == "transformer" and self.width % self.heads:
-            raise UsageError(
-                f"--heads {self.heads} does not divide --width {self.width}. Change one of them."
-            )
         if self.uses("horizon") and not self.horizon:
             raise UsageError(f"--schedule {self.schedule} needs a horizon: the budget in updates.")
         if self.eval_inputs == "test" and not self.test_size:
             raise UsageError("--eval-inputs test needs --split disjoint:K, which sets a test set aside.")
 
-    def _implied(self, name: str) -> Any:
-        if name == "depth" and self.model == "cnn":
-            return 16
-        if name == "eval_inputs" and self.test_size:
-            return "test"
-        return DEFAULTS[name]
-
     def uses(self, name: str) -> bool:
-        """Whether a setting has any effect, given the model, optimizer and schedule."""
+        """Whether a setting has any effect, given the task, model, optimizer and schedule."""
         return self.why_unused(name) is None
 
     def why_unused(self, name: str) -> str | None:
         """The other setting that takes a setting's effect away, as in `--optimizer sgd`."""
-        other, values = ONLY_WITH.get(name, (name, ()))
-        return (
-            None if not values or getattr(self, other) in values else f"{flag(other)} {getattr(self, other)}"
-        )
+        if name in SHORTHAND:
+            other = SHORTHAND[name]
+            is_used = name in getattr(self, f"{other}_options")
+        elif name in ONLY_WITH:
+            other, values = ONLY_WITH[name]
+            is_used = getattr(self, other) in values
+        else:
+            return None
+        return None if is_used else f"{flag(other)} {getattr(self, other)}"
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting. The options of the task and the model have names such as `task.bits` or `depth`."""
+        found = {}
+        for name in _OWN_SETTINGS:
+            found[name] = getattr(self, name)
+            if name in KINDS:
+                own = getattr(self, f"{name}_options")
+                found |= {setting_name(name, option): value for option, value in own.items()}
+        return found
 
     def used(self) -> dict[str, Any]:
         """Every setting that has an effect."""
         return {name: value for name, value in self.settings().items() if self.uses(name)}
-
-    def settings(self) -> dict[str, Any]:
-        """Every setting, with the plugins' options under names such as `task.bits`."""
-        dotted = {f"{kind}.{k}": value for kind in RELEASED for k, value in getattr(self, f"{kind}_options")}
-        return {name: getattr(self, name) for name in SETTINGS} | dotted
 
     def reseeded(self, **seeds: int) -> Spec:
         """The spec with other seeds. They bear on no other setting, so those are not checked again."""
@@ -221,6 +246,49 @@ class Spec(Options):
     @property
     def is_released(self) -> bool:
         return all(getattr(self, kind) in names for kind, names in RELEASED.items())
+
+    @property
+    def is_parity(self) -> bool:
+        return self.task in RELEASED["task"]
+
+    def options_of(self, kind: str) -> dict[str, Any]:
+        return dict(getattr(self, f"{kind}_options"))
+
+    @property
+    def length(self) -> int:
+        return int(self.task_options.get("length", 12))
+
+    @property
+    def depth(self) -> int:
+        return int(self.model_options.get("depth", 8))
+
+    @property
+    def width(self) -> int:
+        return int(self.model_options.get("width", 16))
+
+    @property
+    def heads(self) -> int:
+        return int(self.model_options.get("heads", 4))
+
+    @property
+    def ffn(self) -> int:
+        return int(self.model_options.get("ffn", 64))
+
+    def to_dict(self) -> dict[str, Any]:
+        from pgmech.store import format1
+
+        return format1.spec_to_dict(self)
+
+    def changes(self) -> dict[str, Any]:
+        from pgmech.store import format1
+
+        return format1.spec_changes(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Spec:
+        from pgmech.store import format1
+
+        return format1.spec_from_dict(values)
 
     def plugin(self, kind: str) -> Plugin:
         """The code of its `task` or `model`, as it is now."""
@@ -241,23 +309,36 @@ class Spec(Options):
             self.plugin("task").require_digest(self.seal.task_code)
             self.plugin("model").require_digest(self.seal.model_code)
 
-    def options_of(self, kind: str) -> dict[str, Any]:
-        flat = RELEASED[kind].get(getattr(self, kind), ())
-        return {name: getattr(self, name) for name in flat} | dict(getattr(self, f"{kind}_options"))
+    @property
+    def has_own_task(self) -> bool:
+        """Whether it was sealed with a task of the user's, which may have changed or be missing since."""
+        return self.seal is not None and self.seal.has_own_task
+
+    @property
+    def has_own_model(self) -> bool:
+        return self.seal is not None and self.seal.has_own_model
+
+    @property
+    def has_own_code(self) -> bool:
+        return self.has_own_task or self.has_own_model
+
+    @property
+    def evaluation_digest(self) -> str | None:
+        """Equal for specs with the same evaluation set, where their seals tell."""
+        return self.seal.data[1] if self.seal and self.seal.data else None
+
+    def without_data_digests(self) -> Spec:
+        """The spec without the part of its seal that follows from the data seed."""
+        return replace(self, seal=replace(self.seal, data=())) if self.seal else self
 
     @property
     def problem(self) -> Task:
         """The task, with its options."""
-        digest = self.seal.task_code if self.seal else None
-        return _task(self.plugin("task"), tuple(self.options_of("task").items()), digest)
+        return _task(self.plugin("task"), self.task_options, self.seal.task_code if self.seal else None)
 
     @property
     def shape(self) -> Shape:
-        return (
-            self.seal.shape
-            if self.seal
-            else _shape(self.plugin("task"), tuple(self.options_of("task").items()))
-        )
+        return self.seal.shape if self.seal else _shape(self.plugin("task"), self.task_options)
 
     @property
     def positions(self) -> int:
@@ -273,11 +354,6 @@ class Spec(Options):
     def keyed_thresholds(self) -> Thresholds:
         """The levels in its key: its task's own, with the paper's for those that the task leaves open."""
         return Thresholds(self.seal.reach, self.seal.fall) if self.seal else PAPER_THRESHOLDS
-
-    @property
-    def is_parity(self) -> bool:
-        """Whether its task is the paper's, which keeps the paper's definitions."""
-        return self.task in RELEASED["task"]
 
     def judged_by(self, thresholds: Thresholds) -> Self:
         """The same spec and key, with the thresholds that its data gives."""
@@ -312,54 +388,46 @@ class Spec(Options):
         whole, rest = divmod(int(update), self.updates_per_epoch)
         return int(update) / self.updates_per_epoch if rest else whole
 
-    def to_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in SETTINGS if self.is_released or self.uses(name)}
-        values = {name: one for name, one in values.items() if name not in _ADDED or one != DEFAULTS[name]}
-        return {**values, **self._of_plugins(), "parent": self.parent and self.parent.to_dict()}
-
-    def _of_plugins(self) -> dict[str, Any]:
-        found = {"task_options": dict(self.task_options), "model_options": dict(self.model_options)}
-        return {} if self.is_released else found | {"seal": self.seal and self.seal.to_dict()}
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Spec:
-        """The inverse of both `to_dict` and `changes`."""
-        parent, seal = values.get("parent"), values.get("seal")
-        nested = {"parent": parent and cls.from_dict(parent), "seal": seal and Seal.from_dict(seal)}
-        if seal is None and not all(values.get(k, DEFAULTS[k]) in names for k, names in RELEASED.items()):
-            raise ValueError("it names a task or a model without its digests")
-        return cls(**{**DEFAULTS, **values, **nested})
-
-    def changes(self) -> dict[str, Any]:
-        """The settings that differ from `DEFAULTS`."""
-        changed = {name: value for name in DEFAULTS if (value := getattr(self, name)) != DEFAULTS[name]}
-        return changed | self._of_plugins()
-
-    def _compared(self) -> dict[str, Any]:
-        return self.settings()
-
     def differences(self, other: Spec) -> dict[str, tuple[Any, Any]]:
         """This spec's and the other's value of each setting or digest that both have, if they differ."""
-        theirs = other._compared()
-        found = {k: (ours, theirs[k]) for k, ours in self._compared().items() if ours != theirs.get(k, ours)}
+        theirs = other.settings()
+        found = {k: (ours, theirs[k]) for k, ours in self.settings().items() if ours != theirs.get(k, ours)}
         if self.seal and other.seal:
             found |= self.seal.differences(other.seal, found.keys())
         return found
 
     @property
     def key(self) -> str:
-        """A digest of the changes alone, so that adding a setting leaves stored keys valid."""
-        identity = {**self.changes(), **({"parent": self.parent.key} if self.parent else {})}
-        if self.seal:
-            identity["seal"] = self.seal.keyed()
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+        """What a store finds its runs by."""
+        from pgmech.store.format1 import spec_key  # The format decides it, and knows of specs in turn.
+
+        return spec_key(self)
+
+
+def shorthand_options(plugin: Plugin, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The plugin's options that the settings give in shorthand.
+
+    Like any setting that has no effect, shorthand for an option that it lacks passes at its default value.
+    """
+    found = {}
+    for name, kind in SHORTHAND.items():
+        if kind != plugin.kind or name not in settings:
+            continue
+        if name in plugin.options:
+            found[name] = plugin.options[name].check(settings[name])
+        elif plain(settings[name]) != SETTINGS[name].default:
+            raise UsageError(
+                f"{flag(name)} applies only with a {kind} that has this option, which {plugin.name} lacks. "
+                f"{plugin.offer}"
+            )
+    return found
 
 
 @lru_cache(maxsize=32)
-def _task(plugin: Plugin, options: Pairs, digest: str | None) -> Task:
+def _task(plugin: Plugin, options: FrozenDict, digest: str | None) -> Task:
     plugin.require_digest(digest)
     with plugin.blamed():
-        task: Task = plugin.code(**dict(options))
+        task: Task = plugin.code(**options)
     return task
 
 
@@ -370,7 +438,7 @@ def forget_tasks() -> None:
 
 
 @lru_cache(maxsize=32)
-def _shape(plugin: Plugin, options: Pairs) -> Shape:
+def _shape(plugin: Plugin, options: FrozenDict) -> Shape:
     from pgmech.tasks.examples import CheckedTask  # NumPy is too slow an import for --help.
 
     return CheckedTask(plugin, _task(plugin, options, None)).shape()
@@ -381,11 +449,32 @@ def difference_text(name: str, ours: Any, theirs: Any) -> str:
     return change_text(name, ours) or f"{flag(name)} {ours}, not {theirs}"
 
 
-SETTINGS = Spec.declared()
-DEFAULTS: dict[str, Any] = {name: _IMPLIED.get(name, one.default) for name, one in SETTINGS.items()}
-for _name, _default in _IMPLIED.items():  # So that `Spec.depth` reads as its other defaults do.
-    setattr(Spec, _name, _default)
-_ADDED = {one.name for one in fields(Spec) if one.kw_only}
+def _any_whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise UsageError(f"{flag(name)} must be a whole number, not {value!r}.")
+    return value
+
+
+def _every_setting() -> dict[str, Option]:
+    """A spec's own, with the shorthand after `task` and `model`. The plugin checks its range."""
+    rule = Rule(_any_whole_number, int)
+    shorthand = [
+        Option("length", 12, rule, "The task's length: prefix parity's output positions L.", "12"),
+        Option("depth", 8, rule, "The model's blocks or hidden layers.", "8; 16 for the CNN"),
+        Option("width", 16, rule, "The model's channels at each position, or its hidden units.", "16"),
+        Option("heads", 4, rule, "The model's attention heads.", "4"),
+        Option("ffn", 64, rule, "The width of the model's feed-forward layers.", "64"),
+    ]
+    found = {}
+    for name, own in _OWN_SETTINGS.items():
+        found[name] = own
+        found |= {one.name: one for one in shorthand if SHORTHAND[one.name] == name}
+    return found
+
+
+_FIELDS = {one.name: one.default for one in fields(Spec)}
+_OWN_SETTINGS = Spec.declared()
+SETTINGS = _every_setting()
 DERIVED = ("horizon", "decay_from", "branch_at")
 # What a branch may change. Any other setting would alter the meaning of the parent's state or history.
 BRANCH_SETTINGS = (

@@ -13,29 +13,30 @@ class Stream:
         self._generator = np.random.RandomState(seed)
         self.position = 0
 
-    def _words(self, count: int) -> NDArray[np.uint32]:
+    def words(self, count: int) -> NDArray[np.uint32]:
+        """The next outputs as they are."""
         self.position += count
         return self._generator.randint(0, 2**32, count, dtype=np.uint32)
 
     def skip(self, count: int) -> None:
         for start in range(0, count, _CHUNK):
-            self._words(min(_CHUNK, count - start))
+            self.words(min(_CHUNK, count - start))
 
     def integers(self, bound: int, count: int) -> NDArray[np.int64]:
         """`torch.randint(bound, (count,))`; uses `count` outputs."""
-        return (self._words(count) % bound).astype(np.int64)
+        return (self.words(count) % bound).astype(np.int64)
 
     def bits(self, count: int) -> NDArray[np.uint8]:
         """`torch.randint(2, (count,))`, a byte for each."""
         bits = np.empty(count, np.uint8)
         for start in range(0, count, _CHUNK):
-            bits[start : start + _CHUNK] = self._words(min(_CHUNK, count - start)) & 1
+            bits[start : start + _CHUNK] = self.words(min(_CHUNK, count - start)) & 1
         return bits
 
     def permutation(self, count: int) -> NDArray[np.int64]:
         """`torch.randperm(count)`, a Fisher–Yates shuffle; uses `count - 1` outputs."""
         order = list(range(count))
         slots = np.arange(count - 1)
-        for i, j in enumerate((slots + self._words(count - 1) % (count - slots)).tolist()):
+        for i, j in enumerate((slots + self.words(count - 1) % (count - slots)).tolist()):
             order[i], order[j] = order[j], order[i]
         return np.array(order, np.int64)

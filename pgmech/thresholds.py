@@ -1,4 +1,4 @@
-"""The curve on which a run is judged, and the two levels by which it counts as high or low."""
+"""The curve on which a run is judged, and the two thresholds by which it counts as high or low."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ class HasThresholds(Protocol):
     def thresholds(self) -> Thresholds: ...
 
 
-def _level(default: float, help: str) -> Any:
+def _level(default: float | None, share: float, help: str) -> Any:
     rule = replace(LEVEL, check=lambda name, x: x if isinstance(x, _Usual) else LEVEL.check(name, x))
-    shown = f"the run's own, or {default} of the way from a constant answer's score to 1"
+    shown = f"the run's own, or {share} of the way from a constant answer's score to 1"
     return option(default, rule, help, shown=shown)
 
 
@@ -37,58 +37,63 @@ def _between(low: float, high: float, share: float) -> float:
 
 
 @dataclass(frozen=True)
-class Thresholds(Options):
-    """The column `curve` of a history is high at or above `reach`, and low below `fall`."""
+class Levels(Options):
+    """The thresholds that a user or a task gives. None leaves one to the run."""
 
-    reach: float = _level(_REACH, "Block accuracy that counts as high.")
-    fall: float = _level(_FALL, "Block accuracy below which it has fallen.")
-    curve: str = EVALUATED
-    constant: float = field(default=0.0, compare=False)  # The score from which the usual levels start.
+    reach: float | None = _level(None, _REACH, "Block accuracy that counts as high.")
+    fall: float | None = _level(None, _FALL, "Block accuracy below which it has fallen.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.fall > self.reach and _Usual not in (type(self.reach), type(self.fall)):
+        if isinstance(self.reach, _Usual) or isinstance(self.fall, _Usual):
+            return
+        if self.reach is not None and self.fall is not None and self.fall > self.reach:
             raise UsageError(f"Thresholds need 0 < --fall <= --reach <= 1, not {self.fall} and {self.reach}.")
 
-    @classmethod
-    def given(cls, reach: float | None, fall: float | None) -> Thresholds:
-        """Levels of which either may be left to `of`."""
-        return cls(_Usual(_REACH) if reach is None else reach, _Usual(_FALL) if fall is None else fall)
-
-    @classmethod
-    def above(cls, constant: float, curve: str = EVALUATED) -> Thresholds:
-        """The paper's levels, moved onto the range from a constant answer's score to 1.
-
-        >>> print(Thresholds.above(0.5), Thresholds.above(0.1), sep="; ")
-        --reach 0.9 --fall 0.75; --reach 0.82 --fall 0.55
-        """
-        return cls(_between(constant, 1, _REACH), _between(constant, 1, _FALL), curve, constant)
-
     def of(self, spec: HasThresholds | None) -> Thresholds:
-        """These, with the spec's own levels, or else the paper's, in place of those that were not given.
+        """These, with the spec's own, or else the paper's, in place of those that were not given.
 
-        >>> print(replace(USUAL_THRESHOLDS, fall=0.6).of(None))
+        >>> print(Levels(fall=0.6).of(None))
         --reach 0.8 --fall 0.6
         """
         return self.over(spec.thresholds if spec else PAPER_THRESHOLDS)
 
     def over(self, own: Thresholds) -> Thresholds:
-        """`own`, with the levels that were given here.
+        """`own`, with the thresholds that were given here.
 
-        Where levels follow a constant answer, one that was not given makes way, in the paper's proportion.
+        Where they follow a constant answer, one that was not given makes way, in the paper's proportion.
 
-        >>> print(Thresholds.given(0.66, None).over(Thresholds.above(0.5)))
+        >>> print(Levels(reach=0.66).over(Thresholds.above(0.5)))
         --reach 0.66 --fall 0.6
         """
-        has_reach, has_fall = not isinstance(self.reach, _Usual), not isinstance(self.fall, _Usual)
-        reach, fall = self.reach if has_reach else own.reach, self.fall if has_fall else own.fall
+        if isinstance(self.reach, _Usual):
+            return Levels(None, self.fall).over(own)
+        if isinstance(self.fall, _Usual):
+            return Levels(self.reach, None).over(own)
+        reach = own.reach if self.reach is None else self.reach
+        fall = own.fall if self.fall is None else self.fall
         if own.constant and fall >= reach:
-            if has_reach and not has_fall:
+            if self.reach is not None and self.fall is None:
                 floor = own.constant if own.constant < reach else 0
                 fall = round(floor + (reach - floor) * _FALL / _REACH, 6)
-            elif has_fall and not has_reach:
+            elif self.reach is None and self.fall is not None:
                 reach = _between(fall, 1, (_REACH - _FALL) / (1 - _FALL))
         return replace(own, reach=reach, fall=fall)
+
+
+@dataclass(frozen=True)
+class Thresholds(Levels):
+    """The column `curve` of a history is high at or above `reach`, and low below `fall`."""
+
+    reach: float = _level(_REACH, _REACH, "Block accuracy that counts as high.")
+    fall: float = _level(_FALL, _FALL, "Block accuracy below which it has fallen.")
+    curve: str = EVALUATED
+    constant: float = field(default=0.0, compare=False)  # The score from which the usual levels start.
+
+    @classmethod
+    def given(cls, reach: float | None, fall: float | None) -> Thresholds:
+        """Levels of which either may be left to `of`."""
+        return cls(_Usual(_REACH) if reach is None else reach, _Usual(_FALL) if fall is None else fall)
 
     def for_a_key(self) -> Thresholds:
         """These, with the paper's level for one that was not given, as far as the other leaves room."""
@@ -96,6 +101,15 @@ class Thresholds(Options):
         if isinstance(self.reach, _Usual):
             return Thresholds(max(reach, fall), fall)
         return Thresholds(reach, min(reach, fall))
+
+    @classmethod
+    def above(cls, constant: float, curve: str = EVALUATED) -> Thresholds:
+        """The paper's thresholds, moved onto the range from a constant answer's score to 1.
+
+        >>> print(Thresholds.above(0.5), Thresholds.above(0.1), sep="; ")
+        --reach 0.9 --fall 0.75; --reach 0.82 --fall 0.55
+        """
+        return cls(_between(constant, 1, _REACH), _between(constant, 1, _FALL), curve, constant)
 
     def raised(self) -> Thresholds:
         """Both levels higher by a third of their distance, but at most half of the way from `reach` to 1.
@@ -117,3 +131,4 @@ class Thresholds(Options):
 
 PAPER_THRESHOLDS = Thresholds()
 USUAL_THRESHOLDS = Thresholds.given(None, None)
+OWN_LEVELS = Levels()  # Each run is judged by its own.

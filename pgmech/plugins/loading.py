@@ -1,18 +1,138 @@
-"""Runs the files that register plugins. Only the user names them: a store never does."""
+"""Runs a user's code: loads their files, lets those import their neighbours, and points errors at their lines.
+
+Only the user names a file to be loaded. A store never does.
+"""
 
 import hashlib
+import inspect
 import os
 import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from pgmech.errors import UsageError
+from pgmech.errors import PgmechError, PluginError, UsageError
 from pgmech.files import user_path
-from pgmech.plugins.blame import blamed
-from pgmech.plugins.neighbours import Neighbours, beside
+from pgmech.text import first_line
+
+
+def is_users(module: str | None, home: str | None) -> bool:
+    """Whether a module is the user's: in the package of `home`, the plugin's module, or not installed."""
+    package = (module or "__main__").partition(".")[0]
+    if package == "pgmech":
+        return False
+    if package in ("__main__", (home or "").partition(".")[0]):
+        return True
+    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
+    return package not in sys.stdlib_module_names and not {"site-packages", "dist-packages"} & set(folders)
+
+
+def _place(error: BaseException, code: Any) -> str:
+    """The last line of the user's that ran or, if torch failed in a module of theirs, where that is made."""
+    if isinstance(error, SyntaxError):
+        return f" at {error.filename}, line {error.lineno}"
+    home = getattr(code, "__module__", code)
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_globals.get("__name__"), home):
+            return f" at {frame.f_code.co_filename}, line {line}, in {frame.f_code.co_name}"
+    own = getattr(code.__init__ if inspect.isclass(code) else code, "__code__", None)
+    if own and not own.co_filename.startswith("<") and is_users(home, home):
+        return f", as made at {own.co_filename}, line {own.co_firstlineno}"
+    return ""
+
+
+@contextmanager
+def blamed(who: str, code: Any) -> Iterator[None]:
+    """Turn any error into one that names `who` and the line. `code` is the plugin, or its module's name."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, PgmechError) and not isinstance(code, str):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}".removeprefix("UsageError: ")
+        raise PluginError(f"{who} failed{_place(error, code)}: {cause}.") from error
+
+
+_turn = threading.RLock()  # Threads share `sys.modules`.
+current_neighbours: ContextVar["Neighbours | None"] = ContextVar("neighbours", default=None)
+
+
+class Neighbours:
+    """A folder's modules that a plain import would miss. They are in `sys.modules` only `beside` it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        names = {path.name.removesuffix(".py") for path in folder.glob("*")}
+        self.hidden = {name for name in names if name.isidentifier() and self._is_hidden(name)}
+        self._aside: dict[str, ModuleType] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Neighbours, (self._folder,)
+
+    def _is_hidden(self, name: str) -> bool:
+        """Python's own modules, and a library that is in use, keep their names."""
+        if name.startswith("__") or not is_users(name, None):
+            return False
+        own = PathFinder.find_spec(name, [str(self._folder)])
+        plain = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        if own is None or plain is None:
+            return own is not None
+        if own.origin:
+            return not plain.origin or Path(plain.origin).resolve() != Path(own.origin).resolve()
+        # A folder without `__init__.py` gives way to any true module, as it does in Python.
+        return not plain.origin and list(plain.submodule_search_locations or ()) != [str(self._folder / name)]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        found = PathFinder.find_spec(name, [str(self._folder)]) if name in self.hidden else None
+        if found and not found.origin:  # Python would widen it to such folders on all of `sys.path`.
+            found.submodule_search_locations = [str(self._folder / name)]
+        return found
+
+    def swap(self) -> None:
+        """Put its modules in the place of the others of their names, or take them out again."""
+        loaded = list(sys.modules) if any(name in sys.modules for name in self.hidden) else []
+        leaving = {name: sys.modules.pop(name) for name in loaded if name.partition(".")[0] in self.hidden}
+        sys.modules.update(self._aside)
+        self._aside = leaving
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        else:
+            sys.meta_path.insert(0, self)
+
+
+@contextmanager
+def beside(neighbours: Neighbours | None) -> Iterator[None]:
+    """A block whose imports find these neighbours, and not those of an enclosing block."""
+    outer, token = current_neighbours.get(), current_neighbours.set(neighbours)
+    swapped = [one for one in (outer, neighbours) if one and one.hidden and outer is not neighbours]
+    try:
+        with _swapping(swapped):
+            yield
+    finally:
+        current_neighbours.reset(token)
+
+
+@contextmanager
+def _swapping(swapped: Sequence[Neighbours]) -> Iterator[None]:
+    if not swapped:
+        yield
+        return
+    with _turn:
+        swapped[0].swap()
+        try:
+            with _swapping(swapped[1:]):
+                yield
+        finally:
+            swapped[0].swap()
+
 
 # Whether the code that runs now was loaded unasked, being installed or listed in $PGMECH_PLUGINS.
 is_usual: ContextVar[bool] = ContextVar("is_usual", default=False)

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pgmech.options import frozen
 from pgmech.plugins.sketch import Sketch, agree, all_agree
 
 BUILT_IN = "built in"  # In place of the digest of pgmech's own source.
 
-_KEYED = ("task_code", "model_code", "shape", "reach", "fall", "data")
 # How the names begin of the settings that decide a task, its data, and what a model does.
 _OF_THE_TASK = ("task", "length")
 _OF_THE_DATA = (*_OF_THE_TASK, "train_size", "data_seed", "split", "eval_inputs")
-_OF_THE_MODEL = (*_OF_THE_TASK, "model", "dtype")
+_OF_THE_MODEL = (*_OF_THE_TASK, "model", "depth", "width", "heads", "ffn", "dtype")
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Behaviour(NamedTuple):
 
 @dataclass(frozen=True)
 class Seal:
-    """The fields up to `data` are in the spec's key. The rest are not, and the first release lacks them."""
+    """What a spec's task and model gave when it was requested. The fields up to `data` are in its key."""
 
     task_code: str  # Digests of the source.
     model_code: str
@@ -91,22 +89,8 @@ class Seal:
     behaviour: Behaviour | None = None
     # Of a user's task: its training set, its evaluation set, and that set's groups and posterior.
     sketches: tuple[Sketch, ...] = field(default=(), compare=False)
-    # The digests that the first release gave to the same two sources, if they are others.
+    # The digests that `ReleasedReach` gives to the same two sources, if they are others.
     released_code: tuple[str, ...] = field(default=(), compare=False)
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Seal":
-        shape = Shape(**{name: frozen(value) for name, value in values["shape"].items()})
-        behaviour = Behaviour(*values["behaviour"]) if "behaviour" in values else None
-        rest = {name: frozen(value) for name, value in values.items()}
-        return cls(**{**rest, "shape": shape, "behaviour": behaviour})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name in _KEYED or value}
-
-    def keyed(self) -> dict[str, Any]:
-        """Its part of the spec's key."""
-        return {name: value for name, value in asdict(self).items() if name in _KEYED}
 
     @property
     def has_own_task(self) -> bool:

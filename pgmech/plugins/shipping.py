@@ -39,7 +39,9 @@ def _pickled(plugin: Plugin) -> bytes:
         for name in imported - cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        Pickler(buffer).dump(Plugin(plugin.kind, plugin.name, plugin.code, plugin.digests(), plugin.beside))
+        Pickler(buffer).dump(
+            Plugin(plugin.kind, plugin.name, plugin.code, plugin.digests(), plugin.neighbours)
+        )
     return buffer.getvalue()
 
 
@@ -47,7 +49,7 @@ def pack() -> Parcel:
     parcel: Parcel = {}
     for plugin in users_plugins():
         try:
-            with beside(plugin.beside):
+            with beside(plugin.neighbours):
                 parcel[plugin.kind, plugin.name] = _pickled(plugin)
         except Exception as error:  # Any object of the user's may object.
             parcel[plugin.kind, plugin.name] = first_line(error)

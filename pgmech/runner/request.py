@@ -1,28 +1,30 @@
-"""What a user asks for: a spec, a budget, and which checkpoints to keep."""
+"""What a user asks for: a spec, sealed with what its task and model give; a budget; and the checkpoints to keep."""
 
-import hashlib
 import logging
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from pgmech.data import evaluation_set, named_inputs
+from pgmech.data import digest_of, evaluation_set, named_examples, named_inputs, task_of
 from pgmech.errors import PluginError, UsageError
 from pgmech.observables.judging import usual_thresholds
 from pgmech.options import checked_integer
-from pgmech.runner.sealing import with_code, with_data
-from pgmech.settings import completed, split_settings
-from pgmech.spec import MAX_SEED, MAX_UPDATES, RELEASED, Spec
-from pgmech.thresholds import Thresholds
+from pgmech.plugins.once import once_a_command
+from pgmech.plugins.seal import Behaviour, Seal
+from pgmech.settings import completed, split_completed
+from pgmech.spec import MAX_SEED, MAX_UPDATES, Spec, forget_tasks
+from pgmech.store import format1
+from pgmech.store.format1 import LONG_RUN
+from pgmech.tasks.sketches import sketch_of_data, sketch_of_groups
+from pgmech.thresholds import Levels, Thresholds
 from pgmech.training import simd
 from pgmech.training.memory import check_memory
 
 log = logging.getLogger("pgmech")
 
 DEFAULT_EPOCHS = 150
-LONG_RUN = 1000  # Epochs.
 
 
 @dataclass(frozen=True)
@@ -51,66 +53,92 @@ def make_requests(
     `like` is a stored run's spec. Its cadence, and the start of its decay, stand unless they are given.
     """
     settings = completed(settings)
-    asked, spec = split_settings(settings)
+    asked, spec = split_completed(settings)
     budget = asked.updates
     if budget is None:
         most = MAX_UPDATES // spec.updates_per_epoch
         budget = checked_integer("epochs", asked.epochs or DEFAULT_EPOCHS, 1, most) * spec.updates_per_epoch
     is_long = spec.epoch(budget) > LONG_RUN
-    spec = with_code(replace(spec, eval_every=_cadence(asked.eval_every, is_long, like)))
-    keep = asked.keep or ("log" if is_long and spec.eval_every == "epoch" else "all")
-    spec = replace(spec, horizon=budget if spec.horizon else 0, engine=_choose_engine(spec, asked.engine))
-    plugins, plain = _usual(spec)
-    plain = replace(plain, engine=spec.engine) if asked.engine == "auto" else plain
+    cadence = format1.cadence(asked.eval_every, is_long, like)
+    keep = asked.keep or ("log" if is_long and cadence == "epoch" else "all")
+    spec = _with_code(spec)
+    engine, horizon = _choose_engine(spec, asked.engine), budget if spec.horizon else 0
+    spec = replace(spec, eval_every=cadence, horizon=horizon, engine=engine)
+    run_name = format1.run_namer(spec, engine_is_given=asked.engine != "auto")
 
     @cache
     def sealed(data_seed: int) -> Spec:
-        own = _with_thresholds(with_data(spec.reseeded(data_seed=data_seed)))
-        by_its_key = like and like.uses("decay_from") and not like.decay_from
-        return own if by_its_key else own.decaying_from_its_reach()
+        own = _with_data(spec.reseeded(data_seed=data_seed))
+        own = own.judged_by(_thresholds(own))
+        return own if like and format1.decays_from_its_key(like) else own.decaying_from_its_reach()
 
     def request(seed: int) -> Request:
         seed = checked_integer("seed", seed, 0, MAX_SEED - 1)
-        data_seed = spec.data_seed + seed * own_data
+        data_seed = spec.data_seed + seed if own_data else spec.data_seed
         implied = {
             name: n for name, n in _seeds(seed, asked.seeding, data_seed).items() if name not in settings
         }
         own = sealed(data_seed).reseeded(**implied)
-        name = f"seed-{seed}{plugins}{name_suffix(own, plain.reseeded(**_seeds(seed, 'standard', 0)))}"
-        return Request(own, budget, seed, name, keep)
+        return Request(own, budget, seed, run_name(seed, own), keep)
 
     return list(map(request, seeds))
 
 
-def _with_thresholds(spec: Spec) -> Spec:
-    """Its task's own levels, over the curve and the levels that its evaluation set gives."""
-    if spec.is_parity:
+def _with_code(spec: Spec) -> Spec:
+    """The spec with its plugins' digests, shape and behaviour, which are checked on the way."""
+    if format1.is_plain(spec):  # A store keeps no seal of it.
         return spec
-    task, arrays = spec.problem, evaluation_set(spec)
-    keys = task.index(named_inputs(spec, "eval"))
+    if not spec.plugin("task").is_built_in:
+        once_a_command("tasks", forget_tasks)
+    task = task_of(spec)
+    digests, released = zip(task.plugin.digests(), spec.plugin("model").digests(), strict=True)
+    task.check()
+    with _checking_levels(spec):
+        levels = format1.keyed_levels(Levels(task.task.reach, task.task.fall))
+    seal = Seal(digests[0], digests[1], task.shape(), levels.reach, levels.fall)
+    seal = replace(seal, released_code=() if released == digests else released)
+    behaviour = _behaviour(replace(spec, seal=seal)) if seal.has_own_model else None
+    return replace(spec, seal=replace(seal, behaviour=behaviour))
+
+
+def _behaviour(spec: Spec) -> Behaviour:
+    from pgmech.models import behaviour_of  # Only a user's model needs torch.
+
+    plugins = [(spec.plugin(kind), repr(getattr(spec, f"{kind}_options"))) for kind in ("task", "model")]
+    return once_a_command(("behaviour", *plugins, spec.dtype), lambda: behaviour_of(spec, for_storing=True))
+
+
+def _with_data(spec: Spec) -> Spec:
+    """The result of `_with_code`, with the digests and sketches of its training set and evaluation set too."""
+    if not spec.seal:
+        return spec
+    check_memory(spec)
+    task, sets = task_of(spec), [named_examples(spec, name) for name in ("train", "eval")]
+    seal = replace(spec.seal, data=tuple(digest_of(spec, examples) for examples in sets))
+    if seal.has_own_task:
+        sketches = *(sketch_of_data(task, examples) for examples in sets), sketch_of_groups(task, sets[1])
+        seal = replace(seal, sketches=sketches)
+    return replace(spec, seal=seal)
+
+
+def _thresholds(spec: Spec) -> Thresholds:
+    """Its task's own, over the curve and the thresholds that its evaluation set gives."""
+    task = spec.problem
+    if task.fixed_thresholds:
+        return task.fixed_thresholds
+    arrays, keys = evaluation_set(spec), task.index(named_inputs(spec, "eval"))
     usual = usual_thresholds(arrays["labels"], arrays["unseen"], arrays.get("posterior"), keys)
+    with _checking_levels(spec):
+        return Levels(task.reach, task.fall).over(usual)
+
+
+@contextmanager
+def _checking_levels(spec: Spec) -> Iterator[None]:
     try:
-        return spec.judged_by(Thresholds.given(task.reach, task.fall).over(usual))
+        with spec.plugin("task").blamed():
+            yield
     except UsageError as error:
         raise PluginError(f"In the task {spec.task}, `reach` and `fall` don't fit. {error}") from error
-
-
-def _cadence(asked: str | None, is_long: bool, like: Spec | None) -> str:
-    if asked in (None, "coarse") and like and not like.eval_every.isdigit():
-        return like.eval_every
-    if asked == "coarse":
-        return "log" if is_long else "epoch"
-    return asked or "epoch"
-
-
-def _usual(spec: Spec) -> tuple[str, Spec]:
-    """The task and model for a run's name, as in `-majority-tiny`, and their spec with nothing else given."""
-    if spec.is_released:
-        return "", Spec()
-    names = [spec.task] * (spec.task != Spec.task)
-    names += [spec.model] * (spec.model != split_settings({"task": spec.task})[1].model)
-    asked, usual = split_settings({"task": spec.task, "model": spec.model})
-    return "-" + "-".join(names), replace(usual, eval_every=_cadence(asked.eval_every, False, None))
 
 
 def _seeds(seed: int, seeding: str, data_seed: int) -> dict[str, Any]:
@@ -133,39 +161,6 @@ def _choose_engine(spec: Spec, asked: str) -> str:
     return "simd"
 
 
-def changed_settings(spec: Spec, plain: Spec) -> dict[str, Any]:
-    usual = plain.settings()
-    return {name: value for name, value in spec.settings().items() if value != usual.get(name, ...)}
-
-
-def name_suffix(spec: Spec, plain: Spec) -> str:
-    """The end of a run's name, which lists its settings that are not `plain`'s: `-L16-N2048-lr=0.001`."""
-    if spec.parent:
-        return name_suffix(spec.parent, plain) + branch_suffix(spec)
-    return _suffix(changed_settings(spec, plain))
-
-
-def branch_suffix(spec: Spec) -> str:
-    """The end of a branch's name: where it leaves its parent and what it changes, as `-at110-lr=0.001`."""
-    assert spec.parent
-    epoch = spec.epoch(spec.branch_at)
-    changed = {k: value for k, value in changed_settings(spec, spec.parent).items() if k != "branch_at"}
-    point = f"-at{epoch}" if isinstance(epoch, int) else f"-at-u{spec.branch_at}"
-    return point + _suffix(changed)
-
-
-def _suffix(changes: dict[str, Any]) -> str:
-    changes.pop("decay_from", None)  # It follows from the data.
-    suffix = "".join(
-        f"-{k}{changes.pop(name)}" for k, name in [("L", "length"), ("N", "train_size")] if name in changes
-    )
-    if len(changes) > 2:
-        return f"{suffix}-{hashlib.sha256(repr(changes).encode()).hexdigest()[:6]}"
-    return suffix + "".join(
-        re.sub(r"[^\w.=+-]", "_", f"-{name.rpartition('.')[2]}={value}") for name, value in changes.items()
-    )
-
-
 def check_device(name: str) -> None:
     """Raise if there is no such device. The CPU needs no asking, which spares the import of torch."""
     if name != "cpu":
@@ -178,7 +173,7 @@ def check_feasible(spec: Spec) -> None:
     """Raise, before any run is created, if the spec needs too much memory, or its task or model fails."""
     check_memory(spec)
     evaluation_set(spec)
-    if spec.model not in RELEASED["model"]:
+    if spec.has_own_model:
         from pgmech.training.module_engine import check_model
 
         check_model(replace(spec, device="cpu"))

@@ -3,7 +3,7 @@
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 from pgmech.errors import PluginError
 from pgmech.plugins.registry import Plugin
 from pgmech.plugins.seal import Shape
+from pgmech.plugins.sketch import Sketch, sketch
 from pgmech.tasks.task import Task
 
 _TRIAL = 64
+_ROUNDING = 1e-5  # Data goes through fewer operations than a network's numbers.
+ENCODED_AT_ONCE = 4096
 _MOST_CLASSES = 100_000
 
 
@@ -96,6 +99,24 @@ class CheckedTask:
         pair = self._call("all")
         return None if pair is None else self._examples("all", pair, None)
 
+    def labels_of(self, inputs: NDArray[Any]) -> NDArray[Any] | None:
+        """`[input, position]`, by the task's `labels_of` or from its list. None if neither tells them."""
+        given = self._call("labels_of", inputs)
+        if given is not None:
+            trial = self.drawn(_TRIAL, 0)
+            again = self._examples("labels_of", (trial.inputs, self._call("labels_of", trial.inputs)), _TRIAL)
+            if not again.equals(trial):
+                raise self._fault("labels_of", "the labels that `sample` gives", "other ones")
+            return self._examples("labels_of", (inputs, given), len(inputs)).labels
+        every = self.all()
+        if every is None:
+            return None
+        listed, rows = np.unique(self.task.index(every.inputs), return_index=True)
+        wanted = self.task.index(inputs)
+        if len(listed) < len(every) or not np.isin(wanted, listed).all():
+            return None
+        return every[rows[np.searchsorted(listed, wanted)]].labels
+
     def encode(self, inputs: NDArray[Any]) -> NDArray[Any]:
         return self._array("encode", "inputs", self._call("encode", inputs), len(inputs))
 
@@ -154,3 +175,20 @@ class CheckedTask:
     def _pairs(self, examples: Examples) -> set[Any]:
         keys = self.task.index(examples.inputs).tolist() if len(examples) else []
         return set(zip(keys, map(tuple, examples.labels.tolist()), strict=True))
+
+
+def sketch_of_data(task: CheckedTask, examples: Examples) -> Sketch:
+    """Of the labels, the inputs and their encoding."""
+
+    def arrays() -> Iterator[NDArray[Any]]:
+        for first in range(0, len(examples), ENCODED_AT_ONCE):
+            some = examples[first : first + ENCODED_AT_ONCE]
+            yield from (some.labels, some.inputs, task.encode(some.inputs))
+
+    return sketch(arrays(), _ROUNDING)
+
+
+def sketch_of_groups(task: CheckedTask, examples: Examples) -> Sketch:
+    """Of the groups, the posterior and the optimum, which a run stores beside its labels."""
+    named = {**task.groups(examples), **task.optimum()}
+    return sketch([list(named), *named.values(), task.posterior(examples)], _ROUNDING)

@@ -52,6 +52,9 @@ class Parities(Task):
     def sample(self, count: int, rng: np.random.Generator) -> Pair:
         return self._labelled(rng.integers(0, 2, (count, self.n_bits), np.uint8))
 
+    def labels_of(self, inputs: Bits) -> Bits | None:
+        return self.targets(inputs) if self.is_exact else None
+
     def _labelled(self, inputs: Bits) -> Pair:
         return inputs, self.targets(inputs)
 

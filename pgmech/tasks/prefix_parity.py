@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pgmech.options import option, whole
 from pgmech.tasks.parities import Bits, Parities
 from pgmech.tasks.task import register_task
-from pgmech.thresholds import PAPER_THRESHOLDS
+from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 MIN_LENGTH, MAX_LENGTH = 2, 64
 
@@ -18,9 +19,14 @@ MIN_LENGTH, MAX_LENGTH = 2, 64
 class PrefixParity(Parities):
     """Output j is the parity of the first j input bits."""
 
-    length: int = 12
+    length: int = option(12, whole(MIN_LENGTH, MAX_LENGTH), "Output positions L.")
 
     reach, fall = PAPER_THRESHOLDS.reach, PAPER_THRESHOLDS.fall
+
+    @property
+    def fixed_thresholds(self) -> Thresholds | None:
+        """The paper's, which are for this very task and not for a variant of it."""
+        return PAPER_THRESHOLDS if type(self) is PrefixParity else None
 
     @property
     def dependence(self) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pgmech.errors import UsageError
 from pgmech.tasks.task import Pair, Task, register_task
@@ -31,3 +32,6 @@ class SparseParity(Task):
     def sample(self, count: int, rng: np.random.Generator) -> Pair:
         bits = rng.integers(0, 2, (count, self.bits), np.int8)
         return 1 - 2 * bits, bits[:, : self.k].sum(1) % 2
+
+    def labels_of(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray((inputs[:, : self.k] < 0).sum(1) % 2)

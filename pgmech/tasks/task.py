@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pgmech.errors import UsageError
 from pgmech.plugins.registry import add, check_name
+from pgmech.thresholds import Thresholds
 
 Pair = tuple[ArrayLike, ArrayLike]
 T = TypeVar("T", bound="type[Task]")
@@ -31,6 +32,11 @@ class Task:
         """Keywords of `pgmech.train` that apply unless the user gives others."""
         return {}
 
+    @property
+    def fixed_thresholds(self) -> Thresholds | None:
+        """The curve and both thresholds, for a task that leaves none of them to follow from its data."""
+        return None
+
     def sample(self, count: int, rng: np.random.Generator) -> Pair:
         """Inputs `[input, ...]`, and labels `[input]` or `[input, position]` from 0 to `classes` − 1.
 
@@ -40,6 +46,10 @@ class Task:
 
     def all(self) -> Pair | None:
         """Every input with its label, or None if they can't be listed."""
+        return None
+
+    def labels_of(self, inputs: NDArray[Any]) -> ArrayLike | None:
+        """The labels of any inputs, where they follow from them. A task with `all` needs none."""
         return None
 
     def encode(self, inputs: NDArray[Any]) -> ArrayLike:
