@@ -178,7 +178,7 @@ def _chosen(name: str, settings: Mapping[str, Any]) -> Any:
 
 
 def _spelled_out(settings: Mapping[str, Any], plugin: Plugin) -> dict[str, Any]:
-    """The settings with the shorthand for this plugin's options, such as `width`, turned into `model.width`."""
+    """The settings with the shorthand for this plugin's options spelled out: `width` as `model.width`."""
     found = {key: value for key, value in settings.items() if SHORTHAND.get(key) != plugin.kind}
     for name, value in shorthand_options(plugin, settings).items():
         key = f"{plugin.kind}.{name}"
@@ -225,7 +225,7 @@ def _task_defaults(task: Plugin, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's settings over their task's defaults. The plugins' options have names such as `model.width`."""
+    """The user's settings over their task's defaults. A plugin's option is named as in `model.width`."""
     given = dotted(settings)
     for name in given.keys() - TRAINING_OPTIONS.keys():
         if not name.startswith(PLUGIN_PREFIXES):

@@ -86,8 +86,8 @@ class FrozenDict(Mapping[str, Any]):
 class Spec(Options):
     """Everything that decides a replica's weights, apart from how long it trains.
 
-    The defaults are the paper's replica 0. Its `key` identifies it in a store. The keywords `length`, `depth`,
-    `width`, `heads` and `ffn` are shorthand for the task's or the model's option of that name.
+    The defaults are the paper's replica 0. Its `key` identifies it in a store. The keywords `length`,
+    `depth`, `width`, `heads` and `ffn` are shorthand for the task's or the model's option of that name.
 
     >>> spec = Spec(length=16, train_size=2048, model="cnn")
     >>> spec.updates_per_epoch, spec.task_options, spec.model_options

@@ -10,6 +10,7 @@ from pgmech.plugins.declared import summary
 from pgmech.plugins.registry import Plugin, every
 from pgmech.public import public
 from pgmech.results.report import Report
+from pgmech.spec import Spec
 from pgmech.text import counted
 
 
@@ -45,9 +46,9 @@ def registered(kind: str) -> pd.DataFrame:
         {'bits': 30, 'k': 3}
     """
     import_module("pgmech.probes.kinds")
-    return pd.DataFrame(
-        map(_row, every(word("tasks", "models", "probes").check("kind", kind).removesuffix("s")))
-    )
+    plugins = every(word("tasks", "models", "probes").check("kind", kind).removesuffix("s"))
+    plugins.sort(key=lambda plugin: plugin.name not in (Spec.task, Spec.model))  # The default comes first.
+    return pd.DataFrame(map(_row, plugins))
 
 
 def listing(kind: str) -> Report:
@@ -56,8 +57,14 @@ def listing(kind: str) -> Report:
     for row in table.to_dict("records"):
         options = " ".join(f"{kind}.{name}={value}" for name, value in row["options"].items())
         usual = " ".join(f"{name}={value}" for name, value in row.get("defaults", {}).items())
-        lines = [row["about"], options and f"Options: {options}", usual and f"Trains with: {usual}"]
-        notes.append("\n".join([row["name"] + " (yours)" * (not row["built_in"]), *filter(None, lines), ""]))
+        lines = [row["name"] if row["built_in"] else f"{row['name']} (yours)"]
+        if row["about"]:
+            lines.append(row["about"])
+        if options:
+            lines.append(f"Options: {options}")
+        if usual:
+            lines.append(f"Trains with: {usual}")
+        notes.append("\n".join([*lines, ""]))
     how = f"Choose one with --{kind} NAME, and its options with --set {kind}.OPTION=VALUE."
     how += " --plugin FILE adds yours."
     return Report(counted(len(table), kind), {f"{kind}s": table}, notes=[*notes, how])

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from pgmech.errors import DamagedError
+from pgmech.recording import Setup
 from pgmech.runner.figures import draw_history
-from pgmech.spec import Spec
 from pgmech.store.following import upkeep
 from pgmech.store.judged import logged_by
 from pgmech.store.recording import record_judgement
 from pgmech.store.replica_tags import PARENT_TAG
 from pgmech.store.replicas import Replica, readable
 from pgmech.text import counted
-from pgmech.thresholds import Thresholds
+from pgmech.thresholds import Levels, Thresholds
 
 log = logging.getLogger("pgmech")
 
@@ -43,18 +43,16 @@ def rejudge(replicas: Iterable[Replica], asked: Mapping[str | None, Thresholds] 
         )
 
 
-def with_given_levels(spec: Spec, peers: Sequence[Spec]) -> Thresholds:
+def with_given_levels(spec: Setup, peers: Sequence[Setup]) -> Thresholds:
     """Its thresholds, with each level that any peer gave. A key can't tell 0.8 or 0.5 from none given."""
-    keyed, judged = (
-        spec.keyed_thresholds,
-        [one.thresholds for one in (spec, *peers) if one.thresholds.constant],
-    )
+    keyed = spec.keyed_thresholds
+    judged = [one.thresholds for one in (spec, *peers) if one.thresholds.constant]
     reach = keyed.reach if any(one.reach == keyed.reach for one in judged) else None
     fall = keyed.fall if any(one.fall == keyed.fall for one in judged) else None
-    return Thresholds.given(reach, fall).over(spec.thresholds)
+    return Levels(reach, fall).over(spec.thresholds)
 
 
-def judge_alike(replicas: Sequence[Replica], peers: Sequence[Spec] = ()) -> None:
+def judge_alike(replicas: Sequence[Replica], peers: Sequence[Setup] = ()) -> None:
     """Let a level that was given for one of these runs or their `peers` hold for them all."""
     distinct = list({spec.thresholds: spec for spec in [*peers, *(one.spec for one in replicas)]}.values())
     if len(distinct) > 1:

@@ -16,6 +16,7 @@ from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import LONG_RUN, Request, check_device, check_feasible, make_request, make_requests
 from pgmech.settings import TRAINING_KEYWORDS, TrainingSettings
+from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.store.replicas import Replica, find_runs
@@ -54,9 +55,7 @@ def train(
         request, own = _as_stored(opened, request, dict(settings))
     if name is not None:
         request = replace(request, name=name)
-    if (
-        not own or request.budget not in own.endpoints
-    ):  # These checks load torch, which a finished run needs not.
+    if not own or request.budget not in own.endpoints:  # A finished run is spared the import of torch.
         check_feasible(request.spec)
         check_device(request.spec.device)
     opened = opened or open_store(store, project, create=True)
@@ -86,26 +85,24 @@ def train(
 
 
 def _as_stored(store: Store, request: Request, settings: dict[str, Any]) -> tuple[Request, Replica | None]:
-    """The request and run that the same settings gave in the first release, if the store has it."""
+    """The request for a run of the same command that has an earlier form of the spec, and that run."""
     spec = request.spec
-    is_long = spec.epoch(request.budget) > LONG_RUN
-    for cadence in ["log", "epoch"] if is_long else ["epoch"]:
-        like = replace(spec, eval_every=cadence, decay_from="")
-        if not spec.decay_from and (cadence == spec.eval_every or spec.eval_every.isdigit()):
+    for form in format1.earlier_forms(spec, request.budget):
+        [earlier] = make_requests([request.seed], settings, like=form)
+        found = stored_run(store, earlier)
+        if not found:
             continue
-        [earlier] = make_requests([request.seed], settings, like=like)
-        if found := stored_run(store, earlier):
-            if earlier.spec.eval_every != spec.eval_every:
-                log.warning(
-                    "%s has --eval-every %s, which decides the retreats that it shows. --eval-every %s "
-                    "trains it anew.",
-                    *(found.name, earlier.spec.eval_every, spec.eval_every),
-                )
-            if spec.decay_from:
-                log.warning(
-                    "%s starts its decay at a block accuracy of %g, not at its first reach. --new trains it "
-                    "anew.",
-                    *(found.name, spec.keyed_thresholds.reach),
-                )
-            return earlier, found
+        if earlier.spec.eval_every != spec.eval_every:
+            log.warning(
+                "%s has --eval-every %s, which decides the retreats that it shows. --eval-every %s "
+                "trains it anew.",
+                *(found.name, earlier.spec.eval_every, spec.eval_every),
+            )
+        if spec.decay_from:
+            log.warning(
+                "%s starts its decay at a block accuracy of %g, not at its first crossing. --new trains it "
+                "anew.",
+                *(found.name, spec.keyed_thresholds.reach),
+            )
+        return earlier, found
     return request, None

@@ -1,4 +1,4 @@
-"""Runs a user's code: loads their files, lets those import their neighbours, and points errors at their lines.
+"""Runs a user's code: loads their files with the modules beside them, and points errors at their lines.
 
 Only the user names a file to be loaded. A store never does.
 """

@@ -141,7 +141,7 @@ class Plugin:
         for name in sorted(given.keys() - self.options.keys(), key=str):
             hint = did_you_mean(name, self.options)
             raise UsageError(f"The {self.kind} {self.name} has no option {name!r}.{hint} {self.offer}")
-        values = {name: one.parse(given.get(name, one.default)) for name, one in self.options.items()}
+        values = {name: _checked(one, given.get(name, one.default)) for name, one in self.options.items()}
         if self.check:
             with self.blamed():
                 self.check(**values)
@@ -178,6 +178,12 @@ class Plugin:
         """A block that runs the plugin's code."""
         with beside(self.neighbours), blamed(f"The {self.kind} {self.name}", self.code):
             yield
+
+
+def _checked(option: Option, value: Any) -> Any:
+    if value is None and option.default is not None:  # To a plugin, None is a value like any other.
+        return option.rule.check(option.name, value)
+    return option.parse(value)
 
 
 def _rule(default: Any, annotation: Any) -> Rule:
@@ -262,7 +268,7 @@ def register_model(name: str, *, check: Callable[..., None] | None = None) -> Ca
     """Make a function `(shape, **options) -> nn.Module`, or such a class, the model called `name`.
 
     Arguments:
-        check: Gets all the options as keywords before anything is built, and raises if they don't fit together.
+        check: Gets all the options as keywords when a spec is made, and raises if they don't fit together.
 
     Example:
         >>> import math, torch

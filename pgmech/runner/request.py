@@ -1,4 +1,4 @@
-"""What a user asks for: a spec, sealed with what its task and model give; a budget; and the checkpoints to keep."""
+"""What a user asks for: a spec, sealed with what its plugins give; a budget; and the checkpoints to keep."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -109,7 +109,7 @@ def _behaviour(spec: Spec) -> Behaviour:
 
 
 def _with_data(spec: Spec) -> Spec:
-    """The result of `_with_code`, with the digests and sketches of its training set and evaluation set too."""
+    """The result of `_with_code`, with the digests and sketches of its training and evaluation sets."""
     if not spec.seal:
         return spec
     check_memory(spec)

@@ -66,6 +66,11 @@ def stores_evaluation_set(spec: Spec) -> bool:
     return not is_plain(spec)
 
 
+def stores_thresholds(spec: Spec) -> bool:
+    """Whether its run has a tag of its thresholds. If not, they are those of its key."""
+    return not _is_flat(spec, "task")
+
+
 def _flat_settings(spec: Spec) -> dict[str, Any]:
     """All of `SETTINGS`. Shorthand has its default unless the task or model is written flat."""
     found = {name: _DEFAULTS[name] if name in SHORTHAND else getattr(spec, name) for name in SETTINGS}
@@ -147,10 +152,6 @@ def _digest(text: str, digits: int) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:digits]
 
 
-def key_of(identity: Mapping[str, Any]) -> str:
-    return _digest(json.dumps(identity, sort_keys=True), 24)
-
-
 def spec_key(spec: Spec) -> str:
     """A digest of the changes alone, so that adding a setting leaves stored keys valid."""
     identity = spec_changes(spec)
@@ -158,7 +159,7 @@ def spec_key(spec: Spec) -> str:
         identity["parent"] = spec_key(spec.parent)
     if spec.seal:
         identity["seal"] = {name: one for name, one in asdict(spec.seal).items() if name in _SEAL_IN_KEY}
-    return key_of(identity)
+    return _digest(json.dumps(identity, sort_keys=True), 24)
 
 
 # Thresholds in a key
@@ -184,7 +185,7 @@ def given_levels(keyed: Thresholds) -> Levels:
 
 
 def cadence(asked: str | None, is_long: bool, stored: Spec | None = None) -> str:
-    """A spec's `eval_every`. A stored run's stands unless one is asked for, since long runs may have `log`."""
+    """A spec's `eval_every`. A stored run's stands unless one is asked for: a long run may have `log`."""
     if asked in (None, "coarse") and stored and not stored.eval_every.isdigit():
         return stored.eval_every
     if asked == "coarse":

@@ -4,26 +4,32 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from mlflow.entities import Run
 
 from pgmech.errors import UsageError
 from pgmech.observables.judging import usual_thresholds
-from pgmech.recording import Recording
+from pgmech.recording import Recording, Setup
 from pgmech.spec import Spec
-from pgmech.store import formats
+from pgmech.store import format1, formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.thresholds import CURVES, PAPER_THRESHOLDS, Thresholds
+from pgmech.thresholds import CURVES, Thresholds
+
+S = TypeVar("S", Spec, Recording)
 
 THRESHOLDS_TAG, EVALUATION_SET = "pgmech.thresholds", "evaluation.npz"
 
 _usual: dict[Any, Thresholds] = {}  # By the digests of the data, which spares reading each replica's copy.
 
 
-def thresholds_tags(spec: Spec) -> dict[str, str]:
-    return {} if spec.is_parity else {THRESHOLDS_TAG: json.dumps(asdict(spec.thresholds))}
+def _has_tag(spec: Setup) -> bool:
+    return isinstance(spec, Recording) or format1.stores_thresholds(spec)
+
+
+def thresholds_tags(spec: Setup) -> dict[str, str]:
+    return {THRESHOLDS_TAG: json.dumps(asdict(spec.thresholds))} if _has_tag(spec) else {}
 
 
 def _tagged(tags: Mapping[str, str]) -> Thresholds | None:
@@ -34,14 +40,14 @@ def _tagged(tags: Mapping[str, str]) -> Thresholds | None:
     return None
 
 
-def logged_by(tags: Mapping[str, str], spec: Spec) -> Thresholds:
+def logged_by(tags: Mapping[str, str], spec: Setup) -> Thresholds:
     """The thresholds behind what the UI shows of a replica with these tags."""
     return _tagged(tags) or spec.keyed_thresholds
 
 
-def judged(store: Store, run: Run, spec: Spec) -> Spec:
+def judged(store: Store, run: Run, spec: S) -> S:
     """A run's spec with its thresholds: those of its tag, or else those that its evaluation set gives."""
-    if spec.is_parity:
+    if not _has_tag(spec):
         return spec
     if tagged := _tagged(run.data.tags):
         return spec.judged_by(tagged)
@@ -52,9 +58,4 @@ def judged(store: Store, run: Run, spec: Spec) -> Spec:
         except formats.DAMAGE:  # Nothing is saved yet; or else whatever needs the file reports its damage.
             return spec
         _usual[data] = usual_thresholds(arrays["labels"], arrays.get("unseen"), arrays.get("posterior"))
-    # A key holds the paper's level for one that was not given.
-    keyed, paper = spec.keyed_thresholds, PAPER_THRESHOLDS
-    own = Thresholds.given(
-        None if keyed.reach == paper.reach else keyed.reach, None if keyed.fall == paper.fall else keyed.fall
-    )
-    return spec.judged_by(own.over(_usual[data]))
+    return spec.judged_by(format1.given_levels(spec.keyed_thresholds).over(_usual[data]))
