@@ -10,8 +10,7 @@ import pgmech
 from pgmech.analyses.options.probing import NAMED_INPUTS, ContrastOptions, ProbingOptions
 from pgmech.commands.options import flags, setting_flags
 from pgmech.commands.session import Session, shared_options, with_session
-from pgmech.plugins.declared import summary
-from pgmech.plugins.registry import Plugin, every, find
+from pgmech.plugins.registry import Plugin, every, find, summary
 from pgmech.probes.kinds import FILE_SETTINGS, KINDS
 from pgmech.probes.options import ProbeOptions
 

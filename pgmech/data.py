@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from pgmech.errors import MissingPluginError, NoInputsError, UsageError
 from pgmech.spec import MAX_INPUTS, MAX_SEED, Spec
 from pgmech.streams import Stream
-from pgmech.tasks.examples import ENCODED_AT_ONCE, CheckedTask, Examples
+from pgmech.tasks.examples import ENCODED_AT_ONCE, CheckedTask, Examples, sketch_of_data
 from pgmech.tasks.parities import Parities
-from pgmech.tasks.sketches import sketch_of_data
 from pgmech.tasks.task import Task
 
 # Where not every input can be listed, `heldout` is the unseen part of these draws.

@@ -17,7 +17,7 @@ from pgmech.errors import SignatureError, UsageError
 from pgmech.event_rows import at_own_retreat
 from pgmech.options import Option, Options, plain, stood_for
 from pgmech.origin import answering, call_text
-from pgmech.plugins.once import one_command
+from pgmech.plugins.registry import one_command
 from pgmech.progress import Progress, is_watched, progress_bar, silent
 from pgmech.results.display import Displayed
 from pgmech.text import did_you_mean

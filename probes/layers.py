@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from pgmech.models import Network
 from pgmech.models.flat import flat_slices, shapes_of
+from pgmech.models.networks import Network
 
 
 def layer_slices(model: nn.Module) -> dict[str, slice]:

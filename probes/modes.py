@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pgmech.errors import UsageError
-from pgmech.models import Network
 from pgmech.models.foreign import has_own_modes, output_tensor
-from pgmech.models.transformer import Block
+from pgmech.models.networks import Block, Network
 from pgmech.probes.fidelity import outputs_of
 from pgmech.probes.subject import Subject, array
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
-from pgmech.models import torch_device
+from pgmech.models.build import torch_device
 from pgmech.models.foreign import stays_within
 from pgmech.probes.fidelity import SAMPLE, faithful_copy
 from pgmech.probes.stepping import stepping_of_optimizer

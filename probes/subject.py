@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from pgmech.context import own_context
 from pgmech.data import encode, named_examples, parities_of, task_of
 from pgmech.errors import UsageError
-from pgmech.models import build_model, torch_device
+from pgmech.models.build import build_model, torch_device
 from pgmech.probes.copies import InFloat64, private_copy, widen
 from pgmech.probes.fidelity import SAMPLE, Copy, faithful_copy, finite, outputs_of
 from pgmech.spec import Spec

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.models.flat import shapes_of, unflatten
-from pgmech.models.transformer import Transformer
+from pgmech.models.networks import Transformer
 from pgmech.probes.subject import Rows, Subject, bit_losses
 from pgmech.probes.tangents import Affine, Gelu, Normalization, SelfAttention, Weight
 

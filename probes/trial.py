@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import MissingPluginError, PgmechError
-from pgmech.plugins.once import once_a_command
+from pgmech.plugins.registry import once_a_command
 from pgmech.plugins.sketch import Sketch, all_agree, sketch
 from pgmech.probes.options import ProbeOptions
 from pgmech.probes.own import OwnOptions

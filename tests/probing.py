@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from pgmech.data import named_inputs
-from pgmech.models import Network, build_model
+from pgmech.models.build import build_model
 from pgmech.models.flat import flat_weights
+from pgmech.models.networks import Network
 from pgmech.probes.subject import Subject
 from pgmech.spec import Spec
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pgmech.models import weight_shapes
+from pgmech.models.build import weight_shapes
 
 
 class StockBlock(nn.Module):

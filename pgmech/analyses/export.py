@@ -92,7 +92,7 @@ def export(
 
 def _write_weights(path: Path, replica: Replica, update: int) -> str | None:
     """Returns their digest, if pgmech trained them."""
-    from pgmech.models import build_model  # Only weights need torch.
+    from pgmech.models.build import build_model  # Only weights need torch.
     from pgmech.store.weights_files import write_weights
 
     if replica.is_recorded:

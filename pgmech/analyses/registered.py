@@ -6,8 +6,7 @@ from typing import Any
 import pandas as pd
 
 from pgmech.options import word
-from pgmech.plugins.declared import summary
-from pgmech.plugins.registry import Plugin, every
+from pgmech.plugins.registry import Plugin, every, summary
 from pgmech.public import public
 from pgmech.results.report import Report
 from pgmech.spec import Spec

@@ -14,11 +14,12 @@ from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
 from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
-from pgmech.runner.request import LONG_RUN, Request, check_device, check_feasible, make_request, make_requests
+from pgmech.runner.request import Request, check_device, check_feasible, make_request, make_requests
 from pgmech.settings import TRAINING_KEYWORDS, TrainingSettings
 from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.store.following import follow_replicas
+from pgmech.store.format1 import LONG_RUN
 from pgmech.store.replicas import Replica, find_runs
 
 log = logging.getLogger("pgmech")

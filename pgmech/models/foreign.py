@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pgmech.errors import UsageError
 from pgmech.generators import random_streams_kept
-from pgmech.plugins.blame import is_users
+from pgmech.plugins.loading import is_users
 
 # What DataParallel and torch.compile put into the names of the weights that they wrap.
 _WRAPPERS = ("module", "_orig_mod")

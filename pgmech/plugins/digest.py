@@ -26,7 +26,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pgmech.options import plain
-from pgmech.plugins.blame import is_users
+from pgmech.plugins.loading import is_users
 
 _Function = ast.FunctionDef | ast.Lambda
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop"}

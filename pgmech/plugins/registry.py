@@ -22,9 +22,8 @@ from typing import Any, TypeVar
 
 from pgmech.errors import MissingPluginError, UsageError
 from pgmech.options import Option, Rule, flag, frozen, literal
-from pgmech.plugins.blame import blamed
 from pgmech.plugins.digest import Reach, ReleasedReach
-from pgmech.plugins.loading import Neighbours, beside, current_neighbours, is_usual, load_usual
+from pgmech.plugins.loading import Neighbours, beside, blamed, current_neighbours, is_usual, load_usual
 from pgmech.plugins.seal import BUILT_IN
 from pgmech.text import did_you_mean
 

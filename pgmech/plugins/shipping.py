@@ -9,8 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from pgmech.errors import PluginError
-from pgmech.plugins.blame import blamed
-from pgmech.plugins.neighbours import beside
+from pgmech.plugins.loading import beside, blamed
 from pgmech.plugins.registry import Plugin, received, users_plugins
 from pgmech.text import first_line
 

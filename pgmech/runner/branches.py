@@ -7,8 +7,9 @@ from typing import Any
 
 from pgmech.errors import UsageError
 from pgmech.options import flag
-from pgmech.runner.request import Request, branch_suffix
+from pgmech.runner.request import Request
 from pgmech.spec import BRANCH_SETTINGS, MAX_SEED, MAX_UPDATES, ONLY_WITH, TO_THE_BUDGET, Spec
+from pgmech.store.format1 import branch_suffix
 from pgmech.store.replicas import Replica
 
 _STEPS = ("step_every", "step_factor")

@@ -9,7 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from pgmech.data import encode, named_inputs
-from pgmech.models import weight_shapes
+from pgmech.models.build import weight_shapes
 from pgmech.runner.request import Request
 from pgmech.spec import Spec
 from pgmech.training.history import blank_history

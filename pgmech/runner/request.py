@@ -11,13 +11,13 @@ from pgmech.data import digest_of, evaluation_set, named_examples, named_inputs,
 from pgmech.errors import PluginError, UsageError
 from pgmech.observables.judging import usual_thresholds
 from pgmech.options import checked_integer
-from pgmech.plugins.once import once_a_command
+from pgmech.plugins.registry import once_a_command
 from pgmech.plugins.seal import Behaviour, Seal
 from pgmech.settings import completed, split_completed
 from pgmech.spec import MAX_SEED, MAX_UPDATES, Spec, forget_tasks
 from pgmech.store import format1
 from pgmech.store.format1 import LONG_RUN
-from pgmech.tasks.sketches import sketch_of_data, sketch_of_groups
+from pgmech.tasks.examples import sketch_of_data, sketch_of_groups
 from pgmech.thresholds import Levels, Thresholds
 from pgmech.training import simd
 from pgmech.training.memory import check_memory
@@ -102,7 +102,7 @@ def _with_code(spec: Spec) -> Spec:
 
 
 def _behaviour(spec: Spec) -> Behaviour:
-    from pgmech.models import behaviour_of  # Only a user's model needs torch.
+    from pgmech.models.build import behaviour_of  # Only a user's model needs torch.
 
     plugins = [(spec.plugin(kind), repr(getattr(spec, f"{kind}_options"))) for kind in ("task", "model")]
     return once_a_command(("behaviour", *plugins, spec.dtype), lambda: behaviour_of(spec, for_storing=True))
@@ -164,7 +164,7 @@ def _choose_engine(spec: Spec, asked: str) -> str:
 def check_device(name: str) -> None:
     """Raise if there is no such device. The CPU needs no asking, which spares the import of torch."""
     if name != "cpu":
-        from pgmech.models import torch_device
+        from pgmech.models.build import torch_device
 
         torch_device(name)
 

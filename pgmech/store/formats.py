@@ -31,7 +31,7 @@ DAMAGE = (
 
 @lru_cache(maxsize=64)
 def _shapes(spec: Spec) -> Mapping[str, tuple[int, ...]]:
-    from pgmech.models import weight_shapes  # Reading a store needs no torch.
+    from pgmech.models.build import weight_shapes  # Reading a store needs no torch.
 
     return weight_shapes(spec)
 

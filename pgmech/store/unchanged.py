@@ -15,11 +15,11 @@ import numpy as np
 
 from pgmech.data import evaluation_set, named_examples, task_of
 from pgmech.errors import DamagedError, DivergedError, MissingPluginError
-from pgmech.plugins.once import once_a_command
+from pgmech.plugins.registry import once_a_command
 from pgmech.plugins.seal import Behaviour
 from pgmech.plugins.sketch import agree, sketch
 from pgmech.spec import Spec
-from pgmech.tasks.sketches import sketch_of_groups
+from pgmech.tasks.examples import sketch_of_groups
 from pgmech.training.engines import engine_version
 from pgmech.training.history import History
 from pgmech.training.loop import Trainer
@@ -71,7 +71,7 @@ def _require_sealed(replica: Replica) -> None:
                 "with. Put back what they depend on, or train anew."
             )
     if spec.seal.behaviour:
-        from pgmech.models import require_behaviour  # Only a user's model needs torch.
+        from pgmech.models.build import require_behaviour  # Only a user's model needs torch.
 
         require_behaviour(spec)
 
@@ -90,7 +90,7 @@ def _has_its_groups(replica: Replica) -> bool:
 
 def _shown_by_files(replica: Replica, cell: Spec) -> Behaviour:
     """What the model does now, if that is what the run's checkpoints and history show it to have done."""
-    from pgmech.models import behaviour_of, changed_model
+    from pgmech.models.build import behaviour_of, changed_model
 
     with suppress(DamagedError):  # Whoever needs a damaged file reports it.
         if change := _change_in_files(replica, cell):

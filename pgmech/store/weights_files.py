@@ -15,7 +15,7 @@ import torch
 
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import write_output
-from pgmech.models import build_model, weight_shapes
+from pgmech.models.build import build_model, weight_shapes
 from pgmech.models.flat import buffers_of, flat_weights
 from pgmech.options import flag
 from pgmech.spec import Spec

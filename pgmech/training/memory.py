@@ -42,7 +42,7 @@ def memory_limit() -> int:
 
 def memory_needs(spec: Spec) -> dict[str, int]:
     """Estimate the bytes needed to train one replica. Each part is keyed by the options that set it."""
-    from pgmech.models import weight_shapes
+    from pgmech.models.build import weight_shapes
 
     shape, itemsize = spec.shape, 8 if spec.dtype == "float64" else 4
     evaluated = (

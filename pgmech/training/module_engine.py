@@ -15,7 +15,7 @@ from pgmech.context import own_context
 from pgmech.data import encode, named_examples
 from pgmech.errors import PluginError
 from pgmech.generators import seeded_streams
-from pgmech.models import build_model, torch_device
+from pgmech.models.build import build_model, torch_device
 from pgmech.models.flat import buffers_of, flat_weights, free_weights, load_buffers, load_weights
 from pgmech.models.foreign import logits_in
 from pgmech.spec import Spec

@@ -54,7 +54,7 @@ class Carried:
 
 
 def initial_state(spec: Spec) -> State:
-    from pgmech.models import build_model  # A `simd` worker never needs torch.
+    from pgmech.models.build import build_model  # A `simd` worker never needs torch.
     from pgmech.models.flat import buffers_of, flat_weights
 
     model = build_model(spec)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pgmech.context import own_context
-from pgmech.models import build_model, torch_device, weight_shapes
+from pgmech.models.build import build_model, torch_device, weight_shapes
 from pgmech.models.flat import unflatten
 from pgmech.spec import Spec
 from pgmech.training.state import Buffers, Carried

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pgmech.errors import UsageError
-from pgmech.models import Network
+from pgmech.models.networks import Network
 from pgmech.probes.subject import Subject, array
 from pgmech.text import first_line
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from pgmech.context import own_context
-from pgmech.models import Network
+from pgmech.models.networks import Network
 from pgmech.probes.attribution.integrals import Features, Paths, Values
 from pgmech.probes.attribution.options import AttributionOptions
 from pgmech.probes.attribution.result import Attribution

@@ -5,7 +5,7 @@ from torch import nn
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
-from pgmech.models import Network
+from pgmech.models.networks import Network
 from pgmech.probes.hessian.options import HessianOptions
 from pgmech.probes.hessian.result import Hessian
 from pgmech.probes.layers import layer_norms, layer_slices, layer_sums

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
-from pgmech.models import Network
-from pgmech.models.transformer import Block
+from pgmech.models.networks import Block, Network
 from pgmech.observables.frontier import frontier
 from pgmech.probes.lens.options import LensOptions
 from pgmech.probes.lens.result import Lens

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pgmech.errors import UsageError
-from pgmech.models import Network
 from pgmech.models.foreign import tensors_in, unwrapped
+from pgmech.models.networks import Network
 from pgmech.probes.layers import stage_names
 from pgmech.probes.subject import Subject
 

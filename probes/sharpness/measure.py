@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.probes.layers import layer_slices, layer_sums
 from pgmech.probes.objective import Objective, Vector
 from pgmech.probes.sharpness.options import SharpnessOptions

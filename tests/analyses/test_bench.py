@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pgmech.analyses.bench import races
 from pgmech.analyses.bench.stock import StockLoop
-from pgmech.models import build_model, weight_shapes
+from pgmech.models.build import build_model, weight_shapes
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
 from pgmech.training.loop import advance

@@ -13,7 +13,7 @@ from pgmech.analyses.crossover.maths.logistic import fit_logistic
 from pgmech.analyses.crossover.report import fit_row
 from pgmech.analyses.selection import select_cells
 from pgmech.data import named_inputs
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.stats.estimate import Undefined
 from pgmech.store.client import open_store
 from pgmech.training.history import blank_history

@@ -16,7 +16,7 @@ from synthetic import classifiers
 import pgmech
 from pgmech.data import named_inputs
 from pgmech.errors import UsageError
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.spec import Spec
 
 LOGITS, LABELS = classifiers(3, count=3)

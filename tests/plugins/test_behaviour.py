@@ -17,7 +17,7 @@ from pgmech.plugins.registry import find
 from pgmech.plugins.shipping import pack, unpacked
 from pgmech.probes.own import OwnOptions
 from pgmech.probes.trial import measuring_elsewhere
-from pgmech.runner import sealing
+from pgmech.runner import request
 from pgmech.runner.request import make_request
 from pgmech.training.loop import Trainer
 from pgmech.training.state import initial_state
@@ -103,7 +103,7 @@ def as_released(monkeypatch):
     """Calls a function so that the runs that it makes hold no sketch, as those of the first release."""
 
     def unsketched(spec):
-        spec = sealing.with_data(spec)
+        spec = request.with_data(spec)
         return replace(spec, seal=replace(spec.seal, behaviour=None, sketches=()))
 
     def call(function, *arguments, **keywords):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import pgmech
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.plugins.loading import load
 from pgmech.plugins.registry import Plugin, find
 from pgmech.plugins.shipping import pack, unpacked

@@ -11,7 +11,7 @@ from stock import stock_loss, stock_model
 
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError, UsageError
-from pgmech.models import build_model, weight_shapes
+from pgmech.models.build import build_model, weight_shapes
 from pgmech.models.flat import flat_weights
 from pgmech.probes import objective, subject, transformer_chunk
 from pgmech.probes.gradient.measure import gradient

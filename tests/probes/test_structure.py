@@ -11,7 +11,7 @@ from probing import SMALL, ExactParity, exact_subject, rough_subject, rough_weig
 from stock import stock_batch, stock_model
 
 from pgmech.errors import UsageError
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.probes import subject
 from pgmech.probes.ablation.measure import ablation
 from pgmech.probes.ablation.options import AblationOptions

@@ -10,7 +10,7 @@ import torch
 from stock import stock_model
 
 from pgmech.errors import PgmechError, UsageError
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
 from pgmech.store.weights_files import read_weights, write_weights

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 from pgmech.data import encode, named_examples, training_set
 from pgmech.errors import UsageError
-from pgmech.models import build_model
+from pgmech.models.build import build_model
 from pgmech.models.flat import flat_weights
 from pgmech.runner.branches import branch_spec
 from pgmech.runner.request import make_request

@@ -7,7 +7,7 @@ from stock import stock_batch, stock_model
 
 from pgmech.data import named_inputs, training_set, unseen
 from pgmech.errors import UsageError
-from pgmech.models import build_model, weight_shapes
+from pgmech.models.build import build_model, weight_shapes
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
 from pgmech.streams import Stream

@@ -9,7 +9,7 @@ from kernel_digest import GOLDEN, digest
 from stock import stock_batch, stock_loss, stock_model
 
 from pgmech.errors import UsageError
-from pgmech.models import weight_shapes
+from pgmech.models.build import weight_shapes
 from pgmech.spec import Spec
 from pgmech.training import optimizers, simd
 

@@ -16,7 +16,7 @@ from pgmech.analyses.bench.races import NEVER, Workload
 from pgmech.analyses.bench.report import bench_report, engine_row, thread_row
 from pgmech.analyses.options import Words
 from pgmech.analyses.options.training import BenchOptions
-from pgmech.models import torch_device
+from pgmech.models.build import torch_device
 from pgmech.options import checked_integer
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public

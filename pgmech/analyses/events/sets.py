@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from pgmech.recording import Recording
 from pgmech.runner.claim import lineage
-from pgmech.runner.request import name_suffix
 from pgmech.spec import Spec
 from pgmech.store.ensembles import LABEL_TAG, has_label, shared_settings
+from pgmech.store.format1 import name_suffix
 from pgmech.store.replicas import Replica, standing
 
 

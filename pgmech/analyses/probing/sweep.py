@@ -58,7 +58,7 @@ class Prober:
     def __post_init__(self) -> None:
         # A cluster may have a GPU where this machine has none.
         if self.device != "cpu" and not (self.scheduler and self.device == "cuda"):
-            from pgmech.models import torch_device  # A stored result needs no torch.
+            from pgmech.models.build import torch_device  # A stored result needs no torch.
 
             torch_device(self.device)
 

@@ -153,7 +153,7 @@ def _protocol(folder: Path) -> dict[str, Any]:
 def _logits(path: Path, protocol: dict[str, Any], encoded: NDArray[np.float32]) -> NDArray[Any]:
     import torch
 
-    from pgmech.models import build_model
+    from pgmech.models.build import build_model
     from pgmech.store.weights_files import read_weights
 
     spec, state = read_weights(path, **protocol)
