@@ -1,20 +1,24 @@
 """The ensembles that studies need, at both scales, and the `Lab` that trains them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pgmech
-from pgmech.analyses.geometry.ensembles import cell_sources
-from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.analyses.selection import select_cell, select_cells
 from pgmech.cells import Cell, Member, members_of
 from pgmech.errors import PgmechError
 from pgmech.predictions.predictions import Predictions
+from pgmech.predictions.stored import from_cell
 from pgmech.progress import Progress, silent
 from pgmech.runner.request import make_request
 from pgmech.store.client import Store
 from pgmech.studies.summary import Parts, Rows, Summary
+
+if TYPE_CHECKING:
+    from pgmech.analyses.geometry.call import GeometryResult
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Runs:
         """The number of replicas in each arm, at each training-set size."""
         return self.seeds * len(self.vary.get("data_seed", [0]))
 
-    def at_most(self, replicas: int) -> "Runs":
+    def at_most(self, replicas: int) -> Runs:
         """The same runs, cut to so many at each size. If the data seed varies, whole splits are dropped."""
         vary = dict(self.vary)
         if "data_seed" in vary:
@@ -48,7 +52,7 @@ class Ensemble:
     paper: Runs
     quick: Runs
 
-    def first(self, paper: int, quick: int) -> "Ensemble":
+    def first(self, paper: int, quick: int) -> Ensemble:
         """An ensemble of only the first replicas. The two share these runs in the store."""
         return Ensemble(self.paper.at_most(paper), self.quick.at_most(quick))
 
@@ -79,7 +83,7 @@ class Lab:
     summaries: Mapping[str, Summary] = field(default_factory=dict)  # Of the studies that this one builds on.
     progress: Callable[[Ensemble], Progress] = lambda _: silent  # The bar for an analysis of that ensemble.
     _cells: dict[str, list[Cell]] = field(default_factory=dict)
-    _replicas: dict[str, Predictions] = field(default_factory=dict)
+    _predictions: dict[str, Predictions] = field(default_factory=dict)
     _rows: dict[str, dict[int, Rows]] = field(default_factory=dict)
 
     def running(self, ensemble: Ensemble) -> dict[str, Any]:
@@ -144,15 +148,19 @@ class Lab:
         [cell] = self.cells(ensemble)
         return cell
 
-    def replicas(self, ensemble: Ensemble) -> Predictions:
-        """An ensemble's outputs, as geometry takes them. They are fetched once, for all the sets measured."""
+    def predictions(self, ensemble: Ensemble) -> Predictions:
+        """An ensemble's outputs. They are fetched once, for all the sets that are measured."""
         name = self.train(ensemble)
-        if name not in self._replicas:
-            # Asking for this class also fetches the training accuracy, so any class can be selected later.
-            options = GeometryOptions(endpoint_class=["memorization"], jobs=self.jobs)
-            [source], _ = cell_sources(self.store, name, options, self.progress(ensemble))
-            self._replicas[name] = replace(source.replicas, name=self.titles()[name])
-        return self._replicas[name]
+        if name not in self._predictions:
+            found = from_cell(self.cell(ensemble), jobs=self.jobs, progress=self.progress(ensemble))
+            self._predictions[name] = replace(found, name=self.titles()[name])
+        return self._predictions[name]
+
+    def geometry(self, ensemble: Ensemble, endpoint_class: str, **options: Any) -> GeometryResult:
+        """`pgmech.geometry` of the replicas that end in a class. Raises `Undefined` if there are none."""
+        predictions = self.predictions(ensemble)
+        predictions.members(endpoint_class)
+        return pgmech.geometry(predictions, endpoint_class=endpoint_class, progress=False, **options)
 
     def members(self) -> list[Member]:
         """The replicas of every ensemble trained so far."""

@@ -1,20 +1,18 @@
 """What the geometry studies share. A set is the replicas of one ensemble that end in one class."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.geometry.maths.analysis import Geometry, analyse
-from pgmech.analyses.geometry.maths.matched import matched
-from pgmech.analyses.geometry.maths.summary import SetSummary
-from pgmech.analyses.geometry.report import outline
-from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
+from pgmech.analyses.options.predictions import PAPER_MATCHED
 from pgmech.analyses.outlines import Outline, at_count
 from pgmech.predictions.decomposition import pair_values
 from pgmech.stats.estimate import Array, Estimate, Indices, Undefined
@@ -23,6 +21,10 @@ from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.study import Findings, not_measurable
 from pgmech.studies.values import Value, Values, estimated, measured, undefined
 from pgmech.text import counted
+
+if TYPE_CHECKING:
+    from pgmech.analyses.geometry.call import GeometryResult
+    from pgmech.analyses.geometry.maths.summary import SetSummary
 
 # Options that skip the costly resampling, for when only a set's overlap matrices or its tree are wanted.
 BRIEFLY: dict[str, Any] = {"subsets": 100, "bootstrap": 0, "permutations": 0}
@@ -36,20 +38,15 @@ SELECTED = (
 )
 
 
-def measure(lab: Lab, ensemble: Ensemble, endpoint_class: str, **settings: Any) -> Geometry:
-    """The geometry of one set. `settings` are those of `SetOptions`. Raises `Undefined` if it is empty."""
-    return analyse(lab.replicas(ensemble), SetOptions(endpoint_class, **settings))
-
-
-def lacking(geometry: Geometry) -> Findings:
+def lacking(geometry: GeometryResult) -> Findings:
     """If the set is too small for some statistics, that as the reason for all claims without a value."""
-    name, count = geometry.settings.endpoint_class, geometry.n_with_residual
+    name, count = geometry.endpoint_class, geometry.n_with_residual
     if count >= MIN_REPLICAS:
         return Findings({})
     return not_measurable(f"the class {name} has only {counted(count, 'replica')} with a non-zero residual")
 
 
-def estimates(summary: SetSummary, names: Iterable[str], prefix: str = "") -> Values:
+def estimates(summary: GeometryResult | SetSummary, names: Iterable[str], prefix: str = "") -> Values:
     """The named estimates of a set, each under the key `prefix + name`."""
     return {prefix + name: estimated(summary.estimates[name], summary.n_replicas) for name in names}
 
@@ -72,20 +69,19 @@ def over_pairs(statistic: Callable[[Array], Any], matrix: Array) -> Value:
     return over_replicas(lambda kept: float(statistic(pair_values(matrix[np.ix_(kept, kept)]))), len(matrix))
 
 
-def similarity(summary: SetSummary) -> Array:
+def similarity(summary: GeometryResult) -> Array:
     """The residual similarity R^W, between the replicas whose residual is not zero."""
     return summary.decomposition.similarity(summary.decomposition.with_residual)
 
 
-def _outline(one: Geometry) -> Outline:
+def _outline(one: GeometryResult) -> Outline:
     """A set's outline, with the further estimates that `regimes` compares."""
-    found, more = outline(one), dict[str, Estimate]()
+    found, more = one.outline(), dict[str, Estimate]()
     if one.tree:
         matrix = one.decomposition.similarity(one.tree.members)
         for count in MATCHED_COUNTS[1:]:
             with suppress(Undefined):
-                settings = replace(one.settings, matched=count)
-                more |= at_count(count, matched(matrix, one.estimates, settings).estimates)
+                more |= at_count(count, one.matched_at(count).estimates)
         first = over_pairs(partial(np.percentile, q=1), matrix)
         if first.value is not None:
             more["pairs p1"] = Estimate(first.value, first.se)
@@ -100,11 +96,11 @@ def outlines(lab: Lab, ensemble: Ensemble, *classes: str) -> list[Outline]:
     found = []
     for name, window in product(classes, ("all", "tail")):
         with suppress(Undefined):
-            found.append(_outline(measure(lab, ensemble, name, window=window, subsets=400, permutations=0)))
+            found.append(_outline(lab.geometry(ensemble, name, window=window, subsets=400, permutations=0)))
     return found
 
 
-def pairs_table(geometry: Geometry) -> pd.DataFrame:
+def pairs_table(geometry: GeometryResult) -> pd.DataFrame:
     """The overlaps of each pair of replicas, which Figs. 7 and C1 to C3 draw."""
     parts = geometry.decomposition
     members = parts.with_residual

@@ -94,7 +94,7 @@ class Decoders:
         return np.asarray(within.max(1).compressed())
 
     def estimate(self, name: str) -> Estimate:
-        return self.at_the_end.sets[0].estimates[name]
+        return self.at_the_end.estimates[name]
 
     @property
     def by_length(self) -> pd.DataFrame:

@@ -114,14 +114,14 @@ def tree_correlation(linkage: Array, shares: Array) -> tuple[float, float]:
     return float(test.statistic), float(test.pvalue)
 
 
-def _tree(lab: Lab, cell: Cell, last: dict[int, Errors]) -> TreeFit | None:
+def _tree(lab: Lab, ensemble: Ensemble, last: dict[int, Errors]) -> TreeFit | None:
+    cell = lab.cell(ensemble)
     fallen = [one.seed for one in cell.members if class_of(cell.spec, one.history) == "retreat"]
     if len(fallen) < 4 or len({last[seed].cut for seed in fallen}) < 2:
         return None
-    [found] = pgmech.geometry(
-        cell.ensemble, endpoint_class="retreat", permutations=0, store=lab.store, progress=False
-    ).sets
-    if (tree := found.tree) is None:
+    found = lab.geometry(ensemble, "retreat", permutations=0)
+    tree = found.tree
+    if tree is None:
         return None
     leaves = [last[seed] for seed in found.seeds[tree.members].tolist()]
     cuts = [cast(float, leaves[leaf].cut) for leaf in hierarchy.leaves_list(tree.linkage)]
@@ -139,7 +139,7 @@ def _measure(lab: Lab, ensemble: Ensemble) -> Limits:
             "errors", cell.ensemble, moment, inputs="eval", **lab.running(ensemble)
         ).readings
         errors[moment] = {cast(int, one.seed): cast(Errors, one.result) for one in readings}
-    return Limits(cell, errors, _tree(lab, cell, errors["last"]))
+    return Limits(cell, errors, _tree(lab, ensemble, errors["last"]))
 
 
 def _rows(one: Limits) -> Iterator[dict[str, Any]]:

@@ -5,12 +5,11 @@ from functools import partial
 import numpy as np
 
 import pgmech
-from pgmech.analyses.geometry.report import set_report
 from pgmech.observables.overlaps import GAPS
 from pgmech.predictions.predictions import EmptyClass
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import SMALL, table_tail
-from pgmech.studies.sets import SELECTED, estimates, lacking, measure, outlines, over_pairs, pairs_table
+from pgmech.studies.sets import SELECTED, estimates, lacking, outlines, over_pairs, pairs_table
 from pgmech.studies.study import Findings, Study, Work, if_defined, not_measurable
 from pgmech.studies.tables import everything
 from pgmech.studies.values import averaged, difference, estimated, measured, share, undefined
@@ -21,9 +20,9 @@ FOLLOWED = FIRST.first(8, 4)  # The replicas that are replayed, for their two-ti
 
 def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
     """Table C3: the replicas that fit their training set, on the tail."""
-    replicas = lab.replicas(ensemble)
+    replicas = lab.predictions(ensemble)
     try:
-        tail = measure(lab, ensemble, "memorization", window=table_tail(replicas.labels.shape[1]))
+        tail = lab.geometry(ensemble, "memorization", window=table_tail(replicas.n_positions))
     except EmptyClass as reason:
         return Findings({"interpolate": share(0, len(replicas.seeds))}) | not_measurable(str(reason))
     values = {
@@ -36,7 +35,7 @@ def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
         values["tail_pair_max"] = measured(tail.raw_pairs.max, tail.n_replicas)
     else:
         values |= dict.fromkeys(("tail_pair_min", "tail_pair_max"), undefined(tail.undefined["raw_pairs"]))
-    report = set_report(tail)
+    report = tail.report
     data = everything(report, "tail_") | {"tail_pair_overlaps": pairs_table(tail)}
     figures, tables = {"Fig. C3": report.figures["tail"]}, {"Table C3": data["tail_tail"]}
     return Findings(values, figures, tables, data, outlines(lab, ensemble, "memorization")) | lacking(tail)
@@ -44,7 +43,7 @@ def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
 
 def _read_whole(lab: Lab) -> Findings:
     """Eq. 30 and Table C2: the same replicas on all positions."""
-    whole = measure(lab, FIRST, "memorization")
+    whole = lab.geometry(FIRST, "memorization")
     assert whole.memorization  # A stored ensemble's training inputs are known.
     values = estimates(whole, ("bit_acc", "block_acc", "corr_raw_scalar", *GAPS))
     for coverage in whole.memorization.coverage:
@@ -54,7 +53,7 @@ def _read_whole(lab: Lab) -> Findings:
     too_short = undefined(f"the strings have only {whole.n_positions} positions")
     for position in range(whole.n_positions, FIRST.paper.options["length"]):
         values |= dict.fromkeys((f"covered_acc_{position}", f"uncovered_acc_{position}"), too_short)
-    data = everything(set_report(whole))
+    data = everything(whole.report)
     return Findings(values, tables={"Table C2": data["coverage"]}, data=data) | _read_persistence(lab)
 
 

@@ -1,17 +1,15 @@
 """The five large-data ensembles: their classes, and the geometry of retreat (Sec. 4.2, Apps. C.1, C.2)."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pgmech.analyses.classes import class_counts, class_table
-from pgmech.analyses.geometry.figures import tree_figure
-from pgmech.analyses.geometry.maths.analysis import Geometry
-from pgmech.analyses.geometry.maths.controls import Shuffle, permute_centred_rows, permute_entries, reference
-from pgmech.analyses.geometry.report import set_report
 from pgmech.observables.overlaps import GAPS, TREE_STATISTICS
-from pgmech.results.report import Report
 from pgmech.stats.estimate import Array, Indices, Undefined
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import LARGE, MAIN
@@ -19,21 +17,22 @@ from pgmech.studies.sets import (
     BRIEFLY,
     estimates,
     lacking,
-    measure,
     outlines,
     over_replicas,
     pairs_table,
-    similarity,
 )
 from pgmech.studies.study import Findings, Study, if_defined, not_measurable
 from pgmech.studies.tables import among, everything, seen_and_unseen
 from pgmech.studies.values import Value, Values, difference, measured, share, undefined
 
+if TYPE_CHECKING:
+    from pgmech.analyses.geometry.call import GeometryResult
+
 FIRST_400 = MAIN.first(400, 56)  # Fig. 7 draws the retreat set of these replicas.
 _CUT = ("cluster_1", "cluster_2", "cluster_3", "cluster_4", "within_1", "within_2", "between")
 
 
-def _cut(geometry: Geometry) -> Findings:
+def _cut(geometry: GeometryResult) -> Findings:
     """The clusters into which Fig. 7 cuts the tree. They describe this one tree, and so have no error."""
     summary = geometry.filtered
     if summary is None or summary.cut is None:
@@ -48,7 +47,7 @@ def _cut(geometry: Geometry) -> Findings:
 
 def _recovery_cluster(ensemble: Ensemble, lab: Lab) -> Findings:
     """The share of the replicas in the largest cluster: in recovery, and in equally large retreat subsets."""
-    recovery = measure(lab, ensemble, "recovery", **BRIEFLY)
+    recovery = lab.geometry(ensemble, "recovery", **BRIEFLY)
     if recovery.cut is None:
         raise Undefined(f"the tree of recovery {recovery.undefined['cut']}")
     count = min(recovery.n_with_residual, 200)
@@ -57,7 +56,7 @@ def _recovery_cluster(ensemble: Ensemble, lab: Lab) -> Findings:
 
 
 def _matched_cluster(ensemble: Ensemble, count: int, lab: Lab) -> Findings:
-    matched = measure(lab, ensemble, "retreat", **BRIEFLY | {"subsets": 400, "matched": count}).matched
+    matched = lab.geometry(ensemble, "retreat", **BRIEFLY | {"subsets": 400, "matched": count}).matched
     if not matched or not matched.cluster_sizes_sd:
         raise Undefined(f"it needs more replicas in retreat than the {count} in recovery")
     # The spread between subsets stands in for the error of their mean, which is not known.
@@ -65,8 +64,9 @@ def _matched_cluster(ensemble: Ensemble, count: int, lab: Lab) -> Findings:
     return Findings({"matched_cluster": measured(size / count, count, spread / count)})
 
 
-def _geometry(geometry: Geometry, report: Report) -> Findings:
+def _geometry(geometry: GeometryResult) -> Findings:
     """What every retreat study shows of its retreat set."""
+    report = geometry.report
     data = everything(report) | {"pair_overlaps": pairs_table(geometry)}
     figures = {"Fig. 7": report.figures["tree"]}
     shown = Findings({}, figures, among(report.tables, "observables"), data)
@@ -86,30 +86,26 @@ def _read_ensemble(ensemble: Ensemble, read_retreat: Callable[[Lab], Findings], 
 
 
 def _read_retreat(ensemble: Ensemble, lab: Lab) -> Findings:
-    geometry = measure(lab, ensemble, "retreat")
-    return _geometry(geometry, set_report(geometry))
+    return _geometry(lab.geometry(ensemble, "retreat"))
 
 
-def _shuffled_mean(matrix: Array, shuffle: Shuffle, name: str, kept: Indices) -> float:
+def _shuffled_mean(geometry: GeometryResult, control: str, name: str, kept: Indices) -> float:
     # Few draws suffice, since this is only used for an error, which their noise can only enlarge.
-    found = reference(matrix[np.ix_(kept, kept)], shuffle, draws=20, seed=0)
+    found = geometry.permuted(control, among=kept, draws=20)
     return float(getattr(found, name).mean)
 
 
-def _references(geometry: Geometry) -> Values:
+def _references(geometry: GeometryResult) -> Values:
     """The tree statistics of R^W after each of Sec. 4.2's two shuffles, with errors over replicas."""
-    matrix, controls, values = similarity(geometry), geometry.controls, Values()
-    for prefix, shuffle, control in (
-        ("permuted", permute_entries, "entry_permutation"),
-        ("row_centred", permute_centred_rows, "row_centred"),
-    ):
+    count, controls, values = geometry.n_with_residual, geometry.controls, Values()
+    for prefix, control in (("permuted", "entry_permutation"), ("row_centred", "row_centred")):
         whole = getattr(controls, control)
         for name in TREE_STATISTICS:
             if whole is None:
                 values[f"{prefix}_{name}"] = undefined(controls.undefined[control])
                 continue
-            rough = over_replicas(partial(_shuffled_mean, matrix, shuffle, name), len(matrix))
-            values[f"{prefix}_{name}"] = measured(getattr(whole, name).mean, len(matrix), rough.se)
+            rough = over_replicas(partial(_shuffled_mean, geometry, control, name), count)
+            values[f"{prefix}_{name}"] = measured(getattr(whole, name).mean, count, rough.se)
     return values
 
 
@@ -119,10 +115,10 @@ def _gap(residual: Array, kept: Indices) -> float:
     return float((own.trace() - own.sum() / len(own)) / (len(own) - 1))
 
 
-def _positions(lab: Lab, geometry: Geometry) -> Values:
+def _positions(lab: Lab, geometry: GeometryResult) -> Values:
     """App. C.2: where along the string the residual gap and the replicas' frontiers lie."""
     length, count, by_position = geometry.n_positions, geometry.n_replicas, geometry.position_gaps
-    second_half = measure(lab, MAIN, "retreat", window=f"{length // 2}:{length - 1}", **BRIEFLY)
+    second_half = lab.geometry(MAIN, "retreat", window=f"{length // 2}:{length - 1}", **BRIEFLY)
     late, whole = second_half.decomposition.residual, geometry.decomposition.residual
     weight = (length - length // 2) / length
     assert geometry.frontier_depths is not None
@@ -142,7 +138,7 @@ def _shift(first: Value, second: Value) -> Value:
     return change if change.value is None else measured(abs(change.value), change.n or 0, change.se)
 
 
-def _controls(geometry: Geometry, n_trained: int) -> Findings:
+def _controls(geometry: GeometryResult, n_trained: int) -> Findings:
     """Sec. 4.2's controls: unseen inputs alone, stricter thresholds, and the class at an earlier epoch."""
     controls, values = geometry.controls, Values()
     if controls.unseen_inputs:
@@ -167,13 +163,13 @@ def _controls(geometry: Geometry, n_trained: int) -> Findings:
 
 
 def _read_first_400(lab: Lab) -> Findings:
-    first = measure(lab, FIRST_400, "retreat", **BRIEFLY)
-    return _cut(first) | Findings({}, {"Fig. 7": tree_figure(first)})
+    first = lab.geometry(FIRST_400, "retreat", **BRIEFLY)
+    return _cut(first) | Findings({}, {"Fig. 7": first.report.figures["tree"]})
 
 
 def _read_main(lab: Lab) -> Findings:
-    geometry = measure(lab, MAIN, "retreat")
-    report = set_report(geometry)
+    geometry = lab.geometry(MAIN, "retreat")
+    report = geometry.report
     values = {
         **estimates(geometry, (*GAPS, *TREE_STATISTICS, "corr_raw_scalar", "corr_similarity_mismatch")),
         **_references(geometry),
@@ -181,9 +177,9 @@ def _read_main(lab: Lab) -> Findings:
     }
     figures = {"Fig. C1": report.figures["frontier"], "Fig. C2": report.figures["residual"]}
     return (
-        _geometry(geometry, report)
+        _geometry(geometry)
         | Findings(values, figures, among(report.tables, "tree", "controls"))
-        | _controls(geometry, len(lab.replicas(MAIN).seeds))
+        | _controls(geometry, len(lab.predictions(MAIN).seeds))
         | if_defined(_read_first_400, lab)
     )
 
