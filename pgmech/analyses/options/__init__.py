@@ -3,7 +3,6 @@
 This file has the ones that several commands share. Each function gives a field for an `Options` class.
 """
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,6 @@ from pgmech.options import (
     as_name,
     flag,
     option,
-    plain,
     several,
     whole,
     whole_numbers,
