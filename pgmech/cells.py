@@ -21,7 +21,7 @@ from pgmech.runner.local import open_pool
 from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.text import counted, spans
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import OWN_LEVELS, Levels
 from pgmech.training.history import History, ending_with, retreats
 from pgmech.training.replay import Replay
 from pgmech.training.replica import evaluate, logits_of
@@ -52,7 +52,7 @@ class Member:
         digest = self.history["digest"][-1].decode() if known else replica.endpoints.get(self.update)
         return named | {"epoch": replica.spec.epoch(self.update), "weights_digest": digest}
 
-    def updates_at(self, epochs: Epochs, thresholds: Thresholds = USUAL_THRESHOLDS) -> dict[int, str]:
+    def updates_at(self, epochs: Epochs, thresholds: Levels = OWN_LEVELS) -> dict[int, str]:
         """The updates that an epoch expression names in this history, in the order given.
 
         Each maps to the word that named it, such as `peak`, or to "" if a number did.
@@ -68,14 +68,14 @@ class Member:
                     words[update].append(text)
         return {update: ", ".join(named) for update, named in words.items()}
 
-    def update_at(self, epoch: Epochs, thresholds: Thresholds = USUAL_THRESHOLDS) -> int:
+    def update_at(self, epoch: Epochs, thresholds: Levels = OWN_LEVELS) -> int:
         """The one update that an epoch expression names. Raises if it names several."""
         updates = list(self.updates_at(epoch, thresholds))
         if len(updates) > 1:
             raise UsageError(f"--epoch {epoch} names {len(updates)} epochs, and one is needed here.")
         return updates[0]
 
-    def at(self, epoch: Epochs, thresholds: Thresholds = USUAL_THRESHOLDS) -> Member:
+    def at(self, epoch: Epochs, thresholds: Levels = OWN_LEVELS) -> Member:
         """This member as it was at an earlier epoch. One that was not evaluated is replayed and evaluated."""
         update = self.update_at(epoch, thresholds)
         last = self.history[self.history["update"] == update]
@@ -83,7 +83,7 @@ class Member:
             _, last = _replayed_outputs(self.replica.replay([update]))
         return replace(self, history=ending_with(self.history, last))
 
-    def _updates_of(self, text: str, epoch: Epoch, thresholds: Thresholds) -> Iterable[int]:
+    def _updates_of(self, text: str, epoch: Epoch, thresholds: Levels) -> Iterable[int]:
         per_epoch = self.replica.spec.updates_per_epoch
         match epoch:
             case Last():
@@ -111,7 +111,7 @@ class Member:
             )
         return update
 
-    def _update_in_retreat(self, text: str, wanted: InRetreat, thresholds: Thresholds) -> int:
+    def _update_in_retreat(self, text: str, wanted: InRetreat, thresholds: Levels) -> int:
         spec = self.replica.spec
         events, by_then = retreats(self.history, thresholds.of(spec)), f"by epoch {spec.epoch(self.update):g}"
         if wanted.number > len(events):

@@ -25,7 +25,7 @@ from pgmech.store.ensembles import as_finished, entry_runs, roster_of
 from pgmech.store.following import link_ensembles, upkeep
 from pgmech.store.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
 from pgmech.text import counted, first_line
-from pgmech.thresholds import CURVES
+from pgmech.thresholds import CURVES, PAPER_THRESHOLDS
 from pgmech.training.history import class_of, retreats
 
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ def _post(store: Store, run: Run) -> None:
     for entry, replica in zip(entries, entry_runs(store, entries), strict=True):
         if isinstance(replica, str):
             continue
-        judged = () if replica.spec.is_parity else (replica.spec.thresholds,)
+        thresholds = replica.spec.thresholds
+        judged = () if thresholds == PAPER_THRESHOLDS else (thresholds,)
         if entry.update in replica.endpoints:
             ended.append((replica.run_id, entry.update, *judged))
         elif replica.status == "FAILED":

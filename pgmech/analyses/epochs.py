@@ -8,12 +8,12 @@ from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.text import counted
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import OWN_LEVELS, Levels
 from pgmech.training.history import History, retreats
 
 
 def resolve_epochs(
-    epochs: Epochs, spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
+    epochs: Epochs, spec: Spec, history: History, thresholds: Levels = OWN_LEVELS
 ) -> dict[int, str]:
     """The updates that an epoch expression names in a history, in the order given.
 
@@ -29,9 +29,7 @@ def resolve_epochs(
     return updates
 
 
-def resolve_epoch(
-    epoch: Epochs, spec: Spec, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
-) -> int:
+def resolve_epoch(epoch: Epochs, spec: Spec, history: History, thresholds: Levels = OWN_LEVELS) -> int:
     """The one update that an epoch expression names. Raises if it names several."""
     updates = list(resolve_epochs(epoch, spec, history, thresholds))
     if len(updates) > 1:
@@ -44,7 +42,7 @@ def names_a_number(epoch: Epochs | None) -> bool:
     return bool(re.search(r"^\W*u?\d", str(epoch), re.IGNORECASE))
 
 
-def _resolve(text: str, spec: Spec, history: History, thresholds: Thresholds) -> Iterable[int]:
+def _resolve(text: str, spec: Spec, history: History, thresholds: Levels) -> Iterable[int]:
     if not len(history):
         raise MissingEpochError("The run has no epoch yet.")
     last, per_epoch = int(history["update"][-1]), spec.updates_per_epoch

@@ -9,6 +9,7 @@ import numpy as np
 
 from pgmech.cells import Cell
 from pgmech.results.report import Report
+from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.training.evaluation import scores
 
@@ -32,25 +33,29 @@ class Optimum:
 
 
 def optimum_of(replica: Replica) -> Optimum | None:
-    if not replica.spec.seal or replica.done < 0 or "posterior" not in (stored := replica.evaluation_set()):
+    stored = replica.evaluation_set() if replica.done >= 0 else {}
+    if "posterior" not in stored:
         return None
     found = scores(np.log(np.maximum(stored["posterior"], np.finfo(float).tiny)), stored["labels"])
     return Optimum({name: float(found[name]) for name in _SHOWN}, json.loads(stored["optimum"].item()))
 
 
-def optima(cells: Sequence[Cell]) -> dict[str, Optimum]:
+def _optima(cells: Sequence[Cell]) -> dict[str, Optimum]:
     """By the label of each cell that has one, and one evaluation set for all its replicas."""
     found = {}
     for cell in cells:
-        sets = {one.replica.spec.seal.data[1] for one in cell.members if one.replica.spec.seal}
-        if len(sets) == 1 and (optimum := optimum_of(cell.members[0].replica)):
+        specs = (member.replica.spec for member in cell.members)
+        sets = {spec.evaluation_digest for spec in specs if isinstance(spec, Spec)}
+        optimum = optimum_of(cell.members[0].replica) if len(sets) == 1 else None
+        if optimum:
             found[cell.label] = optimum
     return found
 
 
 def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
     """The report with each cell's optimum, as a note and under `optimum` in its JSON."""
-    if not (found := optima(cells)):
+    found = _optima(cells)
+    if not found:
         return report
     notes = [f"{label}: {optimum}" for label, optimum in found.items()]
     brief = replace(report.brief, notes=[*notes, *report.brief.notes]) if report.brief else None

@@ -32,7 +32,7 @@ from pgmech.store.ensembles import (
 )
 from pgmech.store.replicas import Replica, find_replica, find_runs, unknown_name
 from pgmech.text import counted
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import OWN_LEVELS, Levels
 
 
 def is_ensemble(store: Store, name: str) -> bool:
@@ -58,7 +58,7 @@ def select_cells(
     where: Where = None,
     by: Sequence[str] = (),
     epoch: Epochs | None = None,
-    thresholds: Thresholds = USUAL_THRESHOLDS,
+    thresholds: Levels = OWN_LEVELS,
     columns: Sequence[str] = (),
 ) -> list[Cell]:
     """The cells that match `where`, ordered by the options in `by`, with their complete replicas.
@@ -109,7 +109,7 @@ def select_cell(
     *,
     where: Where = None,
     epoch: Epochs | None = None,
-    thresholds: Thresholds = USUAL_THRESHOLDS,
+    thresholds: Levels = OWN_LEVELS,
 ) -> Cell:
     """Like `select_cells`, for an analysis that needs exactly one cell. Raises if several match."""
     first, *others = select_cells(store, ensemble, where=where, epoch=epoch, thresholds=thresholds)
@@ -187,5 +187,5 @@ def _sort_key(value: Any) -> tuple[bool, Any]:
     return (False, value) if isinstance(value, int | float) else (True, str(value))
 
 
-def observed_at(member: Member, epoch: Epochs, thresholds: Thresholds = USUAL_THRESHOLDS) -> Member:
+def observed_at(member: Member, epoch: Epochs, thresholds: Levels = OWN_LEVELS) -> Member:
     return member.at(epoch, thresholds)

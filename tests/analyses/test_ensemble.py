@@ -6,7 +6,6 @@ import pytest
 from common import RETREATING, assert_tidy, expected_digest, flags, mlflow_runs
 
 import pgmech
-from pgmech.analyses.epochs import resolve_epochs
 from pgmech.analyses.events.call import find_event
 from pgmech.analyses.selection import run_member, select_cell, select_cells
 from pgmech.errors import ReplayError, UsageError
@@ -243,7 +242,7 @@ def test_epoch_expressions(trained_store):
     member = run_member(opened, row["run_id"])
 
     def epochs(text):
-        return [update / 6 for update in resolve_epochs(text, member.replica.spec, member.history)]
+        return [update / 6 for update in member.updates_at(text)]
 
     assert epochs("10-21:5, last,0.5,u9") == [10, 15, 20, 60, 0.5, 1.5]
     assert epochs(["last-high", "Retreat:1"]) == [row["last_high_epoch"], row["retreat_epoch"]]

@@ -47,8 +47,8 @@ class DynamicsResult(Displayed):
             cell, last = found.cell, until * found.cell.spec.updates_per_epoch
             runs = {one.seed: one.history[one.history["update"] <= last] for one in cell.members}
             columns.append((cell.label, runs, TimeScale.of(cell)))
-        settings = self.cells[0].settings
-        return gap_figure(columns, settings.band, settings.thresholds)
+        first = self.cells[0]
+        return gap_figure(columns, first.settings.band, first.thresholds)
 
 
 @public(DynamicsOptions)
@@ -125,7 +125,7 @@ def dynamics(
     replayed = min(options.replicas, max(len(cell.members) for cell in filled))
     with open_pool(options.jobs, options.scheduler, tasks=max(replayed, 1)) as pool:
         results = [cell_dynamics(cell, options, pool, partial(overall, i)) for i, cell in enumerate(filled)]
-    question = options.question() | {"thresholds": vars(results[0].settings.thresholds)}
+    question = options.question() | {"thresholds": vars(results[0].thresholds)}
     report = with_optima(dynamics_report(results, left_out), filled)
     report = publish(
         report,

@@ -1,6 +1,6 @@
 """The dynamics of one cell, before anything is tabulated, drawn or logged."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pgmech.analyses.dynamics.curves import (
     Aligned,
@@ -18,6 +18,7 @@ from pgmech.progress import Progress, silent
 from pgmech.runner.pool import Pool
 from pgmech.stats.estimate import Undefined
 from pgmech.text import counted
+from pgmech.thresholds import Thresholds
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class CellDynamics:
 
     cell: Cell
     settings: DynamicsOptions
+    thresholds: Thresholds  # Those of `settings`, with the cell's own for any that were not given.
     over_time: Aligned  # Aligned at update 0, so that τ is the time since the start.
     crossing: Aligned | None  # None if no replica reaches.
     retreat: Aligned | None  # None if no replica retreats.
@@ -51,8 +53,7 @@ def cell_dynamics(
 ) -> CellDynamics:
     """Measure one cell. Replays run in `pool`, or in this process if none is given."""
     cell.require_members()
-    settings = replace(settings, thresholds=settings.thresholds.of(cell.spec))
-    histories, thresholds = [member.history for member in cell.members], settings.thresholds
+    histories, thresholds = [member.history for member in cell.members], settings.thresholds.of(cell.spec)
     end = max(member.update for member in cell.members)
     crossing, retreat, span = settings.updates(cell.spec.updates_per_epoch, cell.stride, end)
     over_time = align(histories, dict.fromkeys(range(len(histories)), 0), (0, end))
@@ -65,6 +66,7 @@ def cell_dynamics(
     return CellDynamics(
         cell,
         settings,
+        thresholds,
         over_time,
         align(histories, first_crossings(histories, thresholds), crossing, cell.stride),
         align(histories, first_retreats(histories, thresholds), retreat, cell.stride),

@@ -71,14 +71,14 @@ def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
             result.over_time,
             result.crossing,
             scale,
-            settings.thresholds,
+            result.thresholds,
             cell.label,
         ),
-        "nishimori_gap": partial(gap_figure, [(cell.label, runs, scale)], settings.band, settings.thresholds),
+        "nishimori_gap": partial(gap_figure, [(cell.label, runs, scale)], settings.band, result.thresholds),
     }
     if result.retreat and cell.spec.positions > 1:
         figures["retreat_profiles"] = partial(
-            retreat_figure, result.retreat, scale, settings.thresholds, cell.label
+            retreat_figure, result.retreat, scale, result.thresholds, cell.label
         )
     if outputs:
         title = f"{cell.label}, {counted(len(outputs.seeds), 'replica')}"

@@ -35,7 +35,7 @@ def _accuracy(mean: Mean) -> str:
 
 
 def _counts(result: CellDynamics) -> str:
-    total, thresholds = len(result.cell.members), result.settings.thresholds
+    total, thresholds = len(result.cell.members), result.thresholds
     reached, fell = (len(aligned.origins) if aligned else 0 for aligned in (result.crossing, result.retreat))
     first = (
         f"{reached:,} of {counted(total, 'replica')} reached a {thresholds.curve_name} of "
@@ -65,7 +65,7 @@ def _delay(result: CellDynamics) -> Iterator[str]:
     crossings = result.crossing.origins if result.crossing else {}
     if delays := [crossings[i] - update for i, update in fit.origins.items() if i in crossings]:
         text += (
-            f" From then to reaching {result.settings.thresholds.reach:g} took {epochs(delays)} epochs, over "
+            f" From then to reaching {result.thresholds.reach:g} took {epochs(delays)} epochs, over "
             f"{counted(len(delays), 'replica')}."
         )
     yield text
@@ -79,7 +79,7 @@ def _hidden_progress(result: CellDynamics) -> Iterator[str]:
     epochs = spec.epoch(abs(aligned.tau[row]))
     if result.crossing and not epochs:
         return
-    thresholds, over = result.settings.thresholds, f"over {counted(aligned.n[row], 'replica')}"
+    thresholds, over = result.thresholds, f"over {counted(aligned.n[row], 'replica')}"
     if result.crossing:
         unit = "epoch" if epochs == 1 else "epochs"
         when = f"{epochs:g} {unit} before they first reach {thresholds.reach:g}"
@@ -173,7 +173,7 @@ def memory_finding(memory: RegimeMemory, lags: NDArray[np.int64], epoch: Callabl
 
 def undefined_parts(result: CellDynamics) -> dict[str, str]:
     """For each table or column that is missing, the reason."""
-    reach, fall = result.settings.thresholds.reach, result.settings.thresholds.fall
+    reach, fall = result.thresholds.reach, result.thresholds.fall
     reasons: dict[str, str] = {}
     outputs = result.outputs
     never = f"no replica reaches {reach:g}"
@@ -224,7 +224,7 @@ def definitions(result: CellDynamics) -> list[str]:
         "Classes and regimes are those of Table C1: a `stable` replica has been high, and never low since.",
         f"In the table of the Nishimori gap Δ_N, `within` is the share of evaluations with |Δ_N| ≤ "
         f"{settings.band:g}, and `above` the share with Δ_N > {settings.band:g}. The pool after_crossing_low "
-        f"has the evaluations with a {settings.thresholds.curve_name} below {settings.thresholds.fall:g}.",
+        f"has the evaluations with a {result.thresholds.curve_name} below {result.thresholds.fall:g}.",
     ]
     if result.outputs:
         notes.append(

@@ -20,7 +20,7 @@ from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.observables.windows import WINDOW, window_of
 from pgmech.options import TEXT, Options, Rule, flag, group, option, real, several, whole
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import Levels
 
 Range = tuple[float, float] | None  # In epochs.
 Updates = tuple[int, int]  # The first and the last.
@@ -53,7 +53,7 @@ _RANGE = Rule(_range, metavar="A:B")
 
 @dataclass(frozen=True)
 class DynamicsOptions(Options):
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     crossing_window: Range = option(
         None, _RANGE, "The epochs to show around each replica's first crossing.", shown="-60:70"
     )

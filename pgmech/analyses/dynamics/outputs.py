@@ -157,6 +157,7 @@ def _measure(
     cell: Cell, times: Times, settings: DynamicsOptions, pool: Pool, progress: Progress
 ) -> OutputDynamics:
     members, spec, windows = cell.members, cell.spec, settings.positions(cell.spec.positions)
+    thresholds = settings.thresholds.of(spec)
     shared, waiting = cell.has_one_training_set, _waiting(spec, times, settings)
     two_time = TwoTimeOverlaps(
         times, waiting, windows, replicas=len(members), depth=settings.lags, shared=shared
@@ -168,14 +169,14 @@ def _measure(
     sums = {"overlaps": found, "last_pairs": last_pairs, **two_time.sums()}
 
     runs = [member.origin() | {"name": None} for member in members]
-    question = repr([_VERSION, runs, times.tolist(), waiting, windows, settings.lags, settings.thresholds])
+    question = repr([_VERSION, runs, times.tolist(), waiting, windows, settings.lags, thresholds])
     kept = KeptReplay(members[0].replica.store, cell.ensemble, question)
     if stored := kept.read():
         log.info("Reusing the stored replay of %s.", cell.label)
         for name, array in sums.items():
             array[...] = stored[name]
     else:
-        for start, spins, states in _stretches(members, times, settings.thresholds.of(spec), pool, progress):
+        for start, spins, states in _stretches(members, times, thresholds, pool, progress):
             two_time.add(spins, states)
             for rows, window in zip(found, windows.values(), strict=False):
                 for time, now in enumerate(zip(*spins, strict=True), start):

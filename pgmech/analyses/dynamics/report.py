@@ -204,13 +204,13 @@ def _replicas(result: CellDynamics) -> pd.DataFrame:
     settings, rows = result.settings, []
     origins = [aligned.origins if aligned else {} for aligned in (result.crossing, result.retreat)]
     for i, member in enumerate(result.cell.members):
-        events = retreats(member.history, settings.thresholds)
+        events = retreats(member.history, result.thresholds)
         crossing, retreat = (result.cell.spec.epoch(own[i]) if i in own else None for own in origins)
         rows.append(
             {
                 "seed": member.seed,
                 "run_id": member.replica.run_id,
-                "endpoint_class": class_of(result.cell.spec, member.history, settings.thresholds),
+                "endpoint_class": class_of(result.cell.spec, member.history, result.thresholds),
                 "crossing_epoch": crossing,
                 "retreat_epoch": retreat,
                 "retreats": len(events),
@@ -241,7 +241,7 @@ def _peaks(result: CellDynamics) -> pd.DataFrame:
         peaks = member.history[gap_peaks(member.history, result.settings.band)]
         parts.append(
             {"seed": member.seed, "epoch": _epochs(result.cell.spec, peaks["update"])}
-            | {name: peaks[name] for name in ("delta_n", "block_acc", result.settings.thresholds.curve)}
+            | {name: peaks[name] for name in ("delta_n", "block_acc", result.thresholds.curve)}
             | {"after_crossing": peaks["update"] >= crossings.get(i, np.inf)}
         )
     return _joined(parts)
@@ -252,7 +252,7 @@ def _retreat(result: CellDynamics, aligned: Aligned) -> Tables:
     tau, seeds = _epochs(spec, aligned.tau), np.array([result.cell.members[i].seed for i in aligned.origins])
     profiles = {"m": "m_by_position", "q": "q_self_by_position"}
     group = {f"j_{name}": aligned.group_frontier(profile) for name, profile in profiles.items()}
-    accuracies = "block_acc", result.settings.thresholds.curve
+    accuracies = "block_acc", result.thresholds.curve
     means = {name: aligned.mean(name) for name in (*accuracies, "delta_n")}
     m, q_self = map(aligned.mean, profiles.values())
     places = {"tau": tau.repeat(spec.positions), "position": np.tile(np.arange(spec.positions), len(tau))}

@@ -1,7 +1,7 @@
 """Training many replicas under one name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
@@ -31,6 +31,7 @@ from pgmech.runner.local import open_pool
 from pgmech.runner.request import check_device
 from pgmech.settings import TrainingSettings, completed
 from pgmech.stats.intervals import mean_of
+from pgmech.store import format1
 from pgmech.store.client import StoreLike, fingerprint, open_store
 from pgmech.store.following import follow_replicas
 from pgmech.text import counted
@@ -116,25 +117,13 @@ def ensemble(
 
 
 def _default_name(grid: Grid) -> str:
-    """`L12-N1280`, and a digest if anything else departs from the defaults. Seeds and budget don't count."""
+    """The same for a repeated command, and for one that only adds seeds or epochs."""
     spec = grid.cell_requests(grid.cells[0], [0])[0].spec
     if grid.arms:
         return f"arms-{fingerprint(repr([sorted(grid.choices), grid.own_data, spec.key]))[:6]}"
-    if spec.seal:
-        identity = [sorted(grid.axes), grid.own_data, replace(spec, eval_every="epoch", decay_from="").key]
-        return f"{spec.task}-{spec.model}-{fingerprint(repr(identity))[:6]}"
-    given = completed(grid.options)
-    fixed = {key: value for key, value in given.items() if key not in ("keep", *grid.budget)}
-    others = {
-        key: value
-        for key, value in spec.changes().items()
-        if key in fixed and key not in ("length", "train_size")
-    }
-    rest = [sorted(others.items()), sorted(grid.axes), grid.own_data, fixed.get("seeding") == "formula"]
-    sizes = [
-        f"{k}{getattr(spec, n)}" for k, n in [("L", "length"), ("N", "train_size")] if n not in grid.axes
-    ]
-    return "-".join(sizes + ([fingerprint(repr(rest))[:6]] if any(rest) else []))
+    return format1.ensemble_name(
+        spec, varied=grid.axes, own_data=grid.own_data, given=completed(grid.options)
+    )
 
 
 def _replica_table(cells: Sequence[Cell]) -> pd.DataFrame:
@@ -164,7 +153,7 @@ def _report(
         "The classes are those of Table C1, with 95% Wilson intervals. A `stable` replica learned the rule "
         "and never fell. Of the replicas that fell, `returning` counts those that recovered at least once.",
         *(note for cell in map(with_failed, cells) for note in [*cell.notes(), *failure_notes(cell)]),
-        *dict.fromkeys(engine_note(cell.spec) for cell in cells if cell.spec.seal),
+        *dict.fromkeys(engine_note(cell.trained) for cell in cells if cell.trained.engine == "torch"),
     ]
     values = {
         "name": name,
@@ -172,8 +161,8 @@ def _report(
         "shares": classes,
         "replicas": replicas,
         "failures": failures,
+        "notes": notes,
     }
-    values["notes"] = notes
     tables = {"classes": classes} | ({"failures": failures} if len(failures) else {})
     return Report(
         title,
@@ -189,9 +178,9 @@ def _report(
 def class_findings(cells: Sequence[Cell]) -> list[str]:
     def sentence(cell: Cell) -> str:
         counts = {name: count for name, (count, _) in class_counts(with_failed(cell)).items()}
-        levels = cell.spec.thresholds
-        finals = [member.history[levels.curve][-1] for member in cell.members if cell.spec.seal]
-        text = class_sentence(counts, len(cell.failed), finals, levels.curve_name)
+        thresholds = cell.spec.thresholds
+        finals = [member.history[thresholds.curve][-1] for member in cell.members]
+        text = class_sentence(counts, len(cell.failed), finals, thresholds.curve_name)
         return f"In {cell.label}, {text}" if cell.values else text
 
     sentences = [sentence(cell) for cell in cells if cell.members or cell.failed]
@@ -199,7 +188,7 @@ def class_findings(cells: Sequence[Cell]) -> list[str]:
 
 
 def class_sentence(counts: Mapping[str, int], n_failed: int, finals: Sequence[float], curve: str) -> str:
-    """`counts` is by class. `finals` has the last value of the `curve` of each that finished, if wanted."""
+    """`counts` is by class. `finals` has the last value of the `curve` of each that finished."""
     total = sum(counts[name] for name in CLASSES)
     learned = total - counts["never"]
     fell = learned - counts["stable"]

@@ -25,6 +25,7 @@ from pgmech.runner.local import allowed_cores
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request
 from pgmech.spec import difference_text
+from pgmech.store import format1
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
     ARM,
@@ -69,7 +70,9 @@ def train_ensemble(
     if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes):
         log.info("Reused %s from the store.", counted(reused, "finished replica"))
     pairs = zip(outcomes, requests, strict=True)
-    asked = {outcome.run_id: one.spec.thresholds for outcome, one in pairs if not one.spec.is_parity}
+    asked = {
+        outcome.run_id: one.spec.thresholds for outcome, one in pairs if format1.stores_thresholds(one.spec)
+    }
     if asked:
         rejudge((member.replica for member in members_of(select_cells(store, name, columns=CURVES))), asked)
     failures = pd.DataFrame(
