@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _BLANK, _GAP = "–", "  "
 _PROSE = 34  # Text with spaces that is longer than this may run on over several lines of a table.
 _MOST_KEYS = 4
+_BY_ROW = ("value", "mean", "se", "ci", "ci_95")  # The columns of a table with a quantity in each row.
 # An interval with its value, an equation, or a flag with its value: none is broken across lines.
 _UNBROKEN = re.compile(r"\S+ = \S+(?: \[\S+, \S+\])?|\S*\d%? \[\S+, \S+\]|\[\S+, \S+\]|--[a-z-]+ \d\S*")
 
@@ -88,7 +89,10 @@ def table_cells(table: pd.DataFrame) -> dict[str, list[str]]:
     cells, missing = {}, [None] * len(table)
     for name, values in columns.items():
         quantity = _quantity(name)
-        intervals, errors = columns.get(f"{quantity}_ci", missing), columns.get(f"{quantity}_se", missing)
+        interval, error = f"{quantity}_ci", f"{quantity}_se"
+        if name in _BY_ROW and "se" in columns:
+            interval, error = "ci_95" if "ci_95" in columns else "ci", "se"
+        intervals, errors = columns.get(interval, missing), columns.get(error, missing)
         places = list(map(_places, intervals, errors))
         as_percent = "share" in quantity.split("_") and None not in places
         cells[name] = [_rounded(value, own, as_percent) for value, own in zip(values, places, strict=True)]
