@@ -121,9 +121,16 @@ class SpecSettings(_Trained, _OfOneReplica, total=False):
 class Training(Options):
     """The options of `train` that shape a spec or its run without being settings of the spec."""
 
-    epochs: int | None = option(None, whole(1, MAX_UPDATES), "The budget in epochs.", shown="150")
-    updates: int | None = option(None, whole(1, MAX_UPDATES), "The budget in updates, instead.")
-    keep: str | None = option(None, KEEP, "Checkpoints to store.", shown="all; log above 1,000 epochs")
+    epochs: int | None = option(None, whole(1, MAX_UPDATES), "How many epochs to train.", shown="150")
+    updates: int | None = option(
+        None, whole(1, MAX_UPDATES), "How many updates to train, in place of --epochs."
+    )
+    keep: str | None = option(
+        None,
+        KEEP,
+        "Which checkpoints to store. The others can be replayed.",
+        shown="all; log above 1,000 epochs",
+    )
     eval_every: str | None = option(
         None,
         pattern("epoch|log|coarse|K", r"epoch|log|coarse|[1-9]\d{0,8}"),
@@ -134,7 +141,10 @@ class Training(Options):
         "standard", word("standard", "formula"), "How a seed gives the initialization and order seeds."
     )
     engine: str = option(
-        "auto", word("auto", "simd", "torch"), "Engine.", shown="auto, which is simd where it applies"
+        "auto",
+        word("auto", "simd", "torch"),
+        "What trains it: pgmech's compiled kernel (simd), or PyTorch.",
+        shown="auto, which is simd where it applies",
     )
 
     def __post_init__(self) -> None:

@@ -95,7 +95,7 @@ class Spec(Options):
     """
 
     task: str = option("prefix-parity", _NAME, "The rule to learn; `pgmech tasks` lists them.")
-    train_size: int = option(1280, whole(1, MAX_INPUTS), "Training draws N.")
+    train_size: int = option(1280, whole(1, MAX_INPUTS), "How many training inputs are drawn: the paper's N.")
     data_seed: int = option(12345, SEED, "Seed of the training set.")
     split: str = option(
         "draws",
@@ -104,7 +104,7 @@ class Spec(Options):
         "inputs beside a test set of K.",
     )
 
-    model: str = option("transformer", _NAME, "Architecture; `pgmech models` lists them.")
+    model: str = option("transformer", _NAME, "The architecture; `pgmech models` lists them.")
     init_seed: int = option(0, SEED, "Seed of the initial weights.", shown="from --seed")
 
     batch_size: int = option(128, whole(1, MAX_INPUTS), "Inputs in a minibatch.")
@@ -115,20 +115,22 @@ class Spec(Options):
     )
     order_seed: int = option(1, SEED, "Seed of the minibatch order.", shown="from --seed")
 
-    optimizer: str = option("adamw", word("adamw", "sgd"), "Optimizer.")
-    lr: float = option(2e-3, real(least=0), "Learning rate.")
-    weight_decay: float = option(1e-4, real(least=0), "Decoupled for AdamW, an L2 term for SGD.")
+    optimizer: str = option("adamw", word("adamw", "sgd"), "The optimizer.")
+    lr: float = option(2e-3, real(least=0), "The learning rate.")
+    weight_decay: float = option(
+        1e-4, real(least=0), "Weight decay: decoupled for AdamW, an L2 term for SGD."
+    )
     beta1: float = option(0.9, _SHARE, "AdamW's first-moment decay.")
     beta2: float = option(0.999, _SHARE, "AdamW's second-moment decay.")
     eps: float = option(1e-8, real(least=1e-30), "AdamW's denominator offset.")
-    amsgrad: bool = option(False, SWITCH, "Divide by the largest second moment so far.")
+    amsgrad: bool = option(False, SWITCH, "Have AdamW divide by the largest second moment so far.")
     momentum: float = option(0.9, _SHARE, "SGD's momentum.")
     clip: float = option(0.0, real(least=0), "Scale a longer gradient down to this norm.", shown="0, for off")
     label_smoothing: float = option(0.0, _SHARE, "The share of each label that is spread over all classes.")
     average: float = option(
         0.0,
         _SHARE,
-        "Evaluate a moving average of the weights, with this decay an update.",
+        "Evaluate a moving average of the weights, which decays by this factor at each update.",
         shown="0, for off",
     )
 
@@ -136,7 +138,7 @@ class Spec(Options):
         "constant",
         word("constant", "cosine", "step", "cosine-after-reach"),
         "Learning rate: constant; a cosine decay over the budget; a fall in steps; or Sec. 5.2's cosine "
-        "decay from the first reach.",
+        "decay from the first crossing.",
     )
     warmup: int = option(0, whole(0, MAX_UPDATES), "The updates over which the learning rate first rises.")
     step_every: int = option(500, whole(1, MAX_UPDATES), "The updates between two steps of --schedule step.")
@@ -146,13 +148,13 @@ class Spec(Options):
     decay_from: str = option(
         "",
         pattern("CURVE:LEVEL", r"((heldout_)?block_acc:\d(\.\d+)?(e-\d+)?)?"),
-        "The first reach that starts the decay, if it is not that of `keyed_thresholds`.",
+        "The first crossing that starts the decay, if it is not that of `keyed_thresholds`.",
     )
 
     eval_inputs: str = option(
         "draws:2048:777",
         pattern("draws:N:SEED|all|heldout|test", r"draws:[1-9]\d{0,8}:(0|[1-9]\d{0,9})|all|heldout|test"),
-        "Evaluation set.",
+        "The evaluation set: N draws from a seed, every input, those not trained on, or the test set.",
         shown="draws:2048:777; test with --split disjoint:K",
     )
     eval_every: str = option(
@@ -164,8 +166,10 @@ class Spec(Options):
         False, SWITCH, "Score the training set at every evaluation, not only at the end."
     )
 
-    engine: str = option("simd", word("simd", "torch"), "Engine.")
-    dtype: str = option("float32", word("float32", "float64"), "Precision; float64 needs torch.")
+    engine: str = option("simd", word("simd", "torch"), "The engine that trains it.")
+    dtype: str = option(
+        "float32", word("float32", "float64"), "The precision; float64 needs the torch engine."
+    )
     device: str = option("cpu", word("cpu", "cuda"), "Where the torch engine runs.")
 
     # A branch follows `parent` for `branch_at` updates, and its own settings from there on.
@@ -352,7 +356,7 @@ class Spec(Options):
 
     @property
     def keyed_thresholds(self) -> Thresholds:
-        """The levels in its key: its task's own, with the paper's for those that the task leaves open."""
+        """The thresholds in its key: its task's own, with the paper's for those that the task leaves open."""
         return Thresholds(self.seal.reach, self.seal.fall) if self.seal else PAPER_THRESHOLDS
 
     def judged_by(self, thresholds: Thresholds) -> Self:
@@ -368,7 +372,7 @@ class Spec(Options):
 
     @property
     def first_reach(self) -> tuple[str, float]:
-        """The curve and the level by which its training notes the first reach, for a schedule to start at."""
+        """The curve and the level by which its training notes the first crossing, where a decay starts."""
         if self.decay_from:
             curve, _, level = self.decay_from.partition(":")
             return curve, float(level)

@@ -19,7 +19,6 @@ from pgmech.settings import TRAINING_KEYWORDS, TrainingSettings
 from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.store.following import follow_replicas
-from pgmech.store.format1 import LONG_RUN
 from pgmech.store.replicas import Replica, find_runs
 
 log = logging.getLogger("pgmech")

@@ -318,7 +318,8 @@ def names(kind: str) -> list[str]:
     """pgmech's own in alphabetical order, and then the user's that are loaded."""
     package = import_module(f"pgmech.{kind}s")
     for module in iter_modules(package.__path__):
-        import_module(f"{package.__name__}.{module.name}")
+        if module.name not in getattr(package, "SHARED", ()):  # Those register nothing, and may be slow.
+            import_module(f"{package.__name__}.{module.name}")
     plugins = [plugin for plugin in _registered.values() if plugin.kind == kind]
     ours = sorted(plugin.name for plugin in plugins if plugin.is_built_in)
     return ours + [plugin.name for plugin in plugins if not plugin.is_built_in]

@@ -13,6 +13,7 @@ from stock import stock_batch, stock_model
 import pgmech
 from pgmech.errors import StoreError
 from pgmech.runner import coordinator
+from pgmech.store import format1
 from pgmech.store.client import Store
 from pgmech.store.weights_files import read_weights
 from pgmech.training import simd
@@ -199,7 +200,7 @@ def test_unknown_and_ambiguous_runs(train, cli, store):
 
 def test_exported_weights_load_into_stock_torch(train, cli, store):
     result = train(keep="last").json
-    spec = pgmech.Spec.from_dict(result["spec"])
+    spec = format1.spec_from_dict(result["spec"])
     for name in ("model.pt", "model.safetensors", "curves.csv"):
         assert cli("export", result["name"], "--epoch", 4, "--out", name, "--store", store).code == 0
     model = stock_model(spec)

@@ -7,7 +7,7 @@ from pgmech.errors import UsageError
 from pgmech.observables.judging import usual_thresholds
 from pgmech.observables.retreats import endpoint_class
 from pgmech.runner.request import make_request
-from pgmech.thresholds import EVALUATED, PAPER_THRESHOLDS, UNSEEN, Thresholds
+from pgmech.thresholds import EVALUATED, PAPER_THRESHOLDS, UNSEEN, Levels, Thresholds
 
 COIN = np.arange(1000)[:, None] % 2
 
@@ -81,12 +81,12 @@ def test_the_built_in_tasks(settings, expected):
 
 def test_a_given_level_wins_and_the_other_makes_way():
     coin = Thresholds.above(0.5)
-    assert Thresholds.given(0.8, 0.5).over(coin) == PAPER_THRESHOLDS
-    assert Thresholds.given(0.8, None).over(coin) == Thresholds(0.8, 0.75)
-    assert Thresholds.given(0.4, None).over(coin) == Thresholds(0.4, 0.25)
-    assert Thresholds.given(None, 0.95).over(coin) == Thresholds(0.98, 0.95)
+    assert Levels(0.8, 0.5).over(coin) == PAPER_THRESHOLDS
+    assert Levels(0.8, None).over(coin) == Thresholds(0.8, 0.75)
+    assert Levels(0.4, None).over(coin) == Thresholds(0.4, 0.25)
+    assert Levels(None, 0.95).over(coin) == Thresholds(0.98, 0.95)
     with pytest.raises(UsageError, match="Thresholds need"):
-        Thresholds.given(0.4, None).of(None)
+        Levels(0.4, None).of(None)
 
 
 @pytest.mark.parametrize("own, other", [((0.6, 0.3), (0.7, 0.4)), ((0.98, 0.8), (0.99, 0.81))])

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import pgmech
-from pgmech import models
 from pgmech.data import named_examples
 from pgmech.errors import MissingPluginError, PluginError
+from pgmech.models import build
 from pgmech.plugins.registry import find
 from pgmech.plugins.shipping import pack, unpacked
 from pgmech.probes.own import OwnOptions
@@ -102,13 +102,15 @@ def change(tmp_path, monkeypatch):
 def as_released(monkeypatch):
     """Calls a function so that the runs that it makes hold no sketch, as those of the first release."""
 
+    with_data = request._with_data
+
     def unsketched(spec):
-        spec = request.with_data(spec)
+        spec = with_data(spec)
         return replace(spec, seal=replace(spec.seal, behaviour=None, sketches=()))
 
     def call(function, *arguments, **keywords):
         with monkeypatch.context() as patch:
-            patch.setattr("pgmech.runner.request.with_data", unsketched)
+            patch.setattr("pgmech.runner.request._with_data", unsketched)
             return function(*arguments, **keywords)
 
     return call
@@ -230,8 +232,8 @@ def test_an_ensemble_never_mixes_two_versions(released, change, as_released, sto
 
     change()
     monkeypatch.setattr("pgmech.analyses.grid.check_feasible", lambda spec: None)
-    trials, real = [], models.tried
-    monkeypatch.setattr(models, "tried", lambda *given, **more: trials.append(1) or real(*given, **more))
+    trials, real = [], build.tried
+    monkeypatch.setattr(build, "tried", lambda *given, **more: trials.append(1) or real(*given, **more))
     assert trained("0-1").replicas["run_id"].tolist() == first.replicas["run_id"].tolist()
     assert released or len(trials) == 1
 

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import fields, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -9,11 +10,15 @@ import numpy as np
 import pytest
 
 import pgmech
-from pgmech.data import named_examples, unseen
-from pgmech.plugins.registry import Plugin
+from pgmech.data import labels_of, named_examples, unseen
+from pgmech.plugins import registry
+from pgmech.plugins.registry import SHORTHAND, Plugin
 from pgmech.runner.request import make_request
+from pgmech.settings import SpecSettings
+from pgmech.spec import SETTINGS
 from pgmech.tasks.modular_addition import ModularAddition
 from pgmech.tasks.prefix_parity import PrefixParity
+from pgmech.tasks.sparse_parity import SparseParity
 
 MINE = Path(__file__).with_name("mine.py")
 RETURN = "return inputs, np.searchsorted(boundaries(), inputs.sum(1))"
@@ -83,7 +88,7 @@ def test_a_fault_is_named(old, new, words, cli, tmp_path):
         ("--task thirds --set task.siez=3", "no option 'siez'. Did you mean size? It has size."),
         ("--task thirds --set task.size=big", "--set task.size must be a whole number, not 'big'"),
         ("--task thirds --set size=3", "Write --set as task.NAME=VALUE"),
-        ("--task thirds --length 3", "--length applies only with --task prefix-parity"),
+        ("--task thirds --length 3", "--length applies only with a task that has this option"),
         ("--task thirds --eval-inputs all", "no `all()`"),
         ("--task thirds --engine simd", "for the Transformer only"),
         ("--model mlp --width 3 --set model.width=4", "are one option"),
@@ -105,11 +110,79 @@ def test_each_spelling_of_an_option_gives_one_spec():
     assert spec(model="mlp", width=8) == spec(model="mlp", model_options={"width": "8"})
     own = spec(task="modular-addition", task_options={"modulus": 5}, optimizer="sgd", updates=3)
     assert (own.train_size, own.eval_inputs, own.beta2) == (15, "test", pgmech.Spec.beta2)
-    assert pgmech.Spec.from_dict(own.to_dict()) == own == pgmech.Spec.from_dict(own.changes())
+
+
+def test_shorthand_is_the_option_of_that_name_of_any_task_or_model():
+    pgmech.register_model("wide")(lambda shape, width=3, act="relu": None)
+    spec = pgmech.Spec(length=7, model="wide", width=5)
+    assert (spec.task_options, spec.model_options) == ({"length": 7}, {"act": "relu", "width": 5})
+    assert spec == pgmech.Spec(task_options={"length": 7}, model="wide", model_options={"width": 5})
+    assert spec.differences(replace(spec, width=6, length=8)) == {"length": (7, 8), "width": (5, 6)}
+    assert spec.used()["model.act"] == "relu" and spec.uses("width") and not spec.uses("depth")
+    assert pgmech.Spec(model="cnn", heads=4) == pgmech.Spec(model="cnn")  # At its default, it passes.
+    assert {name: SETTINGS[name].default for name in SHORTHAND}.items() <= pgmech.Spec().settings().items()
+    for wrong in ({"length": 1}, {"length": "7"}, {"depth": 0}, {"width": 15}, {"model": "cnn", "heads": 2}):
+        with pytest.raises(pgmech.UsageError, match=f"--{list(wrong)[-1]} "):
+            pgmech.Spec(**wrong)
+    with pytest.raises(TypeError, match="lenght"):
+        pgmech.Spec(lenght=7)
+
+
+def test_the_typed_keywords_of_a_spec_are_its_fields_and_the_shorthand():
+    assert SpecSettings.__annotations__.keys() == {*(one.name for one in fields(pgmech.Spec)), *SHORTHAND}
+
+
+def test_a_models_check_sees_all_its_options():
+    def check(rows, columns):
+        if rows > columns:
+            raise pgmech.UsageError("Too many rows.")
+
+    pgmech.register_model("table", check=check)(lambda shape, rows=1, columns=2: None)
+    assert pgmech.Spec(model="table", model_options={"rows": "2"}).model_options["rows"] == 2
+    with pytest.raises(pgmech.UsageError, match="Too many rows"):
+        pgmech.Spec(model="table", model_options={"rows": 3})
+
+
+def test_a_built_in_task_is_found_by_the_name_of_its_file(tmp_path, monkeypatch):
+    source = (
+        Path(sys.modules[SparseParity.__module__].__file__).read_text().replace("sparse-parity", "one-file")
+    )
+    (tmp_path / "one_file.py").write_text(source)
+    monkeypatch.setattr(pgmech.tasks, "__path__", [*pgmech.tasks.__path__, str(tmp_path)])
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    try:
+        assert make_request(task="one-file", train_size=8).name == "seed-0-one-file-N8"
+        assert "one-file" in registry.names("task") and registry.find("task", "one-file").is_built_in
+    finally:
+        sys.modules.pop("pgmech.tasks.one_file", None)
+
+
+@pytest.mark.parametrize("task", ["prefix-parity", "sparse-parity", "modular-addition"])
+def test_a_task_tells_the_labels_of_its_inputs(task):
+    spec = pgmech.Spec(task=task)
+    examples = named_examples(spec, "draws:50:3")
+    np.testing.assert_array_equal(labels_of(spec, examples.inputs), examples.labels)
+
+
+def test_labels_that_a_task_cannot_know_are_not_guessed():
+    @pgmech.register_task("negated")
+    class Negated(SparseParity):
+        def sample(self, count, rng):
+            inputs, labels = super().sample(count, rng)
+            return inputs, 1 - labels
+
+    with pytest.raises(pgmech.UsageError, match="the labels that `sample` gives"):
+        labels_of(pgmech.Spec(task="negated"), np.ones((2, 30)))
+    for task, inputs in [("surface-code", np.ones((2, 4))), ("modular-addition", np.array([[1, 47]]))]:
+        with pytest.raises(pgmech.UsageError, match="Give `labels`"):
+            labels_of(pgmech.Spec(task=task), inputs)
 
 
 def test_an_option_takes_none_where_its_annotation_does():
     def model(shape, rate: float | None = 0.1, sizes=(4, 4), word: "str | None" = "a"):
+        pass
+
+    def optional(shape, sizes: tuple | None = (4, 4)):
         pass
 
     plugin = Plugin("model", "mine", model)
@@ -118,6 +191,9 @@ def test_an_option_takes_none_where_its_annotation_does():
         "sizes": (2, 3),
         "word": None,
     }
+    with pytest.raises(pgmech.UsageError, match="count must be a whole number, not None"):
+        Plugin("model", "mine", lambda shape, count=1: None).settings({"count": None})
+    assert Plugin("model", "mine", optional).settings({"sizes": None}) == {"sizes": None}
     assert plugin.settings({"rate": 1, "word": "007"}) == {"rate": 1.0, "sizes": (4, 4), "word": "007"}
 
 
@@ -134,6 +210,7 @@ def test_a_subclass_of_our_tasks_is_never_trained_on_our_labels():
             inputs, labels = super().sample(count, rng)
             return inputs, (labels + 1) % self.modulus
 
+    assert make_request(task="flipped").spec.thresholds.curve == "heldout_block_acc"  # Not the paper's.
     for name in ("train", "heldout"):
         examples = named_examples(make_request(task="flipped").spec, name)
         assert (examples.labels != PrefixParity().targets(examples.inputs)).all()

@@ -249,5 +249,12 @@ def test_plugins_come_from_the_environment_and_from_installed_packages(mine, tmp
     monkeypatch.setenv("PGMECH_PLUGINS", str(mine))
     with started("pgmech", "tasks", "--json") as process:
         tasks = {row["name"]: row for row in result_of(process)["tasks"]}
-    assert list(tasks) == [*registry._BUILT_IN["task"], "installed", "thirds"]
+    assert list(tasks) == [
+        "prefix-parity",
+        "modular-addition",
+        "sparse-parity",
+        "surface-code",
+        "installed",
+        "thirds",
+    ]
     assert tasks["thirds"]["options"] == {"size": 4} and tasks["thirds"]["about"].startswith("Which third")

@@ -11,7 +11,11 @@ from pgmech.spec import MAX_SEED
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(Options):
-    seed: int = option(0, whole(0, MAX_SEED - 1), "Which replica.")
+    seed: int = option(
+        0,
+        whole(0, MAX_SEED - 1),
+        "The replica's seed, which gives its initial weights and its minibatch order.",
+    )
     name: str | None = option(None, NEW_NAME, "The run's name.", shown="seed-N, and what else differs")
     new: bool = new_option()
     threads: int | None = option(
