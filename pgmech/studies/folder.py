@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import pgmech
 from pgmech.analyses.publish import publish
 from pgmech.files import write_output, writing
-from pgmech.results.report import Report, jsonable
+from pgmech.results.report import Drawing, Figures, Report, jsonable
 from pgmech.runner.worker import hardware
 from pgmech.spec import Spec
 from pgmech.studies.lab import Lab, Scale
@@ -41,8 +41,9 @@ def _least(summaries: Sequence[Summary]) -> Scale:
     return Scale("paper", min((one.cap for one in summaries if one.cap), default=None))
 
 
-def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
+def _titled(draw: Drawing, titles: Mapping[str, str], caveat: str) -> Figure:
     """Put the ensembles' `titles` in place of their names in the figure, and any caveat above it."""
+    figure = draw()
     for axis in figure.axes:
         if axis.get_title() in titles:
             axis.title.set_text(titles[axis.get_title()])
@@ -56,17 +57,30 @@ def _titled(figure: Figure, titles: Mapping[str, str], caveat: str) -> Figure:
 
 
 def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
-    parts, folder = [lab.summary(part.name) for part in study.builds_on], out / study.name
-    scale = _least(parts) if parts else effective(study, lab.scale)
-    ensembles = [name for part in parts for name in part.ensembles]
+    """Train a study's ensembles, read them, and write its folder of the report."""
+    folder = out / study.name
     for number, ensemble in enumerate(study.ensembles):
         step = overall.step(study, number)
-        ensembles.append(
+        if study.keeps:
             lab.train_in_parts(ensemble, study.keeps, Parts(folder), step)
-            if study.keeps
-            else lab.train(ensemble, step)
-        )
+        else:
+            lab.train(ensemble, step)
     lab.progress = partial(overall.analysis, study)
+    summary, report = read_study(study, lab)
+    # The summary marks a folder as complete, so the old one is removed first and the new one written last.
+    with writing(folder):
+        (folder / FILE).unlink(missing_ok=True)
+    scale = Scale(summary.scale, summary.cap)
+    publish(report, lab.store, "reproduce", study.name, asdict(scale), folder, members=lab.members())
+    write_output(folder / FILE, summary.to_json())
+
+
+def read_study(study: Study, lab: Lab) -> tuple[Summary, Report]:
+    """What a study finds. Nothing is drawn or written yet."""
+    parts = [lab.summary(part.name) for part in study.builds_on]
+    scale = _least(parts) if parts else effective(study, lab.scale)
+    ensembles = [name for part in parts for name in part.ensembles]
+    ensembles += [lab.scale.runs(ensemble).name for ensemble in study.ensembles]
     findings = study.read(lab)
     shown = dict(findings.tables)
     if reasons := findings.reasons_for(claims().get(study.name, ())):
@@ -89,19 +103,15 @@ def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
         return table.assign(scale=summary.label) if summary.caveat else table
 
     tables = {**findings.data, **shown}
-    report = Report(
+    figures = {
+        file_name(name): partial(_titled, draw, lab.titles(), summary.caveat)
+        for name, draw in findings.figures.items()
+    }
+    return summary, Report(
         study.title,
         {key: one.value for key, one in findings.values.items()},
         data={file_name(name): labelled(table) for name, table in tables.items()},
-        figures={
-            file_name(name): _titled(figure, lab.titles(), summary.caveat)
-            for name, figure in findings.figures.items()
-        },
+        figures=Figures(figures),
         notes=[f"Scale: {summary.label}.", *study.departures],
         findings=findings.sentences,
     )
-    # The summary marks a folder as complete, so the old one is removed first and the new one written last.
-    with writing(folder):
-        (folder / FILE).unlink(missing_ok=True)
-    publish(report, lab.store, "reproduce", study.name, asdict(scale), folder, members=lab.members())
-    write_output(folder / FILE, summary.to_json())

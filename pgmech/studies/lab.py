@@ -116,7 +116,7 @@ class Lab:
 
     def train_in_parts(
         self, scan: Ensemble, keep: Callable[[Member], dict[str, Any]], parts: Parts, progress: Progress
-    ) -> str:
+    ) -> None:
         """Train the sizes of a scan that `parts` lacks, one by one, and add what is kept of each."""
         runs, found = self.scale.runs(scan), dict[int, Rows]()
         sizes = runs.vary["train_size"]
@@ -134,7 +134,6 @@ class Lab:
                 parts.write(first.spec, first.budget, rows)
             found[size] = {seed: rows[seed] for seed in range(runs.seeds)}
         self._rows[runs.name] = found
-        return runs.name
 
     def rows(self, scan: Ensemble) -> dict[int, Rows]:
         """What the study keeps of a scan's replicas, by the training-set size."""

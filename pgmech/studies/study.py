@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from pgmech.analyses.outlines import Outline
 from pgmech.cells import Member
 from pgmech.errors import PgmechError
+from pgmech.results.report import Drawing, Report
 from pgmech.stats.estimate import Undefined
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.summary import ANY_OTHER
@@ -21,7 +21,7 @@ class Findings:
     """What a reader returns. Figures and tables go by their names in the paper."""
 
     values: Mapping[str, Value]  # By the keys of the study's claims in `paper_values.toml`.
-    figures: Mapping[str, Figure] = field(default_factory=dict)
+    figures: Mapping[str, Drawing] = field(default_factory=dict)  # A function to draw each.
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Shown in the report.
     data: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # Only written as CSV.
     sets: Sequence[Outline] = ()  # Kept in the summary, for the studies that build on this one.
@@ -62,6 +62,12 @@ class Findings:
         if unexplained:
             raise PgmechError(f"its reader gives neither a value nor a reason for {', '.join(unexplained)}")
         return reasons
+
+
+def figure_of(report: Report, name: str) -> Drawing:
+    """One of an analysis's figures, still to be drawn."""
+    assert name in report.figures, name
+    return lambda: report.figures[name]
 
 
 def not_measurable(reason: str, *keys: str) -> Findings:

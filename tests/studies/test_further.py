@@ -85,10 +85,10 @@ class Small(Scale):
     ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2],
 )
 def test_each_study_reads_a_real_store(trained_store, monkeypatch, study, table, rows):
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
     monkeypatch.setattr(limits, "PERMUTATIONS", 19)
     found = study.STUDY.read(Lab(open_store(trained_store), Small("quick"), 1, None))
-    assert len(found.tables[table]) == rows and found.figures and 2 <= len(found.sentences) <= 6
+    assert len(found.tables[table]) == rows and 2 <= len(found.sentences) <= 6
+    assert found.figures and all(draw().axes for draw in found.figures.values())
     assert "nan" not in " ".join(found.sentences).split()
 
 
@@ -96,11 +96,11 @@ def test_the_trees_leaves_carry_their_own_replicas_cuts(trained_store, monkeypat
     monkeypatch.setattr(limits, "PERMUTATIONS", 19)
     monkeypatch.setattr(limits, "class_of", lambda *_: "retreat")  # Too few of the eight end there.
     every = pgmech.geometry("small", store=trained_store)
-    monkeypatch.setattr(limits, "geometry", lambda *_, **__: every)
     readings = pgmech.probe("errors", "small", store=trained_store).readings
     marked = {one.seed: replace(one.result, cut=one.seed % 5) for one in readings}
     lab = Lab(open_store(trained_store), Small("quick"), 1, None)
-    fit = limits._tree(lab, lab.cell(limits.PLAIN), marked)
+    lab.geometry = lambda *_, **__: every
+    fit = limits._tree(lab, limits.PLAIN, marked)
     [found] = every.sets
     seeds = found.seeds[found.tree.members][hierarchy.leaves_list(found.tree.linkage)]
     assert fit.cuts == (seeds % 5).tolist() and "rank correlation" in limits._of_trees(

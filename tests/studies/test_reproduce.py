@@ -36,11 +36,14 @@ def figures(monkeypatch):
     """Puts a cheap study in the place of `frontiers`, and gives the figures that it draws."""
     drawn = []
 
+    def draw():
+        drawn.append(style.panels(height=1)[0])
+        return drawn[-1]
+
     def read(lab):
         cell = lab.cell(TINY)
-        drawn.append(style.panels(height=1)[0])
         values = {"reached": share(*class_counts(cell)["never"])}
-        return Findings(values, {"Fig. 4": drawn[-1]}, {"Table <1>": class_table([cell])}) | THE_REST
+        return Findings(values, {"Fig. 4": draw}, {"Table <1>": class_table([cell])}) | THE_REST
 
     monkeypatch.setitem(STUDIES, "frontiers", Study("frontiers", "Fig. 4", "A <b>study</b>", [TINY], read))
     return drawn

@@ -1,28 +1,22 @@
 """Every study's reader, on tiny runs or synthetic replicas in the place of its ensembles."""
 
 from dataclasses import replace
-from unittest.mock import MagicMock
 
 import numpy as np
 import pandas as pd
 import pytest
 import synthetic
 from common import RETREATING
-from matplotlib.figure import Figure
 
 import pgmech
-from pgmech.analyses.geometry import figures as geometry_figures
-from pgmech.analyses.geometry.maths.matched import matched
 from pgmech.data import named_examples
 from pgmech.predictions.arrays import from_arrays
 from pgmech.predictions.decomposition import position_gaps
 from pgmech.progress import silent
-from pgmech.results.report import Report
 from pgmech.spec import Spec
 from pgmech.store.client import open_store
-from pgmech.studies import sets
 from pgmech.studies.catalogue import FURTHER, STUDIES
-from pgmech.studies.folder import run_study
+from pgmech.studies.folder import read_study
 from pgmech.studies.further import decoders
 from pgmech.studies.lab import Ensemble, Lab, Runs, Scale
 from pgmech.studies.paper import scans
@@ -30,9 +24,7 @@ from pgmech.studies.paper.signatures import FOR_HESSIANS
 from pgmech.studies.plan import Planner
 from pgmech.studies.protocols import MAIN
 from pgmech.studies.scorecard import claims, judge
-from pgmech.studies.summary import ANY_OTHER, NOT_MEASURABLE, read_summary
-
-FILES = Report.files
+from pgmech.studies.summary import ANY_OTHER, FILE, NOT_MEASURABLE, Parts, read_summary
 
 
 class Tiny(Scale):
@@ -58,7 +50,11 @@ class SyntheticLab(Lab):
     large = ("retreat",) * 16 + ("recovery",) * 12
     length = 12
 
-    def replicas(self, ensemble):
+    def geometry(self, ensemble, endpoint_class, **options):
+        few = {"subsets": 100, "bootstrap": 0, "permutations": 2}
+        return super().geometry(ensemble, endpoint_class, **options | few)
+
+    def predictions(self, ensemble):
         """Those of the classes `large`, or sixteen that memorize."""
         options, task = ensemble.paper.options, Spec(length=self.length).problem
         rng = np.random.default_rng([options["length"], options["train_size"]])
@@ -74,27 +70,21 @@ class SyntheticLab(Lab):
         return from_arrays(arrays, ensemble.paper.name)
 
 
-@pytest.fixture(autouse=True)
-def cheap(monkeypatch):
-    """No files, few resamples, and none of geometry's figures, which have tests of their own."""
-    monkeypatch.setattr(Report, "files", lambda *arguments: {})
-    for name in geometry_figures.FIGURES:
-        monkeypatch.setitem(geometry_figures.FIGURES, name, lambda _: Figure())
-    monkeypatch.setattr("pgmech.analyses.geometry.maths.tree.HALF_SAMPLES", 3)
-    analyse, few = sets.analyse, {"subsets": 100, "bootstrap": 0, "permutations": 2}
-    monkeypatch.setattr(sets, "analyse", lambda replicas, options: analyse(replicas, replace(options, **few)))
-    monkeypatch.setattr(sets, "matched", lambda *given: matched(*given[:2], replace(given[2], subsets=100)))
-    monkeypatch.setattr(sets, "MATCHED_COUNTS", (sets.PAPER_MATCHED, 12))
-
-
 @pytest.fixture
 def run(tmp_path):
-    """Runs a study as `reproduce` does, which fails if a claim has neither a value nor a reason."""
-    no_bar = MagicMock(**{"step.return_value": silent, "analysis.return_value": silent})
+    """Reads a study as `reproduce` does, which fails if a claim has neither a value nor a reason."""
 
-    def summary(name, lab):
-        run_study(STUDIES[name], lab, no_bar, tmp_path / "out")
-        lab.summaries[name] = read_summary(tmp_path / "out" / name)
+    def summary(name, lab, *, draw=False):
+        study = STUDIES[name]
+        for ensemble in study.ensembles:
+            if study.keeps:
+                lab.train_in_parts(ensemble, study.keeps, Parts(tmp_path / "out" / name), silent)
+            else:
+                lab.train(ensemble)
+        found, report = read_study(study, lab)
+        assert not draw or all(figure.axes for figure in report.figures.values()), name
+        (tmp_path / FILE).write_bytes(found.to_json())
+        lab.summaries[name] = read_summary(tmp_path)
         return lab.summaries[name]
 
     return summary
@@ -104,9 +94,10 @@ def without_value(summary):
     return {key: summary.why_not(key) for key in claims()[summary.study] if key not in summary.values}
 
 
+@pytest.mark.slow
 def test_every_reader_accounts_for_all_its_claims(trained_store, run):
     lab = SyntheticLab(open_store(trained_store), Tiny("quick"), 1, None)
-    summaries = {name: run(name, lab) for name in STUDIES}
+    summaries = {name: run(name, lab, draw=True) for name in STUDIES}
     for name, summary in summaries.items():
         lacking = without_value(summary)
         assert all(lacking.values()), name
@@ -136,7 +127,7 @@ def check_the_trained_runs(values, lab):
 
 
 def check_the_retreat_set(values, lab):
-    replicas = lab.replicas(MAIN)
+    replicas = lab.predictions(MAIN)
     gaps = position_gaps(replicas.outputs(np.arange(16)))
     assert values["late_share"] == pytest.approx(gaps[6:].sum() / gaps.sum())
     assert values["peak_position"] == gaps.argmax()
@@ -146,13 +137,13 @@ def check_the_retreat_set(values, lab):
 def check_the_regimes(summary, lab):
     ensembles = [part.ensembles[0] for part in STUDIES[summary.study].builds_on]
     # The recovery sets have twelve replicas, so that is the count for all.
-    direct = sets.measure(lab, ensembles[0], "memorization", matched=12)
+    direct = lab.geometry(ensembles[0], "memorization", matched=12)
     assert summary.tables["Table 3"][0]["matched r2_tree"] == direct.matched.r2_tree
     assert "replica count" in judge(claims()[summary.study]["tree_apart"], summary.values["tree_apart"]).note
 
     def gap(ensemble):
-        replicas = lab.replicas(ensemble)
-        aligned = np.stack([replicas.output_of(index) for index in range(16)]) * (1 - 2.0 * replicas.labels)
+        replicas = lab.predictions(ensemble)
+        aligned = np.stack(replicas.load(list(range(16)))) * (1 - 2.0 * replicas.labels)
         return (aligned - aligned.mean((1, 2), keepdims=True)).var(0, ddof=1).mean()
 
     small, large = np.reshape([gap(one) for one in ensembles], (2, 2))
@@ -207,7 +198,6 @@ def test_a_long_scan_goes_on_from_its_kept_parts_without_the_store(trained_store
 
 
 def test_the_decoders_study_states_its_own_numbers_and_stays_off_the_scorecard(store, monkeypatch):
-    monkeypatch.setattr(Report, "files", FILES)
     monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
     small = {
         "task": "surface-code",

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -234,7 +235,7 @@ def _read(lab: Lab) -> Findings:
         "by_size": pd.DataFrame(map(_row, sets)),
         "by_correction": pd.concat(one.by_length for one in sets),
     }
-    return Findings({}, {"Decoders": _figure(sets)}, tables, sentences=_sentences(sets))
+    return Findings({}, {"Decoders": partial(_figure, sets)}, tables, sentences=_sentences(sets))
 
 
 STUDY = Study(

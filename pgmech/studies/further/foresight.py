@@ -20,7 +20,7 @@ Seeds: 0 to 99 at (L, N) = (12, 1280), for 150 epochs.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -276,7 +276,11 @@ def _read(lab: Lab) -> Findings:
     total = sum(len(retreats(one.history)) for one in members)
     sentences = _sentences(every, test, table, total, lab.cell(PLAIN).spec.thresholds.reach)
     return Findings(
-        {}, {"Foresight": _figure(every, table)}, {"scores": table}, {"signals": signals}, sentences=sentences
+        {},
+        {"Foresight": partial(_figure, every, table)},
+        {"scores": table},
+        {"signals": signals},
+        sentences=sentences,
     )
 
 

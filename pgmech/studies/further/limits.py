@@ -21,6 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -265,7 +266,7 @@ def _read(lab: Lab) -> Findings:
     cuts = pd.DataFrame(row for one in sets for row in _rows(one))
     return Findings(
         {},
-        {"Limits": _figure(sets[0]), "Limits, longer": _figure(sets[1])},
+        {"Limits": partial(_figure, sets[0]), "Limits, longer": partial(_figure, sets[1])},
         {"cuts": cuts, **comparison_tables(draws)},
         sentences=[
             *map(_of_limits, sets),

@@ -11,7 +11,7 @@ seven arms at 5%. Seeds: 0 to 99 in each arm, for 150 epochs.
 import pgmech
 from pgmech.studies.lab import Lab
 from pgmech.studies.protocols import BEYOND, with_arms
-from pgmech.studies.study import Findings, Study
+from pgmech.studies.study import Findings, Study, figure_of
 from pgmech.studies.tables import comparison_tables
 
 ARMS = with_arms(
@@ -31,7 +31,7 @@ ARMS = with_arms(
 
 def _read(lab: Lab) -> Findings:
     found = pgmech.compare(lab.train(ARMS), store=lab.store)
-    figures = {name.capitalize(): figure for name, figure in found.report.figures.items()}
+    figures = {name.capitalize(): figure_of(found.report, name) for name in found.report.figures}
     return Findings({}, figures, comparison_tables(found), sentences=found.report.findings)
 
 

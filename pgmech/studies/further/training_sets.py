@@ -12,6 +12,7 @@ After the runs, the intervals were widened to hold for skewed effects too.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -146,7 +147,7 @@ def _read(lab: Lab) -> Findings:
         *(_sentence(words, *split[name]) for name, words in OUTCOMES.items()),
         "The rest belongs to the combination of a set with a seed.",
     ]
-    figure = _figure(outcomes["retreats"], data_seeds, split)
+    figure = partial(_figure, outcomes["retreats"], data_seeds, split)
     return Findings(
         {}, {"Variance": figure}, {"components": components, "by_set": means}, sentences=sentences
     )

@@ -12,7 +12,7 @@ from pgmech.analyses.intervention.call import intervention
 from pgmech.stats.resampling import jackknifed
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.protocols import QUICK
-from pgmech.studies.study import Findings, Study, Work, not_measurable
+from pgmech.studies.study import Findings, Study, Work, figure_of, not_measurable
 from pgmech.studies.tables import everything
 from pgmech.studies.values import Value, estimated, mean, share, undefined
 
@@ -85,7 +85,7 @@ def _read(lab: Lab) -> Findings:
     values |= {f"{arm}_final": mean([pair.final_accuracy(arm) for pair in smallest]) for arm in _ARMS}
 
     findings = Findings(
-        values, {"Fig. 10": report.figures["intervention"]}, report.tables, everything(report)
+        values, {"Fig. 10": figure_of(report, "intervention")}, report.tables, everything(report)
     )
     if not found.reached:
         return findings | not_measurable(_NONE_REACHES)

@@ -10,7 +10,7 @@ from pgmech.predictions.predictions import EmptyClass
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import SMALL, table_tail
 from pgmech.studies.sets import SELECTED, estimates, lacking, outlines, over_pairs, pairs_table
-from pgmech.studies.study import Findings, Study, Work, if_defined, not_measurable
+from pgmech.studies.study import Findings, Study, Work, figure_of, if_defined, not_measurable
 from pgmech.studies.tables import everything
 from pgmech.studies.values import averaged, difference, estimated, measured, share, undefined
 
@@ -37,7 +37,7 @@ def _read_tail(ensemble: Ensemble, lab: Lab) -> Findings:
         values |= dict.fromkeys(("tail_pair_min", "tail_pair_max"), undefined(tail.undefined["raw_pairs"]))
     report = tail.report
     data = everything(report, "tail_") | {"tail_pair_overlaps": pairs_table(tail)}
-    figures, tables = {"Fig. C3": report.figures["tail"]}, {"Table C3": data["tail_tail"]}
+    figures, tables = {"Fig. C3": figure_of(report, "tail")}, {"Table C3": data["tail_tail"]}
     return Findings(values, figures, tables, data, outlines(lab, ensemble, "memorization")) | lacking(tail)
 
 
@@ -69,7 +69,7 @@ def _read_persistence(lab: Lab) -> Findings:
     with_itself, with_others = two_time.curve(waiting.index(end / 4))[-1], two_time.cross[-1]
     return Findings(
         {"persistence": difference(averaged(with_itself), averaged(with_others))},
-        {"Two-time overlap": report.figures["two_time"]},
+        {"Two-time overlap": figure_of(report, "two_time")},
         {"overlap_with_the_end": report.tables["overlap_with_the_end"]},
         everything(report, "time_"),
     )

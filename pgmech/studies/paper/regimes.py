@@ -148,9 +148,9 @@ def _read(small_studies: Sequence[Study], large_studies: Sequence[Study], lab: L
     on_tail["ultrametric_upper"] = _Bands(tail).apart(_ULTRAMETRIC, [RECOVERY], [RETREAT])
     values = _on_all_positions(_Bands(whole)) | {f"tail_{name}": value for name, value in on_tail.items()}
     figures = {
-        "Fig. 6": overlaps_figure(whole),
-        "Fig. 8": separation_figure(whole),
-        "Fig. 9": planes_figure(tail),
+        "Fig. 6": partial(overlaps_figure, whole),
+        "Fig. 8": partial(separation_figure, whole),
+        "Fig. 9": partial(planes_figure, tail),
     }
     shares = {
         one.sets[0].name: {name: one.values[name].value for name in (*CLASSES, "returning")} for one in large

@@ -21,7 +21,7 @@ from pgmech.studies.sets import (
     over_replicas,
     pairs_table,
 )
-from pgmech.studies.study import Findings, Study, if_defined, not_measurable
+from pgmech.studies.study import Findings, Study, figure_of, if_defined, not_measurable
 from pgmech.studies.tables import among, everything, seen_and_unseen
 from pgmech.studies.values import Value, Values, difference, measured, share, undefined
 
@@ -68,7 +68,7 @@ def _geometry(geometry: GeometryResult) -> Findings:
     """What every retreat study shows of its retreat set."""
     report = geometry.report
     data = everything(report) | {"pair_overlaps": pairs_table(geometry)}
-    figures = {"Fig. 7": report.figures["tree"]}
+    figures = {"Fig. 7": figure_of(report, "tree")}
     shown = Findings({}, figures, among(report.tables, "observables"), data)
     return shown | _cut(geometry) | lacking(geometry)
 
@@ -164,7 +164,7 @@ def _controls(geometry: GeometryResult, n_trained: int) -> Findings:
 
 def _read_first_400(lab: Lab) -> Findings:
     first = lab.geometry(FIRST_400, "retreat", **BRIEFLY)
-    return _cut(first) | Findings({}, {"Fig. 7": first.report.figures["tree"]})
+    return _cut(first) | Findings({}, {"Fig. 7": figure_of(first.report, "tree")})
 
 
 def _read_main(lab: Lab) -> Findings:
@@ -175,7 +175,7 @@ def _read_main(lab: Lab) -> Findings:
         **_references(geometry),
         **_positions(lab, geometry),
     }
-    figures = {"Fig. C1": report.figures["frontier"], "Fig. C2": report.figures["residual"]}
+    figures = {"Fig. C1": figure_of(report, "frontier"), "Fig. C2": figure_of(report, "residual")}
     return (
         _geometry(geometry)
         | Findings(values, figures, among(report.tables, "tree", "controls"))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 from scipy import stats
@@ -18,7 +19,7 @@ from pgmech.cells import Member
 from pgmech.stats.estimate import Estimate
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.protocols import QUICK, TAIL
-from pgmech.studies.study import Findings, Study, not_measurable
+from pgmech.studies.study import Findings, Study, figure_of, not_measurable
 from pgmech.studies.tables import among, curves_table
 from pgmech.studies.values import estimated, mean, share
 from pgmech.thresholds import PAPER_THRESHOLDS
@@ -92,8 +93,8 @@ def _read_crossover(lab: Lab) -> Findings:
         "lag": estimated(scan.lag.mean, scan.lag.runs, scan.n_seeds),
     }
     figures = {
-        "Fig. 1b": probability_figure(curves),
-        "Fig. B1b": bit_block_figure([scan, unseen]),
+        "Fig. 1b": partial(probability_figure, curves),
+        "Fig. B1b": partial(bit_block_figure, [scan, unseen]),
     }
     tables = among(result.tables, "fit", "lag", "bit_block")
     return _fit(scan, "12") | _fit(cnn, "cnn") | Findings(values, figures, tables, result.tables)
@@ -126,7 +127,7 @@ def _read_lengths(lab: Lab) -> Findings:
         for curve in curves
         for point in curve.points
     )
-    shown = Findings({}, {"Fig. 1c": probability_figure(curves)}, {"fit": fits}, {"points": points})
+    shown = Findings({}, {"Fig. 1c": partial(probability_figure, curves)}, {"fit": fits}, {"points": points})
     return _fit(on_test[1], "16") | _fit(on_test[2], "20") | shown
 
 
@@ -140,7 +141,7 @@ def _read_examples(lab: Lab) -> Findings:
     }
     shown = {f"{model}, N = {own[0].size}": own[0] for model, own in runs.items()}
     data = {model: curves_table(cell) for model, cell in cells.items()}
-    findings = Findings(values, {"Figs. 1a, B1a": examples_figure(shown)}, data=data)
+    findings = Findings(values, {"Figs. 1a, B1a": partial(examples_figure, shown)}, data=data)
     return findings.explain("no run of the Transformer reaches 0.8", "crossing")
 
 
@@ -153,7 +154,7 @@ def _read_tail(lab: Lab) -> Findings:
         for size, point in points.items()
         for name in ("bit_acc", "q_self", "m")
     }
-    return Findings(values, {"Fig. 5": result.report.figures["tail"]}, result.report.tables)
+    return Findings(values, {"Fig. 5": figure_of(result.report, "tail")}, result.report.tables)
 
 
 _OWN_SEEDS = "Run r has the data seed 12345 + r, and all runs share their test draws."

@@ -1,6 +1,7 @@
 """The gradient, the Hessian and the last feed-forward layer (FFN) across a retreat: App. A."""
 
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
 from pgmech.results import style
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import MAIN, sized
-from pgmech.studies.study import Findings, Study, Work, not_measurable
+from pgmech.studies.study import Findings, Study, Work, figure_of, not_measurable
 from pgmech.studies.tables import curves_table, everything
 from pgmech.studies.values import estimated, mean, share
 from pgmech.training.history import retreats
@@ -45,7 +46,7 @@ def _read_curvature(lab: Lab) -> Findings:
         values[name] = estimated(classes[name].difference, sum(sizes), units=min(sizes))
 
     report = result.report
-    findings = Findings(values, {"Classes": report.figures["contrast"]}, report.tables, everything(report))
+    findings = Findings(values, {"Classes": figure_of(report, "contrast")}, report.tables, everything(report))
     empty = [name for name in ENDPOINT_ONLY_CLASSES if not norms.counts[name]]
     if empty:
         return findings.explain(f"no replica is in App. A.2's class {' or '.join(empty)}", *values)
@@ -85,7 +86,7 @@ def _read_events(lab: Lab) -> Findings:
     reports = {"Gradient": gradient.report, "Hessian": hessian.report}
     return Findings(
         values,
-        {name: report.figures["contrast"] for name, report in reports.items() if report.figures},
+        {name: figure_of(report, "contrast") for name, report in reports.items() if report.figures},
         {name: report.tables["events"] for name, report in reports.items() if report.tables},
         everything(gradient.report, "gradient_") | everything(hessian.report, "hessian_"),
     ).explain("no seed that the Hessian is probed in has a retreat with a control interval", *_EXTREMA)
@@ -127,9 +128,9 @@ def _read_ffn(lab: Lab) -> Findings:
         values[f"{name}_retreat"] = estimated(peaks[name].retreat, peaks[name].n_seeds)
 
     figures = {
-        "Fig. A1a": _peaks_figure(cell),
-        "Fig. A1b": walsh.report.figures["profiles"],
-        "Fig. A1c": ablation.report.figures["profiles"],
+        "Fig. A1a": partial(_peaks_figure, cell),
+        "Fig. A1b": figure_of(walsh.report, "profiles"),
+        "Fig. A1c": figure_of(ablation.report, "profiles"),
     }
     data = {
         "curves": curves_table(cell),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,7 @@ from pgmech.stats.estimate import Estimate
 from pgmech.stats.resampling import Mean
 from pgmech.studies.lab import Lab
 from pgmech.studies.protocols import FEW_DATA, LONG, PROFILED, SHOWN_EPOCHS
-from pgmech.studies.study import Findings, Study, Work, not_measurable
+from pgmech.studies.study import Findings, Study, Work, figure_of, not_measurable
 from pgmech.studies.tables import among, curves_table, seen_and_unseen
 from pgmech.studies.values import Value, Values, averaged, estimated, mean, measured, share, undefined
 
@@ -80,8 +81,8 @@ def _read_trajectories(lab: Lab) -> Findings:
         "small_block_acc": mean([member.history["block_acc"][-1] for member in small.cell.members]),
     }
     figures = {
-        "Fig. 2": result.report.figures["hidden_progress"],
-        "Fig. 3": result.gap_figure(few_data, until=SHOWN_EPOCHS),
+        "Fig. 2": figure_of(result.report, "hidden_progress"),
+        "Fig. 3": partial(result.gap_figure, few_data, until=SHOWN_EPOCHS),
     }
     shown = among(result.tables, "summary", "hidden_progress", "gap")
     shown["seen_and_unseen"] = seen_and_unseen(long.cell)
@@ -108,9 +109,9 @@ def _forgetting(found: CellDynamics) -> Findings:
 
 def _read_frontiers(lab: Lab) -> Findings:
     result = pgmech.dynamics(lab.train(PROFILED), windows=["tail"], **lab.running(PROFILED))
-    [found], drawn = result.cells, result.report.figures
+    [found], report = result.cells, result.report
     names = {"Fig. 4": "retreat_profiles", "Two-time overlap": "two_time"}
-    figures = {label: drawn[name] for label, name in names.items() if name in drawn}
+    figures = {label: figure_of(report, name) for label, name in names.items() if name in report.figures}
     tables = among(result.tables, "frontiers_at_retreat", "persistence")
     findings = Findings(_reached_and_retreated(found), figures, tables, result.tables)
     if found.retreat is None:
