@@ -1,6 +1,6 @@
 """Whether a user's task and model still do what they did for a stored run.
 
-A run's seal holds sketches of that. One of the first release has none, and is judged by its files instead.
+A run's seal holds sketches of that. A stored seal may have none, and then the run's files must tell.
 """
 
 from __future__ import annotations
@@ -16,13 +16,15 @@ import numpy as np
 from pgmech.data import evaluation_set, named_examples, task_of
 from pgmech.errors import DamagedError, DivergedError, MissingPluginError
 from pgmech.plugins.registry import once_a_command
-from pgmech.plugins.seal import Behaviour
+from pgmech.plugins.seal import Behaviour, Seal
 from pgmech.plugins.sketch import agree, sketch
+from pgmech.recording import Setup
 from pgmech.spec import Spec
 from pgmech.tasks.examples import sketch_of_groups
 from pgmech.training.engines import engine_version
 from pgmech.training.history import History
-from pgmech.training.loop import Trainer
+from pgmech.training.loop import advance
+from pgmech.training.replica import evaluate
 from pgmech.training.state import State, initial_state
 
 if TYPE_CHECKING:
@@ -32,9 +34,19 @@ _SCORES = ("loss", "m", "q_self")
 _LONGEST_REPLAY = 500  # Updates.
 
 
-def alike(spec: Spec, runs: Iterable[Replica]) -> list[Replica]:
+def _has_own_code(spec: Setup) -> bool:
+    return isinstance(spec, Spec) and spec.has_own_code
+
+
+def _seal(spec: Setup) -> Seal:
+    """Of a spec that has a user's code."""
+    assert isinstance(spec, Spec) and spec.seal
+    return spec.seal
+
+
+def alike(spec: Setup, runs: Iterable[Replica]) -> list[Replica]:
     """Of some runs with the spec's key, those whose plugins did the same. It needs no plugin."""
-    return [run for run in runs if not (spec.seal and run.spec.seal) or spec.seal.is_like(run.spec.seal)]
+    return [run for run in runs if not _has_own_code(spec) or _seal(spec).is_like(_seal(run.spec))]
 
 
 def require_unchanged(replica: Replica) -> None:
@@ -42,9 +54,9 @@ def require_unchanged(replica: Replica) -> None:
 
     The spec of a run without sketches then gets those of its model, so that workers are held to them too.
     """
-    spec, seal = replica.spec, replica.spec.seal
-    if not seal or not seal.has_own_code:
+    if not _has_own_code(replica.spec):
         return
+    spec, seal = replica.trained, _seal(replica.spec)
     cell = spec.reseeded(init_seed=0, order_seed=0)
     once_a_command(("unchanged", cell, seal.sketches), lambda: _require_sealed(replica))
     if seal.has_own_model and not seal.behaviour:
@@ -53,33 +65,31 @@ def require_unchanged(replica: Replica) -> None:
 
 
 def _behaving(spec: Spec, behaviour: Behaviour) -> Spec:
-    assert spec.seal
     parent = spec.parent and _behaving(spec.parent, behaviour)
-    return replace(spec, seal=replace(spec.seal, behaviour=behaviour), parent=parent)
+    return replace(spec, seal=replace(_seal(spec), behaviour=behaviour), parent=parent)
 
 
 def _require_sealed(replica: Replica) -> None:
     """The checks whose answer is the same for all seeds."""
-    spec = replica.spec
-    assert spec.seal
+    spec = replica.trained
     spec.require_plugins()
-    if spec.seal.has_own_task:
+    if spec.has_own_task:
         named_examples(spec, "train")
         if not _has_its_groups(replica):
             raise MissingPluginError(
                 f"The task {spec.task} gives other groups or another posterior here than this run was made "
                 "with. Put back what they depend on, or train anew."
             )
-    if spec.seal.behaviour:
+    if _seal(spec).behaviour:
         from pgmech.models.build import require_behaviour  # Only a user's model needs torch.
 
         require_behaviour(spec)
 
 
 def _has_its_groups(replica: Replica) -> bool:
-    spec = replica.spec
-    if spec.seal and spec.seal.sketches:
-        return spec.seal.has_data(2, sketch_of_groups(task_of(spec), named_examples(spec, "eval")))
+    spec, seal = replica.trained, _seal(replica.spec)
+    if seal.sketches:
+        return seal.has_data(2, sketch_of_groups(task_of(spec), named_examples(spec, "eval")))
     now = evaluation_set(spec)
     with suppress(DamagedError):
         then = replica.evaluation_set()
@@ -103,15 +113,14 @@ def _change_in_files(replica: Replica, cell: Spec) -> str | None:
     stored = [update for update in replica.stored_updates() if update in history["update"]]
     if not stored:
         return None
-    first, last, start = *map(replica.stored_state, (stored[0], stored[-1])), initial_state(replica.spec)
+    first, last, start = *map(replica.stored_state, (stored[0], stored[-1])), initial_state(replica.trained)
     if first.weights.shape != start.weights.shape or first.buffers.keys() != start.buffers.keys():
         return "first weights"
     if first.update == 0 and not _same_weights(first, start):
         return "first weights"
-    trainer = once_a_command(("evaluator", cell), lambda: Trainer([replace(cell, device="cpu")]))
     logged = history[history["update"] == last.update][:1]
     try:
-        [scored] = trainer.evaluate([last])
+        scored = evaluate(cell, last)
         if not _same_scores(scored, logged, _SCORES):
             return "outputs"
         # Training amplifies rounding, so it is compared only on a processor that rounds as the run's did.
@@ -135,8 +144,8 @@ def _same_scores(ours: History, theirs: History, names: Iterable[str]) -> bool:
 
 def _same_setup(replica: Replica) -> bool:
     return (
-        replica.spec.device == "cpu"
-        and replica.tags["engine_version"] == engine_version(replica.spec)
+        replica.trained.device == "cpu"
+        and replica.tags["engine_version"] == engine_version(replica.trained)
         and replica.tags.get("hardware", "").endswith(platform.machine())
     )
 
@@ -149,5 +158,5 @@ def _trains_alike(replica: Replica, first: State) -> bool:
     ]
     if not len(ahead):
         return True
-    _, [rows] = Trainer([replica.spec]).advance([first], int(ahead["update"][0]))
+    _, rows = advance(replica.trained, first, int(ahead["update"][0]))
     return _same_scores(rows[-1:], ahead[:1], (*_SCORES, "grad_norm"))
