@@ -64,7 +64,11 @@ def publish(
     """
     analysis = f"{kind} {subject}"
     report = replace(traced(report, store, members, ensembles), analysis=analysis)
-    formats = ("png",) if out is None else ("png", "pdf")
+    formats: tuple[str, ...] = ()
+    if out is not None:
+        formats = ("png", "pdf")
+    elif store is not None and store.draws:
+        formats = ("png",)
     files = cache(lambda: report.files(formats))  # An analysis that is logged already needs no drawing.
     if store is not None:
         # Imported here, since plain arrays are analysed without MLflow.

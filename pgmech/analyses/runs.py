@@ -282,7 +282,8 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
     metrics = replica.run.data.metrics.items()
     end = {name.removeprefix("end/"): value for name, value in metrics if name.startswith("end/")}
     tagged = replica.tags.get("endpoint_class")
-    is_current = update == replica.done and logged_by(replica.tags, replica.spec) == replica.spec.thresholds
+    is_current = update == replica.done and not replica.unshown.ends
+    is_current = is_current and logged_by(replica.tags, replica.spec) == replica.spec.thresholds
     if is_current and tagged and tagged == _implied_class(end, replica.spec):
         return end | {"endpoint_class": tagged}
     history = replica.history(update)

@@ -14,14 +14,15 @@ from pgmech.spec import Spec
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import Roster, entry_runs, find_ensemble, label_member, roster_of
 from pgmech.store.events import event_run_ids
-from pgmech.store.recording import create_replica, record_stretch
+from pgmech.store.mirror.metrics import show_progress
+from pgmech.store.recording import create_replica, save_progress
 from pgmech.store.replicas import Replica, current_replicas, readable, replicas_of, unused_name
 from pgmech.store.unchanged import require_unchanged
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
 from pgmech.training.history import reached_at
 from pgmech.training.state import State, initial_state
-from pgmech.training.stretch import RunFigures, Stretch
+from pgmech.training.stretch import Stretch
 
 log = logging.getLogger("pgmech")
 
@@ -250,7 +251,6 @@ class Claim:
         return Job(
             spec=self.spec,
             engine_version=engine_version(self.spec),
-            title=replica.name,
             state=state,
             until=until,
             budget=request.budget,
@@ -275,8 +275,16 @@ class Claim:
             return branch_point(replica.store, self._parent.run_id, self.spec.branch_at)
         return initial_state(self.spec)
 
-    def save(self, stretch: Stretch, figures: RunFigures | None) -> None:
-        record_stretch(self.replica, stretch, figures)
+    def save(self, stretch: Stretch) -> None:
+        save_progress(
+            self.replica,
+            stretch.state,
+            stretch.history,
+            stretch.checkpoints,
+            stretch.endpoint,
+            stretch.hardware,
+        )
+        show_progress(self.replica)
         self._latest, self._held = stretch.state, stretch.held
 
     def set_status(self, status: str) -> None:

@@ -15,7 +15,7 @@ from pgmech.progress import Progress, silent
 from pgmech.runner.claim import Claim, is_satisfied, lineage, stored_run
 from pgmech.runner.pool import Pool
 from pgmech.runner.request import Request
-from pgmech.runner.worker import Job, train_and_draw
+from pgmech.runner.worker import Job, run_stretch
 from pgmech.spec import Spec
 from pgmech.store.client import Store
 from pgmech.store.ensembles import label_member
@@ -160,7 +160,7 @@ class _Coordinator:
 
         seconds = SAVE_ALONE if len(self.requests) == 1 else SAVE_TOGETHER
         self.pool.submit(
-            indices, train_and_draw, jobs, seconds, self.threads, watch if self.pool.in_process else None
+            indices, run_stretch, jobs, seconds, self.threads, watch if self.pool.in_process else None
         )
 
     def _collect(self) -> None:
@@ -168,8 +168,8 @@ class _Coordinator:
         for place, index in enumerate(indices):
             error = future.exception()
             if error is None:
-                stretch, figures = future.result()[place]
-                self.claims[index].save(stretch, figures)  # A store that fails to write ends the command.
+                stretch = future.result()[place]
+                self.claims[index].save(stretch)  # A store that fails to write ends the command.
                 try:
                     if stretch.failure:
                         raise DivergedError(stretch.failure)

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import ClusterError, DivergedError
-from pgmech.runner.figures import draw_run
 from pgmech.spec import Spec
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
@@ -21,7 +20,7 @@ from pgmech.training.history import History
 from pgmech.training.loop import Trainer, trainer_for
 from pgmech.training.replay import Witness
 from pgmech.training.state import State
-from pgmech.training.stretch import Endpoint, RunFigures, Stretch
+from pgmech.training.stretch import Endpoint, Stretch
 
 _MAX_SHIPPED_BYTES = 64 << 20
 _ROWS_A_HELD_STATE = 200
@@ -36,7 +35,6 @@ class Job:
 
     spec: Spec
     engine_version: str  # The command's, which the worker's must equal.
-    title: str
     state: State
     until: int
     budget: int
@@ -79,17 +77,6 @@ class _Lane:
         self.checkpoints |= {update: self.held[update] for update in self.held.keys() & wanted}
         candidates = keep.candidates(job.policy, job.spec, self.history)
         self.held = {update: self.held[update] for update in self.held.keys() & candidates}
-
-
-def train_and_draw(
-    jobs: Sequence[Job], seconds: float, threads: int = 1, watch: Callable[[int, History], None] | None = None
-) -> list[tuple[Stretch, RunFigures | None]]:
-    """Train a stretch, then draw the figures of the runs it completed, to spare the command that time."""
-    stretches = run_stretch(jobs, seconds, threads, watch)
-    return [
-        (stretch, draw_run(job.spec, stretch, job.title))
-        for job, stretch in zip(jobs, stretches, strict=True)
-    ]
 
 
 def run_stretch(

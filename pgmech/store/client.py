@@ -1,5 +1,6 @@
 """An open store: MLflow's runs, with paging, retries, locks and errors that name the cause."""
 
+import copy
 import hashlib
 import logging
 import math
@@ -8,7 +9,7 @@ import shlex
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
@@ -17,7 +18,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
-from pgmech.errors import NoStoreError, StoreError
+from pgmech.errors import NoStoreError, StoreError, UsageError
 from pgmech.locks import Lock
 from pgmech.store import database, failures, template
 from pgmech.store.location import Location, locate
@@ -31,6 +32,7 @@ Point = tuple[str, float, int, int]
 
 _BUSY_TRIES = 6  # MLflow itself waits 20 s in each.
 _PAGE = 5000
+_MIRRORS = ("all", "no-figures", "off")
 
 # MLflow logs a database's error with its traceback, and then raises it as well.
 logging.getLogger("mlflow.store.db.utils").addFilter(lambda record: not record.exc_info)
@@ -49,12 +51,16 @@ class Store:
     """The MLflow runs of one project. A missing store is an error unless `create` is set.
 
     There are four kinds of run (replicas, events, ensembles and analyses), each in its own experiment.
+    `mirror` says how much of what is saved is shown in the UI at once: all, no-figures or off.
     """
 
     def __init__(
         self, where: str | os.PathLike[str] | None = None, project: str | None = None, *, create: bool = False
     ) -> None:
         self.location: Location = locate(where, project)
+        self.mirror = os.environ.get("PGMECH_MIRROR") or "all"
+        if self.mirror not in _MIRRORS:
+            raise UsageError(f"PGMECH_MIRROR must be one of {', '.join(_MIRRORS)}, not {self.mirror!r}.")
         self._listings: dict[tuple[str, bool], list[Run]] | None = None
         with self.failures():
             if self.location.is_server:
@@ -77,6 +83,17 @@ class Store:
         if self.location.database and os.access(self.location.database, os.W_OK):
             with self.optional("The store's files are not kept in step with `mlflow gc`"):
                 self.call(database.guard_files, self.location.database)
+
+    @property
+    def draws(self) -> bool:
+        """Whether figures are drawn for the UI."""
+        return self.mirror == "all"
+
+    def without_figures(self) -> Self:
+        """The same store, for work whose figures no one is waiting for."""
+        other = copy.copy(self)
+        other.mirror = "no-figures" if self.draws else self.mirror
+        return other
 
     @property
     def _backend(self) -> Any:
@@ -231,6 +248,11 @@ class Store:
         finally:
             self._listings = outer
 
+    def forget_listings(self) -> None:
+        """Within `one_listing`, have the runs listed anew."""
+        if self._listings:
+            self._listings.clear()
+
     def _search(self, kind: str, query: str, deleted_too: bool) -> list[Run]:
         if kind not in self._experiments and (found := self._find(kind)):  # Another command may have made it.
             self._experiments[kind] = found
@@ -252,8 +274,7 @@ class Store:
 
     def create_run(self, kind: str, name: str, tags: Mapping[str, str], start_time: int | None = None) -> Run:
         """Create a run with its tags in one call, so that it never exists without them."""
-        if self._listings:
-            self._listings.clear()
+        self.forget_listings()
         return self.call(self.client.create_run, self.experiment_id(kind), start_time, dict(tags), name)
 
     def log(
@@ -297,7 +318,7 @@ class Store:
 
     def remove_tag(self, run: Run, key: str) -> None:
         self.call(self.client.delete_tag, run.info.run_id, key)
-        del run.data.tags[key]
+        run.data.tags.pop(key, None)
 
     def purge(self, run_id: str) -> None:
         """Remove a deleted run's rows for good. A server offers no such call: there, `mlflow gc` does it."""

@@ -5,23 +5,35 @@ complete. So a copy that is cut short is an ordinary unfinished run, and repeati
 missing.
 """
 
+import json
+import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 from mlflow.entities import Run
 
 from pgmech.errors import DamagedError, PgmechError
-from pgmech.store.annotations import COPIED_TAG, copy_annotations
 from pgmech.store.artifacts import Artifacts
-from pgmech.store.client import Store
+from pgmech.store.client import Store, fingerprint
+from pgmech.store.descriptions import LONGEST, NOTE_TAG, users_part
 from pgmech.store.ensembles import EXACT_PREFIX, LABEL_TAG, ROSTER_FILE, SHAPE_TAG
 from pgmech.store.events import REPLICA_TAG, SEEN_TAG, UPDATE_TAG, events_by_replica
-from pgmech.store.pages import SHARES_FIGURE
+from pgmech.store.mirror.events import events_of
+from pgmech.store.pages import SHARES_FIGURE, SHARES_TAG
 from pgmech.store.removal import remove
-from pgmech.store.replica_tags import PARENT_TAG, PROGRESS_TAG, progress_tags
+from pgmech.store.replica_tags import (
+    CLASS_TAG,
+    PARENT_TAG,
+    PROGRESS_TAG,
+    UNSHOWN_TAG,
+    Unshown,
+    described,
+    progress_tags,
+)
 from pgmech.store.replicas import HISTORY, RESUME, TRAJECTORY, Replica, find_runs, replicas_of
 
 _GROWING = (HISTORY, RESUME, TRAJECTORY)  # Files that are written anew as a run trains on.
-_STATE_TAGS = ("endpoint_class", "failure")  # Written last, together with the progress tag.
+_STATE_TAGS = (CLASS_TAG, "failure")  # Written last, together with the progress tag.
 
 
 class ConflictError(PgmechError):
@@ -83,7 +95,7 @@ def _started(replica: Replica) -> int:
 
 
 def _create(source: Replica, target: Store, parent: Replica | None) -> Replica:
-    late = (PROGRESS_TAG, "endpoint_class", LABEL_TAG, EXACT_PREFIX, COPIED_TAG, "mlflow.runName")
+    late = (PROGRESS_TAG, UNSHOWN_TAG, CLASS_TAG, LABEL_TAG, EXACT_PREFIX, COPIED_TAG, "mlflow.runName")
     tags = {name: value for name, value in source.tags.items() if not name.startswith(late)}
     if parent:
         tags[PARENT_TAG] = parent.run_id
@@ -112,13 +124,25 @@ def _complete(source: Replica, twin: Replica) -> bool:
     _copy_files(source, twin, [path for path in paths if path != HISTORY])
     _require_not_deleted(source)
     state = {name: source.tags[name] for name in _STATE_TAGS if ahead and name in source.tags}
-    target.log(twin.run_id, tags=twin.repairs | state | progress_tags(done, endpoints))
+    if twin.repairs:
+        target.log(twin.run_id, tags=twin.repairs)
+    unshown = _unshown(source, twin, ahead)
     twin.done, twin.endpoints = done, endpoints
+    twin.note(unshown, state | progress_tags(done, endpoints))
     if done in endpoints:
         twin.artifacts.remove(RESUME)
     unfinished = "FAILED" if source.status == "FAILED" else "KILLED"
     target.set_status(twin.run_id, "FINISHED" if done in endpoints else unfinished)
     return True
+
+
+def _unshown(source: Replica, twin: Replica, ahead: bool) -> Unshown:
+    """What the mirror lacks of `twin`, once that has what was shown of `source`."""
+    both = source.unshown, twin.unshown
+    ends = tuple(sorted({update for one in both for update in one.ends}))
+    unshown = Unshown(max(one.curves_after for one in both), ends, rejudged=any(one.rejudged for one in both))
+    is_drawn = (source if ahead and source.endpoints else twin).unshown.figures_after is None
+    return unshown if is_drawn else replace(unshown, figures_after=-1)
 
 
 def _require_not_deleted(source: Replica) -> None:
@@ -135,15 +159,11 @@ def _annotate(source: Replica, twin: Replica) -> bool:
     """Bring over what a user wrote on the run and on its retreats, and say whether any of it was new."""
     changed = [copy_annotations(source.run, twin.store, twin.run)]
     if source.run.data.metrics.get("end/retreats"):
-        copies = {event.data.tags.get(UPDATE_TAG): event for event in _events(twin)}
-        for event in _events(source):
+        copies = {event.data.tags.get(UPDATE_TAG): event for event in events_of(twin)}
+        for event in events_of(source):
             if copy := copies.get(event.data.tags.get(UPDATE_TAG)):
                 changed.append(copy_annotations(event, twin.store, copy))
     return any(changed)
-
-
-def _events(replica: Replica, *, deleted_too: bool = False) -> list[Run]:
-    return replica.store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=deleted_too)
 
 
 def _files_to_copy(source: Replica, twin: Replica, ahead: bool) -> list[str]:
@@ -191,8 +211,8 @@ def _copy_numbers(source: Store, run: Run, target: Store, twin: Run) -> None:
 
 def _copy_events(source: Replica, twin: Replica) -> None:
     target = twin.store
-    by_onset = {run.data.tags.get(UPDATE_TAG): run for run in _events(twin, deleted_too=True)}
-    for event in _events(source):
+    by_onset = {run.data.tags.get(UPDATE_TAG): run for run in events_of(twin, deleted_too=True)}
+    for event in events_of(source):
         tags = {key: one for key, one in event.data.tags.items() if key not in (COPIED_TAG, "mlflow.runName")}
         tags[REPLICA_TAG] = twin.run_id
         name = event.info.run_name.replace(source.name, twin.name, 1)
@@ -218,3 +238,54 @@ def copy_page(source: Store, ensemble: Run, target: Store, twin: Run) -> None:
     for path in ours.sizes().keys() - theirs.sizes().keys() - {ROSTER_FILE, SHARES_FIGURE}:
         if not path.startswith("replays/") and (content := ours.read(path)) is not None:
             theirs.write({path: content})
+
+
+log = logging.getLogger("pgmech")
+
+# Of a copy: a hash of each value as it was last brought over, which tells on which side it has changed since.
+COPIED_TAG = "pgmech.copied"
+
+_OWN_PREFIXES = ("pgmech.", "mlflow.", EXACT_PREFIX)
+_OWN_TAGS = (
+    *(LABEL_TAG, PARENT_TAG, REPLICA_TAG, SHARES_TAG, "replicas", "open", "stable_epochs"),
+    *("endpoint_class", "failure", "engine_version", "versions", "hardware"),
+)
+
+
+def _written(run: Run) -> dict[str, str]:
+    tags = run.data.tags
+    theirs = {key: tags[key] for key in tags if key not in _OWN_TAGS and not key.startswith(_OWN_PREFIXES)}
+    note = users_part(tags.get(NOTE_TAG, ""))
+    return theirs | ({NOTE_TAG: note} if note else {})
+
+
+def copy_annotations(run: Run, target: Store, twin: Run) -> bool:
+    """Say whether `twin` lacked any. What was written on `twin` itself stays: two notes are joined."""
+    arriving, there = _written(run), _written(twin)
+    try:
+        last = dict(json.loads(twin.data.tags.get(COPIED_TAG, "{}")))
+    except (ValueError, TypeError):
+        last = {}
+    tags, hashes = {}, dict(last)
+    for key, value in arriving.items():
+        old = there.get(key)
+        if old != value and last.get(key) != _hash(value):
+            if old is None or last.get(key) == _hash(old) or (key == NOTE_TAG and old in value):
+                tags[key] = value
+            elif key != NOTE_TAG or len(old) + len(value) + 2 > LONGEST:
+                log.warning(
+                    "In %s, %s keeps its own %s, which differs.", target.location, described(twin), key
+                )
+                continue
+            elif value not in old:
+                tags[key] = f"{old}\n\n{value}"
+        hashes[key] = _hash(value)
+    if hashes != last:
+        written = tags | {COPIED_TAG: json.dumps(hashes)}
+        target.log(twin.info.run_id, tags=written)
+        twin.data.tags.update(written)
+    return bool(tags)
+
+
+def _hash(value: str) -> str:
+    return fingerprint(value)[:8]

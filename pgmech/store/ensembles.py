@@ -1,19 +1,22 @@
 """An ensemble: a named list of replicas, each with the update at which it is observed."""
 
 import json
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlflow.entities import Run
+from numpy.typing import NDArray
 
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
 from pgmech.options import flag, frozen
 from pgmech.recording import Recording, Setup, setup_from_dict
 from pgmech.spec import NESTED_SEED, Spec
+from pgmech.store import formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
 from pgmech.store.replicas import Replica, readable, standing
@@ -261,3 +264,28 @@ def entry_runs(
         return max(complete or begun, key=standing) if complete or begun else "not started"
 
     return list(map(run_of, entries))
+
+
+log = logging.getLogger("pgmech")
+
+
+class KeptReplay:
+    """The arrays that answer one `question`, which must spell out all that they depend on."""
+
+    def __init__(self, store: Store, ensemble: str, question: str) -> None:
+        run = find_ensemble(store, ensemble)
+        self._store, self._artifacts = store, run and Artifacts(store, run)
+        self._path = f"replays/{fingerprint(question)}.npz"
+
+    def read(self) -> dict[str, NDArray[Any]] | None:
+        try:
+            content = self._artifacts.read(self._path) if self._artifacts else None
+            return None if content is None else formats.decode_arrays(content)
+        except (*formats.DAMAGE, DamagedError):
+            log.info("A stored replay is damaged, so it is made again.")
+            return None
+
+    def write(self, arrays: Mapping[str, Any]) -> None:
+        if self._artifacts:
+            with self._store.optional("The replay is not kept"):
+                self._artifacts.write({self._path: formats.encode_arrays(**arrays)})

@@ -8,8 +8,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from itertools import count, takewhile
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 from mlflow.entities import Run
 
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 KEY_TAG, SPEC_TAG, PROGRESS_TAG = "pgmech.key", "pgmech.spec", "pgmech.progress"
 SEED_TAG, GENERATION_TAG, PARENT_TAG = "pgmech.seed", "pgmech.generation", "parent_run_id"
+
+UNSHOWN_TAG, CLASS_TAG = "pgmech.unshown", "endpoint_class"
 
 HISTORY = "history.npz"
 
@@ -58,6 +61,25 @@ def progress_tags(done: int, endpoints: Mapping[int, str]) -> dict[str, str]:
     return tags | {f"{PROGRESS_TAG}.{number}": json.dumps(page) for number, page in enumerate(pages[1:], 2)}
 
 
+@dataclass(frozen=True)
+class Unshown:
+    """What the mirror has yet to show of a run. A run that is shown whole has no tag for it."""
+
+    curves_after: int  # The update up to which its curves are shown.
+    ends: tuple[int, ...] = ()  # The completed budgets whose scores, class and retreats are not.
+    figures_after: int | None = None  # The update up to which figures were drawn; None if none is missing.
+    rejudged: bool = False  # Whether what is shown is of other thresholds.
+
+    def has_numbers(self, done: int) -> bool:
+        return self.curves_after < done or bool(self.ends)
+
+    def with_end(self, update: int) -> Self:
+        return replace(self, ends=tuple(sorted({*self.ends, update})))
+
+    def to_tag(self) -> str:
+        return json.dumps(asdict(self))
+
+
 class ReplicaTags:
     """What a run's tags say. `repairs` holds the right value of each tag that was edited or deleted."""
 
@@ -71,6 +93,7 @@ class ReplicaTags:
             with suppress(*formats.DAMAGE, IndexError):
                 history = formats.decode_array(Artifacts(store, run).read(HISTORY) or b"", "history")
                 self.done = int(history["update"][-1])
+        self.unshown = self._unshown()
         if "engine_version" in run.data.params.keys() - self._tags.keys():
             self.repairs["engine_version"] = run.data.params["engine_version"]
 
@@ -139,9 +162,21 @@ class ReplicaTags:
             run_id = self.repairs[PARENT_TAG] = candidates[0].info.run_id
         return run_id
 
+    def _unshown(self) -> Unshown:
+        """If the tag was edited, everything is shown again."""
+        if UNSHOWN_TAG not in self._tags:
+            return Unshown(self.done)
+        with suppress(*_UNREADABLE):
+            noted = json.loads(self._tags[UNSHOWN_TAG])
+            ends = tuple(update for update in noted["ends"] if update in self.endpoints)
+            drawn = noted["figures_after"]
+            figures_after = None if drawn is None or not self.endpoints else int(drawn)
+            return Unshown(int(noted["curves_after"]), ends, figures_after, bool(noted["rejudged"]))
+        return Unshown(-1, tuple(sorted(self.endpoints)), -1 if self.endpoints else None)
+
     def _progress(self) -> tuple[int, dict[int, str]]:
         finished = self._run.info.status == "FINISHED"
-        if PROGRESS_TAG not in self._tags and not finished and "endpoint_class" not in self._tags:
+        if PROGRESS_TAG not in self._tags and not finished and CLASS_TAG not in self._tags:
             return -1, {}
         with suppress(*_UNREADABLE):
             progress = json.loads(self._tags[PROGRESS_TAG])

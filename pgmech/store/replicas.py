@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,14 +19,13 @@ from pgmech.store.client import Store
 from pgmech.store.judged import EVALUATION_SET as EVALUATION_SET
 from pgmech.store.judged import judged
 from pgmech.store.replica_tags import HISTORY as HISTORY
-from pgmech.store.replica_tags import KEY_TAG, ReplicaTags, described, is_replica
+from pgmech.store.replica_tags import KEY_TAG, UNSHOWN_TAG, ReplicaTags, Unshown, described, is_replica
 from pgmech.store.unchanged import alike, require_unchanged
 from pgmech.text import counted, first_line, spans
 from pgmech.training.history import History, blank_history, ending_with
 from pgmech.training.keep import replayable
 from pgmech.training.loop import evaluator_for
 from pgmech.training.replay import Replay, Witness
-from pgmech.training.schedules import is_evaluated
 from pgmech.training.state import State, initial_state
 
 if TYPE_CHECKING:
@@ -63,12 +62,12 @@ def weights_path(spec: Setup, update: int) -> str:
     return f"weights/{moment_name(spec, update)}.safetensors"
 
 
-def metric_step(spec: Spec, update: int) -> int | None:
+def metric_step(spec: Setup, update: int) -> int | None:
     """The MLflow step of an update: its epoch, or the update itself under `--eval-every K`.
 
     None if steps are epochs and the update lies within one.
     """
-    if spec.eval_every.isdigit():
+    if isinstance(spec, Spec) and spec.eval_every.isdigit():
         return update
     epoch, rest = divmod(update, spec.updates_per_epoch)
     return None if rest else epoch
@@ -93,6 +92,7 @@ class Replica:
         self.seed, self.parent_run_id = read.seed, read.parent_run_id
         self.generation = read.generation  # Raised by each --new.
         self.done, self.endpoints = read.done, read.endpoints
+        self.unshown = read.unshown
         self.repairs = read.repairs  # Tags that the next command to claim this run writes back.
         self.tags: dict[str, str] = {"engine_version": "unknown", **run.data.tags, **self.repairs}
         self.key = self.tags[KEY_TAG]
@@ -120,9 +120,28 @@ class Replica:
         """Whether an epoch that is not stored can be trained again, to the same bits."""
         return not self.is_recorded and replayable(self.trained)
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the UI has its figures."""
+        return bool(self.endpoints) and self.unshown.figures_after is None
+
     @cached_property
     def artifacts(self) -> Artifacts:
         return Artifacts(self.store, self.run)
+
+    def note(self, unshown: Unshown, tags: Mapping[str, str]) -> None:
+        """Write these tags, and in the same call what the mirror has yet to show."""
+        is_shown = unshown == Unshown(self.done)
+        tags = dict(tags) if is_shown else {**tags, UNSHOWN_TAG: unshown.to_tag()}
+        changed = dict(tags.items() - self.tags.items())
+        if changed:
+            self.store.log(self.run_id, tags=changed)
+        if is_shown and UNSHOWN_TAG in self.tags:
+            self.store.remove_tag(self.run, UNSHOWN_TAG)
+            del self.tags[UNSHOWN_TAG]
+        self.store.forget_listings()
+        self.tags |= changed
+        self.unshown = unshown
 
     def _decoded(self, path: str, content: bytes | None, decode: Callable[[bytes], T]) -> T:
         remedy = f"Restore it from a copy, or delete the run {self.name} and train it again."
@@ -197,7 +216,7 @@ class Replica:
         """The evaluations up to `update`, by default all. If a budget ended there, its row is the last."""
         update = self.done if update is None else update
         history = self.evaluations()
-        if update in self.endpoints and not is_evaluated(self.spec, update):
+        if update in self.endpoints and update not in history["update"]:
             return ending_with(history, self.endpoint(update))
         return history[history["update"] <= update]
 

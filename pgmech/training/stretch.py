@@ -18,15 +18,6 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class RunFigures:
-    """PNG files for the UI."""
-
-    trajectory: bytes | None
-    heatmaps: dict[int, bytes]  # By the retreat's number.
-    failure: str | None  # Why a figure could not be drawn.
-
-
-@dataclass(frozen=True)
 class Stretch:
     state: State  # Where it ended.
     history: History  # The whole run's, not only this stretch's.

@@ -26,13 +26,13 @@ from pgmech.observables.judging import usual_thresholds
 from pgmech.options import as_name, plain
 from pgmech.public import Name, public
 from pgmech.recording import Recording
-from pgmech.runner.figures import draw_history
 from pgmech.spec import MAX_UPDATES
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import training_lock
 from pgmech.store.following import follow_replicas
-from pgmech.store.recorded import Writer, logits_digest
-from pgmech.store.recording import record_end
+from pgmech.store.mirror.metrics import show_progress
+from pgmech.store.recorded import EpochWriter
+from pgmech.store.recording import save_endpoint
 from pgmech.text import first_line
 from pgmech.training.evaluation import scores
 from pgmech.training.history import blank_history
@@ -50,6 +50,11 @@ def _digest(array: NDArray[Any] | None) -> str | None:
     usual = np.float32 if array.dtype.kind in "biuf" and np.abs(array).max() < 2**24 else array.dtype
     values = np.ascontiguousarray(array, usual)
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()[:16]
+
+
+def _logits_digest(logits: NDArray[Any]) -> str:
+    """Stands where a trained run has the hash of its weights, which a recorded one may lack."""
+    return hashlib.sha256(np.ascontiguousarray(logits).data).hexdigest()[:32]
 
 
 def _storable(arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -70,7 +75,7 @@ class Recorder:
         self._history = blank_history(spec.positions)
         self._logits: NDArray[Any] | None = None
         self._locks = ExitStack()
-        self._writer: Writer | None = None
+        self._writer: EpochWriter | None = None
         self.run_id, self.name = "", ""
 
     def __repr__(self) -> str:
@@ -90,7 +95,9 @@ class Recorder:
             locks.enter_context(training_lock(self._store, self._ensemble, shared=True))
             self._locks = locks.pop_all()
         self.run_id, self.name = self._replica.run_id, self._replica.name
-        self._writer = Writer(self._replica, self._options.keep, self._options.disk_mb * 1e6)
+        self._writer = EpochWriter(
+            self._replica, self._options.keep, self._options.disk_mb * 1e6, show_progress
+        )
         return self
 
     def log(self, epoch: int, model: Any = None, *, logits: Any = None, **curves: float) -> None:
@@ -117,7 +124,7 @@ class Recorder:
             labels, logits = self._read(logits, epoch, bounded)
             measured = scores(logits, labels)
         row = blank_history(self._spec.positions, 1)
-        stamps = {"update": epoch, "time_ms": time.time_ns() // 10**6, "digest": logits_digest(logits)}
+        stamps = {"update": epoch, "time_ms": time.time_ns() // 10**6, "digest": _logits_digest(logits)}
         for name, value in (measured | own | stamps).items():
             row[name] = value
         history = np.concatenate([self._history, row])
@@ -180,13 +187,13 @@ class Recorder:
         writer.close(history)
         if error is None:
             assert self._logits is not None
-            figures = draw_history(replica.spec, history, replica.name)
-            record_end(replica, history, Endpoint(history[-1:], self._logits), figures)
+            save_endpoint(replica, Endpoint(history[-1:], self._logits))
             note_end(store, self._ensemble, replica)
             store.set_status(replica.run_id, "FINISHED")
         else:
             self._fail(error)
             note_end(store, self._ensemble, replica)
+        self._locks.close()  # The mirror takes the run's lock itself.
         follow_replicas(store, [replica])
         post_shares(store, [store.get(self._ensemble.info.run_id)])
 

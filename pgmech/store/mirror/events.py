@@ -1,20 +1,18 @@
 """Each retreat as an MLflow run of its own, at its replica's own thresholds."""
 
 import io
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from mlflow.entities import Run
 
 from pgmech.observables.frontier import frontier
 from pgmech.observables.retreats import Retreat, retreat_size
-from pgmech.spec import Spec
+from pgmech.recording import Setup
 from pgmech.store.artifacts import Artifacts
-from pgmech.store.client import Point, Store
+from pgmech.store.client import Point, Store, now_ms
 from pgmech.store.descriptions import NOTE_TAG
-from pgmech.store.judged import logged_by
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
 
@@ -28,7 +26,7 @@ _PREVIEW_PIXELS = 340, 340  # The UI shows a preview at its own size, and this l
 _CURVES = ("block_acc", "heldout_block_acc", "m", "q_self", "delta_n", "grad_norm")
 
 
-def _metrics(spec: Spec, history: History, event: Retreat, logged_to: int) -> Iterator[Point]:
+def _metrics(spec: Setup, history: History, event: Retreat, logged_to: int) -> Iterator[Point]:
     """A retreat's curves and sizes after the update `logged_to`, so that nothing is logged twice."""
     onset, rows = history[event.retreat], history[event.window]
     for row, depth in zip(rows, frontier(rows["m_by_position"]), strict=True):
@@ -57,7 +55,7 @@ def _metrics(spec: Spec, history: History, event: Retreat, logged_to: int) -> It
 
 def _superseding(points: Iterator[Point], end: int) -> Iterator[Point]:
     """The points, with the sizes at the last step and the present time, so that the UI shows them."""
-    now = time.time_ns() // 10**6
+    now = now_ms()
     for name, value, step, when in points:
         yield (name, value, step, when) if name.startswith("aligned/") else (name, value, end, now)
 
@@ -72,14 +70,13 @@ def _new_event(replica: Replica, number: int, onset: int, found: Sequence[Run]) 
     return replica.store.create_run("events", f"{replica.name}:{number}", tags)
 
 
-def record_events(replica: Replica, history: History, heatmaps: Mapping[int, bytes]) -> None:
+def show_retreats(replica: Replica, history: History) -> None:
     """Create or update an MLflow run for each retreat in `history`. Deleted ones stay deleted."""
     spec, store, end = replica.spec, replica.store, int(history["update"][-1])
-    found = store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=True)
-    found = [unhide(store, run) for run in found]
+    found = [unhide(store, run) for run in events_of(replica, deleted_too=True)]
     # At other thresholds a fall may have another number, and a run's parameters can't be changed.
     existing = {(run.data.tags.get(UPDATE_TAG), event_number(run)): run for run in reversed(found)}
-    current, is_rejudged = set(), logged_by(replica.tags, spec) != spec.thresholds
+    current = set()
     for number, event in own_retreats(spec, history):
         onset = int(history["update"][event.retreat])
         run = existing.get((str(onset), number)) or existing.get((str(onset), 0))
@@ -88,10 +85,9 @@ def record_events(replica: Replica, history: History, heatmaps: Mapping[int, byt
         run = unhide(store, run, _OUTDATED_TAG)
         if run.info.lifecycle_stage != "active":
             continue
-        write_heatmap(store, run, heatmaps.get(number))
         seen_to = run.data.tags.get(SEEN_TAG, "")
         metrics = _metrics(spec, history, event, int(seen_to) if seen_to.isdecimal() else -1)
-        if is_rejudged and seen_to:
+        if replica.unshown.rejudged and seen_to:
             metrics = _superseding(_metrics(spec, history, event, -1), end)
         store.log(
             run.info.run_id, metrics=metrics, params={**spec.used(), "seed": replica.seed, "number": number}
@@ -145,6 +141,10 @@ def unhide(store: Store, event: Run, reason: str = _HIDDEN_TAG) -> Run:
 def event_number(event: Run) -> int:
     """The K of `RUN:K`, or 0 for a run whose writing was cut short."""
     return int(event.data.params.get("number", 0))
+
+
+def events_of(replica: Replica, *, deleted_too: bool = False) -> list[Run]:
+    return replica.store.search("events", f"tags.{REPLICA_TAG} = '{replica.run_id}'", deleted_too=deleted_too)
 
 
 def events_by_replica(store: Store) -> defaultdict[str, list[Run]]:

@@ -16,11 +16,14 @@ from pgmech.context import own_context
 from pgmech.errors import StoreError
 from pgmech.store import server, template
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.following import upkeep
+from pgmech.store.following import show_replicas, upkeep
+from pgmech.store.replicas import all_replicas
+from pgmech.text import counted
 
 log = logging.getLogger("pgmech")
 
 _PAUSE_SECONDS = 5  # Between two looks at the store, at the least.
+_DRAWN_TOGETHER = 100  # Runs. The store is listed once for each such batch.
 _IDLE_FACTOR = 20  # A pause lasts this many times as long as the look before it took.
 
 
@@ -38,7 +41,9 @@ def tunnel_command(port: int) -> str | None:
         return shlex.join([*forward, *jump, f"{user}@{socket.gethostname()}"])
     if len(connection) == 4:
         _, _, address, ssh_port = connection
-        return shlex.join([*forward, *["-p", ssh_port] * (ssh_port != "22"), f"{user}@{address}"])
+        if ssh_port != "22":
+            forward += ["-p", ssh_port]
+        return shlex.join([*forward, f"{user}@{address}"])
     return None
 
 
@@ -60,6 +65,7 @@ def ui(
     if opened.location.is_server:
         tidy(opened)
         ready(opened.location.address, _links(opened, opened.location.address), None)
+        _draw_missing(opened, lambda: True)
         return
     chosen = server.free_port(port)
     if port and chosen != port:
@@ -69,7 +75,20 @@ def ui(
     with server.serve(opened.location, chosen) as process:
         root = f"http://{server.HOST}:{chosen}"
         ready(root, _links(opened, root), tunnel_command(chosen))
+        _draw_missing(opened, lambda: process.poll() is None)
         _follow_edits(opened, process)
+
+
+def _draw_missing(store: Store, is_serving: Callable[[], bool]) -> None:
+    """Draw the figures of the runs that were saved without any, the newest first."""
+    if not store.draws:
+        return
+    undrawn = [one for one in reversed(all_replicas(store)) if one.endpoints and not one.is_drawn]
+    if undrawn:
+        log.info("Drawing the figures of %s, which the UI still lacks.", counted(len(undrawn), "run"))
+    for start in range(0, len(undrawn), _DRAWN_TOGETHER):
+        if is_serving():
+            show_replicas(store, undrawn[start : start + _DRAWN_TOGETHER])
 
 
 def _follow_edits(store: Store, process: subprocess.Popen[bytes]) -> None:

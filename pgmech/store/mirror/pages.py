@@ -57,18 +57,18 @@ class Pages:
                 (link(_event_words(one), page_of(one)) for one in sorted(events, key=event_number)),
             ),
             self._analyses_of(run, replica.run_id),
-            image(run, TRAJECTORY, str(max(replica.endpoints))) if replica.endpoints else "",
+            image(run, TRAJECTORY, str(max(replica.endpoints))) if replica.is_drawn else "",
         ]
         return description_tags(run.data.tags.get(NOTE_TAG, ""), paragraphs)
 
     def of_event(self, event: Run, replica: Replica) -> dict[str, str]:
         files, tags = probe_files(replica, event), event.data.tags
-        heatmap = link("its heatmap", page_of(event, HEATMAP))
+        heatmap = f", and {link('its heatmap', page_of(event, HEATMAP))}" if replica.is_drawn else ""
         paragraphs = [
-            f"Retreat {event_number(event)} of {link('this replica', page_of(replica.run))}, and {heatmap}.",
+            f"Retreat {event_number(event)} of {link('this replica', page_of(replica.run))}{heatmap}.",
             self._analyses_of(event, f"{replica.run_id}:{tags.get(UPDATE_TAG)}"),
             listing("Probes", (link(words, page_of(replica.run, path)) for words, path in files.items())),
-            image(event, HEATMAP, tags.get("open", "")),
+            image(event, HEATMAP, tags.get("open", "")) if replica.is_drawn else "",
         ]
         return description_tags(tags.get(NOTE_TAG, ""), paragraphs)
 
