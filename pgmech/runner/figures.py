@@ -3,5 +3,5 @@
 from pgmech.store.mirror.figures import retreat_figure, trajectory_figure  # noqa: F401
 
 
-def draw_history(*_: object) -> None:
-    pass
+def draw_history(*_: object) -> object:
+    return None

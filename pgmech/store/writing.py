@@ -49,7 +49,7 @@ def create_replica(
 ) -> Replica:
     tags = {
         **identity_tags(spec, seed, generation),
-        **thresholds_tags(spec),
+        **thresholds_tags(spec),  # type: ignore[arg-type]
         template.FORMAT_TAG: str(template.FORMAT),
         "engine_version": "none" if isinstance(spec, Recording) else engine_version(spec),
         "versions": json.dumps(versions()),
