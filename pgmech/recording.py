@@ -109,7 +109,3 @@ def trained(spec: Setup) -> Spec:
             "and can't replay it."
         )
     return spec
-
-
-def setup_from_dict(values: dict[str, Any]) -> Setup:
-    return Recording.from_dict(values) if "recorded" in values else Spec.from_dict(values)

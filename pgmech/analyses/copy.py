@@ -11,7 +11,7 @@ import pandas as pd
 from pgmech.analyses.options.store import CopyOptions
 from pgmech.analyses.rejudging import judge_alike
 from pgmech.analyses.selection import is_ensemble
-from pgmech.analyses.ui.upkeep import tidy
+from pgmech.analyses.upkeep import tidy
 from pgmech.errors import DamagedError, PgmechError, UsageError
 from pgmech.options import as_name
 from pgmech.progress import Progress, as_progress
@@ -20,7 +20,6 @@ from pgmech.recording import Recording
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.spec import SETTINGS, difference_text
-from pgmech.store.analyses import ABOUT_TAG
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.copying import ConflictError, copy_page, copy_replica
 from pgmech.store.ensembles import (
@@ -39,8 +38,9 @@ from pgmech.store.ensembles import (
     varied_words,
     write_roster,
 )
-from pgmech.store.following import show_replicas
 from pgmech.store.location import Location
+from pgmech.store.mirror.analyses import ABOUT_TAG
+from pgmech.store.mirror.show import show_replicas
 from pgmech.store.replicas import Replica, all_replicas, find_replica, standing
 from pgmech.text import counted, spans
 

@@ -9,7 +9,7 @@ import pandas as pd
 from pgmech.analyses.options import Assignments, Numbers, Where
 from pgmech.analyses.options.store import DeleteOptions
 from pgmech.analyses.selection import matching_entries
-from pgmech.analyses.ui.upkeep import tidy
+from pgmech.analyses.upkeep import tidy
 from pgmech.errors import DamagedError, PgmechError, UsageError
 from pgmech.options import as_name
 from pgmech.progress import Progress, as_progress
@@ -17,6 +17,7 @@ from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.claim import lineage
+from pgmech.store.artifacts import bytes_of, has_remains, remove
 from pgmech.store.client import Run, Store, StoreLike, fingerprint, open_store
 from pgmech.store.ensembles import (
     Entry,
@@ -30,8 +31,7 @@ from pgmech.store.ensembles import (
     unlabel_member,
     write_roster,
 )
-from pgmech.store.events import events_by_replica
-from pgmech.store.removal import bytes_of, has_remains, remove
+from pgmech.store.mirror.events import events_by_replica
 from pgmech.store.replica_tags import KEY_TAG, PARENT_TAG, described, is_replica
 from pgmech.store.replicas import find_runs, only_run, readable, unknown_name
 from pgmech.text import counted, disk_size, spans

@@ -8,10 +8,10 @@ import pandas as pd
 
 from pgmech.errors import DamagedError
 from pgmech.public import public
+from pgmech.store.artifacts import bytes_of
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import Roster, entry_runs, labelled_runs, roster_of
-from pgmech.store.events import events_by_replica
-from pgmech.store.removal import bytes_of
+from pgmech.store.mirror.events import events_by_replica
 from pgmech.store.replicas import Replica, readable
 from pgmech.text import spans
 

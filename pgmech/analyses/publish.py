@@ -36,7 +36,7 @@ def _about(
 ) -> dict[str, Run]:
     """The runs of what an analysis is about, as `record_analysis` takes them."""
     from pgmech.store.ensembles import find_ensemble
-    from pgmech.store.events import event_at
+    from pgmech.store.mirror.events import event_at
 
     if replica is None:
         return {run.info.run_id: run for name in ensembles if (run := find_ensemble(store, name))}
@@ -72,8 +72,8 @@ def publish(
     files = cache(lambda: report.files(formats))  # An analysis that is logged already needs no drawing.
     if store is not None:
         # Imported here, since plain arrays are analysed without MLflow.
-        from pgmech.store.analyses import record_analysis
-        from pgmech.store.following import link_ensembles, link_results
+        from pgmech.store.mirror.analyses import record_analysis
+        from pgmech.store.mirror.show import link_ensembles, link_results
 
         with store.optional("The results are not logged"):
             replica = members[0].replica if report.subject and not ensembles else None

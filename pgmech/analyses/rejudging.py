@@ -6,12 +6,11 @@ from contextlib import suppress
 
 from pgmech.errors import DamagedError
 from pgmech.recording import Setup
-from pgmech.runner.figures import draw_history
-from pgmech.store.following import upkeep
 from pgmech.store.judged import logged_by
-from pgmech.store.recording import record_judgement
+from pgmech.store.mirror.show import show_replicas, upkeep
 from pgmech.store.replica_tags import PARENT_TAG
 from pgmech.store.replicas import Replica, readable
+from pgmech.store.writing import record_judgement
 from pgmech.text import counted
 from pgmech.thresholds import Levels, Thresholds
 
@@ -35,6 +34,7 @@ def rejudge(replicas: Iterable[Replica], asked: Mapping[str | None, Thresholds] 
             then = logged_by(replica.tags, replica.spec)
             if replica.done in replica.endpoints and _log_anew(replica) and str(then) != str(now):
                 changed.append((replica.name, then, now))
+    show_replicas(due[0][0].store, [replica for replica, _ in due])
     if changed and not asked:
         log.warning(
             "Judged %s anew, such as %s: it was logged at %s, and its labels give %s. If you did give the "
@@ -70,8 +70,7 @@ def _log_anew(replica: Replica) -> bool:
     with replica.store.failures(), suppress(DamagedError):
         if lock.try_acquire():
             try:
-                history = replica.history()
-                record_judgement(replica, history, draw_history(replica.spec, history, replica.name))
+                record_judgement(replica)
                 return True
             finally:
                 lock.release()

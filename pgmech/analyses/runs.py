@@ -24,12 +24,12 @@ from pgmech.public import Name, public
 from pgmech.recording import Recording
 from pgmech.results.display import Displayed
 from pgmech.results.report import Brief, Figures, Report
-from pgmech.runner.figures import trajectory_figure
 from pgmech.spec import DERIVED, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.format1 import changed_settings
 from pgmech.store.judged import logged_by
+from pgmech.store.mirror.figures import trajectory_figure
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
 from pgmech.thresholds import UNSEEN

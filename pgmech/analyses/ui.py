@@ -11,12 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pgmech.analyses.options.store import UiOptions
-from pgmech.analyses.ui.upkeep import tidy
+from pgmech.analyses.upkeep import tidy
 from pgmech.context import own_context
 from pgmech.errors import StoreError
 from pgmech.store import server, template
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.following import show_replicas, upkeep
+from pgmech.store.mirror.show import show_replicas, upkeep
 from pgmech.store.replicas import all_replicas
 from pgmech.text import counted
 

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
 from pgmech.options import flag, frozen
-from pgmech.recording import Recording, Setup, setup_from_dict
+from pgmech.recording import Recording, Setup
 from pgmech.spec import NESTED_SEED, Spec
-from pgmech.store import formats
+from pgmech.store import format1, formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
+from pgmech.store.replica_tags import setup_from_dict
 from pgmech.store.replicas import Replica, readable, standing
 from pgmech.store.unchanged import alike
 from pgmech.text import counted
@@ -129,7 +130,7 @@ def in_cells(entries: Iterable[Entry]) -> tuple[Entry, ...]:
 
 
 def _listed(spec: Setup) -> dict[str, Any]:
-    return spec.to_dict() if isinstance(spec, Recording) else spec.changes()
+    return spec.to_dict() if isinstance(spec, Recording) else format1.spec_changes(spec)
 
 
 def _entry(row: dict[str, Any]) -> Entry:

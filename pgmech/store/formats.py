@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from pgmech.spec import Spec
+from pgmech.store import format1
 from pgmech.training.state import State, Vector
 
 OPTIMIZER_PREFIX = "optimizer."
@@ -66,7 +67,7 @@ def encode_state(spec: Spec, state: State) -> bytes:
         "grad_norm": state.grad_norm,
         "checksum": _checksum(state),
         "order": list(tensors),
-        "spec": spec.to_dict(),
+        "spec": format1.spec_to_dict(spec),
     }
     facts |= {"buffers": list(state.buffers)} if state.buffers else {}
     tensors |= state.buffers

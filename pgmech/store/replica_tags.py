@@ -10,17 +10,18 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import count, takewhile
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from mlflow.entities import Run
 
-from pgmech.errors import DamagedError
+from pgmech.errors import DamagedError, UsageError
+from pgmech.observables.judging import usual_thresholds
 from pgmech.options import flag
-from pgmech.recording import Recording, Setup, setup_from_dict
-from pgmech.spec import PLUGIN_FIELDS, SETTINGS, Spec
-from pgmech.store import formats
+from pgmech.recording import Recording, Setup
+from pgmech.store import format1, formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
+from pgmech.thresholds import CURVES, Thresholds
 
 T = TypeVar("T")
 
@@ -44,10 +45,23 @@ def described(run: Run) -> str:
     return f"the run {run.info.run_name} ({run.info.run_id[:8]})"
 
 
+def setup_to_dict(spec: Setup) -> dict[str, Any]:
+    return spec.to_dict() if isinstance(spec, Recording) else format1.spec_to_dict(spec)
+
+
+def setup_from_dict(values: dict[str, Any]) -> Setup:
+    return Recording.from_dict(values) if "recorded" in values else format1.spec_from_dict(values)
+
+
+def parameters_of(spec: Setup) -> dict[str, Any]:
+    """Its settings, as the MLflow parameters of its run and of its retreats' runs."""
+    return spec.used() if isinstance(spec, Recording) else format1.parameters(spec)
+
+
 def identity_tags(spec: Setup, seed: int, generation: int) -> dict[str, str]:
     return {
         KEY_TAG: spec.key,
-        SPEC_TAG: json.dumps(spec.to_dict()),
+        SPEC_TAG: json.dumps(setup_to_dict(spec)),
         SEED_TAG: str(seed),
         GENERATION_TAG: str(generation),
     }
@@ -86,7 +100,7 @@ class ReplicaTags:
     def __init__(self, store: Store, run: Run) -> None:
         self._store, self._run, self._tags = store, run, run.data.tags
         self.repairs: dict[str, str] = {}
-        self.spec = self._spec()
+        self.spec = _judged(store, run, self._spec())
         self.seed, self.generation, self.parent_run_id = self._seed(), self._generation(), self._parent()
         self.done, self.endpoints = self._progress()
         if isinstance(self.spec, Recording) and not self.endpoints:  # Its tag is written only now and then.
@@ -114,25 +128,27 @@ class ReplicaTags:
                 found.append(decode(artifacts.read(f"{folder}/{name}") or b""))
         return found
 
-    def _spec(self) -> Spec:
+    def _spec(self) -> Setup:
         with suppress(*_UNREADABLE):
             values = json.loads(self._tags[SPEC_TAG])
-            if unknown := sorted(values.keys() - {*SETTINGS, *PLUGIN_FIELDS, "parent", "recorded"}):
+            unknown = sorted(values.keys() - {*format1.SPEC_KEYS, "recorded"})
+            if unknown:
                 raise DamagedError(
                     f"This pgmech does not know the setting {flag(unknown[0])} of {described(self._run)}. "
                     "If a later version wrote it, upgrade."
                 )
-            if (spec := cast(Spec, setup_from_dict(values))).key == self._tags.get(KEY_TAG):
+            spec = setup_from_dict(values)
+            if spec.key == self._tags.get(KEY_TAG):
                 return spec
         specs = self._from_files(
-            "checkpoints", lambda file: Spec.from_dict(formats.recorded_facts(file)["spec"])
+            "checkpoints", lambda file: format1.spec_from_dict(formats.recorded_facts(file)["spec"])
         )
         if not specs:
             raise DamagedError(
                 f"Can't read the spec of {described(self._run)}: a later pgmech wrote it, or the tag "
                 f"{SPEC_TAG} or {KEY_TAG} was edited. Upgrade, or remove the run with `{self._removal()}`."
             )
-        right = {KEY_TAG: specs[0].key, SPEC_TAG: json.dumps(specs[0].to_dict())}
+        right = {KEY_TAG: specs[0].key, SPEC_TAG: json.dumps(setup_to_dict(specs[0]))}
         self.repairs |= {tag: value for tag, value in right.items() if self._tags.get(tag) != value}
         return specs[0]
 
@@ -193,3 +209,45 @@ class ReplicaTags:
         if endpoints:
             self.repairs |= progress_tags(max(endpoints), endpoints)
         return max(endpoints, default=-1), endpoints
+
+
+THRESHOLDS_TAG, EVALUATION_SET = "pgmech.thresholds", "evaluation.npz"
+
+_usual: dict[Any, Thresholds] = {}  # By the digests of the data, which spares reading each replica's copy.
+
+
+def _has_tag(spec: Setup) -> bool:
+    return isinstance(spec, Recording) or format1.stores_thresholds(spec)
+
+
+def thresholds_tags(spec: Setup) -> dict[str, str]:
+    return {THRESHOLDS_TAG: json.dumps(asdict(spec.thresholds))} if _has_tag(spec) else {}
+
+
+def _tagged(tags: Mapping[str, str]) -> Thresholds | None:
+    with suppress(KeyError, ValueError, TypeError, RecursionError, UsageError):
+        found = Thresholds(**json.loads(tags[THRESHOLDS_TAG]))
+        if found.curve in CURVES and 0 <= found.constant <= 1:
+            return found
+    return None
+
+
+def logged_by(tags: Mapping[str, str], spec: Setup) -> Thresholds:
+    """The thresholds behind what the UI shows of a replica with these tags."""
+    return _tagged(tags) or spec.keyed_thresholds
+
+
+def _judged(store: Store, run: Run, spec: Setup) -> Setup:
+    """A run's spec with its thresholds: those of its tag, or else those that its evaluation set gives."""
+    if not _has_tag(spec):
+        return spec
+    if tagged := _tagged(run.data.tags):
+        return spec.judged_by(tagged)
+    data = spec.labels_digest if isinstance(spec, Recording) else (spec.task_options, spec.seal)
+    if data not in _usual:
+        try:
+            arrays = formats.decode_arrays(Artifacts(store, run).read(EVALUATION_SET) or b"")
+        except formats.DAMAGE:  # Nothing is saved yet; or else whatever needs the file reports its damage.
+            return spec
+        _usual[data] = usual_thresholds(arrays["labels"], arrays.get("unseen"), arrays.get("posterior"))
+    return spec.judged_by(format1.given_levels(spec.keyed_thresholds).over(_usual[data]))

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from mlflow.entities import Run
 from numpy.typing import NDArray
@@ -13,13 +13,19 @@ from pgmech.data import evaluation_set
 from pgmech.errors import DamagedError, ReplayError, UsageError
 from pgmech.recording import Recording, Setup, trained
 from pgmech.spec import Spec
-from pgmech.store import formats
+from pgmech.store import format1, formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.store.judged import EVALUATION_SET as EVALUATION_SET
-from pgmech.store.judged import judged
-from pgmech.store.replica_tags import HISTORY as HISTORY
-from pgmech.store.replica_tags import KEY_TAG, UNSHOWN_TAG, ReplicaTags, Unshown, described, is_replica
+from pgmech.store.replica_tags import (
+    EVALUATION_SET,
+    HISTORY,
+    KEY_TAG,
+    UNSHOWN_TAG,
+    ReplicaTags,
+    Unshown,
+    described,
+    is_replica,
+)
 from pgmech.store.unchanged import alike, require_unchanged
 from pgmech.text import counted, first_line, spans
 from pgmech.training.history import History, blank_history, ending_with
@@ -88,7 +94,7 @@ class Replica:
         self.name: str = run.info.run_name
         self.status: str = run.info.status
         read = ReplicaTags(store, run)
-        self.spec: Spec = judged(store, run, read.spec)  # SETUP
+        self.spec: Spec = cast(Spec, read.spec)  # SETUP
         self.seed, self.parent_run_id = read.seed, read.parent_run_id
         self.generation = read.generation  # Raised by each --new.
         self.done, self.endpoints = read.done, read.endpoints
@@ -230,7 +236,7 @@ class Replica:
 
     def evaluation_set(self) -> dict[str, NDArray[Any]]:
         """`labels` `[input, position]`, and what else is known of the evaluation set. It needs no plugin."""
-        if self.spec.is_released:
+        if isinstance(self.spec, Spec) and not format1.stores_evaluation_set(self.spec):
             return evaluation_set(self.spec)
         return self._decoded(EVALUATION_SET, self.artifacts.read(EVALUATION_SET), formats.decode_arrays)
 
@@ -271,7 +277,7 @@ class Replica:
         shape = (
             self.recorded_logits(self.stored_updates()[-1]).shape[1:]
             if self.is_recorded
-            else self.spec.shape.logits
+            else self.trained.shape.logits
         )
         return shape[1] if len(shape) > 1 else 0
 
@@ -283,7 +289,7 @@ class Replica:
         """A recorded run's state dict."""
         return self._recorded(weights_path, update, formats.decode_weights)
 
-    def _recorded(self, path_of: Callable[[Spec, int], str], update: int, decode: Callable[[bytes], T]) -> T:
+    def _recorded(self, path_of: Callable[[Setup, int], str], update: int, decode: Callable[[bytes], T]) -> T:
         path = path_of(self.spec, update)
         if (content := self.artifacts.read(path)) is None:
             folder = path.partition("/")[0]
@@ -337,8 +343,8 @@ class Replica:
             return self.stored_state(earlier[-1])
         parent = self.parent()
         if parent is None:
-            state = initial_state(self.spec)
-            self.witness().check(self.spec, 0, state.digest)
+            state = initial_state(self.trained)
+            self.witness().check(self.trained, 0, state.digest)
             return state
         return parent._nearest_state(min(update, self.spec.branch_at), parent.stored_updates())
 
@@ -352,7 +358,7 @@ class Replica:
     def replay(self, updates: Iterable[int]) -> Replay:
         """A `Replay` that gives the states at these updates, whether or not they are stored."""
         self.require_replayable()
-        if self.spec.seal and self.spec.seal.has_own_model:  # A task's data is checked where it is drawn.
+        if self.trained.has_own_model:  # A task's data is checked where it is drawn.
             require_unchanged(self)
         wanted, stored, epoch = tuple(sorted(set(updates))), self.stored_updates(), self.spec.epoch
         starts: dict[int, State] = {}
@@ -363,12 +369,12 @@ class Replica:
             if max((candidate for candidate in stored if candidate <= update), default=None) not in starts:
                 state = self._nearest_state(update, stored)
                 starts[state.update] = state
-            if update not in starts and not replayable(self.spec):
+            if update not in starts and not self.replays:
                 raise ReplayError(
                     f"{self.name} was trained on a GPU, so epoch {epoch(update):g} can't be replayed. "
                     f"Its stored epochs are {self.witness().stored}."
                 )
-        return Replay(self.spec, wanted, starts, self.witness())
+        return Replay(self.trained, wanted, starts, self.witness())
 
     def state(self, update: int) -> State:
         return next(self.replay([update]).states())
@@ -390,13 +396,16 @@ def all_replicas(store: Store) -> list[Replica]:
     return readable(store, store.search("replicas"))
 
 
-def replicas_of(store: Store, spec: Spec) -> list[Replica]:
+def replicas_of(store: Store, spec: Setup) -> list[Replica]:
     """The runs of one spec, oldest first. Raises if one is unreadable, so that no duplicate is trained."""
     keyed = [Replica(store, run) for run in store.search("replicas", f"tags.`{KEY_TAG}` = '{spec.key}'")]
     # Parameters can't be edited, so they still find a run whose key was.
-    seeds = ("init_seed", "order_seed", "data_seed", "train_size")
-    alike = store.search("replicas", " AND ".join(f"params.{n} = '{getattr(spec, n)}'" for n in seeds))
-    others = readable(store, (run for run in alike if run.data.tags.get(KEY_TAG) != spec.key))
+    # A recording has no checkpoint from which to recover its key.
+    similar = []
+    if isinstance(spec, Spec):
+        seeds = ("init_seed", "order_seed", "data_seed", "train_size")
+        similar = store.search("replicas", " AND ".join(f"params.{n} = '{getattr(spec, n)}'" for n in seeds))
+    others = readable(store, (run for run in similar if run.data.tags.get(KEY_TAG) != spec.key))
     found = [replica for replica in keyed + others if replica.key == spec.key]
     return sorted(found, key=lambda replica: (replica.run.info.start_time, replica.run_id))
 

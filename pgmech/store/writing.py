@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from pgmech.data import evaluation_set
 from pgmech.origin import versions
 from pgmech.recording import Recording, Setup
-from pgmech.store import formats, template
+from pgmech.store import format1, formats, template
 from pgmech.store.client import Store
 from pgmech.store.judged import logged_by, thresholds_tags
-from pgmech.store.replica_tags import PARENT_TAG, Unshown, identity_tags, progress_tags
+from pgmech.store.replica_tags import PARENT_TAG, Unshown, identity_tags, parameters_of, progress_tags
 from pgmech.store.replicas import (
     EVALUATION_SET,
     HISTORY,
@@ -49,7 +49,7 @@ def create_replica(
 ) -> Replica:
     tags = {
         **identity_tags(spec, seed, generation),
-        **thresholds_tags(spec),  # type: ignore[arg-type]
+        **thresholds_tags(spec),
         template.FORMAT_TAG: str(template.FORMAT),
         "engine_version": "none" if isinstance(spec, Recording) else engine_version(spec),
         "versions": json.dumps(versions()),
@@ -73,12 +73,16 @@ def save_progress(
     files |= {checkpoint_path(spec, u): formats.encode_state(spec, kept) for u, kept in checkpoints.items()}
     if advanced and not endpoint and state.update not in checkpoints:
         files[RESUME] = formats.encode_state(spec, state)
-    if spec.seal and replica.done < 0:
+    if replica.done < 0 and format1.stores_evaluation_set(spec):
         files[EVALUATION_SET] = formats.encode_arrays(**evaluation_set(spec))
     replica.artifacts.write(files)
 
     if replica.done < 0:
-        params = {"seed": replica.seed, "engine_version": replica.tags["engine_version"], **spec.used()}
+        params = {
+            "seed": replica.seed,
+            "engine_version": replica.tags["engine_version"],
+            **parameters_of(spec),
+        }
         replica.store.log(replica.run_id, params=params, tags={"hardware": hardware})
     if endpoint:
         save_endpoint(replica, endpoint)
@@ -100,7 +104,7 @@ def save_endpoint(replica: Replica, endpoint: Endpoint) -> None:
     _mark(replica, max(replica.done, update), replica.endpoints | {update: digest}, unshown)
 
 
-def record_judgement(replica: Replica, *_: object) -> None:
+def record_judgement(replica: Replica) -> None:
     """Store the thresholds of a finished run's spec, and have the mirror show its retreats anew."""
     unshown = replace(replica.unshown.with_end(max(replica.endpoints)), figures_after=-1)
     _mark(replica, replica.done, replica.endpoints, unshown)

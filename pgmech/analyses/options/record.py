@@ -7,7 +7,7 @@ from typing import Any
 from pgmech.analyses.params import checked_params
 from pgmech.options import REQUIRED, Options, Rule, group, option, real, whole
 from pgmech.spec import KEEP, MAX_SEED
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import Levels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class RecordOptions(Options):
         Rule(checked_params),
         "Your settings, as a dict. Replicas that differ in them are cells of a sweep.",
     )
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     keep: str = option("all", KEEP, "The epochs whose weights and logits to store.")
     disk_mb: float = option(
         100.0, real(least=0), "Past this size for one replica, those epochs are thinned out."

@@ -27,12 +27,12 @@ from pgmech.options import as_name, plain
 from pgmech.public import Name, public
 from pgmech.recording import Recording
 from pgmech.spec import MAX_UPDATES
+from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import training_lock
-from pgmech.store.following import follow_replicas
 from pgmech.store.mirror.metrics import show_progress
-from pgmech.store.recorded import EpochWriter
-from pgmech.store.recording import save_endpoint
+from pgmech.store.mirror.show import show_replicas
+from pgmech.store.writing import EpochWriter, save_endpoint
 from pgmech.text import first_line
 from pgmech.training.evaluation import scores
 from pgmech.training.history import blank_history
@@ -194,7 +194,7 @@ class Recorder:
             self._fail(error)
             note_end(store, self._ensemble, replica)
         self._locks.close()  # The mirror takes the run's lock itself.
-        follow_replicas(store, [replica])
+        show_replicas(store, [replica])
         post_shares(store, [store.get(self._ensemble.info.run_id)])
 
     def _fail(self, error: BaseException) -> None:
@@ -242,7 +242,7 @@ def record(
     name = as_name("name", name)
     reader = Reader(labels, inputs, groups)
     arrays = reader.arrays
-    keyed = options.thresholds.for_a_key()
+    keyed = format1.keyed_levels(options.thresholds)
     spec = Recording(
         ensemble=NEW_NAME.check("name", name),
         init_seed=options.seed,

@@ -24,8 +24,8 @@ from pgmech.store.ensembles import (
     unlabel_member,
     write_roster,
 )
-from pgmech.store.recording import create_replica
 from pgmech.store.replicas import Replica, replicas_of, unused_name
+from pgmech.store.writing import create_replica
 
 log = logging.getLogger("pgmech")
 
@@ -46,11 +46,11 @@ def enrol(store: Store, spec: Recording) -> tuple[Run, Replica]:
             stored = replace(stored, entries=())
         spec = replace(spec, ensemble=stored.name)  # Its first name, if it was renamed.
         spec = _judged_alike(store, spec, stored)
-        generation = max((one.generation for one in replicas_of(store, cast(Spec, spec))), default=0) + 1
+        generation = max((one.generation for one in replicas_of(store, spec)), default=0) + 1
         name = unused_name(store, f"{spec.ensemble}-seed-{spec.init_seed}", spec)
         name += f"-v{generation}" if generation > 1 else ""
         replica = create_replica(
-            store, cast(Spec, spec), seed=spec.init_seed, name=name, generation=generation, parent=None
+            store, spec, seed=spec.init_seed, name=name, generation=generation, parent=None
         )
         store.log(replica.run_id, params={**spec.used(), "seed": replica.seed})
         label_member(replica, stored.name)
@@ -73,8 +73,8 @@ def _judged_alike(store: Store, spec: Recording, roster: Roster) -> Recording:
     peers = (binding(roster.entries[:1]) or binding(roster.entries)) if roster.entries else []
     if all(peer.spec.thresholds == spec.thresholds for peer in peers):
         return spec
-    judge_alike(binding(roster.entries), [cast(Spec, spec)])
-    return spec.judged_by(with_given_levels(cast(Spec, spec), [peer.spec for peer in peers]))
+    judge_alike(binding(roster.entries), [spec])
+    return spec.judged_by(with_given_levels(spec, [peer.spec for peer in peers]))
 
 
 def _entry(replica: Replica) -> Entry:

@@ -12,7 +12,8 @@ from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.recording import Setup
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Point, Store, now_ms
-from pgmech.store.descriptions import NOTE_TAG
+from pgmech.store.mirror.descriptions import NOTE_TAG
+from pgmech.store.replica_tags import parameters_of
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
 
@@ -90,7 +91,9 @@ def show_retreats(replica: Replica, history: History) -> None:
         if replica.unshown.rejudged and seen_to:
             metrics = _superseding(_metrics(spec, history, event, -1), end)
         store.log(
-            run.info.run_id, metrics=metrics, params={**spec.used(), "seed": replica.seed, "number": number}
+            run.info.run_id,
+            metrics=metrics,
+            params={**parameters_of(spec), "seed": replica.seed, "number": number},
         )
         stable = [f"{spec.epoch(history['update'][row]):g}" for row in event.stable or ()]
         tags = {

@@ -6,41 +6,36 @@ It can be repeated at any time, and writes only what is out of date.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-
-from mlflow.entities import Run
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
+
+from mlflow.entities import Run
+
 from pgmech.errors import DamagedError
-from pgmech.store.mirror.events import events_of
-from pgmech.store.mirror.figures import RunFigures, draw_run
-from pgmech.store.mirror.metrics import show_progress
-from pgmech.store.replica_tags import UNSHOWN_TAG
-from pgmech.store.replicas import TRAJECTORY, all_replicas
-from pgmech.training.history import ending_with
-from pgmech.store import event_probes
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.store.descriptions import is_described
 from pgmech.store.ensembles import EXACT_PREFIX, EXACT_TAG, LABEL_TAG, entry_runs, exact_tag, roster_of
-from pgmech.store.events import (
+from pgmech.store.mirror.descriptions import is_described
+from pgmech.store.mirror.events import (
     HEATMAP,
-    REPLICA_TAG,
     UPDATE_TAG,
     event_number,
     events_by_replica,
+    events_of,
     hide,
     unhide,
     write_heatmap,
 )
-from pgmech.store.pages import Pages
-from pgmech.store.replica_tags import KEY_TAG
-from pgmech.store.replicas import LIST_ALL_FROM, Replica, current_runs, readable
+from pgmech.store.mirror.figures import RunFigures, draw_run
+from pgmech.store.mirror.metrics import show_progress
+from pgmech.store.mirror.pages import Pages
+from pgmech.store.mirror.probes import attach_probes, is_attached, was_probed
+from pgmech.store.replica_tags import KEY_TAG, UNSHOWN_TAG, parameters_of
+from pgmech.store.replicas import LIST_ALL_FROM, TRAJECTORY, Replica, all_replicas, current_runs, readable
+from pgmech.training.history import ending_with
 
 log = logging.getLogger("pgmech")
 
@@ -191,9 +186,9 @@ class _Links:
             shown = []
         for event in shown:
             _rename_and_complete(event, replica)
-        is_attached = not self._probed_anew and all(map(event_probes.is_attached, shown))
-        if event_probes.was_probed(replica) and not is_attached:
-            event_probes.attach_probes(replica, shown)
+        is_current = not self._probed_anew and all(map(is_attached, shown))
+        if was_probed(replica) and not is_current:
+            attach_probes(replica, shown)
 
         members = self._observed.get(replica.run_id, {})
         labels = _labels(store, replica.run, members, self._complete)
@@ -225,7 +220,7 @@ def link_results(store: Store, replicas: Sequence[Replica], *, analysed: bool = 
                 event for event in events.get(replica.run_id, []) if event.info.lifecycle_stage == "active"
             ]
             if shown:
-                event_probes.attach_probes(replica, shown)
+                attach_probes(replica, shown)
             for event in shown:
                 _set(store, event, pages.of_event(event, replica))
             if analysed:  # Read anew, since the user may have written in its description meanwhile.
@@ -315,9 +310,10 @@ def _rename_and_complete(event: Run, replica: Replica) -> None:
     store, number = replica.store, event_number(event)
     if event.info.run_name.endswith(f":{number}") and event.info.run_name != f"{replica.name}:{number}":
         store.rename(event.info.run_id, f"{replica.name}:{number}")
-    if missing := {
-        name: value for name, value in replica.spec.used().items() if name not in event.data.params
-    }:
+    missing = {
+        name: one for name, one in parameters_of(replica.spec).items() if name not in event.data.params
+    }
+    if missing:
         store.log(event.info.run_id, params=missing)
     if not is_described(event) and "mlflow.loggedImages" not in event.data.tags:
         write_heatmap(store, event, Artifacts(store, event).read(HEATMAP))
