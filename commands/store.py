@@ -120,7 +120,7 @@ def delete(session: Session, **options: Any) -> None:
 @with_session
 def ui(session: Session, port: int | None) -> None:
     """Browse the store in the MLflow UI, on this machine only."""
-    from pgmech.analyses.ui.call import ui
+    from pgmech.analyses.ui import ui
 
     def ready(url: str, links: dict[str, str], ssh: str | None) -> None:
         notes = [f"{title}:\n  {link}" for title, link in links.items()]

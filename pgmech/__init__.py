@@ -26,8 +26,8 @@ _EXPORTS = {
     "bench": "pgmech.analyses.bench.call",
     "branch": "pgmech.analyses.branch.call",
     "compare": "pgmech.analyses.compare.call",
-    "copy": "pgmech.analyses.copy.call",
-    "delete": "pgmech.analyses.delete.call",
+    "copy": "pgmech.analyses.copy",
+    "delete": "pgmech.analyses.delete",
     "dynamics": "pgmech.analyses.dynamics.call",
     "contrast": "pgmech.analyses.contrast.call",
     "crossover": "pgmech.analyses.crossover.call",
@@ -58,9 +58,9 @@ if TYPE_CHECKING:
     from pgmech.analyses.branch.call import branch as branch
     from pgmech.analyses.compare.call import compare as compare
     from pgmech.analyses.contrast.call import contrast as contrast
-    from pgmech.analyses.copy.call import copy as copy
+    from pgmech.analyses.copy import copy as copy
     from pgmech.analyses.crossover.call import crossover as crossover
-    from pgmech.analyses.delete.call import delete as delete
+    from pgmech.analyses.delete import delete as delete
     from pgmech.analyses.dynamics.call import dynamics as dynamics
     from pgmech.analyses.ensemble.call import ensemble as ensemble
     from pgmech.analyses.ensembles import ensembles as ensembles

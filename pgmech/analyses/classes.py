@@ -22,8 +22,8 @@ from pgmech.stats.intervals import proportion
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Run, Store, fingerprint, now_ms
 from pgmech.store.ensembles import as_finished, entry_runs, roster_of
-from pgmech.store.following import link_ensembles, upkeep
-from pgmech.store.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
+from pgmech.store.mirror.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
+from pgmech.store.mirror.show import link_ensembles, upkeep
 from pgmech.text import counted, first_line
 from pgmech.thresholds import CURVES, PAPER_THRESHOLDS
 from pgmech.training.history import class_of, retreats

@@ -6,9 +6,8 @@ from contextlib import suppress
 
 from pgmech.errors import DamagedError
 from pgmech.recording import Setup
-from pgmech.store.judged import logged_by
 from pgmech.store.mirror.show import show_replicas, upkeep
-from pgmech.store.replica_tags import PARENT_TAG
+from pgmech.store.replica_tags import PARENT_TAG, logged_by
 from pgmech.store.replicas import Replica, readable
 from pgmech.store.writing import record_judgement
 from pgmech.text import counted

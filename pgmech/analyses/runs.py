@@ -28,8 +28,8 @@ from pgmech.spec import DERIVED, Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.format1 import changed_settings
-from pgmech.store.judged import logged_by
 from pgmech.store.mirror.figures import trajectory_figure
+from pgmech.store.replica_tags import logged_by
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
 from pgmech.thresholds import UNSEEN

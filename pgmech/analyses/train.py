@@ -18,7 +18,7 @@ from pgmech.runner.request import Request, check_device, check_feasible, make_re
 from pgmech.settings import TRAINING_KEYWORDS, TrainingSettings
 from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
-from pgmech.store.following import follow_replicas
+from pgmech.store.mirror.show import show_replicas
 from pgmech.store.replicas import Replica, find_runs
 
 log = logging.getLogger("pgmech")
@@ -76,7 +76,7 @@ def train(
     replica = Replica(opened, opened.get(outcome.run_id))
     rejudge([replica], {replica.run_id: request.spec.thresholds})
     if outcome.started_at is not None or name is not None:
-        follow_replicas(opened, [replica])
+        show_replicas(opened, [replica])
     if outcome.started_at is None or outcome.started_at >= request.budget:
         log.info("Reused %s, which has this spec. Use --new for a fresh run.", replica.name)
     elif outcome.started_at:

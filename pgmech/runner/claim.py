@@ -13,11 +13,11 @@ from pgmech.runner.worker import Job
 from pgmech.spec import Spec
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import Roster, entry_runs, find_ensemble, label_member, roster_of
-from pgmech.store.events import event_run_ids
+from pgmech.store.mirror.events import event_run_ids
 from pgmech.store.mirror.metrics import show_progress
-from pgmech.store.recording import create_replica, save_progress
 from pgmech.store.replicas import Replica, current_replicas, readable, replicas_of, unused_name
 from pgmech.store.unchanged import require_unchanged
+from pgmech.store.writing import create_replica, save_progress
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
 from pgmech.training.history import reached_at

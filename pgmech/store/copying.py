@@ -21,6 +21,7 @@ from pgmech.store.mirror.events import REPLICA_TAG, SEEN_TAG, UPDATE_TAG, events
 from pgmech.store.mirror.pages import SHARES_FIGURE, SHARES_TAG
 from pgmech.store.replica_tags import (
     CLASS_TAG,
+    HISTORY,
     PARENT_TAG,
     PROGRESS_TAG,
     UNSHOWN_TAG,
@@ -28,7 +29,7 @@ from pgmech.store.replica_tags import (
     described,
     progress_tags,
 )
-from pgmech.store.replicas import HISTORY, RESUME, TRAJECTORY, Replica, find_runs, replicas_of
+from pgmech.store.replicas import RESUME, TRAJECTORY, Replica, find_runs, replicas_of
 
 _GROWING = (HISTORY, RESUME, TRAJECTORY)  # Files that are written anew as a run trains on.
 _STATE_TAGS = (CLASS_TAG, "failure")  # Written last, together with the progress tag.

@@ -20,18 +20,18 @@ from pgmech.origin import versions
 from pgmech.recording import Recording, Setup
 from pgmech.store import format1, formats, template
 from pgmech.store.client import Store
-from pgmech.store.judged import logged_by, thresholds_tags
-from pgmech.store.replica_tags import PARENT_TAG, Unshown, identity_tags, parameters_of, progress_tags
-from pgmech.store.replicas import (
+from pgmech.store.replica_tags import (
     EVALUATION_SET,
     HISTORY,
-    RESUME,
-    Replica,
-    checkpoint_path,
-    endpoint_path,
-    logits_path,
-    weights_path,
+    PARENT_TAG,
+    Unshown,
+    identity_tags,
+    logged_by,
+    parameters_of,
+    progress_tags,
+    thresholds_tags,
 )
+from pgmech.store.replicas import RESUME, Replica, checkpoint_path, endpoint_path, logits_path, weights_path
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
 from pgmech.training.history import History

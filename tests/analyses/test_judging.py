@@ -11,12 +11,12 @@ from common import TINY, mlflow_runs
 from torch import nn
 
 import pgmech
-from pgmech.analyses.ui.upkeep import tidy
+from pgmech.analyses.runs import curves
+from pgmech.analyses.upkeep import tidy
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.store.client import Store
-from pgmech.store.descriptions import NOTE_TAG
-from pgmech.store.recording import curves
+from pgmech.store.mirror.descriptions import NOTE_TAG
 from pgmech.thresholds import PAPER_THRESHOLDS, UNSEEN, Thresholds
 from pgmech.training.history import blank_history
 from pgmech.training.loop import advance
@@ -70,7 +70,7 @@ def as_first_released(monkeypatch):
     def make(call):
         with monkeypatch.context() as patch:
             patch.setattr(Spec, "judged_by", lambda spec, _: spec)
-            patch.setattr("pgmech.store.recording.thresholds_tags", lambda _: {})
+            patch.setattr("pgmech.store.writing.thresholds_tags", lambda _: {})
             return call()
 
     return make

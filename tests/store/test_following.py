@@ -6,7 +6,7 @@ import pytest
 from common import RETREATING, TINY, mlflow_runs
 
 import pgmech
-from pgmech.analyses.ui.call import tunnel_command
+from pgmech.analyses.ui import tunnel_command
 from pgmech.store.client import Store
 from pgmech.store.ensembles import exact_tag
 

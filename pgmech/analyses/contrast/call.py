@@ -24,7 +24,7 @@ from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
-from pgmech.store.following import link_results
+from pgmech.store.mirror.show import link_results
 
 
 @dataclass(frozen=True)

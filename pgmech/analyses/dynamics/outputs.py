@@ -27,7 +27,7 @@ from pgmech.runner.pool import Pool
 from pgmech.stats.estimate import Estimate, Undefined
 from pgmech.stats.resampling import Mean, masked
 from pgmech.stats.variances import variance_from_products
-from pgmech.store.replays import KeptReplay
+from pgmech.store.ensembles import KeptReplay
 from pgmech.store.replicas import Replica
 from pgmech.text import spans
 from pgmech.thresholds import Thresholds

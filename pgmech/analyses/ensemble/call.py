@@ -33,7 +33,7 @@ from pgmech.settings import TrainingSettings, completed
 from pgmech.stats.intervals import mean_of
 from pgmech.store import format1
 from pgmech.store.client import StoreLike, fingerprint, open_store
-from pgmech.store.following import follow_replicas
+from pgmech.store.mirror.show import show_replicas
 from pgmech.text import counted
 from pgmech.thresholds import CURVES
 from pgmech.training.engines import engine_note
@@ -106,7 +106,7 @@ def ensemble(
 
     with opened.one_listing():
         cells = select_cells(opened, name, columns=CURVES)
-        follow_replicas(opened, [member.replica for member in members_of(cells)])
+        show_replicas(opened, [member.replica for member in members_of(cells)])
         post_shares(opened, [opened.get(run.info.run_id)])
     classes, replicas = class_table(cells), _replica_table(cells)
     report = with_optima(_report(name, cells, classes, replicas, failures), cells)

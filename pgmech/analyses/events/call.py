@@ -15,7 +15,7 @@ from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.retreats import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.publish import traced
 from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cells
-from pgmech.analyses.ui.upkeep import tidy
+from pgmech.analyses.upkeep import tidy
 from pgmech.cells import Cell, Member, MissingEpochError, members_of
 from pgmech.epochs import Epochs
 from pgmech.errors import DamagedError, UsageError
@@ -26,7 +26,7 @@ from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
+from pgmech.store.mirror.events import REPLICA_TAG, UPDATE_TAG
 from pgmech.store.replicas import Replica, all_replicas, find_runs
 from pgmech.text import counted
 from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds

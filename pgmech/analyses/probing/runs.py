@@ -16,7 +16,7 @@ from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.results.report import Report
 from pgmech.store.client import Store
-from pgmech.store.following import link_results
+from pgmech.store.mirror.show import link_results
 from pgmech.store.probe_results import Shelf
 from pgmech.thresholds import Thresholds
 from pgmech.training.history import own_retreats

@@ -8,10 +8,10 @@ from mlflow.entities import Run
 from pgmech.store import template
 from pgmech.store.client import Store
 from pgmech.store.ensembles import EXACT_TAG
-from pgmech.store.event_probes import probe_files
 from pgmech.store.mirror.analyses import ABOUT_TAG
 from pgmech.store.mirror.descriptions import NOTE_TAG, description_tags, image, link, listing, page_of, plain
 from pgmech.store.mirror.events import HEATMAP, UPDATE_TAG, event_number
+from pgmech.store.mirror.probes import probe_files
 from pgmech.store.replica_tags import PARENT_TAG
 from pgmech.store.replicas import TRAJECTORY, Replica
 
