@@ -11,6 +11,7 @@ from pgmech.analyses.classes import class_counts
 from pgmech.cells import Cell
 from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
 from pgmech.results import style
+from pgmech.results.report import Drawing
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import MAIN, sized
 from pgmech.studies.study import Findings, Study, Work, figure_of, not_measurable
@@ -127,7 +128,7 @@ def _read_ffn(lab: Lab) -> Findings:
         values[f"{name}_peak"] = estimated(peaks[name].peak, peaks[name].n_seeds)
         values[f"{name}_retreat"] = estimated(peaks[name].retreat, peaks[name].n_seeds)
 
-    figures = {
+    figures: dict[str, Drawing] = {
         "Fig. A1a": partial(_peaks_figure, cell),
         "Fig. A1b": figure_of(walsh.report, "profiles"),
         "Fig. A1c": figure_of(ablation.report, "profiles"),

@@ -11,6 +11,7 @@ import numpy as np
 import pgmech
 from pgmech.analyses.classes import class_counts
 from pgmech.cells import Cell
+from pgmech.results.report import Drawing
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.resampling import Mean
 from pgmech.studies.lab import Lab
@@ -80,7 +81,7 @@ def _read_trajectories(lab: Lab) -> Findings:
         "small_above": averaged(small.gap["span"].above),
         "small_block_acc": mean([member.history["block_acc"][-1] for member in small.cell.members]),
     }
-    figures = {
+    figures: dict[str, Drawing] = {
         "Fig. 2": figure_of(result.report, "hidden_progress"),
         "Fig. 3": partial(result.gap_figure, few_data, until=SHOWN_EPOCHS),
     }
