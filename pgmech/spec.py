@@ -192,7 +192,8 @@ class Spec(Options):
             vars(self)["eval_inputs"] = "test"
         for kind in KINDS:
             own = dict(getattr(self, f"{kind}_options"))
-            if shorthand or not self.seal:  # A sealed spec is read without the code of its plugins.
+            has_shorthand = any(SHORTHAND[name] == kind for name in shorthand)
+            if has_shorthand or not self.seal:  # A sealed spec is read without a user's code.
                 plugin = self.plugin(kind)
                 own = plugin.settings(own | shorthand_options(plugin, shorthand))
             vars(self)[f"{kind}_options"] = FrozenDict(own)

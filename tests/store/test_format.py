@@ -9,6 +9,7 @@ import pytest
 from common import flags, mlflow_runs
 
 import pgmech
+from pgmech.plugins import registry
 from pgmech.plugins.loading import load
 from pgmech.runner.branches import branch_spec
 from pgmech.runner.request import make_requests
@@ -55,6 +56,7 @@ def without_sketches(stored):
 
 def test_specs_keep_their_keys_stored_forms_and_names():
     load(str(DATA / "plugins_format_1.py"))
+    specs = []
     for line in (DATA / "specs-format-1.jsonl").read_text().splitlines():
         case = json.loads(line)
         settings, vary, own_data = case["settings"], case["vary"], case["own_data"]
@@ -73,6 +75,10 @@ def test_specs_keep_their_keys_stored_forms_and_names():
             "branch_name": format1.branch_suffix(branch),
             "branch_key": branch.key,
         }, settings
-        for own, stored in [(spec, format1.spec_changes(spec)), (branch, format1.spec_to_dict(branch))]:
-            read = format1.spec_from_dict(json.loads(json.dumps(stored)))
-            assert (read, hash(read), read.key) == (own, hash(own), own.key)
+        specs += [(spec, format1.spec_changes(spec)), (branch, format1.spec_to_dict(branch))]
+
+    for plugin in registry.users_plugins():  # A store opens without them.
+        del registry._registered[plugin.kind, plugin.name]
+    for spec, stored in specs:
+        read = format1.spec_from_dict(json.loads(json.dumps(stored)))
+        assert (read, hash(read), read.key) == (spec, hash(spec), spec.key)
