@@ -1,4 +1,4 @@
-"""The measured figures of docs/geometry.md, on synthetic ensembles and one thread.
+"""The measured figures of docs/developing/performance.md, on synthetic ensembles and one thread.
 
 python benchmarks/geometry.py cost 269        CPU time and peak memory of the command
 python benchmarks/geometry.py classes 100     the same for 10,000 inputs of 100 classes, and a tenth of them
@@ -100,7 +100,7 @@ def errors(count, repeats):
     for repeat in range(repeats):
         settings = SetOptions(matched=min(47, count // 2), subsets=300, bootstrap=0, seed=repeat)
         outputs = convert(draw(count), "logits", (truth < 0).astype(np.intp), 2)
-        summary = summarize(outputs, np.arange(count), (0, 5), settings, match=True)
+        summary = summarize(outputs, np.arange(count), (0, 5), settings)
         matched = {f"matched {name}": one for name, one in summary.matched.estimates.items()}
         for name, estimate in (summary.estimates | matched).items():
             found.setdefault(name, []).append(estimate)

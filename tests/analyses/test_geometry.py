@@ -164,7 +164,7 @@ def test_plain_arrays(no_figures):
     result = pgmech.geometry(truth=truth.tolist(), spins=list(spins), **QUICK)
     assert result.chi_sg == approx(spins.var(0, ddof=1).mean())
     assert isinstance(result.report, Report)
-    with pytest.raises(UsageError, match="Unknown arguments"):
+    with pytest.raises(UsageError, match="Did you mean `logits`"):
         pgmech.geometry(truth=truth, logit=spins)
     with pytest.raises(UsageError, match="by keyword"):
         pgmech.geometry(spins, truth)

@@ -118,7 +118,7 @@ def test_pairs_of_perfect_replicas_have_no_error_consistency():
         ({"log_probabilities": LOGITS - 50}, "sum to"),
         ({"logits": LOGITS.transpose(0, 2, 1)}, r"\[replica, input=30, class\]"),
         ({"logits": np.full_like(LOGITS, -np.inf)}, "all −∞"),
-        ({"logits": MARGINS}, "so 2 classes, but `labels` has 3"),
+        ({"logits": MARGINS}, "for 2 classes, but `labels` has 3"),
         ({"logits": LOGITS, "labels": WORDS[BITS]}, "3 classes, but `labels` has 2"),
         ({"logits": LOGITS, "labels": np.eye(3)[LABELS]}, "one-hot"),
         ({"logits": LOGITS, "labels": LABELS / 2}, "whole numbers"),
@@ -179,19 +179,18 @@ def test_what_only_looks_like_a_mistake_can_be_confirmed():
     assert measure_arrays(labels=LABELS, logits=1 + softmax(LOGITS, -1)).bit_acc == accuracy
 
 
-def test_outputs_are_fetched_once_and_only_if_chosen():
-    asked, batches = [], []
+def test_only_the_chosen_outputs_are_loaded():
+    asked = []
 
-    def output_of(index):
-        asked.append(index)
-        return LOGITS[index, :, None, : 2 if index == 4 else 3]
+    def load(places):
+        asked.append(places)
+        return [LOGITS[place, :, None, : 2 if place == 4 else 3] for place in places]
 
-    replicas = Predictions("mine", np.arange(10, 15), LABELS[:, None], 3, output_of, prefetch=batches.append)
-    replicas.outputs(np.array([0, 2]))
-    np.testing.assert_array_equal(replicas.outputs(np.array([2, 3])).answers[..., 0], ANSWERS[2:4])
-    assert (asked, batches) == ([0, 2, 3], [[0, 2], [3]])
+    found = Predictions("mine", np.arange(10, 15), LABELS[:, None], 3, load)
+    np.testing.assert_array_equal(found.outputs(np.array([2, 3])).answers[..., 0], ANSWERS[2:4])
+    assert asked == [[2, 3]]
     with pytest.raises(UsageError, match=r"seed 14 have the shape \(30, 1, 2\)"):
-        replicas.outputs(np.array([4]))
+        found.outputs(np.array([4]))
 
 
 def test_the_limit_counts_classes_before_anything_is_fetched():

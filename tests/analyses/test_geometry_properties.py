@@ -20,6 +20,7 @@ from pgmech.analyses.geometry.report import document
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
 from pgmech.observables.windows import window_of
+from pgmech.predictions.arrays import from_arrays
 from pgmech.predictions.decomposition import decompose
 from pgmech.predictions.predictions import AccuracyHistory
 from pgmech.stats.estimate import Undefined
@@ -236,10 +237,10 @@ def test_a_set_of_just_the_matched_count_has_no_spread():
 def test_classes():
     history = AccuracyHistory(np.arange(1, 7), np.array(list(CURVES.values())))
     for name in CURVES:
-        assert history.members(name, PAPER_THRESHOLDS).tolist() == [other == name for other in CURVES]
+        assert history.in_class(name, PAPER_THRESHOLDS).tolist() == [other == name for other in CURVES]
     endpoint_only = {"retreat": [2], "stable": [3], "other": [0, 1, 4]}
     for name, expected in endpoint_only.items():
-        assert np.flatnonzero(history.members(f"endpoint-{name}", PAPER_THRESHOLDS)).tolist() == expected
+        assert np.flatnonzero(history.in_class(f"endpoint-{name}", PAPER_THRESHOLDS)).tolist() == expected
     with pytest.raises(Undefined, match=r"no replica is in the class retreat .* 3 never"):
         measure(*ensemble(3), extras={"block_acc": [CURVES["never"]] * 3}, endpoint_class="retreat")
 
@@ -248,8 +249,10 @@ def test_memorizers_fit_the_training_set_and_never_generalize():
     """A memorizer, one that also generalizes, one that does not fit, one that only seems to generalize."""
     heldout = np.array([[0.1, 0.1], [0.9, 0.1], [0.1, 0.1], [0.1, 0.1]])
     draws = np.array([[0.1, 0.1], [0.9, 0.1], [0.1, 0.1], [0.1, 0.85]])
-    history = AccuracyHistory(np.arange(1, 3), draws, heldout, np.array([1, 1, 0.999, 1]))
-    assert history.members("memorization", PAPER_THRESHOLDS).tolist() == [True, False, False, True]
+    spins, truth = ensemble(4)
+    curves = {"block_acc": draws, "heldout_block_acc": heldout, "train_acc": [1, 1, 0.999, 1]}
+    found = from_arrays({"spins": spins, "truth": truth, **curves})
+    assert found.members("memorization", PAPER_THRESHOLDS).tolist() == [0, 3]
 
 
 def test_the_average_over_training_sets():

@@ -41,7 +41,7 @@ def outputs_of(skew, count, rng):
 def estimates_of(outputs, draws):
     parts, order = decompose(outputs), np.arange(len(outputs.alignment))
     return (
-        amplitudes(outputs.overlaps(), outputs, parts, SetOptions(bootstrap=draws))
+        amplitudes(outputs.overlaps(), outputs, parts, draws=draws, seed=0)
         | answer_estimates(outputs, order, draws=draws, seed=0)
         | pair_estimates(parts.similarity(order), draws=draws, seed=0)
     )
@@ -81,7 +81,7 @@ def test_the_interval_of_delta_n_over_replicas_and_inputs(measured, replicas, sk
         odds = rng.normal(0, 2, (200, 1))
         logits = odds * (1.5 + 0.3 * standard(skew, rng, (replicas, 1, 1)))
         outputs = convert(logits, "logits", (rng.random(odds.shape) < expit(odds)).astype(int), 2)
-        return amplitudes(outputs.overlaps(), outputs, decompose(outputs), SetOptions(bootstrap=0))["delta_n"]
+        return amplitudes(outputs.overlaps(), outputs, decompose(outputs), draws=0, seed=0)["delta_n"]
 
     odds = rng.normal(0, 2, 10**6)
     spins = np.tanh(odds * (1.5 + 0.3 * standard(skew, rng, odds.shape)) / 2)

@@ -27,9 +27,9 @@ def own_folder(tmp_path, monkeypatch):
 
 
 def read(*subjects, labels=None, groups=None, **options):
-    options = GeometryOptions(**options)
-    [source] = gather(subjects, None, None, options, lambda *_: None, labels=labels, groups=groups)[1]
-    return source.replicas
+    options = GeometryOptions.from_keywords(**options)
+    [found] = gather(subjects, None, None, options, lambda *_: None, labels=labels, groups=groups)[1]
+    return found
 
 
 def right(replicas):

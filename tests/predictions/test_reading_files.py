@@ -61,7 +61,7 @@ def test_no_position_axis_and_infinite_logits(tmp_path):
 def test_thresholds_hold_in_single_precision(tmp_path):
     curves = np.array([[0.9, 0.9]] * 4, np.float32)
     history = from_file(saved(tmp_path / "a.npz", truth=TRUTH, spins=SPINS, block_acc=curves)).history
-    assert history.members("stable", Thresholds(0.9, 0.6)).all()
+    assert history.in_class("stable", Thresholds(0.9, 0.6)).all()
 
 
 def test_every_optional_array_is_read(tmp_path):
@@ -83,7 +83,7 @@ def test_every_optional_array_is_read(tmp_path):
     np.testing.assert_allclose(all_spins(replicas), SPINS)
     np.testing.assert_array_equal(replicas.unseen, unseen(spec, inputs))
     assert (replicas.seeds.tolist(), replicas.history.epochs[-1]) == ([5, 6, 7, 9], 32)
-    assert replicas.history.members("memorization", Thresholds()).tolist() == [True, True, False, True]
+    assert replicas.members("memorization").tolist() == [0, 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_header_that_promises_too_much(tmp_path):
     [
         ("numpy.lib.format.read_array", MemoryError("Unable to allocate 7.45 GiB")),
         ("numpy.lib.format.read_array", RuntimeError("DefaultCPUAllocator: can't allocate memory")),
-        ("pgmech.analyses.geometry.reading.containers.memory_limit", None),
+        ("pgmech.predictions.files.containers.memory_limit", None),
     ],
 )
 def test_a_file_that_does_not_fit_in_memory_is_not_called_damaged(tmp_path, monkeypatch, target, error):
