@@ -47,6 +47,18 @@ class DeleteResult(Displayed):
     report: Report
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """What a `delete` will do: remove the `doomed` runs, and spare the `kept` ones."""
+
+    doomed: list[Run]
+    kept: list[tuple[Run, str]]  # Each with the reason.
+    ensemble: Run | None = None  # Its own run. None if a single run is deleted.
+    rest: Roster | None = None  # What stays of the ensemble; None if nothing does.
+    leaving: Sequence[Run] = ()  # Kept runs that lose the ensemble's `label`.
+    label: str = ""
+
+
 @public(DeleteOptions)
 def delete(
     name: Name,
@@ -79,12 +91,12 @@ def delete(
     # The last step comes when nothing is left to find by the name, so a mark tells that it is still due.
     due = "pgmech.deleting." + fingerprint(repr([name, chosen and sorted(chosen), options.where]))[:16]
     try:
-        plan = plan_deletion(opened, name, chosen, options.where)
+        plan = _planned(opened, name, chosen, options.where)
     except UsageError:
         if options.dry_run or not opened.has_mark(due):
             raise
         _tidy_up(opened, due)
-        result = _result(opened, name, DeletePlan([], []), dry_run=False)
+        result = _result(opened, name, _Plan([], []), dry_run=False)
         return replace(
             result, report=replace(result.report, title=f"Finished the stopped deletion of {name}")
         )
@@ -93,7 +105,7 @@ def delete(
     if not options.yes and (plan.doomed or plan.ensemble):
         _ask(_result(opened, name, plan, dry_run=True).report.title)
     with opened.failures(), rosters_lock(opened):  # So that no ensemble takes one of the runs up meanwhile.
-        latest = plan_deletion(opened, name, chosen, options.where)
+        latest = _planned(opened, name, chosen, options.where)
         if not {run.info.run_id for run in latest.doomed} <= {run.info.run_id for run in plan.doomed}:
             raise PgmechError(f"{name} has gained runs meanwhile, so nothing was deleted. Ask again.")
         result = _result(opened, name, latest, dry_run=False)
@@ -116,7 +128,7 @@ def _ask(summary: str) -> None:
         raise PgmechError("Nothing was deleted.")
 
 
-def _carry_out(store: Store, name: str, plan: DeletePlan, due: str, progress: Progress) -> None:
+def _carry_out(store: Store, name: str, plan: _Plan, due: str, progress: Progress) -> None:
     """The ensemble's list changes last, since a repeat finds the runs by it."""
     locks = [store.lock(run.data.tags.get(KEY_TAG, run.info.run_id)) for run in plan.doomed]
     busy = [*locks, *([training_lock(store, plan.ensemble)] if plan.ensemble else [])]
@@ -136,7 +148,7 @@ def _carry_out(store: Store, name: str, plan: DeletePlan, due: str, progress: Pr
         remove(store, plan.ensemble)
 
 
-def _result(store: Store, name: str, plan: DeletePlan, *, dry_run: bool) -> DeleteResult:
+def _result(store: Store, name: str, plan: _Plan, *, dry_run: bool) -> DeleteResult:
     events = events_by_replica(store)
     deleted = pd.DataFrame(
         [
@@ -170,19 +182,7 @@ def _result(store: Store, name: str, plan: DeletePlan, *, dry_run: bool) -> Dele
     return DeleteResult(deleted, kept, total, Report(title, values, tables, notes=notes))
 
 
-@dataclass(frozen=True)
-class DeletePlan:
-    """What a `delete` will do: remove the `doomed` runs, and spare the `kept` ones."""
-
-    doomed: list[Run]
-    kept: list[tuple[Run, str]]  # Each with the reason.
-    ensemble: Run | None = None  # Its own run. None if a single run is deleted.
-    rest: Roster | None = None  # What stays of the ensemble; None if nothing does.
-    leaving: Sequence[Run] = ()  # Kept runs that lose the ensemble's `label`.
-    label: str = ""
-
-
-def plan_deletion(store: Store, name: str, seeds: set[int] | None, where: Where) -> DeletePlan:
+def _planned(store: Store, name: str, seeds: set[int] | None, where: Where) -> _Plan:
     """Plan the deletion of a run or an ensemble, or of the part of one that `seeds` and `where` choose.
 
     Runs that are only marked as deleted are included, since an interrupted `delete` leaves them so.
@@ -204,7 +204,7 @@ def plan_deletion(store: Store, name: str, seeds: set[int] | None, where: Where)
     return _sorted_out([only_run(runs, name)], _needs(store, None))
 
 
-def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Where) -> DeletePlan:
+def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Where) -> _Plan:
     labelled, name = labelled_runs(store, ensemble, deleted_too=True), ensemble.info.run_name
     is_deleted = ensemble.info.lifecycle_stage != "active"
     try:
@@ -212,7 +212,7 @@ def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Whe
     except DamagedError:
         if seeds is not None or where:
             if is_deleted:  # Its last part was chosen, and only its own run is left.
-                return DeletePlan([], [], ensemble)
+                return _Plan([], [], ensemble)
             raise
         plan = _sorted_out(labelled, _needs(store, ensemble))
         return replace(plan, ensemble=ensemble, leaving=_active(run for run, _ in plan.kept), label=name)
@@ -249,9 +249,9 @@ def _active(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.info.lifecycle_stage == "active"]
 
 
-def _sorted_out(runs: Sequence[Run], needs: dict[str, str]) -> DeletePlan:
+def _sorted_out(runs: Sequence[Run], needs: dict[str, str]) -> _Plan:
     doomed = [run for run in runs if run.info.run_id not in needs]
-    return DeletePlan(doomed, [(run, needs[run.info.run_id]) for run in runs if run.info.run_id in needs])
+    return _Plan(doomed, [(run, needs[run.info.run_id]) for run in runs if run.info.run_id in needs])
 
 
 def _run_ids(store: Store, entries: Sequence[Entry]) -> Iterator[str]:

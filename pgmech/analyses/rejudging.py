@@ -33,7 +33,7 @@ def rejudge(replicas: Iterable[Replica], asked: Mapping[str | None, Thresholds] 
             then = logged_by(replica.tags, replica.spec)
             if replica.done in replica.endpoints and _log_anew(replica) and str(then) != str(now):
                 changed.append((replica.name, then, now))
-    show_replicas(due[0][0].store, [replica for replica, _ in due])
+        show_replicas(due[0][0].store, [replica for replica, _ in due])
     if changed and not asked:
         log.warning(
             "Judged %s anew, such as %s: it was logged at %s, and its labels give %s. If you did give the "

@@ -29,10 +29,10 @@ from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import entry_runs, require_roster
 from pgmech.store.format1 import changed_settings
 from pgmech.store.mirror.figures import trajectory_figure
-from pgmech.store.replica_tags import logged_by
+from pgmech.store.replica_tags import logged_by, setup_to_dict
 from pgmech.store.replicas import Replica, all_replicas, find_replica
 from pgmech.text import counted, spans
-from pgmech.thresholds import UNSEEN
+from pgmech.thresholds import PAPER_THRESHOLDS, UNSEEN
 from pgmech.training.engines import engine_note
 from pgmech.training.history import PROFILES, SCALARS, History, class_of, ending_with, own_retreats
 
@@ -78,7 +78,7 @@ class RunResult(Displayed):
             "history": history.to_dict("list"),
             "events": self.events,
             "stored_epochs": self.stored_epochs,
-            "spec": self.spec.to_dict(),
+            "spec": setup_to_dict(self.spec),
             **self.provenance,
         }
         scores = pd.DataFrame(
@@ -157,7 +157,7 @@ class RunResult(Displayed):
         ]
 
     def _judging(self) -> list[str]:
-        if self.spec.is_parity:
+        if self.spec.thresholds == PAPER_THRESHOLDS:
             return []
         own = self.spec.thresholds
         inputs = "the evaluation inputs" + (" that it was not trained on" if own.curve == UNSEEN else "")

@@ -1,7 +1,7 @@
 """Writes the record of a replica, trained or recorded: its files, then the tag that says how far they go.
 
-A write that is cut short anywhere can simply be repeated. With that tag goes a note of what the mirror has yet
-to show.
+A write that is cut short anywhere can simply be repeated. With that tag goes a note of what the mirror has
+yet to show.
 """
 
 import json
