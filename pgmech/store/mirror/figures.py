@@ -14,8 +14,8 @@ import numpy as np
 from pgmech.context import own_context
 from pgmech.observables.frontier import frontier
 from pgmech.observables.retreats import Retreat
-from pgmech.results import style
 from pgmech.recording import Setup
+from pgmech.results import style
 from pgmech.spec import Spec
 from pgmech.text import first_line
 from pgmech.thresholds import EVALUATED, UNSEEN

@@ -21,7 +21,7 @@ log = logging.getLogger("pgmech")
 
 
 def show_progress(replica: Replica) -> None:
-    """Log the numbers that were saved since the last call. It draws nothing. The caller holds the run's lock."""
+    """Log the numbers that were saved since the last call. The caller holds the lock of the run."""
     store, spec, unshown = replica.store, replica.spec, replica.unshown
     if store.mirror == "off" or not unshown.has_numbers(replica.done):
         return
