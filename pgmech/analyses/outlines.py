@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from pgmech.observables.classes import class_label
+from pgmech.observables.choices import class_label
 from pgmech.observables.overlaps import OBSERVABLES, TREE_STATISTICS
 from pgmech.results import style
 from pgmech.stats.estimate import Estimate

@@ -1,14 +1,14 @@
-"""The overlaps of Sec. 2.1 and their two gaps, with the standard errors of Figs. 5 and 6.
+"""From outputs to the overlaps of Sec. 2.1, with the standard errors of Figs. 5 and 6, and their frontier.
 
-m is a replica's overlap with the truth, q_self that with itself, and q_cross that with another replica. The
-gaps are Δ_N = q_self − m and χ_SG = q_self − q_cross.
+m is a replica's overlap with the truth, q_self that with itself, and q_cross that with another replica. Their
+differences are Δ_N = q_self − m and χ_SG = q_self − q_cross.
 """
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pgmech.errors import UsageError
 from pgmech.stats.estimate import Array, Estimate
@@ -19,6 +19,46 @@ OBSERVABLES = ("m", "q_self", "q_cross", "delta_n", "chi_sg")
 # Those of Sec. 4.1: how much a set of replicas fragments, and how well its fragments form a tree.
 GAPS = ("gap_raw", "gap_scalar", "gap_connected", "gap_profile", "gap_residual", "residual_share")
 TREE_STATISTICS = ("r_coph", "r2_tree", "near_ultrametric")
+
+
+def soft_spins(logits: ArrayLike) -> Array:
+    """Eq. 14, in float64. A positive logit favours bit 1, which is spin −1."""
+    return -np.tanh(np.asarray(logits, np.float64) / 2)
+
+
+def softmax(logits: NDArray[Any]) -> Array:
+    """The probabilities, in float64, from a logit for each class along the last axis."""
+    values = logits.astype(np.float64)
+    values.clip(-1e300, 1e300, out=values)  # An infinite logit must not give ∞ − ∞.
+    values -= values.max(-1, keepdims=True)
+    np.exp(values, out=values)
+    values /= values.sum(-1, keepdims=True)
+    return values
+
+
+def overlap(product: NDArray[Any], n_classes: int, norm: Array | float = 1.0) -> Array:
+    """The overlap (K p·p′ − 1)/(K − 1) of two answers, whose probabilities have p·p′ = `product / norm`.
+
+    It is 0 for a uniform guess and 1 for two certain answers that agree. With p′ the label it gives m, and
+    with p′ = p it gives q_self. For two classes it is the product of the spins.
+
+    >>> overlap(np.array([1, 0.25, 0]), 4).round(3).tolist()
+    [1.0, 0.0, -0.333]
+    """
+    return np.asarray((n_classes * product / norm - 1) / (n_classes - 1))
+
+
+def class_spins(logits: NDArray[Any]) -> Array:
+    """Spins `[row, position]` from logits `[input, position, class]`, or `[input, position]` for two classes.
+
+    An input has a row for each of its K classes: its overlap with that class, times √(K − 1). The mean over
+    rows of a product of two such arrays is then their `overlap`, so all that holds for spins holds for them.
+    """
+    if logits.ndim == 2:
+        return soft_spins(logits)
+    _, n_positions, n_classes = logits.shape
+    spins = overlap(softmax(logits), n_classes) * np.sqrt(n_classes - 1)
+    return np.asarray(spins.swapaxes(1, 2).reshape(-1, n_positions))
 
 
 @dataclass(frozen=True)
@@ -131,3 +171,21 @@ def overlaps_from_means(m: Array, q_self: Array, with_all: Array, n_inputs: int)
         n_inputs=n_inputs,
         undefined=undefined,
     )
+
+
+def frontier(profiles: ArrayLike, level: float = 0.5) -> NDArray[np.float64]:
+    """The frontier of each profile `[..., position]`: its first fall below `level`, interpolated (Sec. 3.4).
+
+    Later rises are ignored, so the frontier is how far the profile holds without a break. A profile that
+    starts below the level gives 0, and one that never falls below it gives the number of positions.
+
+    >>> frontier([[1.0, 0.75, 0.25], [1.0, 1.0, 1.0]]).tolist()
+    [1.5, 3.0]
+    """
+    values = np.asarray(profiles, np.float64)
+    below = values < level
+    first = below.argmax(-1)[..., None]
+    before = np.take_along_axis(values, np.maximum(first - 1, 0), -1)
+    after = np.take_along_axis(values, first, -1)
+    crossing = np.where(first > 0, first - 1 + (before - level) / np.where(first > 0, before - after, 1), 0)
+    return np.where(below.any(-1), crossing[..., 0], float(values.shape[-1]))

@@ -21,7 +21,7 @@ from pgmech.predictions.forms import (
 from pgmech.predictions.predictions import AccuracyHistory, ParityData, Predictions, inputs_with
 from pgmech.stats.estimate import Array, Indices, Mask
 from pgmech.tasks.prefix_parity import MAX_LENGTH, MIN_LENGTH, PrefixParity
-from pgmech.thresholds import CURVES, PAPER_THRESHOLDS, UNSEEN, Thresholds
+from pgmech.thresholds import CURVES, PAPER_THRESHOLDS, UNSEEN, Levels, Thresholds
 
 PARITY = "prefix-parity"
 SPINS_NEED_TRUTH = "`spins` go with `truth`. With `labels`, give logits, probabilities or predictions."
@@ -177,7 +177,7 @@ def _thresholds(arrays: Mapping[str, Any], found: Predictions, unseen: Mask | No
         usual = usual_thresholds(labels, unseen)
     if curve is not None and str(curve) not in CURVES:
         raise UsageError(f"`judged_on` must be {' or '.join(CURVES)}, not {str(curve)!r}.")
-    return Thresholds.given(reach, fall).over(replace(usual, curve=str(curve or usual.curve)))
+    return Levels(reach, fall).over(replace(usual, curve=str(curve or usual.curve)))
 
 
 def _with_extras(found: Predictions, arrays: Mapping[str, Any]) -> Predictions:

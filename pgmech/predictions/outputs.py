@@ -19,8 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from pgmech.observables.overlaps import Overlaps, overlaps_from_means
-from pgmech.observables.spins import overlap, soft_spins, softmax
+from pgmech.observables.overlaps import Overlaps, overlap, overlaps_from_means, soft_spins, softmax
 from pgmech.stats.estimate import Array, Indices, Mask
 
 Selector = slice | Indices | Mask

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.errors import UsageError
-from pgmech.observables.classes import CLASSES, class_label
+from pgmech.observables.choices import CLASSES, class_label
 from pgmech.observables.retreats import endpoint_class, endpoint_only_class
 from pgmech.predictions.outputs import Outputs, convert
 from pgmech.stats.estimate import Array, Indices, Mask, Undefined

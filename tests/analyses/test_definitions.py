@@ -7,6 +7,7 @@ from common import TINY, mlflow_runs
 
 import pgmech
 from pgmech.runner.request import make_request
+from pgmech.store import format1
 
 QUICK = {"bootstrap": 0, "permutations": 0, "subsets": 100}
 
@@ -63,7 +64,11 @@ def test_a_retreat_is_the_same_one_in_every_command(trained_store, cli, tmp_path
 )
 def test_a_spec_has_the_defaults_of_train_and_survives_its_short_form(settings):
     spec = pgmech.Spec(engine="torch", **settings)
-    assert spec == make_request(engine="torch", **settings).spec == pgmech.Spec.from_dict(spec.changes())
+    assert (
+        spec
+        == make_request(engine="torch", **settings).spec
+        == format1.spec_from_dict(format1.spec_changes(spec))
+    )
 
 
 def test_words_in_any_case_and_numpy_numbers(store, cli):

@@ -19,7 +19,7 @@ from pgmech.analyses.geometry.maths.tree import Triples, affordable, fit_tree
 from pgmech.analyses.geometry.report import document
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.errors import UsageError
-from pgmech.observables.windows import window_of
+from pgmech.observables.choices import window_of
 from pgmech.predictions.arrays import from_arrays
 from pgmech.predictions.decomposition import decompose
 from pgmech.predictions.predictions import AccuracyHistory

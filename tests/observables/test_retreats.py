@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pgmech.analyses.events.maths import updates_at_risk
 from pgmech.errors import UsageError
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import (
     Retreat,
     endpoint_class,

@@ -35,9 +35,9 @@ from pgmech.analyses.publish import publish
 from pgmech.epochs import Epochs
 from pgmech.errors import PgmechError, UsageError
 from pgmech.files import PathLike
+from pgmech.observables.choices import window_of
 from pgmech.observables.memorization import Memorization
 from pgmech.observables.overlaps import Observables
-from pgmech.observables.windows import window_of
 from pgmech.predictions.decomposition import Decomposition
 from pgmech.predictions.files.containers import LESS
 from pgmech.predictions.forms import FORMS

@@ -13,7 +13,7 @@ from scipy.cluster.hierarchy import leaves_list
 
 from pgmech.analyses.geometry.maths.analysis import Geometry
 from pgmech.analyses.geometry.maths.summary import SetSummary, Tree
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.predictions.decomposition import pair_values
 from pgmech.results import style
 from pgmech.stats.estimate import Array

@@ -19,8 +19,7 @@ from pgmech.analyses.options import (
 from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import check_folder
-from pgmech.observables.classes import CLASSES, ENDPOINT_ONLY_CLASSES
-from pgmech.observables.windows import WINDOW
+from pgmech.observables.choices import CLASSES, ENDPOINT_ONLY_CLASSES, WINDOW
 from pgmech.options import (
     REQUIRED,
     TEXT,
@@ -36,7 +35,7 @@ from pgmech.options import (
 )
 from pgmech.predictions.options import ReadOptions
 from pgmech.spec import SEED
-from pgmech.thresholds import LEVEL, PAPER_THRESHOLDS, USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import LEVEL, PAPER_THRESHOLDS, Levels, Thresholds
 
 SELECTIONS = ("all", "memorization", *CLASSES, *(f"endpoint-{name}" for name in ENDPOINT_ONLY_CLASSES))
 PAPER_MATCHED = 47
@@ -114,7 +113,7 @@ class SetOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Thresholds.given(self.other_reach, self.other_fall)  # Raises if they don't fit together.
+        Levels(self.other_reach, self.other_fall)  # Raises if they don't fit together.
         if 0 < self.bootstrap < 100:
             raise UsageError(
                 f"--bootstrap {self.bootstrap} is too few for a 95% interval. Use 100 or more, or 0."
@@ -123,7 +122,7 @@ class SetOptions(Options):
     @property
     def other_thresholds(self) -> Thresholds:
         """Those of the control that selects the class again."""
-        return Thresholds.given(self.other_reach, self.other_fall).over(self.thresholds.raised())
+        return Levels(self.other_reach, self.other_fall).over(self.thresholds.raised())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +136,7 @@ class GeometryOptions(ReadOptions):
         "different sizes can be compared.",
         shown="47, or the smallest set's size",
     )
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     each_set: SetOptions = group(SetOptions())
     jobs: int | None = jobs_option()
     out: Path | None = out_option()
@@ -160,7 +159,7 @@ class SimilarityOptions(Options):
     pairs: int = option(
         300, whole(1, 10**7), "Use about this many pairs at most, with every replica in equally many."
     )
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     where: Where = where_option()
     by: Sequence[str] = by_option()
     jobs: int | None = jobs_option()
@@ -176,7 +175,7 @@ class ExportOptions(Options):
         REQUIRED, PATH, "The file to write. Its suffix says what goes into it.", metavar="FILE"
     )
     epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP)
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     where: Where = where_option()
     jobs: int | None = jobs_option()
 
@@ -190,4 +189,4 @@ class ExportOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     epoch: Epochs = option("last", EPOCHS, _EPOCH_HELP)
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())

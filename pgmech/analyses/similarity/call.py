@@ -28,7 +28,7 @@ from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.generators import random_streams_kept
-from pgmech.observables.classes import class_label
+from pgmech.observables.choices import class_label
 from pgmech.options import as_name
 from pgmech.predictions.stored import from_cell
 from pgmech.probes.lens.stages import hidden_states
@@ -121,15 +121,9 @@ def similarity(
     if not sets:
         raise UsageError(" ".join(skipped))
     report = similarity_report(ensemble, sets, options.inputs, [*skipped, *notes])
+    question = options.question() | options.thresholds.of(used[0].replica.spec).keywords()
     report = publish(
-        report,
-        opened,
-        "similarity",
-        ensemble,
-        options.question(),
-        options.out,
-        members=used,
-        ensembles=[ensemble],
+        report, opened, "similarity", ensemble, question, options.out, members=used, ensembles=[ensemble]
     )
     return SimilarityResult(report.tables["layers"], report.data["pairs"], report)
 
@@ -162,7 +156,7 @@ def _subjects(
         ):
             states[place] = state
             progress(len(states), len(members), "loading")
-    return lambda i: Subject.of(members[i].replica.spec, states[i], options.inputs)
+    return lambda i: Subject.of(members[i].replica.trained, states[i], options.inputs)
 
 
 @torch.no_grad()

@@ -24,11 +24,9 @@ from pgmech.analyses.geometry.maths.controls import (
 from pgmech.analyses.geometry.maths.interpretation import answer_notes, mismatch_warnings, notes, regime
 from pgmech.analyses.geometry.maths.summary import SetNumbers, SetSummary, summarize, within_ranges
 from pgmech.analyses.options.predictions import PAPER_MATCHED, SetOptions
-from pgmech.observables.classes import class_label
-from pgmech.observables.frontier import frontier
+from pgmech.observables.choices import class_label, window_of
 from pgmech.observables.memorization import Memorization, memorization
-from pgmech.observables.overlaps import TREE_STATISTICS, Observables
-from pgmech.observables.windows import window_of
+from pgmech.observables.overlaps import TREE_STATISTICS, Observables, frontier
 from pgmech.predictions.decomposition import Decomposition, canonical_order, decompose, position_gaps
 from pgmech.predictions.options import MAX_OUTPUTS, MAX_REPLICAS
 from pgmech.predictions.outputs import Outputs
