@@ -15,7 +15,7 @@ from pgmech.analyses.failures import with_failed
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import Cell
 from pgmech.errors import DamagedError, UsageError
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.results import style
 from pgmech.results.wording import share
 from pgmech.stats.intervals import proportion

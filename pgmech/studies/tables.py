@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pgmech.cells import Cell
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
 from pgmech.results.report import Report
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pgmech.context import own_context
 from pgmech.errors import UsageError
 from pgmech.models.networks import Block, Network
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.probes.lens.options import LensOptions
 from pgmech.probes.lens.result import Lens
 from pgmech.probes.lens.stages import hidden_states

@@ -9,7 +9,7 @@ from scipy import stats
 from pgmech.analyses.dynamics.curves import align, first_crossings, first_retreats, gap_peaks, gap_pools
 from pgmech.analyses.dynamics.findings import confidence_finding
 from pgmech.analyses.dynamics.two_time import REGIMES, TwoTimeOverlaps, pooled_lags, regimes
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import endpoint_class
 from pgmech.training.history import blank_history
 

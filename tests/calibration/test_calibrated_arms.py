@@ -13,7 +13,7 @@ from pgmech.analyses.ensemble.call import class_sentence
 from pgmech.analyses.events.findings import event_findings
 from pgmech.analyses.events.maths import WAITS, ArmRecord
 from pgmech.analyses.events.report import summary_row
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.stats.by_seed import Events, Shares, Waits, rate_ratio, share_difference
 from pgmech.thresholds import PAPER_THRESHOLDS
 

@@ -11,7 +11,7 @@ from worlds import PROMISED, by_replicas, by_skew, generator, standard
 from pgmech.analyses.dynamics.curves import Aligned, gap_pools
 from pgmech.analyses.dynamics.findings import confidence_finding, memory_finding
 from pgmech.analyses.dynamics.two_time import regime_memory
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.training.history import blank_history
 
 LAGS = np.arange(13)

@@ -16,7 +16,7 @@ from pgmech.analyses.contrast.maths import (
 )
 from pgmech.analyses.probing.sweep import Point, Probed
 from pgmech.cells import Cell, Member
-from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
+from pgmech.observables.choices import ENDPOINT_ONLY_CLASSES
 from pgmech.observables.retreats import endpoint_only_class, trained_accuracy
 from pgmech.probes.result import Result
 from pgmech.store.replicas import Replica

@@ -12,7 +12,7 @@ from pgmech.analyses.crossover.figures import bit_block_figure, probability_figu
 from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
 from pgmech.analyses.crossover.maths.curves import Curve, Probability, TailPoint
 from pgmech.cells import Cell
-from pgmech.observables.windows import window_of
+from pgmech.observables.choices import window_of
 from pgmech.results.report import Brief, Drawing, Figures, Report
 from pgmech.text import counted
 

@@ -9,7 +9,7 @@ from pgmech.analyses.geometry.ensembles import cell_sources
 from pgmech.analyses.options.ensembles import CrossoverOptions
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.cells import Cell
-from pgmech.observables.windows import window_of
+from pgmech.observables.choices import window_of
 from pgmech.predictions.decomposition import decompose
 from pgmech.predictions.outputs import Outputs
 from pgmech.progress import Progress

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pgmech.analyses.dynamics.options import BAND
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import find_retreats, first_reach, trained_accuracy
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import student

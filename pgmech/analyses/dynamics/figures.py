@@ -15,7 +15,7 @@ from pgmech.analyses.dynamics.curves import Aligned, gap_peaks
 from pgmech.analyses.dynamics.options import BAND
 from pgmech.analyses.dynamics.two_time import TwoTime
 from pgmech.cells import Cell
-from pgmech.observables.classes import class_label
+from pgmech.observables.choices import class_label
 from pgmech.results import style
 from pgmech.results.report import Drawing
 from pgmech.stats.resampling import Mean

@@ -18,7 +18,7 @@ from pgmech.analyses.options import (
 )
 from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
-from pgmech.observables.windows import WINDOW, window_of
+from pgmech.observables.choices import WINDOW, window_of
 from pgmech.options import TEXT, Options, Rule, flag, group, option, real, several, whole
 from pgmech.thresholds import Levels
 

@@ -18,9 +18,8 @@ from pgmech.analyses.dynamics.two_time import REGIMES, TwoTime, TwoTimeOverlaps,
 from pgmech.analyses.dynamics.worker import Replayed, replay_stretch
 from pgmech.cells import Cell, Member
 from pgmech.errors import MissingPluginError, ReplayError, UsageError
-from pgmech.observables.overlaps import OBSERVABLES, overlaps
+from pgmech.observables.overlaps import OBSERVABLES, class_spins, overlaps
 from pgmech.observables.retreats import trained_accuracy
-from pgmech.observables.spins import class_spins
 from pgmech.progress import Progress
 from pgmech.recording import Setup
 from pgmech.runner.pool import Pool

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.stats.estimate import TOLERANCE
 from pgmech.stats.intervals import holm, skewed_p
 from pgmech.stats.resampling import Masked, Mean, jackknife_se, masked, pooled_mean, replica_mean

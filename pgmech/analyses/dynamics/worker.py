@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.observables.spins import class_spins
+from pgmech.observables.overlaps import class_spins
 from pgmech.spec import Spec
 from pgmech.training.evaluation import InputSet, answers
 from pgmech.training.replay import Replay

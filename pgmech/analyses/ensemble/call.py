@@ -20,7 +20,7 @@ from pgmech.analyses.selection import select_cells
 from pgmech.cells import Cell, members_of
 from pgmech.errors import PgmechError
 from pgmech.files import PathLike
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed

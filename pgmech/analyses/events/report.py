@@ -13,7 +13,7 @@ from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.failures import diverged, failure_notes
 from pgmech.analyses.options.retreats import COLUMNS, SIZES
 from pgmech.cells import Cell, Member
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.observables.retreats import retreat_size
 from pgmech.recording import Recording
 from pgmech.results.report import Brief, Figures, Report

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from mlflow.entities import Run
 
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.recording import Setup
 from pgmech.store.artifacts import Artifacts

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pgmech.context import own_context
-from pgmech.observables.frontier import frontier
+from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import Retreat
 from pgmech.recording import Setup
 from pgmech.results import style

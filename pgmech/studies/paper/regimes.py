@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pgmech.analyses.outlines import Outline, overlaps_figure, planes_figure, separation_figure
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.stats.estimate import Undefined
 from pgmech.studies.lab import Lab
 from pgmech.studies.sets import GROUPS, MATCHED_COUNTS, MIN_REPLICAS, SELECTED

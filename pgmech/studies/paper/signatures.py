@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 import pgmech
 from pgmech.analyses.classes import class_counts
 from pgmech.cells import Cell
-from pgmech.observables.classes import ENDPOINT_ONLY_CLASSES
+from pgmech.observables.choices import ENDPOINT_ONLY_CLASSES
 from pgmech.results import style
 from pgmech.results.report import Drawing
 from pgmech.studies.lab import Ensemble, Lab
