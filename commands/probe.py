@@ -11,8 +11,7 @@ from pgmech.analyses.options.probing import NAMED_INPUTS, ContrastOptions, Probi
 from pgmech.commands.options import flags, setting_flags
 from pgmech.commands.session import Session, shared_options, with_session
 from pgmech.plugins.registry import Plugin, every, find, summary
-from pgmech.probes.kinds import FILE_SETTINGS, KINDS
-from pgmech.probes.options import ProbeOptions
+from pgmech.probes.kinds import FILE_SETTINGS, traits_of
 
 WHEN_STOPPED = "Finished results are stored, and the same command carries on."
 
@@ -43,7 +42,8 @@ def probe() -> None:
 
 
 def _command(plugin: Plugin) -> click.Command:
-    short, long = KINDS.get(plugin.name, ProbeOptions).inputs
+    traits = traits_of(plugin.name)
+    short, long = traits.inputs, traits.unlisted_inputs
     default = short if short == long else f"{short}; {long} where they can't be listed"
     about = summary(plugin.code) or "A probe of your own."
 
@@ -54,7 +54,7 @@ def _command(plugin: Plugin) -> click.Command:
         epilog="--key and the options after it describe a weights file. A run records its own.",
     )
     @click.argument("source", metavar="RUN|ENSEMBLE|FILE")
-    @flags(KINDS.get(plugin.name) or plugin.options.values())
+    @flags(traits.options.values())
     @flags([replace(NAMED_INPUTS, shown=default), *ProbingOptions.declared().values()])
     @setting_flags(FILE_SETTINGS)
     @with_session
@@ -72,8 +72,8 @@ def _command(plugin: Plugin) -> click.Command:
 def contrast(session: Session, **options: Any) -> None:
     """Compare a probe across retreats (App. A).
 
-    Three comparisons: each fall against its matched stable interval (Eq. 36), App. A.2's class retreat
-    against its class stable at one epoch, and peak against retreat (Fig. A1).
+    Three comparisons: each fall against its control interval (Eq. 36), App. A.2's class retreat against
+    its class endpoint-stable at one epoch, and peak against retreat (Fig. A1).
     """
     session.when_stopped = WHEN_STOPPED
     session.run("contrast", pgmech.contrast, **options)

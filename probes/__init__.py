@@ -1,6 +1,12 @@
-"""Probes: `(subject, options) -> result`. Each kind is a folder with three files.
+"""Probes: functions from a `Subject` and some options to a `Result`. `kinds.py` is their one door.
 
-- `options.py` declares its options, and imports nothing slow.
-- `measure.py` has the function, which is named after the kind.
-- `result.py` has what that function returns, and its figure.
+A probe is one file, named after it, with its options, result, findings and figure. `--help` reads that file,
+and a stored result needs no torch, so it imports NumPy, torch and the rest inside its functions.
 """
+
+# What the probes compute with. These modules are slow to import, so the search for probes passes them by.
+SHARED = (
+    *("subject", "copies", "fidelity", "modules", "worker"),
+    *("sites", "modes", "readouts", "integrals"),
+    *("objective", "autograd", "transformer_chunk", "tangents", "spectrum", "stepping"),
+)

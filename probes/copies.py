@@ -1,100 +1,56 @@
-"""Probes work on a copy, so the caller's model keeps its mode, weights, gradients and hooks."""
+"""The copy of a model that a probe works on, and how it is run: eagerly, differentiably, or in float64."""
 
-import copy
-from collections.abc import Callable, Mapping
-from functools import partial
-from types import CellType, FunctionType, MethodType
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from pgmech.errors import UsageError
-from pgmech.models.foreign import containers_of, entries, load_state, tensor_tables, twin
-from pgmech.text import first_line
+from pgmech.errors import PgmechError
+from pgmech.models.foreign import output_tensor, own_buffers
 
 
-class _Detaching(TorchFunctionMode):
-    """deepcopy refuses a tensor that is part of a graph, as `weight_norm` or a kept activation leaves one."""
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """A model in evaluation mode that nobody else holds, with what checking it found.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and (not args[0].is_leaf or args[0].layout != torch.strided):
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+    `faults` has a reason under each thing that a probe can't rely on: `loss`, `gradient`, or `weights`, which
+    is that the outputs are computed from the weights alone.
+    """
 
-
-def private_copy(model: nn.Module) -> nn.Module:
-    """A deep copy, whose lambdas and hooks refer to the copy wherever the model's refer to the model."""
-    copies: dict[int, Any] = {id(value): twin(value) for value in model.parameters()}
-    try:
-        with _Detaching():
-            copied = copy.deepcopy(model, copies)
-    except Exception as error:  # Any attribute of the user's may object.
-        raise UsageError(f"A probe works on a copy, and deepcopy fails: {first_line(error)}.") from error
-    owns = {id(one) for one in (*model.modules(), *model.parameters(), *model.buffers())}
-    if any(id(one) in owns for one in (*copied.modules(), *copied.parameters(), *copied.buffers())):
-        raise UsageError(
-            "A probe works on a copy, and this module's `__deepcopy__` shares parts of the original."
-        )
-    for table, own in zip(tensor_tables(copied), tensor_tables(model), strict=False):
-        if not isinstance(table, dict):  # A scripted part's copy has weights that are computed from its own.
-            for name, value in own.items():
-                table[name] = value if value is None else twin(value)
-    for container in containers_of(copied):
-        for place, value in entries(container):
-            if isinstance(value, FunctionType | MethodType | partial | tuple):
-                container[place] = _redirected(value, copies)
-    return copied
+    model: nn.Module
+    notes: list[str] = field(default_factory=list)
+    faults: Mapping[str, str] = field(default_factory=dict)
 
 
-def _redirected(value: Any, copies: dict[int, Any]) -> Any:
-    """The value with the `copies` in place of their originals, also in functions, which deepcopy shares."""
-    if id(value) in copies:
-        return copies[id(value)]
-    parts: list[Any]
-    build: Callable[[list[Any]], Any]
-    if type(value) in (list, tuple):
-        parts, build = list(value), type(value)
-    elif type(value) is dict:
-        parts, build = list(value.values()), lambda new: dict(zip(value, new, strict=True))
-    elif isinstance(value, MethodType):
-        parts, build = [value.__func__, value.__self__], lambda new: MethodType(*new)
-    elif isinstance(value, partial):
-        parts, build = (
-            [value.func, value.args, value.keywords],
-            lambda new: partial(new[0], *new[1], **new[2]),
-        )
-    elif isinstance(value, CellType) and value != CellType():
-        parts, build = [value.cell_contents], lambda new: CellType(*new)
-    elif isinstance(value, FunctionType):
-        used = {name: value.__globals__.get(name) for name in value.__code__.co_names}
-        used = {name: one for name, one in used.items() if id(one) in copies or isinstance(one, MethodType)}
-        parts = [used, value.__defaults__, value.__kwdefaults__, value.__closure__]
-        build = partial(_function_with, value)
-    else:
-        return value
-    copies.setdefault(id(copies), []).append(value)  # As deepcopy does, so that its id stays its own.
-    copies[id(value)] = value  # For a function that refers to itself.
-    moved = [_redirected(part, copies) for part in parts]
-    if any(new is not old for new, old in zip(moved, parts, strict=True)):
-        copies[id(value)] = build(moved)
-    return copies[id(value)]
+def outputs_of(model: nn.Module, batch: Tensor) -> Tensor:
+    """Compiled parts run as plain Python, since what torch.compile makes has no second derivative."""
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes seconds.
+        return output_tensor(model(batch))
+    with torch.compiler.set_stance("force_eager"):
+        return output_tensor(model(batch))
 
 
-def _function_with(function: FunctionType, parts: list[Any]) -> FunctionType:
-    used, defaults, keyword_defaults, closure = parts
-    made = FunctionType(function.__code__, function.__globals__ | used, function.__name__, defaults, closure)
-    made.__kwdefaults__ = keyword_defaults
-    return made
+@contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """Without the fused kernels of attention and cuDNN's RNNs, which lack derivatives that probes need."""
+    with ExitStack() as undo, torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        if any(isinstance(part, nn.RNNBase) for part in model.modules()):
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        yield
 
 
-def with_weights(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
-    """A copy of the module in evaluation mode, with this state dict loaded."""
-    model = private_copy(getattr(module, "_orig_mod", module))
-    load_state(model, weights)
-    model.eval()
-    return model
+def finite(tensor: Tensor) -> Tensor:
+    """Return the tensor, or raise if it is not finite: a NaN logit would silently count as bit 0."""
+    if not tensor.isfinite().all():
+        raise PgmechError("These weights give values that are not finite. Probe an earlier checkpoint.")
+    return tensor
 
 
 def widen(model: nn.Module, precision: torch.dtype, device: torch.device) -> None:
@@ -106,13 +62,13 @@ def widen(model: nn.Module, precision: torch.dtype, device: torch.device) -> Non
             return value.to(device, precision)
         return value.to(device, torch.promote_types(value.dtype, precision) if inexact else value.dtype)
 
-    for value in model.parameters():
-        value.data = converted(value.data)
+    for weight in model.parameters():
+        weight.data = converted(weight.data)
     for part in model.modules():
-        for table in (part._buffers, vars(part)):
-            for name, value in entries(table):
-                if isinstance(value, Tensor):
-                    table[name] = converted(value)
+        for name, value in own_buffers(part).items():
+            setattr(part, name, converted(value))
+        plain = {name: value for name, value in vars(part).items() if isinstance(value, Tensor)}
+        vars(part).update({name: converted(value) for name, value in plain.items()})
         if isinstance(part, nn.DataParallel):
             part.device_ids = []  # It then calls its module as it is.
 

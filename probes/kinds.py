@@ -1,49 +1,289 @@
-"""Finds the kinds of probe, one in each folder here. It imports only their options, to keep --help quick."""
+"""The door through which every probe comes in, and `Probe`, which is one kind with its options chosen.
 
-from collections.abc import Mapping
-from dataclasses import replace
-from importlib import import_module
-from pkgutil import iter_modules
-from typing import Any
+It imports nothing slow, since `--help` reads it.
+"""
 
-import pgmech.probes
-from pgmech.errors import UsageError
-from pgmech.options import Option, flag
-from pgmech.plugins.registry import find
-from pgmech.probes.options import KINDS as KINDS
-from pgmech.probes.options import ProbeOptions
-from pgmech.probes.own import OwnOptions
-from pgmech.spec import SETTINGS
+from __future__ import annotations
+
+import inspect
+import math
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pgmech.context import own_context
+from pgmech.errors import PluginError, UsageError
+from pgmech.options import Option, Rule, checked_integer, flag, option, plain, real, whole
+from pgmech.plugins.registry import Plugin, add, check_name, find, names
+from pgmech.probes.result import OwnResult, Result
+from pgmech.spec import SEED, SETTINGS
+from pgmech.text import did_you_mean
+
+if TYPE_CHECKING:
+    from pgmech.probes.subject import Subject
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # What the shapes in a weights file do not tell.
 FILE_SETTINGS = ("train_size", "data_seed", "split", "heads", "length")
+# What `pgmech.probe` and its command take themselves, so that no probe can have an option of that name.
+SHARED_OPTIONS = (
+    *("kind", "source", "epoch", "reach", "fall", "where", "by", "device", "jobs", "scheduler", "out", "key"),
+    *("model", "model_options", "inputs", "labels", "loss", "optimizer", "groups", *FILE_SETTINGS),
+    *("store", "project", "progress", "plugin", "json", "full", "quiet", "debug", "help"),
+)
+# What a result is listed beside, or has already, so that none of its numbers can have that name.
+_TAKEN = (
+    *("probe", "settings", "name", "inputs", "weights_digest", "reused", "run_id", "seed", "epoch", "moment"),
+    *("cell", "eval_block_acc", "n_inputs", "undefined", "notes", "findings", "converged"),
+    *("values", "scalars", "figure", "to_dict", "from_dict", "over_inputs"),
+    *("SCALARS", "PROFILES", "TABLES", "BRIEF"),
+)
+# Raise it when the copy of a user's model, or its checks, change any probe's numbers.
+COPY_VERSION = 1
+TOLERANCE = 2e-3  # Of an eigenpair's residual, relative to its eigenvalue.
 
-for _found in iter_modules(pgmech.probes.__path__):
-    if _found.ispkg:
-        import_module(f"pgmech.probes.{_found.name}.options")
+
+@dataclass(frozen=True)
+class Traits:
+    """What `register_probe` was told of a function, which keeps it as its attribute `traits`."""
+
+    options: Mapping[str, Option]
+    result: type[Result]
+    inputs: str
+    unlisted_inputs: str
+    needs_optimizer: bool
+    quick: bool
+    version: int
 
 
-def every_setting() -> dict[str, Option]:
-    """The options of all the kinds and of a file, each with the kinds that take it."""
+def register_probe(
+    name: str,
+    *,
+    result: type[Result] = OwnResult,
+    inputs: str = "heldout",
+    unlisted_inputs: str | None = None,
+    needs_optimizer: bool = False,
+    quick: bool = True,
+    version: int = 1,
+) -> Callable[[F], F]:
+    """Make a function `(subject, **options) -> dict of numbers` the probe called `name`.
+
+    `subject.model` is a copy of the network, and `subject.encode(subject.inputs)` what it takes. Each further
+    parameter is an option, and needs a default. The first paragraph of the docstring is the command's help.
+
+    Arguments:
+        result: The subclass of `Result` that it returns, if it has findings and a figure of its own.
+        inputs: What it is measured on, unless the caller says otherwise.
+        unlisted_inputs: The same, for a task with too many inputs to list.
+        needs_optimizer: Whether it reads the optimizer's state.
+        quick: Whether it takes less time than starting a worker does.
+        version: Raise it when the numbers change, so that stored results are not reused. An edit of your own
+            probe is noticed without that.
+
+    Example:
+        >>> @pgmech.register_probe("largest")
+        ... def largest(subject):
+        ...     return {"weight": max(one.abs().max() for one in subject.model.parameters())}
+        >>> pgmech.probe("largest", pgmech.runs()["run_id"][0], 0).result.weight
+        1.0
+    """
+    check_name("probe", name)
+    if not (isinstance(result, type) and issubclass(result, Result)):
+        raise UsageError(f"`result` must be a subclass of Result, not {reprlib.repr(result)}.")
+    if unlisted_inputs is None:
+        unlisted_inputs = "heldout" if inputs == "all" else inputs
+
+    def register(function: F) -> F:
+        options = Plugin("probe", name, function).options
+        _give_plain_defaults(function)
+        for taken in sorted(options.keys() & SHARED_OPTIONS):
+            raise UsageError(f"Every probe has an option `{taken}` already. Rename that of {name}.")
+        traits = Traits(options, result, inputs, unlisted_inputs, needs_optimizer, quick, version)
+        function.traits = traits  # type: ignore[attr-defined]
+        add("probe", name, function)
+        return function
+
+    return register
+
+
+def _give_plain_defaults(function: Any) -> None:
+    """Put its value in place of each default that is an `option(...)`, so that the function can be called."""
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function):
+        return
+
+    def plain_default(default: Any) -> Any:
+        return default.default if isinstance(default, Field) else default
+
+    if function.__defaults__:
+        function.__defaults__ = tuple(map(plain_default, function.__defaults__))
+    if function.__kwdefaults__:
+        function.__kwdefaults__ = {name: plain_default(one) for name, one in function.__kwdefaults__.items()}
+
+
+def traits_of(kind: str) -> Traits:
+    traits: Traits = find("probe", kind).code.traits
+    return traits
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A kind of probe, with a value for each of its options. It is plain data, which a worker can be sent."""
+
+    kind: str
+    values: tuple[tuple[str, Any], ...]
+    code: str | None  # The digest of a user's source, so that an edited probe reuses no result.
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.kind)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.values)
+
+    def changes(self) -> dict[str, Any]:
+        """What sets its results apart from others of its kind: its code, and options that were chosen."""
+        options = self.traits.options
+        chosen = {name: value for name, value in self.values if value != options[name].default}
+        return chosen if self.code is None else {"code": self.code[:8]} | chosen
+
+    def described(self) -> list[str]:
+        """A note of its options, if it has any."""
+        shown = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in self.values}
+        return [f"Settings: {' '.join(f'{flag(k)} {v}' for k, v in shown.items())}"] if shown else []
+
+    def measure(self, subject: Subject) -> Result:
+        return self.traits.result.from_dict(self.numbers(subject))
+
+    @own_context()
+    def numbers(self, subject: Subject) -> dict[str, Any]:
+        """The result as plain data, which is how it travels and is stored."""
+        from pgmech.generators import seeded_streams
+
+        plugin = find("probe", self.kind)
+        if plugin.is_built_in:
+            result: Result = plugin.code(subject, **self.settings)
+            return result.to_dict()
+        with seeded_streams(0), plugin.blamed():
+            given = plugin.code(subject, **self.settings)
+        if self.traits.result is OwnResult:
+            return self._checked_dict(given, len(subject.inputs))
+        return self._checked_result(given)
+
+    def _checked_dict(self, given: Any, n_inputs: int) -> dict[str, Any]:
+        if not isinstance(given, Mapping) or not given:
+            raise PluginError(
+                f"The probe {self.kind} must give a dict of numbers, or name its class of result in "
+                f"`register_probe`. It gave {reprlib.repr(given)}."
+            )
+        for key in given:
+            if (
+                not isinstance(key, str)
+                or not re.fullmatch(r"\w[\w.-]{0,59}", key, re.ASCII)
+                or key in _TAKEN
+            ):
+                raise PluginError(
+                    f"The probe {self.kind} can't call a number {key!r}. Use letters, digits, _, . and -, "
+                    f"and none of {', '.join(_TAKEN)}."
+                )
+        values = {key: self._plain_data(key, value, text=False) for key, value in given.items()}
+        return {"n_inputs": n_inputs, "undefined": _without_value(values), "notes": [], **values}
+
+    def _checked_result(self, given: Any) -> dict[str, Any]:
+        wanted = self.traits.result
+        if not isinstance(given, wanted):
+            raise PluginError(
+                f"The probe {self.kind} must give a {wanted.__name__}, not {reprlib.repr(given)}."
+            )
+        own = {
+            key: value for key, value in vars(given).items() if key not in ("n_inputs", "undefined", "notes")
+        }
+        for key in sorted((own.keys() - {"converged"}) & set(_TAKEN)):
+            raise PluginError(f"The probe {self.kind} can't call a field {key!r}. Give it another name.")
+        values = {key: self._plain_data(key, value, text=True) for key, value in own.items()}
+        undefined = _without_value({name: values.get(name, 0) for name in wanted.SCALARS}) | given.undefined
+        return {"n_inputs": int(given.n_inputs), "undefined": undefined, "notes": list(given.notes), **values}
+
+    def _plain_data(self, key: str, value: Any, *, text: bool) -> Any:
+        """What JSON can hold, with None for NaN and infinities. Without `text`, all are floats."""
+        value = plain(value)
+        if isinstance(value, list | tuple):
+            return [self._plain_data(key, item, text=text) for item in value]
+        if text and isinstance(value, str | int):
+            return value
+        if not isinstance(value, int | float | None):
+            raise PluginError(
+                f"In the probe {self.kind}, `{key}` must be a number or a list of them, not "
+                f"{reprlib.repr(value)}."
+            )
+        return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _without_value(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: "the probe gave no finite number" for key, value in values.items() if value is None}
+
+
+def probe_named(kind: str, values: Mapping[str, Any] | None = None) -> Probe:
+    """The probe of this kind. The `values` of its options may still be text."""
+    plugin, options, values = find("probe", kind), traits_of(kind).options, values or {}
+    for name in values:
+        if name not in options:
+            offer = f"It takes {', '.join(map(flag, options))}." if options else "It has none."
+            hint = did_you_mean(name, options, flag)
+            raise UsageError(f"The {kind} probe has no option {flag(name)}.{hint} {offer}")
+    chosen = tuple((name, one.parse(values.get(name, one.default))) for name, one in options.items())
+    return Probe(kind, chosen, None if plugin.is_built_in else plugin.digest())
+
+
+def built_in_kinds() -> list[str]:
+    return [kind for kind in names("probe") if find("probe", kind).is_built_in]
+
+
+def every_option() -> dict[str, Option]:
+    """The options of the built-in probes and of a file, each with a help that says who takes it."""
+    takers: dict[str, dict[str, Option]] = {}
+    for kind in built_in_kinds():
+        for name, one in traits_of(kind).options.items():
+            takers.setdefault(name, {})[kind] = one
     found = {}
-    for name in dict.fromkeys(name for kind in KINDS.values() for name in kind.declared()):
-        takers = {kind: own.declared()[name] for kind, own in KINDS.items() if name in own.declared()}
-        helps: dict[str, list[str]] = {}
-        for kind, one in takers.items():
-            helps.setdefault(one.description, []).append(kind)
-        help = " ".join(f"For {', '.join(kinds)}: {text}" for text, kinds in helps.items())
-        found[name] = replace(next(iter(takers.values())), default=None, help=help)
+    for name, by_kind in takers.items():
+        kinds_by_help: dict[str, list[str]] = {}
+        for kind, one in by_kind.items():
+            kinds_by_help.setdefault(one.description, []).append(kind)
+        help = " ".join(f"For {', '.join(kinds)}: {text}" for text, kinds in kinds_by_help.items())
+        found[name] = replace(next(iter(by_kind.values())), default=None, help=help)
     for name in FILE_SETTINGS:
         found[name] = replace(SETTINGS[name], default=None, help=f"For a file: {SETTINGS[name].description}")
     return found
 
 
-def probe_options(kind: str, values: Mapping[str, Any] | None = None) -> ProbeOptions:
-    """The options of a kind of probe, from values that may still be text."""
-    if kind not in KINDS:
-        return OwnOptions.of(find("probe", kind), values or {})
-    known, values = KINDS[kind].declared(), values or {}
-    if unknown := [name for name in values if name not in known]:
-        offer = f"It takes {', '.join(map(flag, known))}." if known else "It has no settings."
-        raise UsageError(f"The {kind} probe has no setting {flag(unknown[0])}. {offer}")
-    return KINDS[kind](**{name: known[name].parse(value) for name, value in values.items()})
+def seed_option(of: str) -> Any:
+    return option(0, SEED, f"Seed of {of}.")
+
+
+def tol_option() -> Any:
+    help = "The largest residual of an eigenpair that is accepted, as a share of its eigenvalue."
+    return option(TOLERANCE, real(least=1e-14, most=0.5), help)
+
+
+def restarts_option(default: int) -> Any:
+    return option(default, whole(1, 10_000), "How often ARPACK restarts before it gives up.")
+
+
+def layer_option() -> Any:
+    help = (
+        "A linear layer's name, or the number of the block whose FFN is meant (0 is the first, -1 the last)."
+    )
+    return option(-1, Rule(_block_or_name, metavar="K|NAME"), help)
+
+
+def _block_or_name(name: str, value: Any) -> int | str:
+    if isinstance(value, str) and not re.fullmatch(r"\s*[+-]?\d{1,12}\s*", value):
+        if not re.fullmatch(r"[\w.-]+", value):
+            raise UsageError(f"{flag(name)} must be a number or the name of a layer, not {value!r}.")
+        return value
+    return checked_integer(name, int(value) if isinstance(value, str) else value, -256, 255)

@@ -1,19 +1,21 @@
 """The singular modes of a linear layer, such as an FFN's down-projection (Eq. 38)."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
 from pgmech.errors import UsageError
 from pgmech.models.foreign import has_own_modes, output_tensor
-from pgmech.models.networks import Block, Network
-from pgmech.probes.fidelity import outputs_of
+from pgmech.probes.sites import linear_layer
 from pgmech.probes.subject import Subject, array
 
-_MOST_NAMES = 12  # In an error.
+Values = NDArray[np.float64]
+Edit = tuple[Values, Values]  # The two factors of a matrix that is taken from the weight.
 
 
 class Modes:
@@ -26,40 +28,85 @@ class Modes:
         if any(map(has_own_modes, subject.model.modules())):
             subject = subject.copied()
             subject.model.eval()  # The modes are those of the weight with any adapter folded in.
-        self._model, self.block = subject.model, None  # The block, if the layer is that block's FFN.
-        if isinstance(self._model, Network) and isinstance(layer, int):
-            self.block = _ffn_block(self._model, layer)
-            layer = f"blocks.{self.block}.ffn.3"
-        self.layer, self._linear = _linear_layer(self._model, layer)
-        self.left, self.values, self.right = np.linalg.svd(array(self._linear.weight), full_matrices=False)
+        self._subject = subject
+        self.layer, self.block = linear_layer(subject, layer)
+        self._linear = subject.model.get_submodule(self.layer)
+        weights = dict(self._linear.named_parameters(recurse=False))
+        if "weight" not in weights:
+            raise UsageError(
+                f"{self.layer} computes its weight from others, as under `weight_norm`. Remove that first."
+            )
+        self._weight = weights["weight"]
+        self.left, self.values, self.right = np.linalg.svd(array(self._weight), full_matrices=False)
         if max(chosen) > len(self.values):
             raise UsageError(f"{self.layer} has {len(self.values)} modes, so there is no mode {max(chosen)}.")
         # The SVD leaves each mode's sign open; fixing it makes Walsh coefficients repeatable.
         signs = np.sign(self.right[np.arange(len(self.right)), np.abs(self.right).argmax(1)])
         self.left, self.right = self.left * signs, self.right * signs[:, None]
 
-        inside = np.isin(np.arange(1, len(self.values) + 1), chosen)
+        self._chosen = np.array(chosen) - 1
+        inside = np.isin(np.arange(len(self.values)), self._chosen)
         tied = (inside[1:] != inside[:-1]) & (-np.diff(self.values) <= 1e-3 * self.values[:-1])
         self.notes = [
             f"Modes {mode} and {mode + 1} have singular values within 0.1%, so they are not well separated."
             for mode in np.flatnonzero(tied) + 1
         ]
 
-    def forward(self, encoded: Tensor) -> tuple[Tensor, Tensor]:
+    def removal(self) -> Edit:
+        """The edit that removes the chosen modes."""
+        return self.left[:, self._chosen] * self.values[self._chosen], self.right[self._chosen]
+
+    def random_edit(self, generator: np.random.Generator) -> Edit:
+        """An edit with the chosen modes' singular values and random directions; for one value, σ·a·bᵀ."""
+        values = self.values[self._chosen]
+
+        def frame(size: int) -> Values:
+            basis, triangle = np.linalg.qr(generator.standard_normal((size, len(values))))
+            return np.asarray(basis * np.sign(triangle.diagonal()), np.float64)  # QR's are not random.
+
+        return frame(len(self.left)) * values, frame(self.right.shape[1]).T
+
+    @torch.no_grad()
+    def activation(self, inputs: NDArray[Any]) -> Values:
+        """`[input, position]`: the layer's input along the first of the chosen modes (Eq. 39)."""
+        subject = self._subject
+        found = array(self._forward(subject.encode(inputs))[0]) @ self.right[self._chosen[0]]
+        if subject.network and found.ndim == 2:  # The last tokens are those that answer.
+            found = found[:, -subject.n_positions :]
+        shape = len(inputs), subject.n_positions
+        if found.shape not in (shape[:1], shape):
+            raise UsageError(
+                f"{self.layer} must see one vector for each input, or for each input and position; its mode "
+                f"has the shape {found.shape}. Choose another --layer, or use --signal logits."
+            )
+        return np.broadcast_to(found.reshape(len(inputs), -1), shape)
+
+    @torch.no_grad()
+    def counts_right(self, edits: Sequence[Edit]) -> Values:
+        """`[1 + edit, position]`: how many inputs are right as the model is, and then under each edit."""
+        subject = self._subject
+        factors = [(subject.tensor(left), subject.tensor(right)) for left, right in edits]
+        counts = np.zeros((1 + len(edits), subject.n_positions))
+        for rows in subject.slices():
+            labels, encoded = subject.labels_at(rows), subject.encode(subject.inputs[rows])
+            for count, outputs in zip(counts, self._edited_outputs(encoded, factors), strict=True):
+                count += (subject.answers(outputs) == labels).sum(0)
+        return counts
+
+    def _forward(self, encoded: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's input, and the model's output. For a block's FFN: φ and h′ of Eq. 37."""
-        activations: list[Tensor] = []
+        network, activations = self._subject.network, list[Tensor]()
 
         def record(module: Any, arguments: tuple[Tensor, ...]) -> None:
             activations.append(arguments[0].clone())
 
         with self._linear.register_forward_pre_hook(record):
-            if self.block is None:
-                output = outputs_of(self._model, encoded)
-            else:
-                assert isinstance(self._model, Network)
-                output = self._model.embed(encoded)
-                for block in self._model.blocks[: self.block + 1]:
+            if network and self.block is not None:
+                output = network.embed(encoded)
+                for block in network.blocks[: self.block + 1]:
                     output = block(output)
+            else:
+                output = self._subject.outputs(encoded)
         if len(activations) != 1:
             raise UsageError(
                 f"A mode's activation needs a layer that is called once, and {self.layer} is called "
@@ -67,57 +114,21 @@ class Modes:
             )
         return activations[0], output
 
-    def outputs_without(self, encoded: Tensor, edits: Sequence[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
-        """The model's outputs as it is, and then with `left @ right` taken from the weight for each edit."""
-        if self.block is not None:
+    def _edited_outputs(self, encoded: Tensor, edits: Sequence[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+        subject, network = self._subject, self._subject.network
+        if network and self.block is not None:
             # The FFN is linear in W_down, so everything up to it is computed once for all the edits.
-            activation, hidden = self.forward(encoded)
-            yield self._finish(hidden, self.block)
-            for left, right in edits:
-                yield self._finish(hidden - activation @ right.T @ left.T, self.block)
+            activation, whole = self._forward(encoded)
+            edited_states = (whole - activation @ right.T @ left.T for left, right in edits)
+            for hidden in chain([whole], edited_states):
+                for block in network.blocks[self.block + 1 :]:
+                    hidden = block(hidden)
+                yield network.readout(hidden)
             return
-        yield outputs_of(self._model, encoded.clone())
+        yield subject.outputs(encoded.clone())
         for left, right in edits:
-            edited = {f"{self.layer}.weight".lstrip("."): self._linear.weight - left @ right}
+            edited = {f"{self.layer}.weight".lstrip("."): self._weight - left @ right}
             # Another layer that shares the weight keeps it whole.
             yield output_tensor(
-                torch.func.functional_call(self._model, edited, (encoded.clone(),), tie_weights=False)
+                torch.func.functional_call(subject.model, edited, (encoded.clone(),), tie_weights=False)
             )
-
-    def _finish(self, hidden: Tensor, after: int) -> Tensor:
-        assert isinstance(self._model, Network)
-        for block in self._model.blocks[after + 1 :]:
-            hidden = block(hidden)
-        return self._model.readout(hidden)
-
-
-def _ffn_block(model: Network, layer: int) -> int:
-    depth = len(model.blocks)
-    if not -depth <= layer < depth:
-        raise UsageError(f"--layer must be from {-depth} to {depth - 1} for this model, not {layer}.")
-    if not isinstance(model.blocks[layer], Block):
-        raise UsageError(
-            f"This probe does not apply to a {type(model).__name__.lower()} model, which has no FFN. "
-            "`probe walsh --signal logits` and `probe lens` do."
-        )
-    return layer % depth
-
-
-def _linear_layer(model: nn.Module, layer: int | str) -> tuple[str, nn.Linear]:
-    """The layer of that name, in any letter case. A negative number counts linear layers from the last."""
-    if isinstance(layer, int) and any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
-        raise UsageError("The layers of a scripted part can't be read. Give the module as it was before.")
-    linear = {name: part for name, part in model.named_modules() if isinstance(part, nn.Linear)}
-    names = [name for name in linear if name.lower() == str(layer).lower()]
-    if isinstance(layer, int) and -len(linear) <= layer < 0:
-        names = [list(linear)[layer]]
-    if len(names) != 1:
-        listed = ", ".join([*linear][:_MOST_NAMES]) + (", …" if len(linear) > _MOST_NAMES else "")
-        raise UsageError(
-            f"--layer must name one linear layer, not {layer!r}. The model has {listed or 'none'}."
-        )
-    if "weight" not in dict(linear[names[0]].named_parameters(recurse=False)):
-        raise UsageError(
-            f"{names[0]} computes its weight from others, as under `weight_norm`. Remove that first."
-        )
-    return names[0], linear[names[0]]

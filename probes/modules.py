@@ -1,6 +1,7 @@
 """From anyone's module, inputs and labels to a `Subject`, checking whatever could give a wrong number."""
 
 import copy
+import hashlib
 import math
 import reprlib
 import warnings
@@ -15,17 +16,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from pgmech.arrays import as_array, checked_groups
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
+from pgmech.generators import random_streams_kept
 from pgmech.models.build import torch_device
 from pgmech.models.foreign import stays_within
+from pgmech.observables.labels import as_labels, class_numbers, refuse_one_hot
 from pgmech.probes.fidelity import SAMPLE, faithful_copy
+from pgmech.probes.kinds import Probe
+from pgmech.probes.result import Reading
 from pgmech.probes.stepping import stepping_of_optimizer
 from pgmech.probes.subject import Loss, Subject, array
 from pgmech.text import counted, first_line
 
 _HALVES = (torch.float16, torch.bfloat16)
-_IGNORED = -100  # The label that torch's losses pass over.
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,8 @@ class Recorded:
 
 
 @own_context()
-def module_subject(
+def measure_module(
+    probe: Probe,
     module: nn.Module,
     inputs: Any,
     labels: Any,
@@ -47,6 +53,41 @@ def module_subject(
     *,
     recorded: Recorded | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    groups: Any = None,
+    device: str = "cpu",
+) -> Reading:
+    """Run a probe on a copy of `module`. The result's notes say how the module and the labels were read."""
+    if optimizer is not None and not probe.traits.needs_optimizer:
+        raise UsageError(f"The {probe.kind} probe takes no `optimizer`. Only sharpness does.")
+    with random_streams_kept():  # A module may draw random numbers whether or not its outputs show it.
+        subject, notes = module_subject(module, inputs, labels, loss, recorded=recorded, device=device)
+        if optimizer is not None:
+            subject.stepping = stepping_of_optimizer(optimizer, module)
+        if groups is not None:
+            subject.groups = {"groups": checked_groups(groups, len(subject.inputs))}
+        result = probe.measure(subject)
+    result = replace(result, notes=[*result.notes, *notes])
+    return Reading(type(subject.model).__name__, "given", _digest(subject.model), result, reused=False)
+
+
+def _digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for value in (*model.parameters(), *model.buffers()):
+        held = value.detach()
+        if held.layout != torch.strided:
+            held = held.to_sparse(layout=torch.sparse_coo).coalesce().values()
+        digest.update(held.resolve_conj().cpu().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+@own_context()
+def module_subject(
+    module: nn.Module,
+    inputs: Any,
+    labels: Any,
+    loss: Loss | None = None,
+    *,
+    recorded: Recorded | None = None,
     device: str = "cpu",
 ) -> tuple[Subject, list[str]]:
     """The subject, with any `recorded` weights loaded into its copy, and notes on how it was read."""
@@ -54,39 +95,49 @@ def module_subject(
         raise UsageError(f"The model must be a torch.nn.Module, not {reprlib.repr(module)}.")
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
         raise UsageError(f"`loss` must be a function of (outputs, labels), not {reprlib.repr(loss)}.")
-    inputs, labels = _as_array("inputs", inputs, "biuf"), _as_array("labels", labels, "biufUSO")
+    inputs, labels = _as_rows("inputs", inputs, "biuf"), _as_rows("labels", labels, "biufUSO")
     if len(inputs) != len(labels):
         raise UsageError(f"There are {counted(len(inputs), 'input')}, but {counted(len(labels), 'label')}.")
     made = faithful_copy(module, inputs, torch_device(device), recorded.weights if recorded else None)
-    subject = Subject(None, made.model, inputs, labels=labels, copy=made)
+    subject = Subject(None, made, inputs, labels=labels)
     if recorded is not None:
         _require_recorded_logits(subject, recorded)
     with torch.no_grad():
-        outputs = subject.outputs(subject.encode(inputs[np.arange(SAMPLE) % len(inputs)]))
-    if optimizer is not None:
-        subject = replace(subject, stepping=stepping_of_optimizer(optimizer, module))
-    squashed = _squashing(subject, outputs, labels[0:1].size)
-    # With a score for each class, the likeliest is the same, so a probe that needs no loss is right.
-    moves_answers = squashed is not None and outputs[0].numel() == labels[0:1].size
+        outputs = subject.outputs_at(_sample(subject))
     if loss is None:
-        labels, classes, read = _class_labels(labels, outputs)
-        if squashed:
-            fault = (
-                f"The module's outputs are {squashed}, and the cross-entropy needs logits. Leave that step "
-                "out, or pass `loss`."
-            )
-            if moves_answers:
-                raise UsageError(fault)
-            made = replace(made, faults={**made.faults, "loss": fault})
-        return replace(subject, labels=labels, classes=classes, copy=made), [*read, *made.notes]
-    if labels.dtype.kind not in "biuf":
-        raise UsageError(f"With `loss`, labels must be numbers, not {labels.dtype}.")
-    if isinstance(loss, nn.Module):  # It may hold weights for the classes.
-        loss = copy.deepcopy(loss).to(subject.weight).requires_grad_(False)
-    labels = labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
-    plain_classes = None if moves_answers else _classes_if_plain(labels, outputs)
-    subject, read = _paired(replace(subject, labels=labels, loss=loss, classes=plain_classes))
-    return subject, ["The loss is the one given, of all the inputs together.", *read, *made.notes]
+        subject, notes = _with_cross_entropy(subject, outputs)
+    else:
+        subject, notes = _with_own_loss(subject, outputs, loss)
+    return subject, [*notes, *made.notes]
+
+
+def _sample(subject: Subject) -> NDArray[np.intp]:
+    return np.arange(SAMPLE) % len(subject.inputs)
+
+
+def _as_rows(name: str, given: Any, kinds: str) -> NDArray[Any]:
+    if isinstance(given, DataLoader | Dataset | Iterator):
+        raise UsageError(
+            f"`{name}` is a loader or a data set ({type(given).__name__}), and must be one array or tensor. "
+            "Join its batches with torch.cat."
+        )
+    several = isinstance(given, tuple) and all(getattr(one, "ndim", 0) for one in given)
+    if isinstance(given, Mapping) or (several and name == "inputs"):
+        raise UsageError(
+            f"`{name}` is a {'tuple of arrays' if several else 'dict'}, and must be one array or tensor. For "
+            "a module with several arguments, stack them, and wrap it in one that takes them apart."
+        )
+    if given is None or isinstance(given, str):
+        raise UsageError(f"A module needs `{name}`, an array or a tensor; not {reprlib.repr(given)}.")
+    values = as_array(name, given)
+    if values.dtype.kind not in kinds or not values.ndim or not values.size:
+        raise UsageError(
+            f"`{name}` must be an array of numbers with a row for each input, not a "
+            f"{type(given).__name__} of shape {values.shape} and type {values.dtype}."
+        )
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise UsageError(f"`{name}` holds values that are NaN or infinite.")
+    return np.ascontiguousarray(values)
 
 
 @torch.no_grad()
@@ -105,10 +156,9 @@ def _require_recorded_logits(subject: Subject, recorded: Recorded) -> None:
         if error <= 0.004 * spread + 0.001 * size:
             return
         # The user's loop may have run in half precision, which leaves its mark on the logits or the weights.
-        rounded = any(torch.equal(logits.to(half).to(logits.dtype), logits) for half in _HALVES) or any(
-            getattr(value, "dtype", None) in _HALVES for value in recorded.weights.values()
-        )
-        if rounded and error <= 0.1 * spread + 0.02 * size:
+        half_logits = any(torch.equal(logits.to(half).to(logits.dtype), logits) for half in _HALVES)
+        half_weights = any(getattr(value, "dtype", None) in _HALVES for value in recorded.weights.values())
+        if (half_logits or half_weights) and error <= 0.1 * spread + 0.02 * size:
             return
         # After a last step in float32 there is no such mark, but autocast moves the outputs in a like way.
         for half in _HALVES:
@@ -124,40 +174,53 @@ def _require_recorded_logits(subject: Subject, recorded: Recorded) -> None:
     )
 
 
-def _as_array(name: str, given: Any, kinds: str) -> NDArray[Any]:
-    if isinstance(given, DataLoader | Dataset | Iterator):
-        raise UsageError(
-            f"`{name}` is a loader or a data set ({type(given).__name__}), and must be one array or tensor. "
-            "Join its batches with torch.cat."
+def _with_cross_entropy(subject: Subject, outputs: Tensor) -> tuple[Subject, list[str]]:
+    """The subject with its labels as class numbers. `outputs` are those of a sample."""
+    labels, classes, names = _class_labels(subject.labels, outputs)
+    positions, one_logit = subject.n_positions, _has_one_logit(subject, outputs)
+    where = f" at each of {positions} positions" if positions > 1 else ""
+    each = "one logit" if one_logit else "a logit each"
+    notes = [f"The loss is the mean cross-entropy of {classes} classes{where}, with {each}."]
+    if names:
+        notes.append(f"The labels {reprlib.repr(names)} are the classes, in that order.")
+    if squashed := _squashing(subject, outputs):
+        fault = (
+            f"The module's outputs are {squashed}, and the cross-entropy needs logits. Leave that step out, "
+            "or pass `loss`."
         )
-    several = isinstance(given, tuple) and all(getattr(one, "ndim", 0) for one in given)
-    if isinstance(given, Mapping) or (several and name == "inputs"):
-        raise UsageError(
-            f"`{name}` is a {'tuple of arrays' if several else 'dict'}, and must be one array or tensor. For "
-            "a module with several arguments, stack them, and wrap it in one that takes them apart."
-        )
-    if given is None or isinstance(given, str):
-        raise UsageError(f"A module needs `{name}`, an array or a tensor; not {reprlib.repr(given)}.")
-    if np.ma.is_masked(given):
-        raise UsageError(f"`{name}` has masked entries. Leave those inputs out.")
-    try:
-        if isinstance(given, Tensor):
-            given = (given.float() if given.dtype == torch.bfloat16 else given).detach().cpu()
-        values = np.asarray(given.numpy() if isinstance(given, Tensor) else given)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise UsageError(f"`{name}` must be one array or tensor: {first_line(error)}.") from error
-    if values.dtype.kind not in kinds or not values.ndim or not values.size:
-        raise UsageError(
-            f"`{name}` must be an array of numbers with a row for each input, not a "
-            f"{type(given).__name__} of shape {values.shape} and type {values.dtype}."
-        )
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise UsageError(f"`{name}` holds values that are NaN or infinite.")
-    return np.ascontiguousarray(values)
+        if one_logit:
+            raise UsageError(fault)
+        # With a score for each class, the likeliest is the same, so a probe that needs no loss is right.
+        subject = subject.changed(copy=replace(subject.copy, faults={**subject.copy.faults, "loss": fault}))
+    return subject.changed(labels=labels, classes=classes), notes
 
 
-def _class_count(labels: NDArray[Any], outputs: Tensor) -> int:
-    positions, shape = labels[0:1].size, tuple(outputs.shape[1:])
+def _with_own_loss(subject: Subject, outputs: Tensor, loss: Loss) -> tuple[Subject, list[str]]:
+    """The subject with its labels as they are. It has classes only if they number those of the logits."""
+    labels = subject.labels
+    if labels.dtype.kind not in "biuf":
+        raise UsageError(f"With `loss`, labels must be numbers, not {labels.dtype}.")
+    if labels.dtype.kind in "iu":
+        labels = labels.astype(np.int64)
+    if isinstance(loss, nn.Module):  # It may hold weights for the classes.
+        loss = copy.deepcopy(loss).to(subject.weight).requires_grad_(False)
+    classes = None
+    with suppress(UsageError):  # The labels are no classes.
+        _, count, names = _class_labels(labels, outputs)
+        answers_are_moved = _has_one_logit(subject, outputs) and _squashing(subject, outputs)
+        if not names and not answers_are_moved:
+            classes = count
+    subject, notes = _paired(subject.changed(labels=labels, loss=loss, classes=classes))
+    return subject, ["The loss is the one given, of all the inputs together.", *notes]
+
+
+def _has_one_logit(subject: Subject, outputs: Tensor) -> bool:
+    return outputs[0].numel() == subject.n_positions
+
+
+def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int64], int, list[Any]]:
+    """The labels as 0 to K − 1, K, and each class's label if they were not numbered so."""
+    positions, shape = labels[:1].size, tuple(outputs.shape[1:])
     each, rest = divmod(math.prod(shape), positions)
     if rest or labels.ndim > 2 or (len(shape) > 1 and each > 1 and shape[-1] != each):
         raise UsageError(
@@ -165,70 +228,27 @@ def _class_count(labels: NDArray[Any], outputs: Tensor) -> int:
             "[input] or [input, position], and outputs have one logit for each, or the classes along their "
             "last axis. For anything else, pass `loss`."
         )
-    return max(each, 2)
-
-
-def _classes_if_plain(labels: NDArray[Any], outputs: Tensor) -> int | None:
-    """The count of classes, if the labels number them as they stand."""
     try:
-        numbered, classes, _ = _class_labels(labels, outputs)
-    except UsageError:
-        return None
-    return classes if np.array_equal(numbered, labels) else None
+        given = as_labels(labels)
+    except UsageError as error:
+        raise UsageError(f"{error} For labels that are no classes, pass `loss`.") from error
+    classes = max(each, 2)
+    numbered, names = class_numbers(given, classes)
+    if each == 1:
+        refuse_one_hot(numbered, "pass `loss=torch.nn.BCEWithLogitsLoss()`")
+    return numbered.reshape(labels.shape).astype(np.int64), classes, names
 
 
-def _class_labels(labels: NDArray[Any], outputs: Tensor) -> tuple[NDArray[np.int64], int, list[str]]:
-    """The labels as 0 to K − 1, K, and notes on how they were read."""
-    classes, positions = _class_count(labels, outputs), labels[0:1].size
-    logits = array(outputs).reshape(len(outputs), positions, -1)
-    where = f" at each of {positions} positions" if positions > 1 else ""
-    each = "one logit" if logits.shape[-1] == 1 else "a logit each"
-    notes = [f"The loss is the mean cross-entropy of {classes} classes{where}, with {each}."]
-    try:
-        values, ranks = np.unique(labels, return_inverse=True)
-    except TypeError as error:
-        raise UsageError(f"The labels can't be sorted into classes: {first_line(error)}.") from error
-
-    if labels.dtype.kind in "biuf":
-        if (values.astype(float) % 1).any() or _IGNORED in values:
-            odd = _IGNORED if _IGNORED in values else values[values % 1 != 0][0]
-            raise UsageError(f"Labels must be classes, and {odd:g} is none. For other labels, pass `loss`.")
-        if values[0] >= 0 and values[-1] < classes:
-            if positions > 1 and logits.shape[-1] == 1 and (labels.sum(1) == 1).all():
-                raise UsageError(
-                    f"The labels look one-hot. For {positions} classes, pass `labels.argmax(1)`; for as many "
-                    "yes-or-no outputs, pass `loss=torch.nn.BCEWithLogitsLoss()`."
-                )
-            return labels.astype(np.int64), classes, notes
-    listed = reprlib.repr(values.tolist())
-    if len(values) != classes:
-        raise UsageError(
-            f"The outputs are of {classes} classes, so labels must be 0 to {classes - 1}, or {classes} other "
-            f"values. They take {counted(len(values), 'value')}: {listed}."
-        )
-    if (values[0] == -1 and values[-1] != 1) or (values[-1] == 255 and 2 < classes < 255):
-        raise UsageError(
-            f"The labels are {listed}, and −1 or 255 often marks an input without a label. Leave those "
-            "inputs out; or, if it is a class, number the classes from 0."
-        )
-    return (
-        ranks.reshape(labels.shape),
-        classes,
-        [*notes, f"The labels {listed} are the classes, in that order."],
-    )
-
-
-def _squashing(subject: Subject, outputs: Tensor, positions: int) -> str | None:
+def _squashing(subject: Subject, outputs: Tensor) -> str | None:
     """What the outputs are, if they are no logits."""
     low, high, name = 0.0, 1.0, "probabilities, from a sigmoid or the like"
-    if outputs.min() < 0 and outputs[0].numel() == positions:  # Those of a log-softmax serve as logits.
+    if outputs.min() < 0 and _has_one_logit(subject, outputs):  # A log-softmax's serve as logits.
         low, high, name = -np.inf, 0.0, "log-probabilities, from a log-sigmoid or the like"
     if outputs.min() < low or outputs.max() > high or not outputs.any():
         return None
     if outputs.ndim > 1 and outputs.shape[-1] > 1 and np.allclose(array(outputs).sum(-1), 1, atol=1e-4):
         return "probabilities, from a softmax"
-    sample = subject.inputs[np.arange(SAMPLE) % len(subject.inputs)]
-    bounded = stays_within(subject.model, lambda: subject.outputs(subject.encode(sample)), low, high)
+    bounded = stays_within(subject.model, lambda: subject.outputs_at(_sample(subject)), low, high)
     return name if bounded else None
 
 
@@ -238,18 +258,19 @@ def _paired(subject: Subject) -> tuple[Subject, list[str]]:
     Outputs `[input, 1]` broadcast against labels `[input]`, so that every output meets every label.
     """
     given = subject.labels
-    assert given is not None
     # Labels that differ come first, or a change in their order would show nothing.
     distinct = np.unique(given.reshape(len(given), -1), axis=0, return_index=True)[1][:SAMPLE]
-    rows = np.concatenate([distinct, np.arange(SAMPLE) % len(given)])[:SAMPLE]
+    rows = np.concatenate([distinct, _sample(subject)])[:SAMPLE]
     with torch.no_grad():
-        outputs = subject.outputs(subject.encode(subject.inputs[rows]))
-    shapes = [given.shape, (len(given), *(size for size in given.shape[1:] if size > 1))]
-    if [size for size in outputs.shape[1:] if size > 1] == list(shapes[1][1:]):
+        outputs = subject.outputs_at(rows)
+    # The shapes to try: as given, the outputs' if they differ only in axes of length 1, and without those.
+    bare = [size for size in given.shape[1:] if size > 1]
+    shapes = [given.shape, (len(given), *bare)]
+    if [size for size in outputs.shape[1:] if size > 1] == bare:
         shapes.insert(1, (len(given), *outputs.shape[1:]))
     failures, unordered = [], []
     for shape in dict.fromkeys(shapes):
-        tried = replace(subject, labels=given.reshape(shape))
+        tried = subject.changed(labels=given.reshape(shape))
         try:
             slope, other = (_slope(tried, outputs, order) for order in (rows, np.roll(rows, 1)))
         except UsageError as error:
@@ -266,7 +287,6 @@ def _paired(subject: Subject) -> tuple[Subject, list[str]]:
 
 def _slope(subject: Subject, outputs: Tensor, rows: NDArray[np.intp]) -> Tensor:
     """The own loss's gradient in the outputs, with the labels of these rows."""
-    assert subject.labels is not None
     wanted = "`loss(outputs, labels)` must give a tensor: one number, or numbers to average"
     shapes = f"outputs of shape {tuple(outputs.shape)} and labels of shape {subject.labels[rows].shape}"
     free = outputs.clone().requires_grad_()

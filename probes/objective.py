@@ -10,14 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pgmech.context import own_context
 from pgmech.errors import UsageError
 from pgmech.models.flat import free_weights
-from pgmech.probes import transformer_chunk
-from pgmech.probes.autograd_chunk import AutogradChunk
-from pgmech.probes.differences import Differences
+from pgmech.probes.autograd import AutogradChunk, Differences
 from pgmech.probes.subject import Subject, array
-from pgmech.probes.transformer_chunk import TransformerChunk
+from pgmech.probes.transformer_chunk import TransformerChunk, suits
 
 T = TypeVar("T")
 Vector = NDArray[np.float64]
@@ -37,7 +34,6 @@ class Objective:
     float64 arrays. `keep_graphs` spends memory to make `product` faster.
     """
 
-    @own_context()
     def __init__(self, subject: Subject, *, keep_graphs: bool = False) -> None:
         subject.require("loss", "gradient", "weights")
         for name, value in free_weights(subject.model).items():
@@ -49,8 +45,8 @@ class Objective:
         self._subject, self.notes = subject, list[str]()
         self.size = sum(parameter.numel() for parameter in free_weights(subject.model).values())
         self._batches = subject.loss_batches()
-        # A single chunk is quick either way, and autograd keeps the digits of the results that are stored.
-        self._by_hand = keep_graphs and len(self._batches) > 1 and transformer_chunk.suits(subject)
+        # A single chunk is quick either way, and not worth the check that the model is untouched.
+        self._by_hand = keep_graphs and len(self._batches) > 1 and suits(subject)
         graph_bytes = GRAPH_FACTOR * (subject.chunk_size * subject.bytes_per_input + 8 * self.size)
         room = KEPT_BYTES // graph_bytes if keep_graphs else 0
         self._kept: dict[int, AutogradChunk | TransformerChunk] = {}
@@ -107,7 +103,6 @@ class Objective:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)  # The pool's setting would be that of all later threads.
 
-    @own_context()
     def product(self, vector: Vector) -> Vector:
         """The Hessian of Eq. 34 times a vector."""
         if self._differences:

@@ -1,12 +1,14 @@
-"""What every probe's result offers to the store, the tables and `contrast`."""
+"""What every probe's result offers to the tables and to `contrast`, and a `Reading` of one.
+
+It imports nothing slow.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pgmech.results.panels import TALL, floats
-from pgmech.results.style import panels
 from pgmech.text import counted
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ class Result:
     """The base of every probe's result. Fields hold only numbers, text and lists, which survive JSON."""
 
     # The single numbers that sum a result up: these are logged as metrics, and contrasted.
-    SCALARS: ClassVar[tuple[str, ...]]
+    SCALARS: ClassVar[tuple[str, ...]] = ()
     # Lists by position that `contrast` averages at the peak and at the retreat.
     PROFILES: ClassVar[tuple[str, ...]] = ()
     # Lists to print side by side. The first of each group labels the rows.
@@ -40,6 +42,10 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        return cls(**saved)
+
     def scalars(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in self.SCALARS}
 
@@ -58,6 +64,9 @@ class Result:
 
     def figure(self, title: str) -> Figure:
         """A bar for each single number, for a probe that has no figure of its own."""
+        from pgmech.results.panels import floats
+        from pgmech.results.style import panels
+
         figure, (axis,) = panels(height=2.2, title=title)
         axis.bar_label(axis.barh(self.SCALARS, floats(list(self.scalars().values()))), fmt="%.4g")
         return figure
@@ -65,31 +74,69 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OwnResult(Result):
-    """Of a user's probe. Each of its `values` is an attribute too."""
-
-    SCALARS = ()
+    """Of a probe that gives a dict. Each of its `values` is an attribute too."""
 
     values: dict[str, Any]
 
     def __post_init__(self) -> None:
-        vars(self)["SCALARS"] = tuple(name for name, one in self.values.items() if not isinstance(one, list))
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("values", ()):
-            raise AttributeError(f"The probe gave no value called {name!r}.")
-        return self.values[name]
+        scalars = tuple(name for name, one in self.values.items() if not isinstance(one, list))
+        vars(self).update(self.values, SCALARS=scalars)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: one for name, one in asdict(self).items() if name != "values"} | self.values
 
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        values = dict(saved)
+        shared = {name: values.pop(name) for name in ("n_inputs", "undefined", "notes")}
+        return cls(**shared, values=values)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A probe's result at one checkpoint. For a file or a module, the fields that need a run are None."""
+
+    name: str
+    inputs: str
+    weights_digest: str
+    result: Any  # A `Result`, of the class that goes with the probe's kind.
+    reused: bool
+    run_id: str | None = None
+    seed: int | None = None
+    epoch: float | None = None
+    moment: str = ""  # Such as `peak`, if the epoch was asked for by that word.
+    cell: dict[str, Any] = field(default_factory=dict)
+    eval_block_acc: float | None = None  # As the run logged it, if it was evaluated then.
+
+    def __repr__(self) -> str:
+        when = "" if self.epoch is None else f" at epoch {self.epoch:g}"
+        return f"Reading({self.name}{when}: {self.result!r})"
+
+    def values(self) -> dict[str, Any]:
+        return {
+            **{name: value for name, value in vars(self).items() if name != "result"},
+            **self.result.to_dict(),
+        }
+
 
 def with_error(value: float, se: float | None) -> str:
-    """A value, with its standard error if it has one.
+    """A value and any standard error, to as many digits as that supports.
 
-    >>> with_error(0.12771, 0.00512), with_error(185.5523, None)
-    ('0.1277 (SE 0.0051)', '185.6')
+    >>> with_error(0.12771, 0.00512), with_error(1130.2, 48.1), with_error(185.5523, None)
+    ('0.128 (SE 0.005)', '1130 (SE 48)', '185.6')
     """
-    return f"{value:.4g}" if se is None else f"{value:.4g} (SE {se:.2g})"
+    from pgmech.results.wording import decimals
+
+    if se is None:
+        return f"{value:.4g}"
+    places = decimals(-2 * se, 2 * se)
+    if places is None:
+        return f"{value:.4g} (SE {se:.2g})"
+    return f"{value:z.{places}f} (SE {se:.{places}f})"
+
+
+def loss_sentence(loss: float, grad_norm: float, result: Result) -> str:
+    return f"The loss is {loss:.4g} and its gradient's norm {grad_norm:.4g}, {result.over_inputs}."
 
 
 def largest_share(layers: list[str], shares: list[float]) -> str:
@@ -99,6 +146,8 @@ def largest_share(layers: list[str], shares: list[float]) -> str:
 
 def layers_height(layers: list[str]) -> float:
     """The height in inches of a figure with a bar for each layer."""
+    from pgmech.results.panels import TALL
+
     return min(TALL, 1.6 + 0.1 * len(layers))
 
 

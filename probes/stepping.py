@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from pgmech.errors import UsageError
+from pgmech.models.build import build_model
 from pgmech.models.flat import free_weights, unflatten
+from pgmech.probes.subject import Subject
 from pgmech.spec import Spec
 from pgmech.training.schedules import learning_rate
 from pgmech.training.state import State
@@ -33,6 +35,30 @@ class Stepping:
         """The curvature above which full-batch steps diverge on a quadratic, with P frozen."""
         damping = 1 - self.momentum if self.adam else 1
         return 2 * (1 + self.momentum) / (damping * self.rate) if self.rate else None
+
+
+def as_trained(subject: Subject) -> Subject:
+    """The weights and the loss that the optimizer has: not their average, and with any label smoothing."""
+    spec, state = subject.spec, subject.state
+    if not spec or not state:
+        return subject
+    if state.evaluated is not state.weights:
+        model = build_model(spec, state.weights, state.buffers).to(subject.weight.device)
+        subject = Subject(spec, model, subject.inputs, state, subject.labels)
+    return subject.changed(smoothing=spec.at(state.update + 1).label_smoothing)
+
+
+def stepping_of(subject: Subject) -> Stepping:
+    spec, state = subject.spec, subject.state
+    if subject.stepping:
+        return subject.stepping
+    if not spec or not state or (spec.optimizer == "adamw" and state.update and not state.moments):
+        raise UsageError(
+            "Sharpness needs the optimizer's state, which weights alone lack. Probe a run, or pass "
+            "`optimizer` with a module."
+        )
+    _refuse_batch_norm(subject.model)
+    return stepping_of_state(spec, state, subject.model)
 
 
 def stepping_of_state(spec: Spec, state: State, model: nn.Module) -> Stepping:
@@ -88,11 +114,11 @@ def _check(optimizer: Any, module: nn.Module) -> None:
     held = {value for group in groups for value in group["params"]}
     if not held <= set(module.parameters()) or not held & set(free_weights(module).values()):
         raise UsageError("`optimizer` must hold this module's own parameters, and not all of them frozen.")
-    refuse_batch_norm(module)
+    _refuse_batch_norm(module)
 
 
-def refuse_batch_norm(module: nn.Module) -> None:
-    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules()):
+def _refuse_batch_norm(module: nn.Module) -> None:
+    if any(getattr(part, "track_running_stats", False) for part in module.modules()):
         raise UsageError(
             "With BatchNorm, the optimizer descends another loss than the one of evaluation mode, so that "
             "one's sharpness would mislead. `hessian` gives its curvature."

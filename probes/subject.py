@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +16,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pgmech.context import own_context
-from pgmech.data import encode, named_examples, parities_of, task_of
+from pgmech.data import encode, labels_of, named_examples, parities_of, task_of
 from pgmech.errors import UsageError
 from pgmech.models.build import build_model, torch_device
-from pgmech.probes.copies import InFloat64, private_copy, widen
-from pgmech.probes.fidelity import SAMPLE, Copy, faithful_copy, finite, outputs_of
+from pgmech.models.networks import Network
+from pgmech.models.private_copy import private_copy
+from pgmech.probes.copies import Copy, InFloat64, finite, outputs_of, widen
+from pgmech.probes.fidelity import SAMPLE, faithful_copy
 from pgmech.spec import Spec
-from pgmech.tasks.parities import Bits, Parities
+from pgmech.tasks.examples import Examples
+from pgmech.tasks.parities import Bits
 
 if TYPE_CHECKING:
     from pgmech.probes.stepping import Stepping
@@ -36,71 +39,43 @@ Rows = slice | NDArray[np.intp]
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True, eq=False)
 class Subject:
-    """A private copy of a model, in evaluation mode, and the inputs `[input, ...]` to try it on.
+    """A private copy of a model, in evaluation mode, with inputs `[input, ...]` and their labels.
 
-    With a `spec` whose task is of parities, the inputs are bits, which that task encodes and labels.
-    Otherwise the model takes the inputs as they are and `labels` are needed; `modules.module_subject` checks
-    a user's.
+    With a `spec`, the inputs are its task's, which encodes them and gives any `labels` that are left out.
+    Without one, the model takes the inputs as they are; `modules.module_subject` checks a user's. A model is
+    copied here, unless it is a `Copy` already.
     """
 
-    spec: Spec | None
-    model: nn.Module
-    inputs: NDArray[Any]
-    state: State | None = None  # Only `sharpness` needs it.
-    labels: NDArray[Any] | None = None  # `[input]` or `[input, position]`.
-    loss: Loss | None = None  # In place of cross-entropy.
-    classes: int | None = 2  # Labels are 0 to `classes` − 1. None if they are no classes, under own `loss`.
-    stepping: Stepping | None = None  # For `sharpness`, in place of `state`.
+    stepping: Stepping | None = None  # For `sharpness` of a module, in place of `state`.
     smoothing: float = 0.0  # Of the labels, in the cross-entropy.
-    groups: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Ways to sort the inputs, by name.
-    # The checked copy, which `replace` hands on. With another `model`, a new one is made.
-    copy: Copy | None = None
     all_float64: bool = False  # Whether the model's own casts to a lower precision are undone.
 
     @own_context()
-    def __post_init__(self) -> None:
-        if self.parity:
-            _check_bits(self.inputs, self.parity.n_bits)
-        elif self.labels is None:
-            raise UsageError("A subject needs a spec or labels, and has neither.")
-        if self.copy is not None and self.copy.model is self.model:
-            return
-        if self.is_built_in:
-            made = Copy(private_copy(self.model).eval().requires_grad_())
+    def __init__(
+        self,
+        spec: Spec | None,
+        model: nn.Module | Copy,
+        inputs: NDArray[Any],
+        state: State | None = None,
+        labels: NDArray[Any] | None = None,
+        loss: Loss | None = None,
+    ) -> None:
+        self.spec, self.inputs, self.state, self.loss = spec, inputs, state, loss
+        # The task, if it can tell which bits each output is the parity of. Probes compare with that.
+        self.parities = parities_of(spec) if spec else None
+        if labels is None:
+            if spec is None:
+                raise UsageError("A subject needs a spec or labels, and has neither.")
+            _check_inputs(spec, inputs)
+            labels = labels_of(spec, inputs)
+        self.labels = labels  # `[input]` or `[input, position]`.
+        if isinstance(model, Copy):
+            self.copy = model
+        elif spec and _is_ours(model):
+            self.copy = Copy(private_copy(model).eval().requires_grad_())
         else:
-            first = self.inputs[:SAMPLE]
-            made = faithful_copy(self.model, np.asarray(self.parity.encode(first)) if self.parity else first)
-        vars(self).update(model=made.model, copy=made)
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether the model and the loss are pgmech's own, which need no checks."""
-        ours = type(self.model).__module__.startswith("pgmech.")
-        return ours and self.spec is not None and self.loss is None
-
-    def require(self, *needs: str) -> None:
-        """Raise if the checks found that a probe can't rely on one of these. `Copy.faults` lists them."""
-        assert self.copy
-        for need in needs:
-            if need in self.copy.faults:
-                raise UsageError(self.copy.faults[need])
-
-    def copied(self) -> Subject:
-        """The same subject with a model of its own, which may be changed."""
-        assert self.copy
-        model = private_copy(self.model)
-        return replace(self, model=model, copy=replace(self.copy, model=model))
-
-    def in_float64(self) -> Subject:
-        wide = self.copied()
-        widen(wide.model, torch.float64, self.weight.device)
-        loss = deepcopy(self.loss).double() if isinstance(self.loss, nn.Module) else self.loss
-        return replace(wide, loss=loss, all_float64=not self.is_built_in)
-
-    def _precision(self) -> AbstractContextManager[Any]:
-        return InFloat64() if self.all_float64 else nullcontext()
+            self.copy = faithful_copy(model, self._encoded(inputs[:SAMPLE]))
 
     @classmethod
     @own_context()
@@ -108,75 +83,162 @@ class Subject:
         """The model that a training state holds, on the spec's inputs of that name."""
         model = build_model(spec, state.evaluated, state.buffers).to(torch_device(device))
         examples = named_examples(spec, inputs)
-        groups = task_of(spec).groups(examples)
-        if parities_of(spec):
-            return cls(spec, model, examples.inputs, state, groups=groups)
-        labels = examples.labels.astype(np.int64)
-        labels = labels[:, 0] if spec.positions == 1 else labels
         return cls(
-            spec,
-            model,
-            encode(spec, examples.inputs),
-            state,
-            labels,
-            classes=spec.shape.classes,
-            groups=groups,
+            spec, Copy(model.eval()) if _is_ours(model) else model, examples.inputs, state, examples.labels
         )
 
-    @cached_property
-    def parity(self) -> Parities | None:
-        """The task, if its outputs are known parities. Whatever relies on that in a probe asks for this."""
-        return parities_of(self.spec) if self.spec else None
+    def changed(self, **attributes: Any) -> Subject:
+        """This subject with some attributes replaced. The two share the model, unless it is `copy`."""
+        other = copy.copy(self)
+        for derived in ("features", "bits", "bytes_per_input"):
+            vars(other).pop(derived, None)
+        vars(other).update(attributes)
+        return other
+
+    def copied(self) -> Subject:
+        """The same subject with a model of its own, which may be edited."""
+        return self.changed(copy=replace(self.copy, model=private_copy(self.model)))
+
+    def in_float64(self) -> Subject:
+        wide = self.copied()
+        widen(wide.model, torch.float64, self.weight.device)
+        if isinstance(self.loss, nn.Module):
+            wide.loss = copy.deepcopy(self.loss).double()
+        wide.all_float64 = not self.is_built_in
+        return wide
+
+    # The model.
 
     @property
-    def scored(self) -> slice:
-        """The positions that means are taken over: all but those at the start that depend on no bit."""
-        return slice(int(self.parity.dependence.any(1).argmax()) if self.parity else 0, None)
+    def model(self) -> nn.Module:
+        return self.copy.model
 
     @property
-    def n_positions(self) -> int:
-        return self.labels_at(slice(1)).size
+    def network(self) -> Network | None:
+        """The model, if it is an embedding, blocks and a readout, which can be run one at a time."""
+        return self.model if isinstance(self.model, Network) else None
 
-    def labels_at(self, rows: Rows) -> NDArray[Any]:
-        """The labels `[input, position]` of these rows."""
-        if self.labels is not None:
-            chosen = self.labels[rows]
-            return chosen.reshape(len(chosen), -1)
-        assert self.parity
-        return self.parity.targets(self.inputs[rows])
-
-    @cached_property
-    def bits(self) -> Bits | None:
-        """The inputs as `[input, bit]`, if they are strings of 0 and 1, or of spins, where −1 is bit 1."""
-        if self.parity:
-            return self.inputs
-        flat = self.inputs.reshape(len(self.inputs), -1)
-        for zero, one in ((0, 1), (1, -1)):
-            if ((flat == zero) | (flat == one)).all():
-                return np.asarray(flat == one, np.uint8)
-        return None
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the model and the loss are pgmech's own, which need no checks."""
+        return _is_ours(self.model) and self.spec is not None and self.loss is None
 
     @property
     def weight(self) -> Tensor:
         """One of the model's weights, which shows its precision and device."""
         return next(value for value in self.model.parameters() if value.is_floating_point())
 
+    def require(self, *needs: str) -> None:
+        """Raise if the checks found that a probe can't rely on one of these. `Copy.faults` lists them."""
+        for need in needs:
+            if need in self.copy.faults:
+                raise UsageError(self.copy.faults[need])
+
+    # Inputs and labels.
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         """A copy with the model's precision, on its device."""
         return torch.tensor(array, dtype=self.weight.dtype, device=self.weight.device)
 
-    def encode(self, inputs: NDArray[Any]) -> Tensor:
-        """Inputs as the model takes them. Integers, such as tokens, stay integers."""
-        return self._native(np.asarray(self.parity.encode(inputs)) if self.parity else inputs)
+    def native(self, array: NDArray[Any]) -> Tensor:
+        """As `tensor`, but integers, such as tokens, stay integers."""
+        if array.dtype.kind == "f":
+            return self.tensor(array)
+        return torch.tensor(array, device=self.weight.device)
 
-    def _native(self, array: NDArray[Any]) -> Tensor:
-        return (
-            self.tensor(array) if array.dtype.kind == "f" else torch.tensor(array, device=self.weight.device)
-        )
+    def encode(self, inputs: NDArray[Any]) -> Tensor:
+        """Inputs as the model takes them."""
+        return self.native(self._encoded(inputs))
+
+    def _encoded(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        return encode(self.spec, inputs) if self.spec else inputs
+
+    @cached_property
+    def features(self) -> NDArray[Any]:
+        """The inputs as numbers that a probe may flip or move between. `from_features` feeds them in.
+
+        They are what the model takes. A task of parities encodes its bits linearly, so there the bits serve,
+        and one that feeds two channels is one feature.
+        """
+        return self.inputs if self.parities else self._encoded(self.inputs)
+
+    def from_features(self, features: Tensor) -> Tensor:
+        if not self.parities:
+            return features
+        dtype = self.weight.dtype
+        encoded: Tensor = torch.tensordot(features.to(dtype), self._bit_encodings.to(dtype), 1)
+        return encoded
+
+    @cached_property
+    def _bit_encodings(self) -> Tensor:
+        return self.encode(np.eye(self.inputs.shape[1], dtype=np.uint8))
+
+    @cached_property
+    def bits(self) -> Bits | None:
+        """The features as `[input, bit]`, if they are 0 and 1, or spins, where −1 is bit 1."""
+        flat = self.features.reshape(len(self.features), -1)
+        for zero, one in ((0, 1), (1, -1)):
+            if ((flat == zero) | (flat == one)).all():
+                return np.asarray(flat == one, np.uint8)
+        return None
+
+    def distinct_rows(self) -> NDArray[np.intp]:
+        """The first row of each input that the model can tell from the others, in the inputs' own order."""
+        flat = self.features.reshape(len(self.features), -1)
+        keys = self.parities.index(flat) if self.parities else flat
+        return np.unique(keys, return_index=True, axis=0)[1]
+
+    def labels_at(self, rows: Rows) -> NDArray[Any]:
+        """The labels `[input, position]` of these rows."""
+        chosen = self.labels[rows]
+        chosen = chosen.reshape(len(chosen), -1)
+        return chosen.astype(np.int64) if chosen.dtype == np.uint8 else chosen
+
+    @property
+    def n_positions(self) -> int:
+        return self.labels[:1].size
+
+    @property
+    def scored(self) -> slice:
+        """The positions that means are taken over: all but those at the start that depend on no bit."""
+        return slice(int(self.parities.dependence.any(1).argmax()) if self.parities else 0, None)
+
+    @cached_property
+    def classes(self) -> int | None:
+        """Labels are 0 to `classes` − 1. None under a `loss` whose labels are not known to be classes."""
+        if self.spec:
+            return self.spec.shape.classes
+        if self.loss is not None:
+            return None
+        with torch.no_grad():
+            return max(2, self.logits(self.outputs_at(slice(2))).shape[-1])
+
+    def require_classes(self, probe: str) -> int:
+        if self.classes is None:
+            raise UsageError(
+                f"The {probe} probe needs labels that are classes, with a logit for each class, and these "
+                "are not. `gradient`, `hessian` and `attribution` need only the loss."
+            )
+        return self.classes
+
+    @cached_property
+    def groups(self) -> Mapping[str, NDArray[Any]]:
+        """Ways to sort the inputs, by name."""
+        if self.spec is None:
+            return {}
+        return task_of(self.spec).groups(Examples(self.inputs, self.labels.reshape(len(self.labels), -1)))
+
+    # Outputs and losses.
 
     def outputs(self, encoded: Tensor) -> Tensor:
         with self._precision():
             return outputs_of(self.model, encoded)
+
+    def outputs_at(self, rows: Rows) -> Tensor:
+        return self.outputs(self.encode(self.inputs[rows]))
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return InFloat64() if self.all_float64 else nullcontext()
 
     def logits(self, outputs: Tensor) -> Tensor:
         """The model's outputs as `[input, position, class]`. Two classes may have one logit, for class 1."""
@@ -187,30 +249,21 @@ class Subject:
         logits = array(self.logits(outputs))
         return np.asarray(logits[..., 0] > 0 if logits.shape[-1] == 1 else logits.argmax(-1))
 
-    def require_classes(self, probe: str) -> int:
-        if self.classes is None:
-            raise UsageError(
-                f"The {probe} probe needs labels that are classes, with a logit for each class, and these "
-                "are not. `gradient`, `hessian` and `attribution` need only the loss."
-            )
-        return self.classes
-
-    def losses(self, rows: Rows) -> Tensor:
-        """Each row's loss, averaged over positions. An own `loss` gives its one value to them all."""
-        return self.losses_of(self.outputs(self.encode(self.inputs[rows])), rows)
-
-    def mean_loss(self, rows: Rows, shares: Tensor) -> Tensor:
-        """What one of `loss_batches` adds to the loss."""
-        return self.losses(rows).to(shares.dtype) @ shares
+    @torch.no_grad()
+    def is_right(self) -> NDArray[np.bool_]:
+        """`[input, position]`: whether the model's answer is the label."""
+        chunks = [self.answers(self.outputs_at(rows)) == self.labels_at(rows) for rows in self.slices()]
+        return np.concatenate(chunks)
 
     def losses_of(self, outputs: Tensor, rows: Rows) -> Tensor:
+        """Each row's loss, averaged over positions. An own `loss` gives its one value to them all."""
         if self.loss is not None:
             return self.own_loss(outputs, rows).expand(len(outputs))
         logits, labels = self.logits(outputs), self.labels_at(rows)
         if logits.shape[-1] == 1:
             losses = bit_losses(logits[..., 0], self.tensor(labels))
         else:
-            losses = class_losses(logits, self._native(labels).long())
+            losses = class_losses(logits, self.native(labels).long())
         if self.smoothing:
             every_class = F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
             losses = losses.lerp(-every_class.log_softmax(-1).mean(-1), self.smoothing)
@@ -218,21 +271,22 @@ class Subject:
 
     def own_loss(self, outputs: Tensor, rows: Rows) -> Tensor:
         assert self.loss is not None
-        labels = self.tensor(self.labels_at(rows)) if self.labels is None else self._native(self.labels[rows])
         with self._precision():
-            return self.loss(outputs, labels).mean().to(self.weight.dtype)
+            return self.loss(outputs, self.native(self.labels[rows])).mean().to(self.weight.dtype)
+
+    def mean_loss(self, rows: Rows, shares: Tensor) -> Tensor:
+        """What one of `loss_batches` adds to the loss."""
+        return self.losses_of(self.outputs_at(rows), rows).to(shares.dtype) @ shares
 
     def loss_batches(self) -> list[tuple[Rows, NDArray[np.float64]]]:
         """Chunks of rows, with each row's share in the loss."""
         count = len(self.inputs)
-        if self.loss is not None and not self._own_loss_is_a_mean():
+        if self.loss is None:
+            rows, repeats = _distinct_examples(self.inputs, self.labels)
+        elif self._own_loss_is_a_mean():
+            rows, repeats = np.arange(count), np.ones(count, np.intp)
+        else:
             return [(slice(None), np.full(count, 1 / count))]
-        rows, repeats = np.arange(count), np.ones(count, np.intp)
-        if self.parity and self.loss is None and self.labels is None:
-            # A repeated input is computed once and weighted: a quarter of the paper's training set repeats.
-            _, rows, repeats = np.unique(
-                self.parity.index(self.inputs), return_index=True, return_counts=True
-            )
         return [(rows[part], repeats[part] / count) for part in self.slices(len(rows))]
 
     def _own_loss_is_a_mean(self) -> bool:
@@ -241,7 +295,7 @@ class Subject:
         if len(parts) == 1:
             return True
         with torch.no_grad():
-            outputs = torch.cat([self.outputs(self.encode(self.inputs[part])) for part in parts])
+            outputs = torch.cat([self.outputs_at(part) for part in parts])
         with torch.enable_grad():
             whole = self.own_loss(outputs.requires_grad_(), slice(None))
             shares = [
@@ -253,8 +307,9 @@ class Subject:
         same_slope = (slope - added_slope).abs().max() <= rounding * slope.abs().max()
         return bool(same_slope and (whole - added).abs() <= rounding * whole.abs())
 
+    # Chunks.
+
     @cached_property
-    @own_context()
     def bytes_per_input(self) -> int:
         """The bytes of activations that autograd keeps per input. It is measured, so any model works."""
 
@@ -266,7 +321,7 @@ class Subject:
                     storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
-                self.outputs(self.encode(self.inputs[[0] * count]))
+                self.outputs_at(np.zeros(count, np.intp))
             return sum(storage.nbytes() for storage in storages.values())
 
         return max(kept(3) - kept(2), 1024)
@@ -280,17 +335,36 @@ class Subject:
         count, size = len(self.inputs) if count is None else count, self.chunk_size
         return (slice(start, start + size) for start in range(0, count, size))
 
-    def chunks(self, inputs: NDArray[Any] | None = None) -> Iterator[NDArray[Any]]:
-        """The subject's inputs, or the given rows, a few at a time."""
-        rows = self.inputs if inputs is None else inputs
+    def chunks(self, rows: NDArray[Any] | None = None) -> Iterator[NDArray[Any]]:
+        """The subject's inputs, or the rows of another array, a few at a time."""
+        rows = self.inputs if rows is None else rows
         return (rows[part] for part in self.slices(len(rows)))
 
 
-def _check_bits(inputs: NDArray[Any], n_bits: int) -> None:
-    if inputs.ndim != 2 or inputs.shape[1] != n_bits or not len(inputs):
-        raise UsageError(f"Inputs must be one or more rows of {n_bits} bits, not {inputs.shape}.")
-    if inputs.dtype.kind not in "ub" or inputs.max() > 1:
+def _check_inputs(spec: Spec, inputs: NDArray[Any]) -> None:
+    shape = task_of(spec).drawn(1, 0).inputs.shape[1:]
+    if inputs.shape[1:] != shape or not len(inputs):
+        raise UsageError(f"Inputs of {spec.task} must be rows of the shape {shape}, not {inputs.shape}.")
+    if parities_of(spec) and (inputs.dtype.kind not in "ub" or inputs.max() > 1):
         raise UsageError("Inputs must be zeros and ones, of type uint8.")
+
+
+def _is_ours(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("pgmech.")
+
+
+def _distinct_examples(
+    inputs: NDArray[Any], labels: NDArray[Any]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first row of each pair of an input and its labels, and how often that pair occurs.
+
+    A repeat is computed once and weighted: a quarter of the paper's training set repeats. Strings of bits
+    come in the order of the cube, whose first bit is the lowest.
+    """
+    columns = inputs.reshape(len(inputs), -1)[:, ::-1], labels.reshape(len(labels), -1)
+    rows = np.hstack([np.array(part, order="C").view(np.uint8) for part in columns])
+    _, first, repeats = np.unique(rows.view(f"V{rows.shape[1]}"), return_index=True, return_counts=True)
+    return first, repeats
 
 
 def bit_losses(logits: Tensor, bits: Tensor) -> Tensor:

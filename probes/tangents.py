@@ -15,6 +15,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+# A floor on probabilities that is lost in any sum: subnormal numbers would slow every later pass.
+TINY = 1e-18
+
 
 @dataclass
 class Weight:
@@ -161,8 +164,7 @@ class SelfAttention:
 
 
 def _decay(exponent: Tensor) -> Tensor:
-    """exp, with a floor that is lost in any sum: subnormal numbers would slow every later pass."""
-    return exponent.clamp(min=math.log(1e-18)).exp_()
+    return exponent.clamp(min=math.log(TINY)).exp_()
 
 
 def _rows(vectors: Tensor) -> Tensor:

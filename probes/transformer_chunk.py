@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pgmech.models.build import build_model
 from pgmech.models.flat import shapes_of, unflatten
-from pgmech.models.networks import Transformer
-from pgmech.probes.subject import Rows, Subject, bit_losses
-from pgmech.probes.tangents import Affine, Gelu, Normalization, SelfAttention, Weight
+from pgmech.models.networks import Block, Transformer
+from pgmech.probes.subject import Rows, Subject
+from pgmech.probes.tangents import TINY, Affine, Gelu, Normalization, SelfAttention, Weight
 
 # Above this many channels in a head, autograd's matrix products are the faster way.
 WIDEST_HEAD = 8
@@ -21,25 +22,35 @@ Layer = Affine | Gelu | Normalization | SelfAttention
 def suits(subject: Subject) -> bool:
     """Whether the subject is its spec's Transformer and loss, untouched: a hook here would be passed by."""
     spec, model = subject.spec, subject.model
-    if spec is None or not subject.parity or type(model) is not Transformer or subject.loss is not None:
+    if spec is None or spec.model != "transformer" or type(model) is not Transformer:
         return False
-    if subject.smoothing or spec.width > WIDEST_HEAD * spec.heads or not subject.weight.is_cpu:
+    if (
+        subject.loss is not None
+        or not subject.weight.is_cpu
+        or _outline(model) != _outline(build_model(spec))
+    ):
         return False
-    return spec.model == "transformer" and _outline(model) == _outline(build_model(spec))
+    return model.pos_embed.shape[-1] <= WIDEST_HEAD * _heads(model.blocks[0])
 
 
 def _outline(model: nn.Module) -> list[Any]:
     """All that decides what a model computes, apart from its weights' values."""
-    return [
-        [(name, value.shape, value.requires_grad) for name, value in model.named_parameters()],
-        *(
-            (
-                type(part),
-                {k: v for k, v in vars(part).items() if k not in ("_parameters", "_modules", "training")},
-            )
-            for part in model.modules()
-        ),
-    ]
+
+    def holds_parts(value: Any) -> bool:
+        return isinstance(value, dict) and any(isinstance(one, Tensor | nn.Module) for one in value.values())
+
+    outline: list[Any] = [(name, one.shape, one.requires_grad) for name, one in model.named_parameters()]
+    for name, part in model.named_modules(remove_duplicate=False):
+        attributes = {
+            key: one for key, one in vars(part).items() if key != "training" and not holds_parts(one)
+        }
+        outline.append((name, type(part), attributes))
+    return outline
+
+
+def _heads(block: nn.Module) -> int:
+    assert isinstance(block, Block)
+    return block.attn.heads
 
 
 def _settled(layers: list[Layer], precision: torch.dtype) -> list[Layer]:
@@ -51,6 +62,33 @@ def _settled(layers: list[Layer], precision: torch.dtype) -> list[Layer]:
     return layers
 
 
+class _CrossEntropy:
+    """The loss of some rows, and its derivatives in their logits `[class, position × input]`."""
+
+    def __init__(self, subject: Subject, rows: Rows, shares: Tensor, logits: Tensor) -> None:
+        with torch.enable_grad():
+            free = logits.detach().requires_grad_()
+            by_input = free.view(len(free), subject.n_positions, -1).permute(2, 1, 0)
+            loss = subject.losses_of(by_input, rows) @ shares.double()
+            self.value, self.slope = loss.detach(), torch.autograd.grad(loss, free)[0].to(shares.dtype)
+        # Label smoothing adds a term that is linear in the logits, so the curvature is the same.
+        column_shares = shares.double().repeat(subject.n_positions) / subject.n_positions
+        if len(logits) == 1:
+            self._curvature = (logits.sigmoid() * (-logits).sigmoid() * column_shares).to(shares.dtype)
+        else:
+            odds = logits.softmax(0).clamp(min=TINY)
+            self._odds, self._curvature = odds.to(shares.dtype), (odds * column_shares).to(shares.dtype)
+            self._likeliest = logits.argmax(0, keepdim=True)
+
+    def bend(self, change: Tensor) -> Tensor:
+        """The slope's change when the logits change: p(1 − p) dz for one logit, else (diag p − p pᵀ) dz."""
+        if len(change) > 1:
+            # Taken from the likeliest class's, so that a confident output's small curvature does not cancel.
+            change = change - change.gather(0, self._likeliest)
+            change -= (self._odds * change).sum(0)
+        return change * self._curvature
+
+
 class TransformerChunk:
     """The loss of some rows, each with its share of the mean. Vectors are flat, in the model's precision.
 
@@ -58,21 +96,22 @@ class TransformerChunk:
     """
 
     def __init__(self, subject: Subject, rows: Rows, shares: Tensor) -> None:
-        model, encoded = subject.model, subject.encode(subject.inputs[rows]).double()
-        self._model, self._shapes, self._count = model, shapes_of(model), len(encoded)
+        model = subject.model
+        assert isinstance(model, Transformer)
+        tokens = model.tokens(subject.encode(subject.inputs[rows])).double()
+        self._model, self._shapes, self._count = model, shapes_of(model), len(tokens)
         self._weights = {name: Weight(value.detach().double()) for name, value in model.named_parameters()}
-        self._positions, length = self._weights["pos_embed"], encoded.shape[1]
+        self._positions, length = self._weights["pos_embed"], tokens.shape[1]
         precision = shares.dtype
 
-        self._embed = self._affine("in_proj.", encoded.permute(2, 1, 0).flatten(1))
+        self._embed = self._affine("in_proj.", tokens.permute(2, 1, 0).flatten(1))
         hidden = self._embed.output + self._spread(self._positions.value)
         self._branches: list[list[Layer]] = []  # Each adds its output to the hidden state.
-        for name, block in model.get_submodule("blocks").named_children():
-            at, heads = f"blocks.{name}.", block.get_submodule("attn").heads
-            assert isinstance(heads, int)
+        for index, block in enumerate(model.blocks):
+            at = f"blocks.{index}."
             norm = self._norm(f"{at}norm_attn", hidden)
             packed = self._affine(f"{at}attn.in_proj_", norm.output)
-            attention = SelfAttention(packed.output, heads, length)
+            attention = SelfAttention(packed.output, _heads(block), length)
             mixed = self._affine(f"{at}attn.out_proj.", attention.output)
             hidden = hidden + mixed.output
             self._branches.append(_settled([norm, packed, attention, mixed], precision))
@@ -83,19 +122,17 @@ class TransformerChunk:
             down = self._affine(f"{at}ffn.3.", gelu.output)
             hidden = hidden + down.output
             self._branches.append(_settled([norm, up, gelu, down], precision))
-        self._last_norm = self._norm("norm_out", hidden)
+        # The last tokens answer. These are the columns before theirs.
+        self._unread = (length - subject.n_positions) * self._count
+        self._last_norm = self._norm("norm_out", hidden[:, self._unread :])
         self._head = self._affine("out_proj.", self._last_norm.output)
 
-        logits, bits = self._head.output.view(length, -1), subject.tensor(subject.labels_at(rows).T)
-        spins, shares = 2 * bits - 1, shares.double() / length
-        wrong = torch.sigmoid(-logits * spins)  # The probability of the wrong bit.
-        self.loss = bit_losses(logits, bits).sum(0) @ shares
-        self._curvature = (wrong * torch.sigmoid(logits * spins) * shares).reshape(1, -1).to(precision)
-        slope = (-spins * wrong * shares).reshape(1, -1).to(precision)
+        self._loss = _CrossEntropy(subject, rows, shares, self._head.output)
+        self.loss = self._loss.value
         _settled([self._embed, self._last_norm, self._head], precision)
         for weight in self._weights.values():
             weight.value = weight.value.to(precision)
-        self._positions.gradient = self._back(slope, lambda layer, g: layer.backward(g))
+        self._positions.gradient = self._back(self._loss.slope, lambda layer, g: layer.backward(g))
         self.gradient = torch.cat([weight.gradient.flatten() for weight in self._weights.values()])
 
     def _affine(self, prefix: str, x: Tensor) -> Affine:
@@ -112,7 +149,7 @@ class TransformerChunk:
 
     def _back(self, g: Tensor, step: Callable[[Layer, Tensor], Tensor]) -> Tensor:
         """Pass `g` from the logits back through every layer, and give the position embedding's part."""
-        g = step(self._last_norm, step(self._head, g))
+        g = F.pad(step(self._last_norm, step(self._head, g)), (self._unread, 0))
         for branch in reversed(self._branches):
             part = g
             for layer in reversed(branch):
@@ -130,6 +167,6 @@ class TransformerChunk:
             for layer in branch:
                 part = layer.push(part)
             change += part
-        change = self._head.push(self._last_norm.push(change))
-        self._positions.product = self._back(change * self._curvature, lambda layer, dg: layer.pull(dg))
+        change = self._head.push(self._last_norm.push(change[:, self._unread :]))
+        self._positions.product = self._back(self._loss.bend(change), lambda layer, dg: layer.pull(dg))
         return torch.cat([weight.product.flatten() for weight in self._weights.values()])

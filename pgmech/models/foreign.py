@@ -19,7 +19,7 @@ from pgmech.generators import random_streams_kept
 from pgmech.plugins.loading import is_users
 
 # What DataParallel and torch.compile put into the names of the weights that they wrap.
-_WRAPPERS = ("module", "_orig_mod")
+_PARALLEL, _COMPILED = "module", "_orig_mod"
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _LARGEST_STATE = 2**20  # An array with more entries that is no weight or buffer is data, and is only read.
@@ -72,7 +72,11 @@ def output_tensor(output: Any) -> Tensor:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module within any DataParallel and torch.compile."""
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return unwrapped(next(module.children())) if parallel or hasattr(module, "_orig_mod") else module
+    return unwrapped(next(module.children())) if parallel or is_compiled(module) else module
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return [name for name, _ in module.named_children()] == [_COMPILED]
 
 
 def is_lazy(module: nn.Module) -> bool:
@@ -129,9 +133,19 @@ def entries(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if hasattr(container, "items") else enumerate(container))
 
 
-def tensor_tables(module: nn.Module) -> list[Any]:
-    """Each part's weights and buffers by name. Those of a scripted part are no dicts."""
-    return [table for part in module.modules() for table in (part._parameters, part._buffers)]
+def own_buffers(part: nn.Module) -> dict[str, Tensor]:
+    return dict(part.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def own_tensors(part: nn.Module) -> dict[str, Tensor]:
+    """The weights and buffers of a module itself, without those of its children."""
+    return {**dict(part.named_parameters(recurse=False, remove_duplicate=False)), **own_buffers(part)}
+
+
+def scripted_tensors(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """The weights and buffers of scripted parts, which lie in none of the `containers_of` the module."""
+    scripted = [part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)]
+    return [(part, name, value) for part in scripted for name, value in own_tensors(part).items()]
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -172,18 +186,18 @@ def borrowed(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
             _refill(container, content)
 
     containers = containers_of(module)
-    scripted = [table for table in tensor_tables(module) if not isinstance(table, dict)]
     with random_streams_kept(), ExitStack() as undo:
         for container in containers:
             undo.callback(undo_changes, container, container.copy())
         for part in module.modules():
             undo.callback(setattr, part, "training", part.training)
-        for table in scripted:
-            for name, value in table.items():
-                undo.callback(table.__setitem__, name, value)
-        for container in (*containers, *scripted):
+        for part, name, value in scripted_tensors(module):
+            undo.callback(setattr, part, name, value)
+            setattr(part, name, stand_in(value))
+        for container in containers:
             for place, value in entries(container):
-                if (other := stand_in(value)) is not value:
+                other = stand_in(value)
+                if other is not value:
                     container[place] = other
         yield owns
 
@@ -258,12 +272,12 @@ def _is_extra(name: str) -> bool:
 
 
 def _plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in (_PARALLEL, _COMPILED))
 
 
 def _set_sparse(module: nn.Module, name: str, value: Tensor) -> None:
     """Torch can't copy a compressed sparse tensor into one with another number of entries."""
     owner, _, own = name.rpartition(".")
     part = module.get_submodule(owner)
-    if own in part._buffers:
+    if own in own_buffers(part):
         setattr(part, own, value.clone())

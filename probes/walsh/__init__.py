@@ -1,0 +1,1 @@
+"""The walsh probe: `measure.py` has the function, and `power.py` its mathematics."""

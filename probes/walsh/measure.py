@@ -1,199 +1,45 @@
-"""The Walsh spectrum of an FFN mode's activation or of the logits (Eqs. 39 to 41)."""
+"""Which parities of the input bits an FFN mode's activation, or the logits, compute (Eqs. 39 to 41)."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from functools import partial
+from typing import TYPE_CHECKING
 
 from pgmech.context import own_context
 from pgmech.errors import UsageError
-from pgmech.probes.modes import Modes
-from pgmech.probes.result import late_positions
-from pgmech.probes.subject import Subject, array
-from pgmech.probes.walsh.options import WalshOptions
+from pgmech.options import option, whole, word
+from pgmech.probes.kinds import layer_option, register_probe
 from pgmech.probes.walsh.result import Walsh
-from pgmech.stats.resampling import jackknife_se
-from pgmech.tasks.parities import Bits
 
-Values = NDArray[np.float64]
-Signal = Callable[[NDArray[Any]], Values]
-
-JACKKNIFE_GROUPS = 64
-MIN_SAMPLES = 2 * JACKKNIFE_GROUPS
-# A signal whose spread is under this many roundings of its size is taken to be constant.
-ROUNDINGS = 16
+if TYPE_CHECKING:
+    from pgmech.probes.subject import Subject
 
 
-def walsh_coefficients(values: Values) -> Values:
-    """Eq. 40 by the fast transform, from values in the cube's order. Entry k is the subset of k's bits."""
-    coefficients: Values = (values - values.mean()) / len(values)
-    for bit in range(len(values).bit_length() - 1):
-        low, high = coefficients.reshape(-1, 2, 2**bit).swapaxes(0, 1)
-        low[...], high[...] = low + high, low - high
-    coefficients[0] = 0
-    return coefficients
-
-
+@register_probe("walsh", result=Walsh, inputs="all", unlisted_inputs="draws:16384:777", version=2)
 @own_context()
-@torch.no_grad()
-def walsh(subject: Subject, settings: WalshOptions | None = None) -> Walsh:
-    """Exact if the inputs are the whole cube; otherwise ρ_j is estimated from them as a sample."""
-    settings = settings or WalshOptions()
+def walsh(
+    subject: Subject,
+    signal: str = option(
+        "mode", word("mode", "logits"), "What to expand: a mode's activation, or the logits."
+    ),
+    layer: int | str = layer_option(),
+    mode: int = option(1, whole(1, 16384), "The singular mode; 1 is the leading one."),
+    subsets: int = option(3, whole(1, 1000), "How many of the strongest subsets to list at each position."),
+) -> Walsh:
+    """Which parities an FFN mode, or the logits, compute (App. A.3)."""
+    from pgmech.probes.modes import Modes
+    from pgmech.probes.walsh.power import expanded, logit_signal
+
+    if signal == "logits" and (layer, mode) != (-1, 1):
+        raise UsageError("--layer and --mode apply only with --signal mode.")
     if subject.bits is None or subject.classes != 2:
         came = "other inputs" if subject.bits is None else "other labels"
         raise UsageError(
             f"A Walsh spectrum needs inputs that are bits (0 and 1, or ±1) and labels of two classes, "
             f"not {came}."
         )
-    modes = Modes(subject, settings.layer, [settings.mode]) if settings.signal == "mode" else None
-
-    def signal(inputs: NDArray[Any]) -> Values:
-        if modes is None:
-            logits = array(subject.logits(subject.outputs(subject.encode(inputs))))
-            return logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
-        activation = array(modes.forward(subject.encode(inputs))[0]) @ modes.right[settings.mode - 1]
-        if modes.block is not None:  # The last tokens are those that answer.
-            activation = activation[:, -subject.n_positions :]
-        shape = len(inputs), subject.n_positions
-        if activation.shape not in (shape[:1], shape):
-            raise UsageError(
-                f"{modes.layer} must see one vector for each input, or for each input and position; its mode "
-                f"has the shape {activation.shape}. Choose another --layer, or use --signal logits."
-            )
-        return np.broadcast_to(activation.reshape(len(inputs), -1), shape)
-
-    places = _cube_places(subject.bits)
-    result = (
-        _sampled(subject, signal) if places is None else _exact(subject, signal, places, settings.subsets)
-    )
-    return replace(result, block=modes.block, notes=modes.notes) if modes else result
-
-
-def _cube_places(bits: Bits) -> NDArray[np.intp] | None:
-    """Each input's row in the cube, if the inputs are the cube in some order."""
-    if len(bits) != 2 ** bits.shape[1]:
-        return None
-    places = np.zeros(len(bits), np.intp)
-    for index, column in enumerate(bits.T):
-        places |= column.astype(np.intp) << index
-    return places if len(np.unique(places)) == len(bits) else None
-
-
-def _varies(subject: Subject, variance: Values, mean: Values) -> NDArray[np.bool_]:
-    rounding = torch.finfo(subject.weight.dtype).eps
-    return variance > (ROUNDINGS * rounding * mean) ** 2
-
-
-def _listed(values: Values) -> list[float | None]:
-    return [None if np.isnan(value) else float(value) for value in values]
-
-
-def _averages(subject: Subject, fractions: Values) -> Values:
-    """`[..., 2]`: the mean over the scored positions, and over the late ones. A sole position is both."""
-    late = late_positions(fractions.shape[-1]) if fractions.shape[-1] > 1 else slice(None)
-    return np.stack([fractions[..., subject.scored].mean(-1), fractions[..., late].mean(-1)], -1)
-
-
-def _result(subject: Subject, fractions: Values, variance: Values, *, exact: bool) -> Walsh:
-    """`fractions` holds NaN where ρ_j is undefined."""
-    mean, late = _listed(_averages(subject, fractions))
-    undefined = {"target_fraction": "the target is constant at position 0"} if subject.parity else {}
-    if mean is None:
-        if subject.parity:
-            undefined["target_fraction"] += ", and the target or the signal at the other null positions"
-        else:
-            undefined["target_fraction"] = "the target or the signal is constant there"
-        undefined["mean_target_fraction"] = "ρ_j is undefined at some position"
-    if late is None:
-        undefined["late_target_fraction"] = "ρ_j is undefined at some position"
-    if not exact:
-        undefined["degree_share"] = undefined["subsets"] = "the spectrum needs --inputs all"
-    return Walsh(
-        n_inputs=len(subject.inputs),
-        block=None,
-        exact=exact,
-        mean_target_fraction=mean,
-        late_target_fraction=late,
-        position=list(range(len(fractions))),
-        target_fraction=_listed(fractions),
-        variance=variance.tolist(),
-        undefined=undefined,
-    )
-
-
-def _exact(subject: Subject, signal: Signal, places: NDArray[np.intp], count: int) -> Walsh:
-    length, n_bits = subject.n_positions, len(places).bit_length() - 1
-    values, labels = np.empty((length, len(places))), np.empty((length, len(places)), np.uint8)
-    for rows in subject.slices():
-        values[:, places[rows]] = signal(subject.inputs[rows]).T
-        labels[:, places[rows]] = subject.labels_at(rows).T
-    variance = np.array([row.var() for row in values])
-    varies = _varies(subject, variance, values.mean(1))
-    degrees = np.bitwise_count(np.arange(len(places)))
-
-    fractions = np.full(length, np.nan)
-    by_degree: list[list[float] | None] = []
-    subsets, strongest, shares = [], [], []
-    for position, target in enumerate(labels):
-        coefficients = walsh_coefficients(values[position])
-        share = coefficients**2 / variance[position] if varies[position] else np.zeros(len(coefficients))
-        if target.var() and varies[position]:
-            # The squared correlation. For a target that is a parity, that is its share of the power: Eq. 41.
-            covariance = np.mean((values[position] - values[position].mean()) * (target - target.mean()))
-            fractions[position] = min(covariance**2 / (variance[position] * target.var()), 1)
-        by_degree.append(np.bincount(degrees, share).tolist() if varies[position] else None)
-        best = [int(index) for index in np.argsort(-share, kind="stable")[:count] if share[index] > 0]
-        subsets.append([[bit + 1 for bit in range(n_bits) if index >> bit & 1] for index in best])
-        strongest.append(coefficients[best].tolist())
-        shares.append(share[best].tolist())
-    return replace(
-        _result(subject, fractions, variance, exact=True),
-        degree_share=by_degree,
-        mean_degree=[float(np.dot(row, range(len(row)))) if row else None for row in by_degree],
-        subsets=subsets,
-        subset_coefficients=strongest,
-        subset_shares=shares,
-    )
-
-
-def _sampled(subject: Subject, signal: Signal) -> Walsh:
-    """ρ_j is the squared correlation of the signal with the target spin; errors are by grouped jackknife."""
-    count = len(subject.inputs)
-    if count < MIN_SAMPLES:
-        raise UsageError(
-            f"Estimating ρ_j takes at least {MIN_SAMPLES} inputs, not {count}. Use --inputs all or "
-            "draws:N:SEED."
-        )
-    # Groups are dealt at random because the held-out set comes in the cube's order.
-    groups = np.random.default_rng(0).permutation(count) % JACKKNIFE_GROUPS
-    origin = signal(subject.inputs[:1])[0]  # Sums about a typical value do not cancel.
-    sums = np.zeros((JACKKNIFE_GROUPS, 5, subject.n_positions))
-    for part in subject.slices(count):
-        values, spins = signal(subject.inputs[part]) - origin, 1 - 2.0 * subject.labels_at(part)
-        terms = [np.ones_like(values), values, values**2, spins, values * spins]
-        np.add.at(sums, groups[part], np.stack(terms, 1))
-
-    def estimate(total: Values) -> tuple[Values, Values]:
-        mean, square, spin, cross = total[1:] / total[0]
-        variance = np.maximum(square - mean**2, 0)
-        defined = _varies(subject, variance, mean + origin) & (np.abs(spin) < 1)
-        fractions = (cross - mean * spin) ** 2 / np.where(defined, variance * (1 - spin**2), np.nan)
-        return np.minimum(fractions, 1), variance
-
-    deleted = np.array([estimate(sums.sum(0) - group)[0] for group in sums])
-    fractions, variance = estimate(sums.sum(0))
-    # A squared correlation is high by about 1/N, which a mean over positions does not average away.
-    bias = np.nan_to_num((JACKKNIFE_GROUPS - 1) * (deleted.mean(0) - fractions))
-    # Where the sample's correlation is near 0 the jackknife sees no error, but its square has one of √2/N.
-    least = 2**0.5 * np.abs(bias)
-    least_of_means = np.sqrt(_averages(subject, least**2) / subject.n_positions)
-    mean_se, late_se = _listed(np.maximum(jackknife_se(_averages(subject, deleted)), least_of_means))
-    return replace(
-        _result(subject, np.minimum(fractions - bias, 1), variance, exact=False),
-        target_fraction_se=_listed(np.maximum(jackknife_se(deleted), least)),
-        mean_target_fraction_se=mean_se,
-        late_target_fraction_se=late_se,
-    )
+    if signal == "logits":
+        return expanded(subject, partial(logit_signal, subject), subsets)
+    modes = Modes(subject, layer, [mode])
+    return replace(expanded(subject, modes.activation, subsets), block=modes.block, notes=modes.notes)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from pgmech.probes.result import Result, with_error
-from pgmech.results.panels import heatmap, profile
-from pgmech.results.style import VERMILION, legend, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,6 +64,9 @@ class Walsh(Result):
         return found
 
     def figure(self, title: str) -> Figure:
+        from pgmech.results.panels import heatmap, profile
+        from pgmech.results.style import VERMILION, legend, panels
+
         figure, axes = panels(1, 2 if self.exact else 1, height=2.6, title=title)
         profile(axes[0], self.target_fraction, self.target_fraction_se, label=r"target, $\rho_j$")
         axes[0].set(ylabel="share of the power", ylim=(-0.03, 1.03))
@@ -82,5 +82,6 @@ class Walsh(Result):
 
 
 def _spans(bits: list[int]) -> str:
-    runs = np.split(np.array(bits), np.flatnonzero(np.diff(bits) > 1) + 1)
+    """Ascending numbers, as in `1-4,6`."""
+    runs = [[bit for _, bit in run] for _, run in groupby(enumerate(bits), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.analyses.contrast.findings import contrast_findings, effects
 from pgmech.analyses.contrast.maths import Pairing, class_contrast, event_contrast, pairings, peak_contrast
 from pgmech.analyses.contrast.plan import CellContrast
+from pgmech.analyses.contrast.report import contrast_findings, effects
 from pgmech.observables.retreats import find_retreats
 
 

@@ -14,15 +14,15 @@ from common import RETREATING
 from stock import stock_loss, stock_model
 
 import pgmech
-from pgmech.analyses.probing import sweep as probe_sweep
+from pgmech.analyses import measuring
 from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.errors import StoreError
-from pgmech.probes.kinds import KINDS, probe_options
+from pgmech.probes.kinds import built_in_kinds, probe_named
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
-from pgmech.store.probe_results import probe_label
+from pgmech.store.probe_results import result_label
 from pgmech.training.history import retreats
 
 
@@ -30,7 +30,7 @@ from pgmech.training.history import retreats
 def lab(cli, trained_store, monkeypatch):
     """The members of `small`, in the store that commands use by default."""
     monkeypatch.setenv("PGMECH_STORE", str(trained_store))
-    monkeypatch.setattr(probe_sweep, "allowed_cores", lambda: 1)
+    monkeypatch.setattr(measuring, "allowed_cores", lambda: 1)
     return select_cell(Store(trained_store), "small").members
 
 
@@ -59,19 +59,19 @@ def test_hessian_is_logged_reused_and_kept_apart_by_settings(cli, lab, undrawn, 
     assert (first["loss"], first["grad_norm"]) == pytest.approx(stock_gradient(replica, 42, "heldout"), 1e-4)
 
     other = cli("probe", "hessian", replica.run_id[:9], "--epoch", 7, "--inputs", "all", "--top", 2, "--json")
-    monkeypatch.setattr(probe_sweep, "measure_state", None)
+    monkeypatch.setattr(measuring, "measure_state", None)
     again = cli("probe", "hessian", replica.name, "--epoch", 7, "--json")
     assert again.json == {**first, "reused": True} and "Reusing 1 stored result" in again.err
     assert logged(replica, "hessian/lambda_max") == [(7, first["lambda_max"])]
     assert logged(replica, "hessian.inputs-all.top-2/lambda_max") == [(7, other.json["lambda_max"])]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", built_in_kinds())
 def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, kind):
     replica, quick = lab[0].replica, {"attribution": ["--steps", 4], "hessian": ["--trace", 3]}.get(kind, [])
     result = cli("probe", kind, replica.name, "--inputs", "all", "--full", *quick)
     assert result.code == 0, result.err
-    assert all(name in result.out for name in probe_options(kind).result_type().SCALARS)
+    assert all(name in result.out for name in probe_named(kind).traits.result.SCALARS)
     assert " nan" not in result.out.lower()
     (label,) = replica.artifacts.names("probes")
     assert replica.artifacts.read(f"probes/{label}/epoch-0060.png").startswith(b"\x89PNG")
@@ -232,7 +232,7 @@ def test_wrong_calls(cli, lab, tmp_path):
         (["probe", "gradient", "empty.pt"], 1, "damaged"),
         (["probe", "gradient", "empty.pt", "--epoch", 3], 2, "one checkpoint"),
         (["probe", "ablation", name, "--layer", 5], 2, "--layer must be"),
-        (["contrast", "small", "--probe", "walsh", "--set", "top=2"], 2, "no setting --top"),
+        (["contrast", "small", "--probe", "walsh", "--set", "top=2"], 2, "no option --top"),
         (["contrast", "small", "--probe", "walsh", "--set", "mode=x"], 2, "not a value for --mode"),
         (["contrast", "small", "--probe", "walsh", "--compare", "all"], 2, "--compare must be"),
         (["contrast", "small", "--probe", "walsh", "--offsets", "-1"], 2, "read --offsets"),
@@ -248,9 +248,9 @@ def test_labels_tell_settings_apart_and_suit_mlflow():
 
     choices = [{}, {"modes": "1,2"}, {"modes": 12}, {"modes": "1-200"}, {"modes": "1-201"}, {"layer": -2}]
     labels = [
-        probe_label(probe_options("ablation", values), inputs, Spec())
+        result_label("ablation", inputs | probe_named("ablation", values).changes())
         for values in choices
-        for inputs in ("all", "draws:1:23", "draws:12:3")
+        for inputs in ({}, {"inputs": "draws_1_23"}, {"inputs": "draws_12_3"})
     ]
     assert len(set(labels)) == len(labels) and labels[0] == "ablation"
     for label in labels:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from worlds import PROMISED, SKEWS, by_replicas, by_skew, generator, standard
 
-from pgmech.analyses.contrast.findings import contrast_findings, effects
 from pgmech.analyses.contrast.maths import class_contrast, event_contrast, peak_contrast
 from pgmech.analyses.contrast.plan import CellContrast
+from pgmech.analyses.contrast.report import contrast_findings, effects
 
 LEVEL = 20  # The size of the probed quantity, in standard deviations between seeds.
 

@@ -5,7 +5,6 @@ A standard error is judged by how often Student's interval from it holds the tru
 
 import itertools
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,20 +13,16 @@ from scipy import stats
 from torch import nn
 from worlds import by_replicas, generator
 
-from pgmech.probes.ablation.measure import ablation
-from pgmech.probes.ablation.options import AblationOptions
-from pgmech.probes.attribution.measure import attribution
-from pgmech.probes.attribution.options import AttributionOptions
-from pgmech.probes.errors.measure import errors
-from pgmech.probes.hessian.measure import hessian
-from pgmech.probes.hessian.options import HessianOptions
-from pgmech.probes.lens.measure import lens
+from pgmech.probes.ablation import ablation
+from pgmech.probes.attribution import attribution
+from pgmech.probes.errors import errors
+from pgmech.probes.hessian import hessian
+from pgmech.probes.lens import lens
 from pgmech.probes.objective import Objective
-from pgmech.probes.sharpness.measure import sharpness
+from pgmech.probes.sharpness import sharpness
 from pgmech.probes.stepping import Stepping
 from pgmech.probes.subject import Subject
 from pgmech.probes.walsh.measure import walsh
-from pgmech.probes.walsh.options import WalshOptions
 
 TRIALS = 100
 
@@ -38,7 +33,7 @@ def one_chunk(monkeypatch):
 
 
 def linear(weight, inputs, labels):
-    """A subject whose logits are `weight` times the input. `replace` gives it other data at no cost."""
+    """A subject whose logits are `weight` times the input. `changed` gives it other data at no cost."""
     weight = torch.tensor(np.atleast_2d(weight), dtype=torch.float64)
     layer = nn.Linear(*weight.T.shape, bias=False)
     layer.weight = nn.Parameter(weight)
@@ -57,10 +52,10 @@ def says(result, pattern):
 @pytest.mark.parametrize("count", [40, 400])
 def test_errors_finds_a_cut_or_a_worst_group_only_where_there_is_one(measured, count):
     rng, groups = generator("errors", count), np.arange(count) % 10
-    subject = replace(linear([1], np.ones((count, 1)), np.ones(count, int)), groups={"size": groups})
+    subject = linear([1], np.ones((count, 1)), np.ones(count, int)).changed(groups={"size": groups})
 
     def trials(accuracy, number=TRIALS):
-        return [errors(replace(subject, labels=(rng.random(count) < accuracy) * 1)) for _ in range(number)]
+        return [errors(subject.changed(labels=(rng.random(count) < accuracy) * 1)) for _ in range(number)]
 
     for accuracy in (0.5, 0.9):
         said = [says(one, "That cut|lowest") for one in trials(accuracy)]
@@ -81,21 +76,17 @@ def test_the_sampled_share_of_the_target(measured, positions, share):
     subject, found = linear(weight, np.ones((2, 2 * positions)), np.ones((2, positions), int)), []
     for _ in range(TRIALS):
         bits = rng.integers(0, 2, (256, 2 * positions))
-        one = walsh(
-            replace(subject, inputs=1.0 * bits, labels=bits[:, :positions]), WalshOptions(signal="logits")
-        )
+        one = walsh(subject.changed(inputs=1.0 * bits, labels=bits[:, :positions]), signal="logits")
         found.append(interval(one.mean_target_fraction, one.mean_target_fraction_se, 64))
     measured.coverage("probe walsh: mean ρ", f"ρ = {share} at {positions} positions", 256, found, share)
 
 
 def test_attribution_names_a_leading_feature_only_where_there_is_one(measured):
-    rng, options = generator("attribution"), AttributionOptions(steps=2)
+    rng = generator("attribution")
 
     def trials(weight, count):
         subject = linear(weight, np.ones((2, 5)), np.zeros(500, int))
-        return [
-            attribution(replace(subject, inputs=rng.normal(size=(500, 5))), options) for _ in range(count)
-        ]
+        return [attribution(subject.changed(inputs=rng.normal(size=(500, 5))), steps=2) for _ in range(count)]
 
     alike, unlike = trials(np.ones(5), TRIALS), trials([5, 1, 1, 1, 1], 50)
     said = [not says(one, "don't show") for one in alike]
@@ -114,7 +105,7 @@ def test_the_accuracy_of_a_readout(measured, accuracy):
     for _ in range(TRIALS):
         side = rng.integers(0, 2, 60)
         inputs, labels = side + rng.random(60) / 1000, side ^ (rng.random(60) > accuracy)
-        one = lens(replace(subject, inputs=inputs[:, None], labels=labels))
+        one = lens(subject.changed(inputs=inputs[:, None], labels=labels))
         found.append(interval(one.final_accuracy, one.accuracy_se[-1][0], one.n_scored))
     measured.coverage("probe lens: accuracy", f"{accuracy:.0%} right", 30, found, accuracy)
 
@@ -123,12 +114,12 @@ def test_the_accuracy_of_a_readout(measured, accuracy):
 def test_the_drop_under_random_edits(measured, replicas):
     rng = generator("ablation")
     weight, inputs = rng.normal(size=(8, 8)), rng.normal(size=(60, 8))
-    subject = replace(linear(weight, inputs, (inputs @ weight.T).argmax(1)), classes=8)
+    subject = linear(weight, inputs, (inputs @ weight.T).argmax(1))
     # Brute force, with directions from normalized Gaussians.
     left, right = (one / np.linalg.norm(one, axis=1, keepdims=True) for one in rng.normal(size=(2, 5000, 8)))
     edited = weight - np.linalg.norm(weight, 2) * left[:, :, None] * right[:, None]
     truth = ((inputs @ edited.mT).argmax(2) != subject.labels).mean()
-    results = [ablation(subject, AblationOptions(controls=replicas, seed=seed)) for seed in range(100)]
+    results = [ablation(subject, controls=replicas, seed=seed) for seed in range(100)]
     found = [interval(one.mean_control_drop, one.control_drop_se[0], replicas) for one in results]
     measured.coverage("probe ablation: control_drop", "a linear classifier", replicas, found, truth)
 
@@ -150,11 +141,11 @@ def with_hessian(monkeypatch):
 
 
 def test_the_hessian_denies_a_minimum_only_where_the_loss_curves_down(measured, with_hessian):
-    rng, options = generator("minimum"), HessianOptions(restarts=2)
+    rng = generator("minimum")
 
     def said(lowest):
         spectra = (np.concatenate([[lowest, 0, 0], rng.random(27)]) for _ in range(30))
-        return [says(hessian(with_hessian(one, rng), options), "not a minimum") for one in spectra]
+        return [says(hessian(with_hessian(one, rng), restarts=2), "not a minimum") for one in spectra]
 
     measured.false_findings("probe hessian: not a minimum", "flat directions", 1, said(0))
     measured.power("probe hessian: not a minimum", "λ_min is a third of λ_max", 1, said(-0.3))
@@ -165,7 +156,7 @@ def test_the_trace(measured, with_hessian, replicas):
     rng, found = generator("trace", replicas), []
     spectrum = np.array([-3, *np.geomspace(0.01, 1, 28), 5])
     for seed in range(400):
-        one = hessian(with_hessian(spectrum, rng), HessianOptions(trace=replicas, seed=seed))
+        one = hessian(with_hessian(spectrum, rng), trace=replicas, seed=seed)
         found.append(interval(one.trace, one.trace_se, replicas))
     measured.coverage("probe hessian: trace", "a bulk and two outliers", replicas, found, spectrum.sum())
 
@@ -174,7 +165,7 @@ def test_the_sharpness_lies_within_its_residual_of_the_top(measured, with_hessia
     rng, stepping, found = generator("sharpness"), Stepping(0.1, False, 0, 1, np.ones(30), 0.0), []
     for gap in itertools.islice(itertools.cycle([0.001, 0.01, 0.3]), 90):
         spectrum = np.array([*(1 - gap) * rng.random(28), 1 - gap, 1])
-        one = sharpness(replace(with_hessian(spectrum, rng), stepping=stepping))
+        one = sharpness(with_hessian(spectrum, rng).changed(stepping=stepping))
         margin = one.sharpness_residual + 1e-6
         found.append((one.sharpness - margin, one.sharpness + margin))
     measured.coverage("probe sharpness: value ± residual", "a close second eigenvalue", 1, found, 1)

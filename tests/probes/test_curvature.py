@@ -8,21 +8,22 @@ import pytest
 import torch
 from probing import SMALL, rough_subject, rough_weights
 from stock import stock_loss, stock_model
+from torch.nn import functional as F
 
-from pgmech.data import named_inputs
+import pgmech
+from pgmech.data import encode, named_examples, named_inputs
 from pgmech.errors import PgmechError, UsageError
 from pgmech.models.build import build_model, weight_shapes
 from pgmech.models.flat import flat_weights
 from pgmech.probes import objective, subject, transformer_chunk
-from pgmech.probes.gradient.measure import gradient
-from pgmech.probes.hessian.measure import hessian
-from pgmech.probes.hessian.options import HessianOptions
-from pgmech.probes.layers import layer_slices
+from pgmech.probes.gradient import gradient
+from pgmech.probes.hessian import hessian
 from pgmech.probes.objective import Objective
-from pgmech.probes.sharpness.measure import sharpness
-from pgmech.probes.sharpness.options import SharpnessOptions
-from pgmech.probes.stepping import stepping_of_state
+from pgmech.probes.sharpness import sharpness
+from pgmech.probes.sites import layer_slices
+from pgmech.probes.stepping import as_trained, stepping_of_state
 from pgmech.probes.subject import Subject
+from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.training.optimizers import OPTIMIZERS, moment_names
 from pgmech.training.state import State
@@ -74,7 +75,7 @@ def test_gradient_by_layer_equals_stock():
 def test_hessian_equals_dense(top):
     values, vectors = np.linalg.eigh(dense(0)[2])
     probed = rough_subject(TINY, "train")
-    result = hessian(probed, HessianOptions(top=top, tol=1e-8))
+    result = hessian(probed, top=top, tol=1e-8)
     assert result.converged
     assert result.lambda_min == pytest.approx(values[0], rel=1e-10)
     assert result.top_eigenvalues == pytest.approx(values[::-1][:top], rel=1e-10)
@@ -98,14 +99,14 @@ def test_hessian_of_the_cnn():
     logits, targets = probed.model(probed.encode(probed.inputs)), probed.tensor(probed.labels_at(slice(None)))
     loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets)
     values = np.linalg.eigvalsh(derivatives(loss, probed.model)[2])
-    result = hessian(probed, HessianOptions(tol=1e-8))
+    result = hessian(probed, tol=1e-8)
     assert (result.lambda_min, result.lambda_max) == pytest.approx((values[0], values[-1]), rel=1e-9)
     assert result.layer == ["embed", "blocks.0", "blocks.1", "readout"]
 
 
 def test_trace_and_its_error():
     matrix, probed = dense(0)[2], rough_subject(TINY, "train")
-    result = hessian(probed, HessianOptions(trace=200, tol=1e-8))
+    result = hessian(probed, trace=200, tol=1e-8)
     values, vectors = np.linalg.eigh(matrix)
     rest = (vectors[:, 1:-1] * values[1:-1]) @ vectors[:, 1:-1].T
     true_se = np.sqrt(2 * (np.sum(rest**2) - np.sum(rest.diagonal() ** 2)) / 200)
@@ -171,6 +172,67 @@ def test_an_edited_transformer_is_left_to_autograd(edit):
     assert not transformer_chunk.suits(probed)
 
 
+OTHER_TASKS = {
+    "surface code": {"task": "surface-code", "task_options": {"distance": 3}},
+    "five classes": {"task": "modular-addition", "task_options": {"modulus": 5}, "train_size": 15},
+    "classes at each position, smoothed": {"task": "shifted", "label_smoothing": 0.2},
+}
+
+
+@pytest.mark.parametrize("name", OTHER_TASKS)
+def test_the_hessian_by_hand_equals_the_dense_one_on_any_task(name, monkeypatch):
+    @pgmech.register_task("shifted")
+    class Shifted(pgmech.Task):
+        """Inputs repeat with other labels."""
+
+        classes = 3
+
+        def sample(self, count, rng):
+            inputs = rng.integers(0, 2, (count, 2, 1))
+            return inputs, inputs[..., 0] + rng.integers(0, 2, (count, 2))
+
+    sizes = {"model": "transformer", "depth": 1, "width": 4, "heads": 2, "ffn": 3, "train_size": 40}
+    spec = make_request(**sizes | OTHER_TASKS[name], dtype="float64", engine="torch").spec
+    state, examples = State(0, rough_weights(spec)), named_examples(spec, "train")
+    model = build_model(spec, state.weights)
+    logits = model(torch.tensor(encode(spec, examples.inputs))).reshape(examples.labels.size, -1)
+    logits = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+    labels = torch.tensor(examples.labels).flatten().long()
+    loss, slope, matrix = derivatives(
+        F.cross_entropy(logits, labels, label_smoothing=spec.label_smoothing), model
+    )
+
+    probed = as_trained(Subject.of(spec, state, "train"))
+    monkeypatch.setattr(Subject, "chunk_size", 4)
+    monkeypatch.setattr(objective, "AutogradChunk", None)
+    by_hand, vector = (
+        Objective(probed, keep_graphs=True),
+        np.random.default_rng(1).standard_normal(len(slope)),
+    )
+    assert by_hand.loss == pytest.approx(loss, rel=1e-12)
+    np.testing.assert_allclose(by_hand.gradient, slope, atol=1e-12)
+    np.testing.assert_allclose(by_hand.product(vector), matrix @ vector, atol=1e-10)
+    found = hessian(probed, tol=1e-8)
+    assert [found.lambda_min, found.lambda_max] == pytest.approx(
+        np.linalg.eigvalsh(matrix)[[0, -1]], rel=1e-9
+    )
+
+
+def test_a_confident_answer_among_several_classes_keeps_its_small_curvature(monkeypatch):
+    spec = make_request(
+        task="modular-addition", task_options={"modulus": 3}, model="transformer", depth=1
+    ).spec
+    model, inputs = build_model(spec), named_inputs(spec, "all")
+    with torch.no_grad():
+        model.out_proj.weight.zero_()
+        model.out_proj.bias.copy_(torch.tensor([25.0, 0, 0]))
+    monkeypatch.setattr(Subject, "chunk_size", 4)
+    monkeypatch.setattr(objective, "AutogradChunk", None)
+    by_hand = Objective(Subject(spec, model, inputs, labels=np.zeros(9, int)), keep_graphs=True)
+    along_the_first_bias = np.eye(1, by_hand.size, by_hand.size - 3)[0]
+    assert by_hand.product(along_the_first_bias)[-3] == pytest.approx(2 * np.exp(-25), rel=1e-5, abs=0)
+
+
 def test_chunks_shrink_as_inputs_grow():
     short, long = (rough_subject(Spec(length=length), "draws:2:0") for length in (12, 64))
     assert long.bytes_per_input > 64 / 12 * short.bytes_per_input
@@ -183,15 +245,15 @@ def test_an_unconverged_end_is_undefined_and_the_other_is_kept():
     with pytest.MonkeyPatch.context() as patch:
         spectrum = np.append(np.linspace(0.01, 1, len(dense(0)[1]) - 1) ** 4, 50)
         patch.setattr(Objective, "product", lambda self, vector: spectrum * vector)
-        result = hessian(probed, HessianOptions(restarts=2))
+        result = hessian(probed, restarts=2)
     assert not result.converged
     assert (result.lambda_min, result.lambda_max) == (None, pytest.approx(50))
     assert "did not converge" in result.undefined["lambda_min"]
 
 
 def test_residuals_are_measured_not_taken_from_arpack():
-    probed, tight = rough_subject(replace(TINY, dtype="float32"), "train"), HessianOptions(tol=1e-11)
-    single, double = hessian(probed, tight), hessian(probed, replace(tight, precision="float64"))
+    probed = rough_subject(replace(TINY, dtype="float32"), "train")
+    single, double = hessian(probed, tol=1e-11), hessian(probed, tol=1e-11, precision="float64")
     assert (single.converged, double.converged) == (False, True)
     rounding = 10 * np.finfo(np.float32).eps * double.lambda_max  # Of the products, which no residual sees.
     assert 1e-11 * single.lambda_max < single.lambda_max_residual < 10 * rounding
@@ -233,7 +295,7 @@ def test_sharpness_equals_the_dense_matrix_under_stock_adamw(amsgrad):
     divisor = np.sqrt(moments[moment_names(spec)[-1]] / (1 - 0.9**8)) + 1e-8
     expected = np.linalg.eigvals(derivatives(stock_loss(model, inputs), model)[2] / divisor[:, None])
     probed = Subject.of(spec, State(8, flat_weights(model), moments), "train")
-    result = sharpness(probed, SharpnessOptions(tol=1e-8))
+    result = sharpness(probed, tol=1e-8)
     assert result.converged
     assert result.sharpness == pytest.approx(expected.real.max(), rel=1e-7)
     assert result.ratio == pytest.approx(result.sharpness * 0.03 / 38)
@@ -250,7 +312,7 @@ def test_the_key_bias_does_not_turn_rounding_into_sharpness():
 
 def test_sharpness_under_sgd_is_the_plain_curvature_with_its_l2_term():
     spec = replace(TINY, optimizer="sgd", weight_decay=0.25)
-    result = sharpness(Subject.of(spec, State(0, rough_weights(spec)), "train"), SharpnessOptions(tol=1e-8))
+    result = sharpness(Subject.of(spec, State(0, rough_weights(spec)), "train"), tol=1e-8)
     assert result.sharpness == pytest.approx(np.linalg.eigvalsh(dense(0)[2])[-1] + 0.25, rel=1e-9)
 
 

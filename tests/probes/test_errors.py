@@ -8,7 +8,7 @@ from stock import stock_batch, stock_model
 import pgmech
 from pgmech.data import named_inputs
 from pgmech.errors import UsageError
-from pgmech.probes.errors.measure import best_cut
+from pgmech.probes.errors import best_cut
 from pgmech.results import style
 from pgmech.store.client import Store
 from pgmech.store.replicas import find_replica

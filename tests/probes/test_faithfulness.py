@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import pgmech
 from pgmech.data import encode, named_examples
 from pgmech.errors import UsageError
-from pgmech.probes.hessian.measure import hessian
+from pgmech.probes.hessian import hessian
 from pgmech.probes.subject import Subject
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|prototype|deprecated|Sparse inv|None of the inputs)")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from probing import SMALL, rough_subject, rough_weights
 
-from pgmech.analyses.probing.report import Reading, single_report, sweep_report
-from pgmech.probes.gradient.measure import gradient
-from pgmech.probes.kinds import probe_options
-from pgmech.probes.result import Result
+from pgmech.analyses.probing.report import single_report, sweep_report
+from pgmech.probes.gradient import gradient
+from pgmech.probes.kinds import probe_named
+from pgmech.probes.result import Reading, Result
 from pgmech.probes.subject import Subject
 from pgmech.results.tables import report_parts
 from pgmech.spec import Spec
@@ -28,7 +28,7 @@ CASES = {
 
 @pytest.mark.parametrize("kind", CASES)
 def test_undefined_values_are_shown_with_their_reason(kind):
-    settings = probe_options(kind, CASES[kind][0])
+    settings = probe_named(kind, CASES[kind][0])
     result = settings.measure(CASES[kind][1]())
     assert result.undefined
     assert all(value is not None or name in result.undefined for name, value in result.scalars().items())

@@ -14,11 +14,10 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pgmech
-from pgmech.analyses.probing.modules import measure_module
 from pgmech.errors import UsageError
 from pgmech.probes import subject
-from pgmech.probes.kinds import probe_options
-from pgmech.probes.modules import Recorded
+from pgmech.probes.kinds import probe_named
+from pgmech.probes.modules import Recorded, measure_module
 
 RANDOM = np.random.default_rng(0)
 X, Y = torch.tensor(RANDOM.normal(size=(40, 4))), torch.tensor(RANDOM.integers(0, 3, 40))
@@ -160,7 +159,7 @@ def test_layers_are_the_modules_with_free_weights():
     assert (found.result.layer, found.result.layer_size) == (["embed", "spare", "head"], [15, 2, 5])
     norms = [model.embed.weight.grad.norm().item(), 0, model.head.bias.grad.norm().item()]
     assert found.result.layer_grad_norm == pytest.approx(norms)
-    assert any("12 frozen weights" in note for note in found.report.brief.notes)
+    assert any("12 frozen weights" in note for note in found.report.cautions)
 
 
 LOSSES = {
@@ -216,7 +215,7 @@ def test_stored_weights_go_into_the_copy():
     trained, blank = made(normalized), normalized().double()
     weights = {name: value.numpy() for name, value in trained.state_dict().items()}
     recorded = Recorded("run", weights)
-    before, options = blank[0].weight.tolist(), probe_options("gradient")
+    before, options = blank[0].weight.tolist(), probe_named("gradient")
     assert measure_module(options, blank, X, Y, recorded=recorded).result == probe("gradient", trained)
     assert blank[0].weight.tolist() == before
     with pytest.raises(UsageError, match=r"do not fit this MLP.*fc1"):
@@ -239,9 +238,9 @@ def test_ablation_equals_edited_weights(layer, small_chunks):
 
 def test_a_named_down_projection_is_its_blocks_ffn():
     probed = rough_subject()
-    named, block = (probe_options("ablation", {"layer": k}).measure(probed) for k in ("blocks.0.ffn.3", "0"))
+    named, block = (probe_named("ablation", {"layer": k}).measure(probed) for k in ("blocks.0.ffn.3", "0"))
     assert any(block.accuracy_drop) and named.accuracy_drop == block.accuracy_drop
-    assert len(named.position) == SMALL.length
+    assert len(named.position) == SMALL.positions
 
 
 def test_attribution_of_a_linear_model_is_weight_times_distance_from_the_mean(small_chunks):

@@ -10,20 +10,21 @@ import torch
 from probing import SMALL, ExactParity, exact_subject, rough_subject, rough_weights
 from stock import stock_batch, stock_model
 
+from pgmech.data import encode, named_examples
 from pgmech.errors import UsageError
 from pgmech.models.build import build_model
 from pgmech.probes import subject
-from pgmech.probes.ablation.measure import ablation
-from pgmech.probes.ablation.options import AblationOptions
-from pgmech.probes.attribution.measure import attribution
-from pgmech.probes.attribution.options import AttributionOptions
-from pgmech.probes.kinds import KINDS, probe_options
-from pgmech.probes.lens.measure import lens
+from pgmech.probes.ablation import ablation
+from pgmech.probes.attribution import attribution
+from pgmech.probes.gradient import gradient
+from pgmech.probes.kinds import built_in_kinds, probe_named
+from pgmech.probes.lens import lens
 from pgmech.probes.subject import Subject
-from pgmech.probes.walsh.measure import walsh, walsh_coefficients
-from pgmech.probes.walsh.options import WalshOptions
+from pgmech.probes.walsh.measure import walsh
+from pgmech.probes.walsh.power import walsh_coefficients
+from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.training.state import State
+from pgmech.training.state import State, initial_state
 
 CUBE = SMALL.problem.cube()
 QUICK = {"attribution": {"samples": 3, "steps": 8}}
@@ -40,7 +41,7 @@ def stock_accuracy(layer, edit):
 
 @pytest.mark.parametrize(("layer", "modes"), [(-1, [0]), (0, [0]), (0, [1, 3]), (1, [0, 1, 2, 3])])
 def test_ablation_equals_edited_weights(layer, modes):
-    result = ablation(rough_subject(), AblationOptions(layer=layer, modes=[mode + 1 for mode in modes]))
+    result = ablation(rough_subject(), layer=layer, modes=[mode + 1 for mode in modes])
     before = stock_accuracy(layer, lambda u, s, v: 0)
     after = stock_accuracy(layer, lambda u, s, v: u[:, modes] * s[modes] @ v[modes])
     assert (before != after).any()
@@ -56,7 +57,7 @@ def test_controls_are_the_protocols_rank_one_edits():
         return s[0] * torch.outer(a / a.norm(), b / b.norm())
 
     drops = stock_accuracy(0, lambda u, s, v: 0) - [stock_accuracy(0, control) for _ in range(5)]
-    result = ablation(rough_subject(), AblationOptions(layer=0))
+    result = ablation(rough_subject(), layer=0)
     assert drops.any()
     assert result.control_drop == pytest.approx(drops.mean(0))
     assert result.control_drop_se == pytest.approx(drops.std(0, ddof=1) / 5**0.5)
@@ -84,8 +85,8 @@ def test_walsh_equals_brute_force_on_the_stock_model(layer, mode):
     power = {s: ((-1.0) ** CUBE[:, np.subtract(s, 1)].sum(1) @ activation / 32) ** 2 for s in subsets}
     total = sum(power.values())
 
-    shuffled = replace(rough_subject(), inputs=np.random.default_rng(0).permutation(CUBE))
-    result = walsh(shuffled, WalshOptions(layer=layer, mode=mode, subsets=2))
+    shuffled = Subject(SMALL, rough_subject().model, np.random.default_rng(0).permutation(CUBE))
+    result = walsh(shuffled, layer=layer, mode=mode, subsets=2)
     assert result.exact and result.target_fraction[0] is None
     for j in range(1, 6):
         assert result.target_fraction[j] == pytest.approx(power[tuple(range(1, j + 1))][j] / total[j])
@@ -97,20 +98,20 @@ def test_walsh_equals_brute_force_on_the_stock_model(layer, mode):
 def test_a_planted_mode_has_all_its_power_on_the_target():
     # The last block gets each position's target spin and nothing else, and its attention is silenced.
     probed = rough_subject()
-    blocks, lift = probed.model.blocks, torch.nn.Linear(1, SMALL.width, dtype=torch.float64)
+    blocks, lift = probed.model.blocks, torch.nn.Linear(1, SMALL.model_options["width"], dtype=torch.float64)
     probed.model.embed = ExactParity(0).embed
     probed.model.blocks = torch.nn.ModuleList([*ExactParity(3).blocks, lift, blocks[-1]])
     with torch.no_grad():
         lift.weight.copy_(torch.tensor([[1.0], [-2], [0], [3]]))
         lift.bias.zero_()
         blocks[-1].attn.out_proj.weight.zero_()
-    result = walsh(probed, WalshOptions(subsets=1))
+    result = walsh(probed, subsets=1)
     assert result.target_fraction == [None, *[pytest.approx(1)] * 5]
     assert result.subsets == [[], *([list(range(1, j + 1))] for j in range(1, 6))]
 
 
 def test_walsh_shows_what_is_computed_in_place_of_the_target():
-    result = walsh(exact_subject(length=8, depth=2), WalshOptions(signal="logits"))
+    result = walsh(exact_subject(length=8, depth=2), signal="logits")
     assert result.target_fraction == [None, 1, 1, 1, 1, 0, 0, 0]
     assert result.strongest[4:] == ["1-4 (1.00)", "2-5 (1.00)", "3-6 (1.00)", "4-7 (1.00)"]
     assert result.mean_degree == [None, 1, 2, 3, 4, 4, 4, 4]
@@ -128,7 +129,7 @@ def test_sampled_fractions_agree_with_exact_ones_within_honest_errors():
 
 
 def test_sampled_fractions_at_a_length_that_cannot_be_listed():
-    result = walsh(exact_subject(40, 5, "draws:1024:1"), WalshOptions(signal="logits"))
+    result = walsh(exact_subject(40, 5, "draws:1024:1"), signal="logits")
     assert result.target_fraction[1:33] == pytest.approx([1] * 32)
     assert max(result.target_fraction[33:]) < 0.02
 
@@ -144,7 +145,7 @@ def test_a_constant_signal_has_no_fractions():
 
 
 def test_attribution_of_exact_parity():
-    result = attribution(exact_subject(length=7, depth=3), AttributionOptions(samples=5, steps=8))
+    result = attribution(exact_subject(length=7, depth=3), samples=5, steps=8)
     needed = np.tri(7, 6, -1)
     np.testing.assert_array_equal(result.flip_influence, needed)
     # From the centre, a product of j spins shares its value, the gain of 4, equally among them.
@@ -157,14 +158,13 @@ def test_attribution_of_exact_parity():
 
 
 def test_attribution_scores_fall_where_bits_are_ignored():
-    result = attribution(exact_subject(length=7, depth=1), AttributionOptions(samples=5, steps=8))
+    result = attribution(exact_subject(length=7, depth=1), samples=5, steps=8)
     expected = [None, *(pytest.approx(min(1, 2 / j)) for j in range(1, 7))]
     assert result.flip_needed == expected == result.ig_overlap
 
 
 def test_too_few_steps_are_reported():
-    coarse, fine = (AttributionOptions(samples=4, steps=steps, baseline="random") for steps in (2, 128))
-    coarse, fine = attribution(rough_subject(), coarse), attribution(rough_subject(), fine)
+    coarse, fine = (attribution(rough_subject(), samples=4, steps=n, baseline="random") for n in (2, 128))
     assert fine.completeness_error < 1e-3 < 0.05 < coarse.completeness_error
     assert "Raise --steps" in coarse.notes[0] and not fine.notes
 
@@ -200,16 +200,16 @@ def approximately(value):
     return pytest.approx(value, rel=1e-6, abs=1e-9) if isinstance(value, float) else value
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", built_in_kinds())
 def test_every_probe_is_plain_data_whatever_the_chunks_and_leaves_the_model_alone(kind, monkeypatch):
-    settings, weights = probe_options(kind, QUICK.get(kind, {})), rough_weights(SMALL)
+    settings, weights = probe_named(kind, QUICK.get(kind, {})), rough_weights(SMALL)
     model, state = (
         build_model(SMALL, weights).requires_grad_(False),
         State(9, weights, {"exp_avg_sq": weights**2}),
     )
     with torch.no_grad():
         result = settings.measure(Subject(SMALL, model, CUBE, state))
-    assert settings.result_type()(**json.loads(json.dumps(asdict(result), allow_nan=False))) == result
+    assert type(result).from_dict(json.loads(json.dumps(result.to_dict(), allow_nan=False))) == result
     assert all(value is not None or name in result.undefined for name, value in result.scalars().items())
     np.testing.assert_array_equal(torch.nn.utils.parameters_to_vector(model.parameters()), weights)
     assert not any(p.requires_grad or p.grad is not None for p in model.parameters())
@@ -225,8 +225,8 @@ def test_on_the_cnn_only_the_ffn_probes_refuse():
     for probe in (ablation, walsh):
         with pytest.raises(UsageError, match="does not apply to a cnn"):
             probe(probed)
-    assert sum(walsh(probed, WalshOptions(signal="logits")).degree_share[3]) == pytest.approx(1)
-    assert attribution(probed, AttributionOptions(samples=2, steps=8)).stage_completeness_error < 1e-5
+    assert sum(walsh(probed, signal="logits").degree_share[3]) == pytest.approx(1)
+    assert attribution(probed, samples=2, steps=8).stage_completeness_error < 1e-5
     assert lens(probed).stage == ["embed", "blocks.0", "blocks.1"]
 
 
@@ -234,7 +234,7 @@ def test_on_the_cnn_only_the_ffn_probes_refuse():
     ("kind", "values", "message"),
     [
         ("hesian", {}, "Unknown probe"),
-        ("gradient", {"top": 2}, "no setting --top"),
+        ("gradient", {"top": 2}, "no option --top"),
         ("hessian", {"tol": float("nan")}, "--tol must be"),
         ("hessian", {"top": 0}, "--top must be"),
         ("hessian", {"trace": 1}, "at least 2"),
@@ -248,10 +248,24 @@ def test_on_the_cnn_only_the_ffn_probes_refuse():
 )
 def test_bad_settings_are_refused(kind, values, message):
     with pytest.raises(UsageError, match=message):
-        probe_options(kind, values).measure(rough_subject())
+        probe_named(kind, values).measure(rough_subject())
 
 
 def test_too_few_inputs_are_refused():
     for probe in (lens, walsh):
         with pytest.raises(UsageError, match="--inputs"):
             probe(rough_subject(inputs="draws:9:0"))
+
+
+@pytest.mark.parametrize("task", ["prefix-parity", "sparse-parity", "modular-addition"])
+def test_a_subject_takes_the_inputs_of_any_task_and_asks_it_for_their_labels(task):
+    spec = make_request(task=task, model="mlp", width=4).spec
+    state, examples = initial_state(spec), named_examples(spec, "draws:20:1")
+    model = build_model(spec, state.weights)
+    probed = Subject(spec, model, examples.inputs)
+    assert probed.labels_at(slice(None)).tolist() == examples.labels.tolist()
+    assert probed.encode(probed.inputs).tolist() == encode(spec, examples.inputs).tolist()
+    assert gradient(probed) == gradient(Subject.of(spec, state, "draws:20:1"))
+    assert probed.model is not model and probed.changed(smoothing=0.1).model is probed.model
+    with pytest.raises(UsageError, match="must be rows of the shape"):
+        Subject(spec, model, examples.inputs[:, 1:])

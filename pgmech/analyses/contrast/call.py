@@ -7,18 +7,16 @@ import pandas as pd
 
 from pgmech.analyses.contrast.plan import CellContrast, Plan
 from pgmech.analyses.contrast.report import TABLES, contrast_report
+from pgmech.analyses.measuring import Prober
 from pgmech.analyses.options import Assignments, Numbers, Words
 from pgmech.analyses.options.probing import ContrastOptions
-from pgmech.analyses.probing.recorded import OwnModel
-from pgmech.analyses.probing.report import described
-from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import members_of
 from pgmech.epochs import Epochs
 from pgmech.files import PathLike
 from pgmech.options import as_name
-from pgmech.probes.kinds import probe_options
+from pgmech.probes.kinds import probe_named
 from pgmech.progress import Progress, as_progress
 from pgmech.public import Name, public
 from pgmech.results.display import Displayed
@@ -81,16 +79,8 @@ def contrast(
     progress = as_progress(progress)
     probe, thresholds = options.probe, options.thresholds
     steps = tuple(sorted({0, *options.offsets}))
-    own_options = probe_options(probe, options.settings)
-    prober = Prober(
-        own_options,
-        options.inputs,
-        options.device,
-        options.jobs,
-        options.scheduler,
-        progress,
-        OwnModel(model),
-    )
+    own = probe_named(probe, options.settings)
+    prober = Prober(own, options.inputs, options.device, options.jobs, options.scheduler, progress, model)
     opened = open_store(store, project)
     cells = select_cells(
         opened, ensemble, where=options.where, by=options.by, epoch=options.epoch, thresholds=thresholds
@@ -103,12 +93,13 @@ def contrast(
         Plan(cell, options.compare, steps, options.first_only, thresholds) for cell in cells if cell.members
     ]
     found = prober.measure(wanted for plan in plans for wanted in plan.wanted())
-    if prober.logged:
+    if prober.logs:
         link_results(opened, [member.replica for member in members_of(cells)])
-    compared = tuple(plan.compare(prober.settings.result_type(), found) for plan in plans)
+    compared = tuple(plan.compare(own.traits.result, found) for plan in plans)
 
     notes = [
-        *described(prober.settings),
+        *own.described(),
+        *prober.notes(plan.cell.spec for plan in plans),
         *dict.fromkeys(note for measured in found.values() for note in measured.result.notes),
         *(note for cell in cells for note in cell.notes()),
         *(note for plan in plans for note in plan.notes(found)),
@@ -116,7 +107,7 @@ def contrast(
     question = {
         "probe": probe,
         "inputs": ", ".join(dict.fromkeys(prober.inputs_for(plan.cell.spec) for plan in plans)),
-        "settings": asdict(prober.settings),
+        "settings": own.settings,
         "offsets": steps,
         "first_only": options.first_only,
         **asdict(thresholds),
@@ -127,7 +118,7 @@ def contrast(
         opened,
         "contrast",
         ensemble,
-        options.question() | question,
+        options.question() | question | ({"code": own.code} if own.code else {}),
         options.out,
         members=members_of(cells),
         ensembles=[ensemble],

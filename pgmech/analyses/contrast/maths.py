@@ -14,7 +14,7 @@ from scipy import special
 
 from pgmech.observables.retreats import find_retreats
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
-from pgmech.stats.intervals import mean_of, skewed_p, student
+from pgmech.stats.intervals import mean_of, student, tested_mean
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 MIN_SEEDS = 3
@@ -123,7 +123,7 @@ def event_contrast(events: Sequence[tuple[int, Sequence[float | None]]]) -> Even
         if None not in values:
             by_seed[seed].append(values)
     if not by_seed:
-        none = Change(None, reason="no retreat has a matched stable interval and a value")
+        none = Change(None, reason="no retreat has a control interval and a value")
         return EventContrast({}, none, none, none)
     own = [np.array(values, np.float64) for values in by_seed.values()]
     retreat, stable = np.array([(one[:, 1::2] - one[:, ::2]).mean(0) for one in own]).T
@@ -163,11 +163,10 @@ def _mean_change(changes: Array, size: float) -> Change:
     """The mean of one change for each seed."""
     if len(changes) < MIN_SEEDS:
         return Change(float(changes.mean()), reason=_TOO_FEW)
-    mean = mean_of(changes)
-    assert mean.value is not None and mean.se is not None
-    if not mean.ci or mean.se <= TOLERANCE * size:
+    mean, p = tested_mean(changes)
+    if p is None or mean.se is None or mean.se <= TOLERANCE * size:
         return Change(mean.value, reason=_TIED)
-    return Change(mean.value, mean.se, mean.ci, p=skewed_p(mean.value, mean.se, changes), size=size)
+    return Change(mean.value, mean.se, mean.ci, p=p, size=size)
 
 
 def _median(values: Sequence[float], name: str) -> Estimate:

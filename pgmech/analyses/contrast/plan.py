@@ -14,11 +14,11 @@ from pgmech.analyses.contrast.maths import (
     pairings,
     peak_contrast,
 )
-from pgmech.analyses.probing.sweep import Point, Probed
+from pgmech.analyses.measuring import Point
 from pgmech.cells import Cell, Member
 from pgmech.observables.choices import ENDPOINT_ONLY_CLASSES
 from pgmech.observables.retreats import endpoint_only_class, trained_accuracy
-from pgmech.probes.result import Result
+from pgmech.probes.result import Reading, Result
 from pgmech.store.replicas import Replica
 from pgmech.thresholds import Thresholds
 from pgmech.training.history import retreats
@@ -101,8 +101,8 @@ class Plan:
             updates[one.member.seed].append(one.update)
         return [(one.replica, updates[one.seed]) for one in self.cell.members if one.seed in updates]
 
-    def compare(self, kind: type[Result], found: Mapping[Point, Probed]) -> CellContrast:
-        given = (name for probed in found.values() for name in probed.result.SCALARS)  # A user's probe's.
+    def compare(self, kind: type[Result], found: Mapping[Point, Reading]) -> CellContrast:
+        given = (name for reading in found.values() for name in reading.result.SCALARS)  # A user's probe's.
         scalars = list(dict.fromkeys([*kind.SCALARS, *given]))
 
         def values(group: Sequence[ComparedCheckpoint], name: str) -> list[Any]:
@@ -129,14 +129,14 @@ class Plan:
         checkpoints = [(one, found[one.point].result) for one in self._all]
         return CellContrast(self.cell, events, classes, peak, profiles, measured, checkpoints)
 
-    def notes(self, found: Mapping[Point, Probed]) -> Iterator[str]:
+    def notes(self, found: Mapping[Point, Reading]) -> Iterator[str]:
         """Sentences that say which retreats and checkpoints the comparisons leave out, and why."""
         label = self.cell.label
         if not self._n_retreats:
             yield f"No replica of {label} retreats, so there is no retreat to compare."
         for offset, count in sorted(self._unpaired.items()):
             lack = (
-                "no matched stable interval of their length"
+                "no control interval of their length"
                 if not offset
                 else "too little high accuracy around them"
             )

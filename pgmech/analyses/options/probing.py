@@ -32,8 +32,8 @@ from pgmech.options import (
     whole_numbers,
     word,
 )
-from pgmech.probes.kinds import KINDS, probe_options
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.probes.kinds import built_in_kinds, probe_named
+from pgmech.thresholds import Levels
 
 # Not among the options below, since with a module the same keyword takes an array.
 NAMED_INPUTS = Option("inputs", None, WORDS, "What to probe on.", metavar=INPUTS, shown="the probe's")
@@ -44,7 +44,7 @@ class ProbingOptions(Options):
     """Those that every kind of probe has."""
 
     epoch: Epochs | None = option(None, EPOCHS, "Such as 150, 100-150:5 or peak,retreat.", shown="last")
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     where: Where = where_option()
     by: Sequence[str] = by_option()
     device: str = device_option()
@@ -62,7 +62,7 @@ class ContrastOptions(Options):
     probe: str = option(
         REQUIRED,
         WORDS,
-        f"The probe to compare: {', '.join(KINDS)} or yours.",
+        f"The probe to compare: {', '.join(built_in_kinds())} or yours.",
         metavar="KIND",
     )
     compare: Sequence[str] = option(
@@ -81,10 +81,10 @@ class ContrastOptions(Options):
     first_only: bool = option(False, SWITCH, "Use each seed's first retreat alone.")
     inputs: str | None = option(None, WORDS, "What to probe on.", metavar=INPUTS, shown="the probe's")
     settings: Where = option(
-        None, ASSIGNMENTS, "A setting of the probe.", spelling="set", metavar="NAME=VALUE"
+        None, ASSIGNMENTS, "An option of the probe.", spelling="set", metavar="NAME=VALUE"
     )
     epoch: Epochs | None = epoch_option()
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     where: Where = where_option()
     by: Sequence[str] = by_option()
     device: str = device_option()
@@ -94,7 +94,7 @@ class ContrastOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        probe_options(self.probe, self.settings)
+        probe_named(self.probe, self.settings)
         if not self.compare:
             raise UsageError(f"--compare takes some of {','.join(COMPARISONS)}.")
         if "events" not in self.compare and (any(self.offsets) or self.first_only):

@@ -17,7 +17,7 @@ from pgmech.epochs import Epochs
 from pgmech.errors import UsageError
 from pgmech.files import PathLike, user_path
 from pgmech.options import as_name, flag
-from pgmech.probes.kinds import FILE_SETTINGS, every_setting, probe_options
+from pgmech.probes.kinds import FILE_SETTINGS, Probe, every_option, probe_named
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 
@@ -25,14 +25,13 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
 
-    from pgmech.probes.options import ProbeOptions
     from pgmech.probes.subject import Loss
     from pgmech.store.client import StoreLike
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
-@public(ProbingOptions, settings=every_setting())
+@public(ProbingOptions, settings=every_option())
 def probe(
     kind: str,
     source: str | os.PathLike[str] | Module,
@@ -60,6 +59,25 @@ def probe(
 ) -> ProbeResult:
     """Look inside a network: a checkpoint, several epochs of a run, an ensemble, or any torch module.
 
+    A module must take one tensor and return one: bare, or in a dict or an object, where it is the only one or
+    is called `logits`. Its classes are on the last axis, or there is one logit a position for two classes.
+    Float inputs take the module's precision, and integers, such as tokens, are passed as they are. Labels
+    that are not 0 to K − 1 are classes in sorted order; one-hot labels are refused. Half-precision weights
+    are taken as float32, `DataParallel` and `torch.compile` are passed over, and hooks are copied and run. A
+    layer is a module that has weights, and a tied weight counts once. If all weights are frozen, derivatives
+    are in all. Fused attention is replaced by torch's plain kernel, which has a second derivative.
+
+    The default loss refuses outputs that are probabilities. Your own `loss` is taken of all the inputs at
+    once, so that a sum or class weights keep their meaning. It may not read the module's weights.
+
+    On a module, `attribution` integrates the label's logit from the mean input, or for tokens through their
+    `nn.Embedding`, and gives each feature's credit as `mean_ig`. `ablation` takes an `nn.Linear`, by default
+    the last. `lens` reads after each child that runs once, and has no frontier, head or attention.
+    `sharpness` needs the module's own SGD, Adam or AdamW, with one learning rate and momentum and no Nesterov
+    step, and refuses BatchNorm. `errors` groups by label or by `groups`. `walsh` needs inputs that are bits
+    and two classes, and for the spectrum every input once. `lens`, `ablation`, `walsh` and `similarity` can't
+    read the layers of a scripted part.
+
     Arguments:
         kind: `gradient`, `hessian`, `sharpness`, `ablation`, `walsh`, `attribution`, `lens`, `errors`, or
             yours.
@@ -86,7 +104,7 @@ def probe(
     options = ProbingOptions.among(locals())
     progress = as_progress(progress)
     about_file = {name: settings.pop(name) for name in FILE_SETTINGS if name in settings}
-    own = probe_options(as_name("kind", kind).lower(), settings)
+    own = probe_named(as_name("kind", kind).lower(), settings)
     of_file = [*about_file, *(["key"] if options.key is not None else [])]
     of_module = {"labels": labels, "loss": loss, "optimizer": optimizer, "groups": groups}
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
@@ -99,21 +117,18 @@ def probe(
     name = as_name("source", source)
     if optimizer is not None:
         raise UsageError(f"`optimizer` goes with a module, and {name} is none.")
-    if model is None and (stray := [key for key, value in of_module.items() if value is not None]):
-        raise UsageError(f"`{stray[0]}` goes with a module, or with `model` for a recorded run.")
+    given = {keyword: value for keyword, value in of_module.items() if value is not None}
+    if model is None and given:
+        raise UsageError(f"`{next(iter(given))}` goes with a module, or with `model` for a recorded run.")
+    if model is not None and not isinstance(inputs, str | None):
+        given["inputs"], inputs = inputs, None
 
-    from pgmech.analyses.probing.recorded import OwnModel
-    from pgmech.analyses.probing.sweep import Prober
+    from pgmech.analyses.measuring import Prober
+    from pgmech.analyses.probing.stored import probe_file, probe_stored
 
-    arrays = model is not None and not isinstance(inputs, str)
-    named, given = (
-        NAMED_INPUTS.check(None if arrays else inputs),
-        OwnModel(model, inputs if arrays else None, labels, loss, groups),
-    )
-    prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress, given)
-    if _is_file(name, path := user_path(name), store, project):
-        from pgmech.analyses.probing.files import probe_file
-
+    named, path = NAMED_INPUTS.check(inputs), user_path(name)
+    prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress, model, given)
+    if _is_file(name, path, store, project):
         if model is not None:
             raise UsageError("`model` goes with a recorded run. Load the file into it, and probe the module.")
         _require_one_checkpoint("A weights file", options)
@@ -121,7 +136,6 @@ def probe(
     if of_file:
         raise UsageError(f"{flag(of_file[0])} describes a weights file. A run records its own.")
 
-    from pgmech.analyses.probing.runs import probe_stored
     from pgmech.store.client import open_store
 
     return probe_stored(prober, open_store(store, project), name, options)
@@ -148,12 +162,12 @@ def _require_one_checkpoint(source: str, options: ProbingOptions) -> None:
         raise UsageError(f"{source} is one checkpoint, so --epoch, --where and --by do not apply.")
 
 
-def _probe_module(settings: ProbeOptions, module: Any, options: ProbingOptions, **given: Any) -> ProbeResult:
-    from pgmech.analyses.probing.modules import measure_module
+def _probe_module(own: Probe, module: Any, options: ProbingOptions, **given: Any) -> ProbeResult:
+    from pgmech.probes.modules import measure_module
 
     _require_one_checkpoint("A module", options)
-    reading = measure_module(settings, module, **given, device=options.device)
-    report = single_report(settings, reading, [])
+    reading = measure_module(own, module, **given, device=options.device)
+    report = single_report(own, reading, [])
     if options.out is not None:
         report.write(options.out)
-    return ProbeResult(settings, (reading,), report)
+    return ProbeResult(own, (reading,), report)

@@ -1,20 +1,24 @@
-"""What the errors probe gives, and its figure."""
+"""Which inputs a network gets wrong, by group, and whether one cut on ordered groups tells them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from pgmech.errors import UsageError
+from pgmech.options import TEXT, option
+from pgmech.probes.kinds import register_probe
 from pgmech.probes.result import Result
-from pgmech.results.panels import label_rows, whole_ticks
-from pgmech.results.style import BLACK, GREY, panels, plain
 from pgmech.text import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from numpy.typing import NDArray
 
+    from pgmech.probes.subject import Subject
+
+MAX_GROUPS = 1000
 CUT_FIELDS = ("cut", "cut_agreement", "baseline_agreement", "block_acc_within", "block_acc_beyond")
 _DEALS = 999
 _LEVEL = 0.025  # For each of two findings.
@@ -52,7 +56,7 @@ class Errors(Result):
         if self.cut is not None:
             found.append(f"No cut on {self.group_by} does clearly better than guessing the commoner outcome.")
         if groups_differ:
-            worst = int(np.argmin(self.group_block_acc))
+            worst = self.group_block_acc.index(min(self.group_block_acc))
             found.append(
                 f"It differs by {self.group_by}. On these inputs it is lowest for {self.group[worst]}: "
                 f"{self.group_block_acc[worst]:.3f}, over {counted(self.group_size[worst], 'input')}."
@@ -66,6 +70,8 @@ class Errors(Result):
 
         The best of many cuts fits something, and some group is always lowest.
         """
+        import numpy as np
+
         sizes = np.array(self.group_size)
         right = np.rint(sizes * self.group_block_acc).astype(int)
         dealt = np.random.default_rng(0).multivariate_hypergeometric(sizes, right.sum(), _DEALS)
@@ -76,6 +82,9 @@ class Errors(Result):
         return bool(self.cut is not None and cut_p <= _LEVEL), bool(spread_p <= _LEVEL)
 
     def figure(self, title: str) -> Figure:
+        from pgmech.results.panels import label_rows, whole_ticks
+        from pgmech.results.style import BLACK, GREY, panels, plain
+
         ordered, name = self.cut is not None, plain(self.group_by)
         figure, axes = panels(1, 2, title=title, sharex=ordered, sharey=not ordered)
         looks = zip(axes, (self.group_block_acc, self.group_size), ("block accuracy", "inputs"), strict=True)
@@ -85,10 +94,79 @@ class Errors(Result):
                 label_rows(axis, [plain(str(one)) for one in self.group])
                 axis.set(xlabel=label, ylabel=name if axis is axes[0] else "")
                 continue
-            gap = float(min(np.diff(self.group), default=1))
+            gap = min((high - low for low, high in pairwise(self.group)), default=1)
             axis.bar(self.group, values, 0.8 * gap, color=colour)
             axis.axvline(max(self.cut, self.group[0] - gap) + gap / 2, color=BLACK, ls="--", lw=1)
             axis.set(xlabel=f"{name} (dashed: the cut)", ylabel=label)
             if gap >= 1:
                 whole_ticks(axis.xaxis)
         return figure
+
+
+@register_probe("errors", result=Errors, inputs="all")
+def errors(
+    subject: Subject,
+    group_by: str | None = option(
+        None, TEXT, "One of the task's groupings, or `label`.", shown="the task's first", metavar="NAME"
+    ),
+) -> Errors:
+    """Which inputs fail: block accuracy by group, and the best cut.
+
+    An input is right if all its positions are.
+    """
+    import numpy as np
+
+    subject.require_classes("errors")
+    known = dict(subject.groups)
+    if subject.n_positions == 1:
+        known.setdefault("label", subject.labels_at(slice(None))[:, 0])
+    known = known or {"inputs": np.full(len(subject.inputs), "all")}
+    name = group_by or next(iter(known))
+    if name not in known:
+        raise UsageError(f"There are no groups called {name!r}. There are: {', '.join(known)}.")
+    groups = known[name]
+    values, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(values) > MAX_GROUPS:
+        raise UsageError(f"{len(values):,} groups are past the limit of {MAX_GROUPS:,}. Put them into bins.")
+
+    right = np.bincount(group_of, subject.is_right().all(1))
+    ordered = values.dtype.kind in "iuf" and name in subject.groups  # Labels have no order.
+    cut = best_cut(values, sizes, right) if ordered else dict.fromkeys(CUT_FIELDS)
+    reason = "no input lies on that side of the cut" if ordered else "the groups have no order"
+    return Errors(
+        n_inputs=len(groups),
+        group_by=name,
+        block_acc=float(right.sum() / len(groups)),
+        group=values.tolist(),
+        group_size=sizes.tolist(),
+        group_block_acc=(right / sizes).tolist(),
+        **cut,
+        undefined={field: reason for field, value in cut.items() if value is None},
+    )
+
+
+def best_cut(values: NDArray[Any], sizes: NDArray[Any], right: NDArray[Any]) -> dict[str, Any]:
+    """The c for which "right exactly where group ≤ c" fits the most inputs; the lowest on ties.
+
+    The groups' `values` ascend, and `right` counts their right inputs. For "none is right", c is one less
+    than the lowest value.
+
+    >>> import numpy as np
+    >>> found = best_cut(np.array([1, 2, 3]), np.array([10, 10, 10]), np.array([10, 8, 1]))
+    >>> found["cut"], found["cut_agreement"], found["block_acc_beyond"]
+    (2, 0.9, 0.1)
+    """
+    import numpy as np
+
+    total, all_right = int(sizes.sum()), float(right.sum())
+    within, right_within = (np.concatenate([[0], counts.cumsum()]) for counts in (sizes, right))
+    beyond, right_beyond = total - within, all_right - right_within
+    fitted = right_within + beyond - right_beyond
+    best = int(fitted.argmax())
+    return {
+        "cut": values[best - 1].item() if best else values[0].item() - 1,
+        "cut_agreement": float(fitted[best] / total),
+        "baseline_agreement": max(all_right, total - all_right) / total,
+        "block_acc_within": float(right_within[best] / within[best]) if within[best] else None,
+        "block_acc_beyond": float(right_beyond[best] / beyond[best]) if beyond[best] else None,
+    }

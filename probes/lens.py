@@ -1,18 +1,17 @@
-"""What the lens probe gives, and its figure."""
+"""How far the target has been computed after each block: a linear readout, and the attention maps."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from pgmech.probes.kinds import register_probe, seed_option
 from pgmech.probes.result import Result, layers_height, with_error
-from pgmech.results.panels import heatmap, label_rows, layer_bars
-from pgmech.results.style import SEQUENTIAL, SMALL, VERMILION, legend, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from pgmech.probes.subject import Subject
 
 _MOST_BLOCKS, _MOST_HEADS = 12, 8  # In the figure.
 
@@ -50,9 +49,9 @@ class Lens(Result):
             f"{self.n_scored:,} inputs that it was not fitted to."
         ]
         if first != last:
-            found.append(f"After {first} it has {self.mean_accuracy[0]:.4g}.")
+            found.append(f"After {first} it has {self.mean_accuracy[0]:.3f}.")
         if self.baseline_accuracy is not None:
-            found.append(f"Always answering with the commonest class has {self.baseline_accuracy:.4g}.")
+            found.append(f"Always answering with the commonest class has {self.baseline_accuracy:.3f}.")
         if self.final_frontier is not None and self.final_frontier < len(self.final_profile):
             found.append(f"After {last}, it first falls below 3/4 at position {self.final_frontier:.3g}.")
         elif self.final_frontier is not None:
@@ -60,6 +59,11 @@ class Lens(Result):
         return found
 
     def figure(self, title: str) -> Figure:
+        import numpy as np
+
+        from pgmech.results.panels import heatmap, label_rows, layer_bars
+        from pgmech.results.style import SEQUENTIAL, SMALL, VERMILION, legend, panels
+
         if self.frontier is None or self.head_accuracy is None:
             figure, (axis,) = panels(height=layers_height(self.stage), narrow=True, title=title)
             errors = np.ravel(self.accuracy_se) if len(self.final_profile) == 1 else None
@@ -96,3 +100,56 @@ class Lens(Result):
             parts[1].colorbar(image, ax=grid, label="mean attention", aspect=40)
             parts[1].supxlabel("In each map, keys run rightwards and queries upwards.", fontsize=SMALL)
         return figure
+
+
+@register_probe("lens", result=Lens, version=2)
+def lens(
+    subject: Subject, seed: int = seed_option("the split into inputs to fit and inputs to score")
+) -> Lens:
+    """How far the target can be read out after each block, and the attention maps.
+
+    A linear readout after each stage is fitted on half of the inputs, and scored on the other half.
+    """
+    import numpy as np
+
+    from pgmech.observables.frontier import frontier
+    from pgmech.probes.readouts import fitted_readouts, halves, read_out
+
+    subject.require_classes("lens")
+    fitted, scored = halves(subject, seed)
+    readouts, notes = fitted_readouts(subject, fitted)
+    accuracy, head, attention = read_out(subject, readouts, scored)
+
+    # Agresti and Coull's error, which is not 0 where a few inputs are all right.
+    tempered = (accuracy * len(scored) + 2) / (len(scored) + 4)
+    result = Lens(
+        n_inputs=len(subject.inputs),
+        n_fitted=len(fitted),
+        n_scored=len(scored),
+        final_accuracy=float(accuracy[-1, subject.scored].mean()),
+        final_profile=accuracy[-1].tolist(),
+        stage=list(readouts),
+        accuracy=accuracy.tolist(),
+        accuracy_se=np.sqrt(tempered * (1 - tempered) / (len(scored) + 4)).tolist(),
+        mean_accuracy=accuracy[:, subject.scored].mean(1).tolist(),
+        attention=[maps.tolist() for maps in attention] or None,
+        notes=notes,
+    )
+    undefined = {}
+    if head is not None:
+        mean_head = head[:, subject.scored].mean(1)
+        result = replace(result, head_accuracy=head.tolist(), mean_head_accuracy=mean_head.tolist())
+        if not attention:
+            undefined["attention"] = f"a {type(subject.model).__name__.lower()} model has no attention"
+    else:
+        undefined |= dict.fromkeys(
+            ["head_accuracy", "attention"], "only pgmech's own models have that read out"
+        )
+    if subject.parities:
+        frontiers = frontier(2 * accuracy - 1)
+        result = replace(result, frontier=frontiers.tolist(), final_frontier=float(frontiers[-1]))
+    else:
+        undefined |= dict.fromkeys(["frontier", "final_frontier"], "it needs positions that grow ever harder")
+        commonest = [np.bincount(one.astype(int)).max() for one in subject.labels_at(scored).T]
+        result = replace(result, baseline_accuracy=float(np.mean(commonest) / len(scored)))
+    return replace(result, undefined=undefined)

@@ -1,4 +1,4 @@
-"""Hessian products from finite differences of the gradient: to check autograd's, and to replace them.
+"""Any module's derivatives by autograd, and finite differences that check its Hessian or take its place.
 
 Autograd's second derivative is silently wrong wherever a backward pass uses a value that it saved without a
 graph, as `weight_norm` and many custom functions do.
@@ -12,17 +12,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from pgmech.errors import PgmechError, UsageError
 from pgmech.models.flat import free_weights, load_weights
-from pgmech.probes.autograd_chunk import AutogradChunk
+from pgmech.probes.copies import differentiable
 from pgmech.probes.fidelity import SAMPLE
 from pgmech.probes.subject import Rows, Subject, array
+from pgmech.text import first_line
 
 Vector = NDArray[np.float64]
 
@@ -39,6 +41,40 @@ _WRONG = (
     "Autograd's second derivative of this module is missing or disagrees with finite differences, as under "
     "`weight_norm` or a custom function. The differences can't take its place, since"
 )
+
+
+class AutogradChunk:
+    """The loss of a chunk of inputs, with its gradient and Hessian products, as flat vectors.
+
+    `loss` runs the model.
+    """
+
+    def __init__(self, model: nn.Module, loss: Callable[[], Tensor], *, keep_graph: bool = False) -> None:
+        self._model, self._parameters = model, list(free_weights(model).values())
+        with differentiable(model):
+            value = loss()
+            if not value.requires_grad:
+                raise UsageError(
+                    "The loss has no gradient in any weight. Is the module's output detached, or computed "
+                    "under `torch.no_grad()`?"
+                )
+            self.loss, self.gradient = value.detach(), self._derivative(value, create_graph=keep_graph)
+
+    def _derivative(self, value: Tensor, **options: Any) -> Tensor:
+        parts = torch.autograd.grad(value, self._parameters, materialize_grads=True, **options)
+        return torch.cat([part.to_dense().flatten() for part in parts])
+
+    def product(self, vector: Tensor) -> Tensor:
+        if not self.gradient.requires_grad:  # The loss is linear in the weights.
+            return torch.zeros_like(vector)
+        try:
+            # Of a scalar, since torch imports SymPy to check a vector's shape.
+            with differentiable(self._model):
+                return self._derivative(self.gradient @ vector, retain_graph=True)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise UsageError(f"The module has no second derivative: {first_line(error)}.") from error
 
 
 @dataclass
@@ -85,7 +121,7 @@ class Differences:
         self._subject = subject.copied()
         with suppress(Exception), torch.no_grad():  # The user's code may insist on its precision.
             wide = subject.in_float64()
-            theirs, ours = (one.outputs(one.encode(one.inputs[self._rows])) for one in (subject, wide))
+            theirs, ours = (one.outputs_at(self._rows) for one in (subject, wide))
             if (ours - theirs).norm() <= _ROUGH * theirs.norm():
                 self._subject = wide
         weights = [value.detach().flatten() for value in free_weights(self._subject.model).values()]
@@ -111,12 +147,12 @@ class Differences:
         subject = self._subject
         load_weights(subject.model, self._weights)
         with torch.no_grad():
-            first = subject.outputs(subject.encode(subject.inputs[rows]))
+            first = subject.outputs_at(rows)
             share = max(abs(float(subject.losses_of(first, rows).mean())), 1e-3)
         size, targets = float(first.square().mean().sqrt()) or 1.0, self._noise(first)
 
         def loss() -> Tensor:
-            outputs = subject.outputs(subject.encode(subject.inputs[rows]))
+            outputs = subject.outputs_at(rows)
             return (
                 subject.losses_of(outputs, rows).mean() + share * (outputs / size - targets).square().mean()
             )
@@ -139,7 +175,8 @@ class Differences:
                 raise
             except (RuntimeError, ValueError, PgmechError):  # These weights are out of the module's range.
                 continue
-            if (agrees := self._agrees(point)) is not None:
+            agrees = self._agrees(point)
+            if agrees is not None:
                 return agrees
         raise UsageError(
             "Autograd's second derivative can't be checked on this module, and may be wrong: finite "
@@ -160,7 +197,7 @@ class Differences:
         steps = [step for step in _CHECKING_STEPS if step > 10 * self._rounding]
         measured: dict[float, _Sides] = {}
         other_slope = False
-        for limit, step in ((limit, step) for limit in (_SMOOTH, _ROUGH) for step in steps):
+        for limit, step in itertools.product((_SMOOTH, _ROUGH), steps):
             sides = measured[step] = measured.get(step) or point.sides(direction, step)
             central, noise = scale * sides.central, level / step
             apart = scale * (sides.ahead - sides.behind)
@@ -213,9 +250,8 @@ class Differences:
             step = share * float(self._scale.norm()) / length
             sides = point.sides(direction, step)
             size = max(float(sides.central.norm()), self._curvature * length)
-            if (
-                sides.ahead - sides.behind
-            ).norm() <= _SMOOTH * size + self._rounding * point.gradient.norm() / step:
+            noise = self._rounding * point.gradient.norm() / step
+            if (sides.ahead - sides.behind).norm() <= _SMOOTH * size + noise:
                 self._curvature = size / length
                 return sides.central
         raise UsageError(f"{_WRONG} these weights lie on a kink of the loss.")

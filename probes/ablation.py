@@ -1,16 +1,18 @@
-"""What the ablation probe gives, and its figure."""
+"""What the network loses without a linear layer's singular modes (Eq. 38 and Fig. A1c)."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pgmech.probes.result import Result
-from pgmech.results.panels import profile, whole_ticks
-from pgmech.results.style import BLUE, GREY, legend, panels, plain
+from pgmech.options import option, whole, whole_numbers
+from pgmech.probes.kinds import layer_option, register_probe, seed_option
+from pgmech.probes.result import Result, late_positions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from pgmech.probes.subject import Subject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,9 @@ class Ablation(Result):
         return f"layer {self.linear_layer}".strip() if self.block is None else f"block {self.block}'s FFN"
 
     def figure(self, title: str) -> Figure:
+        from pgmech.results.panels import profile, whole_ticks
+        from pgmech.results.style import BLUE, GREY, legend, panels, plain
+
         figure, (left, right) = panels(1, 2, title=title)
         left.bar(self.mode, self.singular_values)
         left.set(xlabel="mode", ylabel=f"singular value in {plain(self.place)}")
@@ -76,3 +81,49 @@ class Ablation(Result):
 def _moves(drop: float) -> str:
     change = f"{'falls' if drop > 0 else 'rises'} by {100 * abs(drop):.3g} percentage points"
     return change if drop else "does not change"
+
+
+@register_probe("ablation", result=Ablation, inputs="all")
+def ablation(
+    subject: Subject,
+    layer: int | str = layer_option(),
+    modes: tuple[int, ...] = option(
+        (1,), whole_numbers(1, 16384), "Modes to remove together, as in 1 or 1,3-5."
+    ),
+    controls: int = option(
+        5, whole(1, 1000), "How many random edits of the same rank and norm to compare with."
+    ),
+    seed: int = seed_option("the random edits"),
+) -> Ablation:
+    """Bit accuracy lost when singular modes of an FFN are removed (App. A.3)."""
+    import numpy as np
+
+    from pgmech.probes.modes import Modes
+
+    subject.require_classes("ablation")
+    subject.require("weights")
+    svd, length, generator = Modes(subject, layer, modes), subject.n_positions, np.random.default_rng(seed)
+    correct = svd.counts_right([svd.removal(), *(svd.random_edit(generator) for _ in range(controls))])
+    drops = (correct[0] - correct[1:]) / len(subject.inputs)
+    drop, random_drops = drops[0], drops[1:]
+    undefined = {} if controls > 1 else {"control_drop_se": "needs at least 2 controls"}
+    if length == 1:
+        undefined["late_accuracy_drop"] = "there is one position"
+    return Ablation(
+        n_inputs=len(subject.inputs),
+        block=svd.block,
+        linear_layer=svd.layer if svd.block is None else None,
+        leading_singular_value=float(svd.values[0]),
+        mean_accuracy_drop=float(drop[subject.scored].mean()),
+        late_accuracy_drop=float(drop[late_positions(length)].mean()) if length > 1 else None,
+        mean_control_drop=float(random_drops[:, subject.scored].mean()),
+        mode=list(range(1, len(svd.values) + 1)),
+        singular_values=svd.values.tolist(),
+        position=list(range(length)),
+        bit_acc=(correct[0] / len(subject.inputs)).tolist(),
+        accuracy_drop=drop.tolist(),
+        control_drop=random_drops.mean(0).tolist(),
+        control_drop_se=(random_drops.std(0, ddof=1) / controls**0.5).tolist() if controls > 1 else None,
+        undefined=undefined,
+        notes=svd.notes,
+    )
