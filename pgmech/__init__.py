@@ -40,7 +40,7 @@ _EXPORTS = {
     "probe": "pgmech.analyses.probing.call",
     "record": "pgmech.analyses.record.call",
     "register_model": "pgmech.plugins.registry",
-    "register_probe": "pgmech.analyses.probing.registering",
+    "register_probe": "pgmech.probes.kinds",
     "register_task": "pgmech.tasks.task",
     "registered": "pgmech.analyses.registered",
     "reproduce": "pgmech.studies.call",
@@ -69,7 +69,6 @@ if TYPE_CHECKING:
     from pgmech.analyses.export import load_model as load_model
     from pgmech.analyses.geometry.call import geometry as geometry
     from pgmech.analyses.probing.call import probe as probe
-    from pgmech.analyses.probing.registering import register_probe as register_probe
     from pgmech.analyses.record.call import record as record
     from pgmech.analyses.registered import registered as registered
     from pgmech.analyses.runs import runs as runs
@@ -80,6 +79,7 @@ if TYPE_CHECKING:
     from pgmech.errors import PgmechError as PgmechError
     from pgmech.errors import UsageError as UsageError
     from pgmech.plugins.registry import register_model as register_model
+    from pgmech.probes.kinds import register_probe as register_probe
     from pgmech.results.report import Report as Report
     from pgmech.spec import Spec as Spec
     from pgmech.studies.call import reproduce as reproduce

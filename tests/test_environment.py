@@ -20,12 +20,12 @@ from processes import BIN
 import pgmech
 from pgmech.analyses.bench.stock import _StockModel
 from pgmech.context import own_context
-from pgmech.probes.kinds import KINDS, probe_options
+from pgmech.probes.kinds import probe_named
 from pgmech.probes.subject import Subject
 from pgmech.results import style
 from pgmech.runner import figures, worker
 from pgmech.runner.local import open_pool
-from pgmech.spec import Spec
+from pgmech.spec import KINDS, Spec
 from pgmech.training import torch_engine
 from pgmech.training.loop import advance
 from pgmech.training.state import initial_state
@@ -116,7 +116,7 @@ def test_a_spec_gives_one_replica(changes):
 def test_a_probe_that_is_called_directly_gives_one_result(kind):
     function, state = getattr(importlib.import_module(f"pgmech.probes.{kind}.measure"), kind), trained()
     quick = {"attribution": {"samples": 2, "steps": 2}, "hessian": {"tol": 0.1}}
-    options = probe_options(kind, quick.get(kind, {}))
+    options = probe_named(kind, quick.get(kind, {}))
     expected = function(Subject.of(SPEC, state, "all"), options)
     with every_setting():
         assert function(Subject.of(SPEC, state, "all"), options) == expected

@@ -261,7 +261,7 @@ class Replica:
     def model(self, update: int, module: "Module | None" = None) -> "Module":
         """The network in evaluation mode. A recording's weights are loaded into a copy of `module`."""
         from pgmech.models.build import build_model
-        from pgmech.probes.copies import with_weights
+        from pgmech.models.private_copy import with_weights
 
         if self.is_recorded != (module is not None):
             raise UsageError(

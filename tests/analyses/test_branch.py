@@ -14,7 +14,7 @@ from pgmech.analyses.branch.arms import Arm, Branch, evaluated_alike
 from pgmech.analyses.branch.maths import matched_stable_time
 from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
 from pgmech.data import named_inputs
-from pgmech.probes.sharpness.measure import sharpness
+from pgmech.probes.sharpness import sharpness
 from pgmech.probes.subject import Subject
 from pgmech.runner.branches import branch_spec
 from pgmech.runner.request import make_request

@@ -20,7 +20,7 @@ from torch import nn
 import pgmech
 from pgmech.analyses.record.observing import logits_of, weights_of
 from pgmech.errors import UsageError
-from pgmech.probes.copies import with_weights
+from pgmech.models.private_copy import with_weights
 from pgmech.probes.modules import Recorded, module_subject
 from pgmech.store.formats import decode_weights, encode_weights
 

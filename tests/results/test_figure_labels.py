@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 
-from pgmech.analyses.contrast.figures import contrast_figure
+from pgmech.analyses.contrast.report import contrast_figure
 from pgmech.results import style
 
 

@@ -11,9 +11,10 @@ from torch.nn import functional as F
 
 import pgmech
 from pgmech.data import named_examples
-from pgmech.probes.kinds import KINDS, probe_options
+from pgmech.probes.kinds import probe_named
 from pgmech.probes.subject import Subject
 from pgmech.runner.request import make_request
+from pgmech.spec import KINDS
 from pgmech.training.engines import make_engine
 from pgmech.training.evaluation import InputSet, scores
 from pgmech.training.loop import advance
@@ -93,7 +94,7 @@ def test_an_input_that_comes_with_several_labels_counts_with_each():
 def test_every_probe_takes_them(kind, model):
     spec = spec_of((6,), 2, model=model, width=4)
     subject = Subject.of(spec, advance(spec, initial_state(spec), 3)[0], "eval")
-    options = probe_options(kind, {"modes": 1} if kind == "ablation" else {})
+    options = probe_named(kind, {"modes": 1} if kind == "ablation" else {})
     if model == "cnn" and kind in ("ablation", "walsh"):
         with pytest.raises(pgmech.UsageError, match="no FFN"):
             options.measure(subject)

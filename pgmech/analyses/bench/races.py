@@ -12,8 +12,7 @@ import torch
 from pgmech.analyses.bench.stock import Product, StockLoop, curvlinops_product, plain_hessian, plain_product
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError
-from pgmech.probes.hessian.measure import hessian
-from pgmech.probes.hessian.options import HessianOptions
+from pgmech.probes.hessian import HessianOptions, hessian
 from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject
 from pgmech.spec import MAX_UPDATES, Spec

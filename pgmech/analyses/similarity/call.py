@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from pgmech.analyses.measuring import recorded_checkpoint
 from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.predictions import SimilarityOptions
-from pgmech.analyses.probing.recorded import recorded_checkpoint
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
 from pgmech.analyses.similarity.maths import (
@@ -31,8 +31,8 @@ from pgmech.generators import random_streams_kept
 from pgmech.observables.choices import class_label
 from pgmech.options import as_name
 from pgmech.predictions.stored import from_cell
-from pgmech.probes.lens.stages import hidden_states
 from pgmech.probes.modules import module_subject
+from pgmech.probes.sites import hidden_states
 from pgmech.probes.subject import Subject, array
 from pgmech.probes.worker import replay_states
 from pgmech.progress import Progress, as_progress

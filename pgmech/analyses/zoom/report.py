@@ -11,7 +11,7 @@ from pgmech.analyses.zoom.figures import zoom_figure
 from pgmech.analyses.zoom.trace import Trace
 from pgmech.data import named_inputs, unseen
 from pgmech.observables.retreats import Retreat
-from pgmech.probes.sharpness.measure import GUIDE_ONLY
+from pgmech.probes.sharpness import GUIDE_ONLY
 from pgmech.results.report import Brief, Figures, Report
 from pgmech.spec import Spec
 from pgmech.store.replicas import Replica

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pgmech.context import own_context
 from pgmech.data import encode
 from pgmech.models.build import build_model
-from pgmech.probes.layers import layer_norms, layer_slices
+from pgmech.probes.sites import layer_norms, layer_slices
 from pgmech.progress import Progress, silent
 from pgmech.spec import Spec
 from pgmech.training.history import History

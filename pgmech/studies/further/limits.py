@@ -34,7 +34,7 @@ from scipy.spatial.distance import pdist
 import pgmech
 from pgmech.cells import Cell
 from pgmech.data import training_set
-from pgmech.probes.errors.result import Errors
+from pgmech.probes.errors import Errors
 from pgmech.results import style
 from pgmech.results.panels import whole_ticks
 from pgmech.results.wording import percent, stated
