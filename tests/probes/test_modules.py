@@ -323,9 +323,9 @@ WRONG = {
     "NaN": {"inputs": X / 0},
     r"fails on inputs of shape \(32, 3\)": {"inputs": X[:, :3]},
     "one-hot": {"labels": F.one_hot(Y)},
-    "0 to 2, or 3 other": {"labels": torch.arange(40)},
-    "0.5 is none": {"labels": Y / 2},
-    "-100 is none": {"labels": Y.where(Y > 0, -100)},
+    "Number the labels from 0 to 2": {"labels": torch.arange(40)},
+    "holds 0.5.*pass `loss`": {"labels": Y / 2},
+    "holds -100": {"labels": Y.where(Y > 0, -100)},
     "classes along their last axis": {
         "model": Then(lambda z: torch.stack([z, z], -1)),
         "labels": NEXT[:, :2] % 3,
