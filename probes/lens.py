@@ -112,7 +112,7 @@ def lens(
     """
     import numpy as np
 
-    from pgmech.observables.frontier import frontier
+    from pgmech.observables.overlaps import frontier
     from pgmech.probes.readouts import fitted_readouts, halves, read_out
 
     subject.require_classes("lens")

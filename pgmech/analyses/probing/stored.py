@@ -22,7 +22,7 @@ from pgmech.probes.worker import measure_state
 from pgmech.results.report import Report
 from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, existing_store
-from pgmech.store.following import link_results
+from pgmech.store.mirror.show import link_results
 from pgmech.store.probe_results import Shelf, file_run
 from pgmech.thresholds import Levels
 from pgmech.training.history import own_retreats
