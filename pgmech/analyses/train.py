@@ -62,10 +62,7 @@ def train(
     if options.new:
         request = renewed(opened, request)
     if name is not None:
-        own = stored_run(opened, request)
-        for run in find_runs(opened, "replicas", name):
-            if run.info.run_name == name and run.info.run_id != (own and own.run_id):
-                raise UsageError(f"Another run is already named {name!r}. Choose another --name.")
+        _require_free_name(opened, request)
 
     [outcome] = train_requests(opened, [request], Pool(), threads=threads, progress=progress)
     if outcome.error:
@@ -75,13 +72,21 @@ def train(
         opened.rename(outcome.run_id, name)
     replica = Replica(opened, opened.get(outcome.run_id))
     rejudge([replica], {replica.run_id: request.spec.thresholds})
-    if outcome.started_at is not None or name is not None:
+    has_changed = outcome.started_at is not None or name is not None
+    if has_changed or not replica.is_drawn or replica.unshown.has_numbers(replica.done):
         show_replicas(opened, [replica])
     if outcome.started_at is None or outcome.started_at >= request.budget:
         log.info("Reused %s, which has this spec. Use --new for a fresh run.", replica.name)
     elif outcome.started_at:
         log.info("Resumed %s from epoch %g.", replica.name, request.spec.epoch(outcome.started_at))
     return run_result(replica, request.budget)
+
+
+def _require_free_name(store: Store, request: Request) -> None:
+    own = stored_run(store, request)
+    for run in find_runs(store, "replicas", request.name):
+        if run.info.run_name == request.name and run.info.run_id != (own and own.run_id):
+            raise UsageError(f"Another run is already named {request.name!r}. Choose another --name.")
 
 
 def _as_stored(store: Store, request: Request, settings: dict[str, Any]) -> tuple[Request, Replica | None]:

@@ -294,3 +294,21 @@ def ensemble_name(spec: Spec, *, varied: Collection[str], own_data: bool, given:
     if any(rest):
         parts.append(_digest(repr(rest), 6))
     return "-".join(parts)
+
+
+# Pages in the UI
+
+# A description that pgmech wrote without marking which part is its own.
+_UNMARKED = re.compile(
+    r"Retreat \d+ of \[this replica\]\(\S+\)\.|Branches from \[its parent\]\(\S+\) at epoch [\d.e+]+\."
+)
+
+
+def users_description(description: str) -> str:
+    """What a user wrote in a description that has no marked part."""
+    return _UNMARKED.sub("", description).strip()
+
+
+def subjects_without_ids(tags: Mapping[str, str]) -> list[str]:
+    """What an analysis is about if it has no tag of ids: the run or ensemble of this name."""
+    return [tags.get("subject", "")]
