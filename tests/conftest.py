@@ -4,11 +4,13 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
+os.environ["PGMECH_MIRROR"] = "off"  # It takes longer than training here. See `mirrored` and `drawn`.
 os.environ.pop("PGMECH_STORE", None)
 os.environ.pop("PGMECH_PLUGINS", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -43,7 +45,8 @@ def empty_store_template(tmp_path_factory):
 def trained_store_template(tmp_path_factory, empty_store_template):
     def make(path):
         shutil.copytree(empty_store_template, path)
-        pgmech.ensemble("0-7", name="small", jobs=1, store=path, **RETREATING)
+        with mock.patch.dict(os.environ, PGMECH_MIRROR="no-figures"):
+            pgmech.ensemble("0-7", name="small", jobs=1, store=path, **RETREATING)
 
     return made_once(tmp_path_factory, "trained-store", make)
 
@@ -99,13 +102,16 @@ def wide_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
 
 
-@pytest.fixture(autouse=True)
-def small_run_figures(monkeypatch):
-    """Drawing takes longer than training here. `trained_store` and real processes draw the real ones."""
-    from matplotlib.figure import Figure
+@pytest.fixture
+def mirrored(monkeypatch):
+    """For a test that reads what the UI shows: curves, tags, pages and the runs of events."""
+    monkeypatch.setenv("PGMECH_MIRROR", "no-figures")
 
-    for name in ("trajectory_figure", "retreat_figure"):
-        monkeypatch.setattr(f"pgmech.runner.figures.{name}", lambda *_: Figure((0.1, 0.1)))
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """As `mirrored`, and with the figures, as users have it."""
+    monkeypatch.setenv("PGMECH_MIRROR", "all")
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from pgmech.context import own_context
 from pgmech.probes.kinds import probe_named
 from pgmech.probes.subject import Subject
 from pgmech.results import style
-from pgmech.runner import figures, worker
+from pgmech.runner import worker
 from pgmech.runner.local import open_pool
 from pgmech.spec import KINDS, Spec
 from pgmech.training import torch_engine
