@@ -29,7 +29,6 @@ _RANGES = {
 FORMS = (*_RANGES, "predictions")
 SUM_SLACK = 0.02  # Probabilities in half precision, or rounded in a table, miss 1 by up to about this.
 
-
 # True logits stay within 0 and 1 only while they are too small to tell two classes apart. So values there are
 # probabilities if the classes' means lie this far apart: of one network, which may be midway through its
 # training, and of several. Logits that are never positive are usual where one class is rare.

@@ -1,7 +1,9 @@
 """`pgmech geometry` and `pgmech.geometry`, against a real store."""
 
 import json
-from dataclasses import replace
+import subprocess
+import sys
+from dataclasses import fields, replace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from synthetic import CURVES, QUICK, ensemble, measure
 import pgmech
 from pgmech.analyses import outlines as comparison_plots
 from pgmech.analyses.geometry import figures as set_plots
+from pgmech.analyses.geometry.maths.analysis import average
 from pgmech.analyses.geometry.report import outline
 from pgmech.errors import UsageError
 from pgmech.results.report import Report
@@ -223,3 +226,41 @@ def test_labels_on_a_logarithmic_axis_do_not_collide(gaps):
     boxes = [label.get_window_extent() for label in labels]
     assert (axis.get_xscale(), len(boxes) > 1) == ("log", True)
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+def test_every_field_and_number_of_a_set_is_a_declared_attribute():
+    spins, truth = ensemble(9)
+    curves = [CURVES["retreat"]] * 5 + [CURVES["recovery"]] * 4
+    arrays = {"truth": truth, "spins": spins, "block_acc": curves, "groups": np.arange(24) % 2}
+    result = pgmech.geometry(**arrays, matched=6, **QUICK)
+    [only] = result.sets
+    for field in fields(only):
+        assert getattr(result, field.name) is getattr(only, field.name)
+    for part in (result, only, result.matched, result.by_group[0], average("all", [only, only])):
+        for name, estimate in part.estimates.items():
+            assert {key: getattr(part, key) for key in estimate.columns(name)} == estimate.columns(name)
+
+    several = pgmech.geometry(**arrays, endpoint_class="retreat,recovery", **QUICK)
+    with pytest.raises(AttributeError, match=r"result\.sets\[0\]"):
+        _ = several.chi_sg
+
+
+def test_a_result_is_measured_again_at_other_counts_and_on_some_replicas():
+    spins, truth = ensemble(9)
+    result, at_five = (pgmech.geometry(truth=truth, spins=spins, matched=n, **QUICK) for n in (7, 5))
+    assert result.matched_at(5) == at_five.matched
+    again = result.permuted("row_centred", among=result.tree.members, draws=QUICK["permutations"])
+    assert again == result.controls.row_centred
+
+
+@pytest.mark.slow
+def test_arrays_and_files_are_analysed_without_mlflow_or_torch(tmp_path):
+    script = """
+import sys, numpy, pgmech
+arrays = {"labels": [0, 1, 2, 2], "predictions": [[0, 1, 2, 2], [0, 1, 2, 1]]}
+numpy.savez("a.npz", **arrays)
+print(pgmech.geometry(**arrays).disagreement, pgmech.geometry("a.npz").disagreement)
+print(sorted({"mlflow", "torch"} & sys.modules.keys()))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "0.25 0.25\n[]\n", done.stderr

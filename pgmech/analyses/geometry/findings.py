@@ -148,8 +148,8 @@ def comparison_findings(sets: Sequence[Geometry], averages: Sequence[Average]) -
 
     count = sets[0].settings.matched
     sentences = [
-        *_span(sets, "The disagreement χ_SG", lambda one: one.estimates["chi_sg"]),
-        *_span(sets, "The overconfidence Δ_N", lambda one: one.estimates["delta_n"]),
+        *_span(sets, "The variance across replicas, χ_SG,", lambda one: one.estimates["chi_sg"]),
+        *_span(sets, "The overconfidence, Δ_N,", lambda one: one.estimates["delta_n"]),
         *_span(sets, "The residual gap", lambda one: one.estimates["gap_residual"]),
         *_span(sets, f"On subsets of {count} replicas, the tree's fit R²_tree", matched_fit),
     ]
