@@ -1,89 +1,70 @@
-"""An engine computes losses, gradients and logits for the training loop. This module picks one for a spec."""
+"""The simd engine, and the choice of an engine for a spec."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.spec import RELEASED, Spec
+from pgmech.spec import Spec
 from pgmech.training import simd
-from pgmech.training.optimizers import OPTIMIZERS, Array
-from pgmech.training.state import Buffers, Carried
+from pgmech.training.loop import Engine
+from pgmech.training.stack import Leg, Stack
+from pgmech.training.state import State, Vector
 
 
-class Engine(Protocol):
-    """Computes on a stack: several replicas at once, whose `weights` are `[replica, parameter]`.
+class SimdEngine(Engine):
+    """Runs each leg in one call of the compiled kernel. `threads` has no effect on the bits."""
 
-    Each engine has its own array type. `place` and `fetch` convert to it and back.
-    """
+    def __init__(self, specs: Sequence[Spec], threads: int = 1) -> None:
+        self._kernel = simd.Kernel(specs[0], threads)
+        super().__init__(specs, self._kernel.shuffles)
 
-    def place(self, array: NDArray[Any]) -> Array:
-        """Convert a NumPy array to the engine's type. The result may share its memory."""
+    def logits(self, stack: Stack, encoded: NDArray[Any]) -> NDArray[Any]:
+        return np.array([self._kernel.logits(weights, encoded) for weights in stack.evaluated])
 
-    def fetch(self, array: Array) -> NDArray[Any]: ...
+    def gradient(self, state: State, encoded: NDArray[Any], labels: NDArray[Any]) -> tuple[float, Vector]:
+        return self._kernel.gradient(state.weights, encoded, labels, self.specs[0].label_smoothing)
 
-    def gradients(
-        self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
-    ) -> tuple[Array, Array]:
-        """Each replica's loss (Eq. 15) and gradient on a minibatch of its own, `[replica, input, ...]`.
-
-        The spec's label smoothing applies.
-        """
-
-    def logits(self, weights: Array, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
-        """`[replica, input, position]`, with any class after that, on inputs that the replicas share."""
+    def _train(self, stack: Stack, leg: Leg) -> None:
+        self._kernel.train(stack, leg, self._table.encoded, self._table.labels)
 
 
-class SimdEngine:
-    def __init__(self, spec: Spec, threads: int) -> None:
-        self._kernel, self._smoothing = simd.Kernel(spec, threads), spec.label_smoothing
+def make_engine(specs: Sequence[Spec], threads: int = 1) -> Engine:
+    if specs[0].engine == "simd":
+        return SimdEngine(specs, threads)
+    from pgmech.training.torch_engine import TorchEngine  # A simd worker never needs torch.
 
-    def place(self, array: NDArray[Any]) -> Array:
-        return array
-
-    def fetch(self, array: Array) -> NDArray[Any]:
-        return np.asarray(array)
-
-    def gradients(
-        self, weights: Array, encoded: NDArray[Any], targets: NDArray[Any], carried: Sequence[Carried] = ()
-    ) -> tuple[Array, Array]:
-        if self._smoothing:
-            targets = targets * (1 - self._smoothing) + self._smoothing / 2
-        losses, gradients = zip(*map(self._kernel.gradient, weights, encoded, targets), strict=True)
-        return np.array(losses), np.array(gradients)
-
-    def logits(self, weights: Array, encoded: NDArray[Any], buffers: Sequence[Buffers] = ()) -> NDArray[Any]:
-        return np.stack([self._kernel.logits(row, encoded) for row in weights])
+    return TorchEngine(specs)
 
 
-def make_engine(spec: Spec, threads: int = 1) -> Engine:
-    if spec.engine == "simd":
-        return SimdEngine(spec, threads)
-    from pgmech.training.module_engine import ModuleEngine
-    from pgmech.training.torch_engine import TorchEngine
-
-    return TorchEngine(spec) if spec.model in RELEASED["model"] else ModuleEngine(spec)
+_recent = threading.local()
 
 
-def make_optimizer(spec: Spec) -> Callable[..., None]:
-    """The function that applies one update to the engine's arrays. Call `make_engine` first."""
-    if (spec.engine, spec.optimizer, spec.amsgrad) == ("simd", "adamw", False):
-        return simd.adamw
-    return OPTIMIZERS[spec.optimizer]
+def engine_for(specs: Sequence[Spec], threads: int = 1) -> Engine:
+    """As `make_engine`. The thread's last engine is reused, since callers train in short stretches."""
+    asked = tuple(specs), threads
+    if getattr(_recent, "asked", None) != asked:
+        _recent.engine, _recent.asked = make_engine(specs, threads), asked
+    engine: Engine = _recent.engine
+    return engine
+
+
+def replayable(spec: Spec) -> bool:
+    """Whether the spec's engine gives the same bits again. Torch on a GPU adds in no fixed order."""
+    return spec.engine == "simd" or spec.device == "cpu"
 
 
 def engine_note(spec: Spec) -> str:
     """Which engine a spec has, and why."""
     if spec.engine == "simd":
-        return "It runs on the simd engine, as the Transformer does with two classes."
-    reason = simd.unsupported(spec) or "that was asked for, or the processor does not suit simd"
-    return f"It runs on the torch engine: {reason}."
+        return "It runs on the simd engine, which serves the Transformer on tasks of two classes."
+    reason = simd.unsupported(spec) or "you asked for it, or the simd engine is slow on the processor"
+    return f"It runs on the torch engine, because {reason}."
 
 
 def engine_version(spec: Spec) -> str:
     """The version of the spec's engine. A run is never continued with another one."""
-    if spec.engine == "recorded":
-        return "none"
     return str(simd.VERSION) if spec.engine == "simd" else metadata.version("torch").partition("+")[0]

@@ -1,44 +1,96 @@
-"""AdamW and SGD, as torch defines them, on stacks `[replica, parameter]`.
+"""AdamW and SGD, as torch defines them, and the average of the weights, on stacks `[replica, parameter]`.
 
 Only operators are used, so that one code serves NumPy arrays and torch tensors on any device. Each is a
-single correctly rounded operation in NumPy, which keeps the bits the same on every processor.
-`simd.adamw` is a compiled copy of `adamw`, and must change with it.
+single correctly rounded operation in NumPy. `simd/updates.py` has a compiled copy, which must change with it.
 """
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pgmech.spec import Spec
+from pgmech.training.schedules import by_element, learning_rates
+from pgmech.training.state import AVERAGE
 
 Array = Any  # A NumPy array or a torch tensor.
 
 
-def moment_names(spec: Spec) -> tuple[str, ...]:
-    if spec.optimizer == "sgd":
-        return ("momentum",)
-    return ("exp_avg", "exp_avg_sq", *(("max_exp_avg_sq",) if spec.amsgrad else ()))
+class Factors(NamedTuple):
+    """The numbers that update t uses. Each is one number, or an array `[replica, 1]`."""
+
+    rate: Array
+    weight_decay: Array
+    gain1: Array  # 1 − β₁
+    beta2: Array
+    gain2: Array  # 1 − β₂
+    eps: Array
+    correction1: Array  # 1 − β₁ᵗ
+    correction2: Array  # √(1 − β₂ᵗ)
+    momentum: Array
+    average_gain: Array  # 1 − the decay of the average
 
 
-def adamw(
-    spec: Spec, count: int, rate: Array, weights: Array, moments: dict[str, Array], grad: Array
-) -> None:
-    """Apply update number `count`, from 1, in place. `rate` is `[replica, 1]`."""
-    mean, square = moments["exp_avg"], moments["exp_avg_sq"]
-    weights *= 1 - rate * spec.weight_decay
-    mean += (grad - mean) * (1 - spec.beta1)
-    square *= spec.beta2
-    square += grad * grad * (1 - spec.beta2)
+def factor_table(spec: Spec, updates: range, reached_at: int | None) -> NDArray[Any]:
+    """`[update, factor]`: the `Factors` of the update that follows each of `updates`.
+
+    Cosines and powers are not exactly rounded, so they are taken here, and every engine gets the same ones.
+    """
+    done = np.arange(updates.start, updates.stop)
+    factors = Factors(
+        rate=learning_rates(spec, done, reached_at),
+        weight_decay=spec.weight_decay,
+        gain1=1 - spec.beta1,
+        beta2=spec.beta2,
+        gain2=1 - spec.beta2,
+        eps=spec.eps,
+        correction1=1 - by_element(partial(math.pow, spec.beta1), done + 1),
+        correction2=np.sqrt(1 - by_element(partial(math.pow, spec.beta2), done + 1)),
+        momentum=spec.momentum,
+        average_gain=1 - spec.average,
+    )
+    table = np.empty((len(updates), len(factors)), spec.dtype)
+    for column, values in enumerate(factors):
+        table[:, column] = values
+    return table
+
+
+def moment_names(spec: Spec) -> list[str]:
+    """The vectors that the spec's training carries beside the weights."""
+    names = ["momentum"] if spec.optimizer == "sgd" else ["exp_avg", "exp_avg_sq"]
     if spec.amsgrad:
+        names.append("max_exp_avg_sq")
+    if spec.average:
+        names.append(AVERAGE)
+    return names
+
+
+def apply_update(spec: Spec, factors: Factors, weights: Array, moments: dict[str, Array], grad: Array) -> None:
+    """Change the weights and the moments in place."""
+    if spec.optimizer == "sgd":
+        _sgd(factors, weights, moments, grad)
+    else:
+        _adamw(factors, weights, moments, grad, spec.amsgrad)
+    if spec.average:
+        moments[AVERAGE] += (weights - moments[AVERAGE]) * factors.average_gain
+
+
+def _adamw(factors: Factors, weights: Array, moments: dict[str, Array], grad: Array, amsgrad: bool) -> None:
+    mean, square = moments["exp_avg"], moments["exp_avg_sq"]
+    weights *= 1 - factors.rate * factors.weight_decay
+    mean += (grad - mean) * factors.gain1
+    square *= factors.beta2
+    square += grad * grad * factors.gain2
+    if amsgrad:
         square = moments["max_exp_avg_sq"] = square.clip(min=moments["max_exp_avg_sq"])
-    denominator = square**0.5 / math.sqrt(1 - spec.beta2**count) + spec.eps
-    weights -= mean / denominator * (rate / (1 - spec.beta1**count))
+    denominator = square**0.5 / factors.correction2 + factors.eps
+    weights -= mean / denominator * (factors.rate / factors.correction1)
 
 
-def sgd(spec: Spec, count: int, rate: Array, weights: Array, moments: dict[str, Array], grad: Array) -> None:
+def _sgd(factors: Factors, weights: Array, moments: dict[str, Array], grad: Array) -> None:
     velocity = moments["momentum"]
-    velocity *= spec.momentum
-    velocity += grad + weights * spec.weight_decay
-    weights -= velocity * rate
-
-
-OPTIMIZERS = {"adamw": adamw, "sgd": sgd}
+    velocity *= factors.momentum
+    velocity += grad + weights * factors.weight_decay
+    weights -= velocity * factors.rate

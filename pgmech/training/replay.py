@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pgmech.errors import ReplayError
 from pgmech.spec import Spec
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import State
 
 

@@ -1,45 +1,66 @@
-"""Training and scoring one replica, as a stack of one."""
+"""Training and scoring one replica, as a stack of one. Replay, zoom and the analyses go through these."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.data import encode
+from pgmech.context import own_context
 from pgmech.spec import Spec
-from pgmech.training.evaluation import InputSet
-from pgmech.training.history import History
-from pgmech.training.loop import evaluator_for, trainer_for
-from pgmech.training.state import Carried, State, Vector
+from pgmech.training.engines import engine_for
+from pgmech.training.history import History, blank_history
+from pgmech.training.loop import Engine
+from pgmech.training.stack import Stack
+from pgmech.training.state import State, Vector
 
 
+@own_context()
+def advance(spec: Spec, state: State, until: int, *, threads: int = 1) -> tuple[State, History]:
+    """Train to update `until`, and return the new state and the evaluations on the way.
+
+    The weights are the same, bit for bit, however the training is split into calls.
+    """
+    inherited = blank_history(spec.positions)
+    if spec.parent and state.update < spec.branch_at:
+        state, inherited = advance(spec.parent, state, min(until, spec.branch_at), threads=threads)
+    if state.update >= until:
+        return state, inherited
+    stack = Stack.of([state])
+    [history] = engine_for([spec], threads).advance(stack, until)
+    return stack.state(0), np.concatenate([inherited, history])
+
+
+def _scorer(spec: Spec) -> Engine:
+    """An engine on the CPU, so that a GPU's checkpoints open anywhere."""
+    return engine_for([spec if spec.device == "cpu" else replace(spec, device="cpu")])
+
+
+@own_context()
 def evaluate(spec: Spec, state: State, *, score_training_set: bool = False) -> History:
-    """The state's row of history."""
-    return evaluator_for(spec).evaluate([state], score_training_set=score_training_set)[0]
+    """The state's history, of one row. Raises `DivergedError` if its loss shows that it has diverged."""
+    stack = Stack.of([state])
+    row = _scorer(spec).evaluate(stack, score_training_set=score_training_set)
+    if stack.failures:
+        raise stack.failures[0]
+    return row
 
 
+@own_context()
 def logits_on(spec: Spec, state: State, encoded: NDArray[Any]) -> NDArray[Any]:
     """`[input, position]`, with any class after that."""
-    logits: NDArray[Any] = evaluator_for(spec).logits_on([state], encoded)[0]
-    return logits
+    return np.asarray(_scorer(spec).logits(Stack.of([state]), encoded)[0])
 
 
+@own_context()
 def logits_of(spec: Spec, state: State, inputs: str = "eval") -> NDArray[Any]:
     """The logits on a named set of inputs."""
-    if inputs == "eval":
-        logits: NDArray[Any] = evaluator_for(spec).logits([state])[0]
-        return logits
-    named = InputSet(spec, inputs)
+    named = _scorer(spec).input_set(0, inputs)
     return logits_on(spec, state, named.encoded)[named.rows]
 
 
+@own_context()
 def minibatch_gradient(spec: Spec, state: State) -> tuple[float, Vector]:
     """The loss and the gradient that the next update would use, before any clipping."""
-    trainer = trainer_for([spec])
-    engine, batch = trainer.engine, trainer.batches[0][state.update]
-    loss, gradient = engine.gradients(
-        engine.place(state.weights[None].copy()),
-        encode(spec, batch.inputs)[None],
-        batch.labels[None],
-        [Carried.into(spec, state.update, state.buffers)],
-    )
-    return float(engine.fetch(loss)[0]), engine.fetch(gradient)[0]
+    engine = engine_for([spec])
+    return engine.gradient(state, *engine.minibatch(0, state.update))

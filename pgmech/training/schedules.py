@@ -1,6 +1,11 @@
 """When a replica is evaluated, and what learning rate it has."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pgmech.recording import Setup
 from pgmech.spec import Spec
@@ -42,23 +47,38 @@ def _since(spec: Spec, setting: str) -> int:
     return spec.branch_at
 
 
+def by_element(function: Callable[[float], float], values: NDArray[np.number]) -> NDArray[np.float64]:
+    """Map a function of `math` over an array. NumPy's own cosine and power round by the processor's kind."""
+    return np.fromiter(map(function, values.tolist()), np.float64, len(values))
+
+
 def learning_rate(spec: Spec, update: int, reached_at: int | None) -> float:
-    """The rate after `update` updates, which is that of the next one. A warm-up multiplies the schedule."""
+    """The rate after `update` updates, which is that of the next one."""
     if spec.parent and update < spec.branch_at:
         return learning_rate(spec.parent, update, reached_at)
-    warmed = min(1, (update - _since(spec, "warmup") + 1) / spec.warmup) if spec.warmup else 1
-    return warmed * _scheduled_rate(spec, update, reached_at)
+    return float(learning_rates(spec, np.array([update]), reached_at)[0])
 
 
-def _scheduled_rate(spec: Spec, update: int, reached_at: int | None) -> float:
+def learning_rates(spec: Spec, updates: NDArray[np.int64], reached_at: int | None) -> NDArray[np.float64]:
+    """The rates after these updates, none of them before a branch point. A warm-up multiplies the schedule."""
+    rates = _scheduled_rates(spec, updates, reached_at)
+    if spec.warmup:
+        rates *= np.minimum(1, (updates - _since(spec, "warmup") + 1) / spec.warmup)
+    return rates
+
+
+def _scheduled_rates(spec: Spec, updates: NDArray[np.int64], reached_at: int | None) -> NDArray[np.float64]:
     """A schedule that a branch turns on starts there, so that the rate makes no jump."""
-    start = _since(spec, "schedule")
+    rates, start = np.full(len(updates), spec.lr, np.float64), _since(spec, "schedule")
+    if spec.schedule == "constant":
+        return rates
     if spec.schedule == "step":
-        return spec.lr * spec.step_factor ** ((update - start) // spec.step_every)
+        return rates * by_element(partial(math.pow, spec.step_factor), (updates - start) // spec.step_every)
     if spec.schedule == "cosine-after-reach":  # η(t) of Sec. 5.2.
-        start = update if reached_at is None else max(reached_at, start)
-    if spec.schedule == "constant" or update <= start:
-        return spec.lr
+        if reached_at is None:
+            return rates
+        start = max(reached_at, start)
     floor = spec.lr_floor * spec.lr
-    progress = (update - start) / (spec.horizon - start) if update < spec.horizon else 1
-    return floor + (spec.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
+    progress = np.minimum(1, (updates - start) / max(spec.horizon - start, 1))
+    decayed = floor + (spec.lr - floor) * (1 + by_element(math.cos, math.pi * progress)) / 2
+    return np.where(updates <= start, rates, decayed)

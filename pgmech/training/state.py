@@ -35,22 +35,9 @@ class State:
     def digest(self) -> str:
         """A hash of the exact bytes of the weights, the buffers and any average."""
         arrays = [self.weights, *(self.buffers[name] for name in sorted(self.buffers))]
-        arrays += [self.moments[AVERAGE]] if AVERAGE in self.moments else []
+        if AVERAGE in self.moments:
+            arrays.append(self.moments[AVERAGE])
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
-
-
-@dataclass
-class Carried:
-    """What a model takes into one update besides its weights. The engine leaves the new buffers here."""
-
-    buffers: Buffers
-    seed: int  # Of dropout, and whatever else it draws.
-
-    @classmethod
-    def into(cls, spec: Spec, update: int, buffers: Buffers) -> "Carried":
-        """The seed follows from the update, so no generator's state needs storing."""
-        seed = hashlib.sha256(f"{spec.init_seed}:{spec.order_seed}:{update}".encode()).digest()
-        return cls(buffers, int.from_bytes(seed[:7]))
 
 
 def initial_state(spec: Spec) -> State:

@@ -1,4 +1,4 @@
-"""Compile the kernel once, and keep it in Numba's cache in a folder that can be written."""
+"""Compile the kernel once, and keep it in Numba's cache, in the user's cache folder."""
 
 import contextlib
 import functools
@@ -6,10 +6,8 @@ import hashlib
 import logging
 import os
 import shutil
-import stat
 import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,36 +17,23 @@ from numba.core import config, event, types
 from numba.core.registry import cpu_target
 
 from pgmech.locks import Lock
-from pgmech.training.simd import fused_adamw, network
+from pgmech.training.simd import network, updates
+from pgmech.training.simd.layout import Workspace
+from pgmech.training.stack import Leg
 
-_SOURCE = Path(__file__).parent
+log = logging.getLogger("pgmech")
+
+_HERE = Path(__file__).parent
+# The kernel also compiles in `Factors`, `Leg` and the loss at which a replica has diverged.
+_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "optimizers.py", _HERE.parent / "stack.py"]
 _lock = threading.Lock()
 
 
-def _candidates() -> Iterator[Path]:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        yield Path(chosen)
-    yield _SOURCE / "__pycache__"
-    yield platformdirs.user_cache_path("pgmech")
-    # Cached code gets run, so in a shared place the folder must be ours alone.
-    with contextlib.suppress(OSError):
-        private = Path(tempfile.gettempdir(), f"pgmech-{os.getuid()}")
-        private.mkdir(mode=0o700, exist_ok=True)
-        status = private.lstat()
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077:
-            yield private
-
-
-def cache_folder() -> Path | None:
+def cache_folder() -> Path:
     """Named after the sources, because Numba notices an edit only to the file of the function it caches."""
-    sources = b"".join(path.read_bytes() for path in sorted(_SOURCE.glob("*.py")))
-    name = f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-numba-{numba.__version__}"
-    for parent in _candidates():
-        with contextlib.suppress(OSError):
-            (parent / name).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=parent / name).close()
-            return parent / name
-    return None
+    sources = b"".join(path.read_bytes() for path in _SOURCES)
+    parent = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_path("pgmech")
+    return Path(parent, f"kernel-{hashlib.sha256(sources).hexdigest()[:16]}-numba-{numba.__version__}")
 
 
 class _Announcer(event.Listener):
@@ -58,9 +43,7 @@ class _Announcer(event.Listener):
 
     def on_start(self, _: Any) -> None:
         if not self.announced:
-            logging.getLogger("pgmech").info(
-                "Compiling the simd engine for this processor. This happens once."
-            )
+            log.info("Compiling the simd engine for this processor. This happens once.")
         self.announced = True
 
     def on_end(self, _: Any) -> None:
@@ -68,18 +51,29 @@ class _Announcer(event.Listener):
 
 
 def _signatures() -> dict[Any, tuple[Any, ...]]:
-    def given(axes: int) -> Any:
-        return types.Array(types.float32, axes, "C", readonly=True)
+    """Each entry with its one signature. An entry comes before those that call it."""
 
-    integers, places, flat = types.int64[::1], types.uint32[::1], types.float32[::1]
-    table = types.float32[:, ::1]
-    data = given(3), given(2), table
+    def array(kind: Any, axes: int = 1, *, readonly: bool = False) -> Any:
+        return types.Array(kind, axes, "C", readonly=readonly)
+
+    def record(cls: type, *fields: Any) -> Any:
+        return types.NamedTuple(fields, cls)  # type: ignore[no-untyped-call]
+
+    f32, f64, i64 = types.float32, types.float64, types.int64
+    integers, places, flat, table = array(i64), array(types.uint32), array(f32), array(f32, 2)
+    weights, encoded = array(f32, readonly=True), array(f32, 3, readonly=True)
+    labels = array(types.uint8, 2, readonly=True)
+    space = record(Workspace, integers, places, *[flat] * 5, array(f32, 3), table, table, integers, i64)
+    leg = record(
+        Leg, integers, array(i64, 2), integers, array(f32, 3), array(f64), array(f64), array(f64, 2), array(f64)
+    )
     return {
-        network.pack: (integers, given(1), places, flat, flat),
-        network.run_tiles: (integers, flat, *data, flat, integers, flat),
-        network.add_parts: (flat, types.int64, flat),
-        network.pack_back: (integers, flat, places, flat, flat, types.int64),
-        fused_adamw.update: (flat, given(2), table, table, table, given(2)),
+        network.pack: (integers, weights, places, flat, flat),
+        network.run_tiles: (integers, flat, encoded, table, table, flat, integers, flat),
+        updates.shuffle: (array(types.uint32, 2), array(i64, 2)),
+        updates.assist: (space, flat),
+        updates.gradient: (space, flat, encoded, labels, integers, f64, weights),
+        updates.train: (space, flat, encoded, labels, leg, table, types.UniTuple(table, 5)),  # type: ignore[no-untyped-call]
     }
 
 
@@ -96,17 +90,26 @@ def _cache_in(folder: Path, function: Any) -> None:
 def _compile(folder: Path | None) -> None:
     with event.install_listener("numba:compile", _Announcer()):
         for function, signature in _signatures().items():
+            if function.signatures:
+                continue
             if folder:
                 _cache_in(folder, function)
             function.compile(signature)
-    for function in _signatures():
-        function.disable_compile()
+            function.disable_compile()  # So that its callers get this very code.
 
 
 @functools.cache
 def _load() -> None:
     folder = cache_folder()
-    if folder is None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        log.warning(
+            "%s can't be written, so each process compiles the simd engine anew. To prevent that, set "
+            "NUMBA_CACHE_DIR to a folder that can.",
+            folder.parent,
+        )
         _compile(None)
         return
     cpu_target.target_context.refresh()  # Most of a load's time, which workers need not spend in turn.
@@ -122,6 +125,6 @@ def _load() -> None:
 
 
 def load() -> None:
-    """Make the entries of `network` and `fused_adamw` ready to call."""
+    """Make the entries of `network` and `updates` ready to call."""
     with _lock:
         _load()

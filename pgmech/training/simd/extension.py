@@ -150,17 +150,42 @@ def _read_layout(_: Any, fields: Any) -> Any:
     return layout(fields), lower
 
 
+def _atomic(operation: str) -> Callable[[Any, int, int], int]:
+    """A function that changes `array[index]` by `value` in one step, and returns what was there."""
+
+    def typer(_: Any, array: Any, index: Any, value: Any) -> Any:
+        def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            start = context.make_array(array)(context, builder, values[0]).data
+            return builder.atomic_rmw(operation, builder.gep(start, [values[1]]), values[2], "seq_cst")
+
+        return types.int64(array, types.int64, types.int64), lower
+
+    return cast(Callable[[Any, int, int], int], intrinsic(typer))
+
+
 @intrinsic
-def _take_next(_: Any, counter: Any) -> Any:
-    """Return counter[0] and raise it by one, atomically."""
+def _call_at(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the compiled entry at this address. Numba would copy all its code into the caller."""
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        start = context.make_array(counter)(context, builder, values[0]).data
-        return builder.atomic_rmw("add", start, ir.IntType(64)(1), "monotonic")
+        convention, kinds = context.call_conv, tuple(arguments)
+        function = builder.inttoptr(values[0], convention.get_function_type(types.none, kinds).as_pointer())
+        given = [builder.extract_value(values[1], place) for place in range(len(kinds))]
+        convention.call_function(builder, function, types.none, kinds, given)
+        return context.get_dummy_value()
 
-    return types.int64(counter), lower
+    return types.none(address, arguments), lower
 
 
-take_next = cast(Callable[[Any], int], _take_next)
+def address_of(function: Any) -> int:
+    """Where a compiled entry's code lies in this process, for `call_at`."""
+    [compiled] = function.overloads.values()
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+atomic_add, atomic_set = _atomic("add"), _atomic("xchg")
+call_at = cast(Callable[[int, tuple[Any, ...]], None], _call_at)
 pointer = cast(Callable[[Any], Any], _pointer)
 read_layout = cast(Callable[[Any], Layout], _read_layout)
+# Gives the core to any other thread that wants it.
+sched_yield = cast(Callable[[], int], types.ExternalFunction("sched_yield", types.int32()))  # type: ignore[no-untyped-call]

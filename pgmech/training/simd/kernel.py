@@ -1,8 +1,10 @@
-"""The kernel as Python sees it: it checks arguments, cuts a batch into tiles and shares them out."""
+"""The kernel as Python sees it: it checks arguments, holds the memory, and starts the threads."""
 
 import math
 import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,14 +14,27 @@ from numpy.typing import NDArray
 from pgmech.errors import UsageError
 from pgmech.options import checked_integer
 from pgmech.spec import Spec
-from pgmech.training.simd.layout import LANES, flattened, layout_of, packed_places
+from pgmech.streams import Stream
+from pgmech.training.simd.layout import (
+    INPUTS,
+    LANES,
+    ROUND,
+    STOP,
+    WAITING,
+    Workspace,
+    flattened,
+    layout_of,
+    packed_places,
+)
 from pgmech.training.simd.support import unsupported
+from pgmech.training.stack import Leg, Stack
+from pgmech.training.state import AVERAGE
 
 Floats = NDArray[np.float32]
 
 MAX_THREADS = 1024
-# Tiles whose gradients are held at once. They are added in order, so this has no effect on the bits.
-_ROUND = 8
+_MOMENTS = ("momentum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", AVERAGE)  # As `updates.train` takes them.
+_LONG_CALL = 10**8  # In tiles times tokens times weights. That takes about a tenth of a second.
 
 
 def prepare(spec: Spec) -> None:
@@ -29,6 +44,10 @@ def prepare(spec: Spec) -> None:
     from pgmech.training.simd import compiler  # Numba is a slow import.
 
     compiler.load()
+
+
+def _tiles(inputs: int) -> int:
+    return -(-inputs // LANES)
 
 
 def _aligned(vectors: int) -> Floats:
@@ -49,90 +68,118 @@ def _check(name: str, array: Any, shape: tuple[int, ...], dtype: Any = None) -> 
         raise UsageError(f"The {name} must be {wanted} of shape {shape}, not {given}.")
 
 
-def adamw(
-    spec: Spec, count: int, rate: Floats, weights: Floats, moments: dict[str, Floats], grad: Floats
-) -> None:
-    """A faster `optimizers.adamw`, without AMSGrad. Needs `prepare`, and contiguous float32 stacks."""
-    from pgmech.training.simd.fused_adamw import update
-
-    stacks = weights, moments["exp_avg"], moments["exp_avg_sq"], grad
-    assert rate.shape == (len(weights), 1) and all(stack.shape == weights.shape for stack in stacks)
-    corrections = 1 - spec.beta1**count, math.sqrt(1 - spec.beta2**count)
-    factors = spec.weight_decay, 1 - spec.beta1, spec.beta2, 1 - spec.beta2, spec.eps, *corrections
-    update(np.array(factors, np.float32), rate, *stacks)
-
-
 class Kernel:
     """The spec's Transformer as a function of its flat weights. `threads` has no effect on the bits."""
 
     def __init__(self, spec: Spec, threads: int = 1) -> None:
         threads = checked_integer("threads", threads, 1, MAX_THREADS)
         prepare(spec)
-        from pgmech.training.simd import network
+        from pgmech.training.simd import extension, network, updates
 
+        self._network, self._updates, self._shape = network, updates, spec.shape
         sizes, weights, tape, scratch = layout = layout_of(spec)
-        self._network, self._shape = network, spec.shape
-        self._layout, self._places = flattened(layout), packed_places(spec)
-        self._packed, self._folded, self._sum = (_aligned(weights.size) for _ in range(3))
-        self._round = max(_ROUND, threads)
-        self._parts = _aligned(self._round * weights.size)
+        places, tiles = packed_places(spec), max(ROUND, threads)
+        self._space = Workspace(
+            fields=flattened(layout),
+            places=places,
+            packed=_aligned(weights.size),
+            folded=_aligned(weights.size),
+            parts=_aligned(tiles * weights.size),
+            total=_aligned(weights.size),
+            gradient=np.zeros(len(places), np.float32),
+            encoded=np.zeros((tiles * LANES, sizes.length, sizes.channels), np.float32),
+            targets=np.zeros((tiles * LANES, sizes.positions), np.float32),
+            losses=np.zeros((tiles, 1), np.float32),
+            board=np.zeros(4, np.int64),
+            run_tiles=extension.address_of(network.run_tiles),
+        )
         self._memories = [_aligned(scratch.size + sizes.depth * tape.size) for _ in range(threads)]
         self._helpers = ThreadPoolExecutor(threads, "pgmech-simd")
         self._lock = threading.Lock()
 
+    def shuffles(self, stream: Stream, epochs: int, count: int) -> NDArray[np.int64]:
+        """A faster `batches.shuffles`."""
+        orders = np.empty((epochs, count), np.int64)
+        self._updates.shuffle(stream._words(epochs * (count - 1)).reshape(epochs, count - 1), orders)
+        return orders
+
     def logits(self, weights: Floats, encoded: Floats) -> Floats:
         """`[input, position]`, from the encoded inputs."""
-        weights, encoded = self._checked(weights, encoded)
-        logits = np.full((len(encoded), self._shape.positions), np.nan, np.float32)
-        no_targets, step = np.empty((0, self._shape.positions), np.float32), 16 * self._round * LANES
+        space, weights, tokens = self._space, self._checked(weights), self._tokens(encoded)
+        if blank := self._shape.sequence - self._shape.tokens:
+            tokens = np.concatenate([tokens, np.zeros((len(tokens), blank, tokens.shape[2]), np.float32)], 1)
+        logits = np.full((len(tokens), self._shape.positions), np.nan, np.float32)
+        no_targets, step = space.targets[:0], 16 * len(space.encoded)
         with self._lock:
-            if self._network.pack(self._layout, weights, self._places, self._packed, self._folded):
-                for first in range(0, len(encoded), step):  # Python hears Ctrl-C only between calls.
-                    self._run(encoded[first : first + step], no_targets, logits[first : first + step])
+            if not self._network.pack(space.fields, weights, space.places, space.packed, space.folded):
+                return logits
+            for first in range(0, len(tokens), step):  # Python hears Ctrl-C only between calls.
+                inputs, results = tokens[first : first + step], logits[first : first + step]
+                space.board[INPUTS], space.board[WAITING] = len(inputs), _tiles(len(inputs))
+                shared = space.fields, space.folded, inputs, no_targets, results, space.parts, space.board
+                work = partial(self._network.run_tiles, *shared)
+                with self._helped(work, _tiles(len(inputs))):
+                    work(self._memories[0])
         return logits
 
-    def gradient(self, weights: Floats, encoded: Floats, targets: NDArray[Any]) -> tuple[float, Floats]:
-        """The mean binary cross-entropy over inputs and positions, and its gradient."""
-        weights, encoded = self._checked(weights, encoded)
-        _check("targets", targets, (len(encoded), self._shape.positions))
-        if not len(encoded):
+    def gradient(
+        self, weights: Floats, encoded: Floats, labels: NDArray[Any], smoothing: float = 0
+    ) -> tuple[float, Floats]:
+        """The mean binary cross-entropy over inputs and positions, and its gradient. Labels are 0 or 1."""
+        weights, tokens = self._checked(weights), self._tokens(encoded)
+        _check("labels", labels, (len(tokens), self._shape.positions))
+        if not len(tokens):
             raise UsageError("A gradient needs at least one input.")
-        loss, gradient, step = 0.0, np.empty_like(weights), self._round * LANES
+        table = tokens, np.ascontiguousarray(labels, np.uint8), np.arange(len(tokens))
         with self._lock:
-            if not self._network.pack(self._layout, weights, self._places, self._packed, self._folded):
-                return math.nan, np.full_like(weights, np.nan)
-            self._sum[:] = 0
-            for first in range(0, len(encoded), step):
-                rows = slice(first, first + step)
-                losses = np.empty((-(-len(encoded[rows]) // LANES), 1), np.float32)
-                self._run(encoded[rows], _contiguous(targets[rows]), losses)
-                self._network.add_parts(self._parts, len(losses), self._sum)
-                for (tile_loss,) in losses.tolist():  # Not `sum`, whose rounding depends on Python's version.
-                    loss += tile_loss
-            self._network.pack_back(
-                self._layout, gradient, self._places, self._packed, self._sum, targets.size
-            )
-        return loss / targets.size, gradient
+            loss = self._lead(self._updates.gradient, (*table, float(smoothing), weights), len(tokens), 1)
+            return loss, np.full_like(weights, np.nan) if math.isnan(loss) else self._space.gradient.copy()
 
-    def _checked(self, weights: Floats, encoded: Floats) -> tuple[Floats, Floats]:
-        _check("weights", weights, self._places.shape, np.float32)
+    def train(self, stack: Stack, leg: Leg, encoded: Floats, labels: NDArray[np.uint8]) -> None:
+        """Apply the leg's updates to the stack. Its rows are those of `encoded` and `labels`."""
+        count = len(stack.weights)
+        for name, rows in {"weights": stack.weights, **stack.moments}.items():
+            _check(name, rows, (count, len(self._space.places)), np.float32)
+        absent = np.empty((count, 0), np.float32)
+        moments = tuple(stack.moments.get(name, absent) for name in _MOMENTS)
+        arguments = self._tokens(encoded), labels, leg, stack.weights, moments
+        with self._lock:
+            self._lead(self._updates.train, arguments, int(np.diff(leg.bounds).max()), leg.losses.size)
+
+    def _checked(self, weights: Floats) -> Floats:
+        _check("weights", weights, self._space.places.shape, np.float32)
+        return _contiguous(weights)
+
+    def _tokens(self, encoded: Floats) -> Floats:
         _check("encoded inputs", encoded, (*np.shape(encoded)[:1], *self._shape.inputs), np.float32)
-        shape = self._shape
-        tokens = encoded.reshape(len(encoded), shape.tokens, shape.channels)
-        if shape.sequence > shape.tokens:
-            tokens = np.concatenate(
-                [tokens, np.zeros((len(tokens), shape.positions, shape.channels), np.float32)], 1
-            )
-        return _contiguous(weights), _contiguous(tokens)
+        return _contiguous(encoded.reshape(len(encoded), self._shape.tokens, self._shape.channels))
 
-    def _run(self, encoded: Floats, targets: Floats, results: Floats) -> None:
-        """Each thread takes the next tile when it is free, so none waits for a helper that found no core."""
-        shared = self._layout, self._folded, encoded, targets, results, self._parts, np.zeros(1, np.int64)
-        work, tiles = partial(self._network.run_tiles, *shared), -(-len(encoded) // LANES)
-        helpers = [self._helpers.submit(work, memory) for memory in self._memories[1:tiles]]
+    def _lead(self, entry: Callable[..., Any], arguments: tuple[Any, ...], batch: int, updates: int) -> Any:
+        """Call an entry of `updates.py`, with helpers that take tiles from it.
+
+        Python hears Ctrl-C only outside compiled code. So a long call gets a thread of its own while this one
+        waits, and the board tells it to stop if the wait is interrupted.
+        """
+        space, tiles = self._space, _tiles(batch)
+        call = partial(entry, space, self._memories[0], *arguments)
+        assist = partial(self._updates.assist, space)
+        space.board[:] = 0
+        if updates * tiles * self._shape.sequence * len(space.places) < _LONG_CALL:
+            with self._helped(assist, tiles):
+                return call()
+        with ThreadPoolExecutor(1, "pgmech-simd") as leader, self._helped(assist, tiles):
+            return leader.submit(call).result()
+
+    @contextmanager
+    def _helped(self, work: Callable[[Floats], None], tiles: int) -> Iterator[None]:
+        """Have helper threads do `work`, each with its own memory. One that never started is not waited for."""
+        helpers = []
         try:
-            work(self._memories[0])
+            for memory in self._memories[1:tiles]:
+                helpers.append(self._helpers.submit(work, memory))
+            yield
         finally:
+            self._space.board[STOP] = 1
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()

@@ -14,6 +14,13 @@ from pgmech.spec import Spec
 LANES = 16
 # How many sums a product keeps in registers. Heads are padded to a multiple of it.
 GROUP = 4
+# Tiles whose gradients are held at once, unless there are more threads. It has no effect on the bits.
+ROUND = 8
+# The places on the board through which threads share a round of tiles.
+WAITING = 0  # Tiles that no thread has taken. A thread that finds none makes it negative.
+DONE = 1  # Tiles that are finished.
+INPUTS = 2  # Inputs in this round.
+STOP = 3  # 1 once the threads are to return.
 
 
 class Linear(NamedTuple):
@@ -101,6 +108,23 @@ class Layout(NamedTuple):
     weights: Weights
     tape: Tape
     scratch: Scratch
+
+
+class Workspace(NamedTuple):
+    """The memory that all threads of one kernel share."""
+
+    fields: NDArray[np.int64]  # The flattened `Layout`.
+    places: NDArray[np.uint32]  # See `packed_places`.
+    packed: NDArray[np.float32]  # The weights, padded.
+    folded: NDArray[np.float32]  # Those with each LayerNorm folded into the next layer.
+    parts: NDArray[np.float32]  # Each tile's gradient by the folded weights.
+    total: NDArray[np.float32]  # The sum of those.
+    gradient: NDArray[np.float32]  # By the flat weights.
+    encoded: NDArray[np.float32]  # One round's inputs, `[input, token, channel]`.
+    targets: NDArray[np.float32]  # `[input, position]`
+    losses: NDArray[np.float32]  # `[tile, 1]`
+    board: NDArray[np.int64]
+    run_tiles: int  # The address of that function.
 
 
 def _padded(count: int, multiple: int = LANES) -> int:

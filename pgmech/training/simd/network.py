@@ -1,4 +1,4 @@
-"""The whole Transformer, by tiles of up to 16 inputs, one in each lane. Python calls the entries here.
+"""The whole Transformer, by tiles of up to 16 inputs, one in each lane.
 
 `fields` is a flattened `Layout`, and `memory` is one thread's scratch followed by the blocks' tapes.
 """
@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pgmech.training.simd.block import attention, attention_back, feed_forward, feed_forward_back
 from pgmech.training.simd.ends import embed, embed_back, read_out, read_out_back, summed_loss
-from pgmech.training.simd.extension import entry, paste, pointer, read_layout, take_next
-from pgmech.training.simd.layout import LANES, Layout
+from pgmech.training.simd.extension import atomic_add, entry, paste, pointer, read_layout
+from pgmech.training.simd.layout import DONE, INPUTS, LANES, WAITING, Layout
 from pgmech.training.simd.norm import fold, fold_back
 from pgmech.training.simd.vectors import Pointer, as_vector, number, sum_lanes
 
@@ -52,21 +52,21 @@ def run_tiles(
     targets: Floats,
     results: Floats,
     parts: Floats,
-    counter: Integers,
+    board: Integers,
     memory: Floats,
 ) -> None:
-    """Work on tiles until none is left. Threads that share a `counter` share the tiles.
+    """Work on tiles until none is left. Threads that share a `board` share the tiles.
 
     Without targets, `results` gets the logits `[input, position]`. With them it gets each tile's summed loss
     `[tile, 0]`, and `parts` the gradient of that.
     """
     layout, weights, work, record = read_layout(fields), pointer(folded), pointer(memory), len(targets) > 0
     while True:
-        tile = take_next(counter)
-        first = tile * LANES
-        if first >= len(encoded):
+        tile = atomic_add(board, WAITING, -1) - 1
+        if tile < 0:
             return
-        inputs = encoded[first : first + LANES]
+        first = tile * LANES
+        inputs = encoded[first : min(first + LANES, board[INPUTS])]
         _forward(layout, weights, inputs, work, record)
         if record:
             results[tile, 0] = summed_loss(layout, pointer(targets[first:]), len(inputs), work)
@@ -76,9 +76,10 @@ def run_tiles(
                 answers = layout.scratch.logits + layout.sizes.length - layout.sizes.positions
                 for t in range(layout.sizes.positions):
                     results[first + lane, t] = number(work + (answers + t), lane)
+        atomic_add(board, DONE, 1)
 
 
-@entry
+@paste
 def add_parts(parts: Floats, count: int, d_folded: Floats) -> None:
     """In the tiles' order, whichever thread computed them."""
     tiles, total, size = pointer(parts), pointer(d_folded), len(d_folded) // LANES
@@ -108,7 +109,7 @@ def pack(fields: Integers, flat: Floats, places: Places, packed: Floats, folded:
     return bool(sum_lanes(zero) == 0)
 
 
-@entry
+@paste
 def pack_back(
     fields: Integers, flat: Floats, places: Places, packed: Floats, d_folded: Floats, terms: int
 ) -> None:
