@@ -7,18 +7,14 @@ import numpy as np
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.recording import Setup
 from pgmech.spec import Spec
+from pgmech.training.engines import replayable
 from pgmech.training.history import History, retreats
 from pgmech.training.schedules import next_evaluation, next_log_spaced
 
 # A run that can't be replayed holds this many recent states, from which to store its stable intervals.
 _RECENT = 12
 _WITH_EVENTS = ("events", "log")  # The policies that store the moments of each retreat.
-_LONGEST_LEG = 250  # The most updates between two chances to save, however seldom a run is evaluated.
-
-
-def replayable(spec: Spec) -> bool:
-    """Whether training again gives the same bits. On a GPU it does not, as sums come in no fixed order."""
-    return spec.device == "cpu"
+_LONGEST_WAIT = 250  # The most updates between two chances to save, however seldom a run is evaluated.
 
 
 def _stores_controls(spec: Setup) -> bool:
@@ -32,7 +28,7 @@ def _stride(policy: str, spec: Setup) -> int:
 
 def next_stop(policy: str, spec: Spec, update: int) -> int:
     """The next update at which there may be something to store."""
-    stop, stride = min(next_evaluation(spec, update), update + _LONGEST_LEG), _stride(policy, spec)
+    stop, stride = min(next_evaluation(spec, update), update + _LONGEST_WAIT), _stride(policy, spec)
     if policy == "log":
         return min(stop, next_log_spaced(spec, update))
     return min(stop, (update // stride + 1) * stride) if stride else stop

@@ -18,7 +18,11 @@ from pgmech.probes.subject import Subject
 from pgmech.spec import MAX_UPDATES, Spec
 from pgmech.text import first_line
 from pgmech.training.evaluation import InputSet
-from pgmech.training.loop import Trainer
+from pgmech.training.engines import SimdEngine
+from pgmech.training.loop import Engine
+from pgmech.training.replica import advance
+from pgmech.training.stack import Stack
+from pgmech.training.torch_engine import TorchEngine
 from pgmech.training.state import State, initial_state
 
 _UPDATES_A_TURN = 5
@@ -91,13 +95,15 @@ def stock(work: Workload, state: State, *, compiled: bool = False) -> Contender:
 def ours(work: Workload, state: State, engine: str, *, stack: int = 1, threads: int = 1) -> Contender:
     """A pgmech engine as a contender, run through the loop that `train` uses.
 
-    The replicas of a stack start from one state, and differ in their minibatch order.
+    The replicas of a stack start from one state, and differ in their minibatch order. Torch computes them at
+    once, as it does on a GPU.
     """
     specs = [replace(work.spec, engine=engine, order_seed=work.spec.order_seed + i) for i in range(stack)]
-    trainer, states = Trainer(specs, threads), [state] * stack
+    trainer: Engine = SimdEngine(specs, threads) if engine == "simd" else TorchEngine(specs, stacked=stack > 1)
+    states = Stack.of([state] * stack)
 
     def turn() -> None:
-        states[:], _ = trainer.advance(states, states[0].update + work.updates_a_turn)
+        trainer.advance(states, states.update + work.updates_a_turn)
 
     name = engine if stack == 1 else f"{engine}, stack of {stack}"
     return Contender(
@@ -107,7 +113,7 @@ def ours(work: Workload, state: State, engine: str, *, stack: int = 1, threads: 
 
 def trained(spec: Spec, updates: int, engine: str) -> State:
     spec = replace(spec, engine=engine, device="cpu", eval_every=NEVER)
-    return Trainer([spec]).advance([initial_state(spec)], updates)[0][0]
+    return advance(spec, initial_state(spec), updates)[0]
 
 
 def _cuda_clock() -> float:
