@@ -40,7 +40,7 @@ class StockTransformer(nn.Module):
 def stock_model(spec, weights=None, dtype=torch.float32):
     """The spec's model, seeded the stock way, or holding the flat `weights`."""
     torch.manual_seed(spec.init_seed)
-    model = StockTransformer(spec.length, spec.width, spec.depth, spec.heads, spec.ffn).to(dtype)
+    model = StockTransformer(spec.positions, **spec.model_options).to(dtype)
     if weights is not None:
         nn.utils.vector_to_parameters(torch.tensor(weights).to(dtype), model.parameters())
     return model
@@ -62,5 +62,5 @@ def without_key_bias(spec, weights):
     masks = {name: np.ones(math.prod(shape), bool) for name, shape in weight_shapes(spec).items()}
     for name, mask in masks.items():
         if name.endswith("in_proj_bias"):
-            mask[spec.width : 2 * spec.width] = False
+            mask[len(mask) // 3 : 2 * len(mask) // 3] = False
     return weights[np.concatenate(list(masks.values()))].astype(np.float64)

@@ -42,7 +42,7 @@ _speeds: dict[str, _Speed] = {}
 
 def _speed(spec: Spec) -> _Speed:
     """Each network is timed once, whatever its data and its optimizer."""
-    network = repr((spec.model, spec.options_of("model"), spec.shape, spec.engine, spec.dtype))
+    network = repr((spec.model, dict(spec.model_options), spec.shape, spec.engine, spec.dtype))
     if network not in _speeds:
         _speeds[network] = _measured_speed(replace(spec, device="cpu"))
     return _speeds[network]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pgmech.observables.retreats import Retreat, endpoint_class, find_retreats, trained_accuracy
 from pgmech.recording import Setup
 from pgmech.spec import Spec
-from pgmech.thresholds import PAPER_THRESHOLDS, USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import OWN_LEVELS, PAPER_THRESHOLDS, Levels, Thresholds
 
 History = NDArray[Any]
 
@@ -32,14 +32,14 @@ SCALARS = (
 PROFILES = ("acc_by_position", "m_by_position", "q_self_by_position")
 
 
-def blank_history(length: int, rows: int = 0) -> History:
-    """A history of `rows` unmeasured rows, for strings of this length.
+def blank_history(positions: int, rows: int = 0) -> History:
+    """A history of `rows` unmeasured rows, for labels with this many positions.
 
     `time_ms` is the wall clock at the evaluation, and `digest` is the hash of the weights that were
     evaluated.
     """
     columns: list[Any] = [("update", "<i8"), ("time_ms", "<i8"), ("digest", "S32")]
-    columns += [(name, "<f8") for name in SCALARS] + [(name, "<f8", (length,)) for name in PROFILES]
+    columns += [(name, "<f8") for name in SCALARS] + [(name, "<f8", (positions,)) for name in PROFILES]
     history = np.zeros(rows, columns)
     for name in SCALARS:
         history[name] = np.nan
@@ -51,7 +51,7 @@ def retreats(history: History, thresholds: Thresholds = PAPER_THRESHOLDS) -> lis
 
 
 def own_retreats(
-    spec: Setup, history: History, thresholds: Thresholds = USUAL_THRESHOLDS
+    spec: Setup, history: History, thresholds: Levels = OWN_LEVELS
 ) -> list[tuple[int, Retreat]]:
     """Each retreat with its number, from 1. Those before a branch point are the parent's, and left out."""
     numbered = enumerate(retreats(history, thresholds.of(spec)), 1)
@@ -60,10 +60,10 @@ def own_retreats(
     ]
 
 
-def class_of(spec: Setup, history: History, thresholds: Thresholds = USUAL_THRESHOLDS) -> str:
+def class_of(spec: Setup, history: History, thresholds: Levels = OWN_LEVELS) -> str:
     """The run's class of Table C1 at the end of `history`."""
-    thresholds = thresholds.of(spec)
-    return endpoint_class(trained_accuracy(history, thresholds.curve), thresholds)
+    own = thresholds.of(spec)
+    return endpoint_class(trained_accuracy(history, own.curve), own)
 
 
 def reached_at(spec: Spec, history: History, update: int) -> int | None:

@@ -1,64 +1,77 @@
-"""Reads the limits of this process's Linux control groups, and refuses a spec that won't fit in memory."""
+"""The memory that this process may use, and the memory that a replica needs."""
 
 import math
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from pgmech.data import named_inputs
 from pgmech.errors import UsageError
 from pgmech.spec import Spec
 
+PAPER_MODELS = ("transformer", "cnn")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def cgroup_numbers(controller: str, *files: str) -> list[list[int]]:
-    """The numbers in these files, for each control group of this process that sets a limit in them.
+def _cgroup_limits() -> list[int]:
+    """The limits on memory of this process's Linux control groups.
 
     The groups above its own count too: Slurm and systemd limit a job or a slice, and run it further down.
     """
-    folders = []
+    files = []
     with suppress(OSError, ValueError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):  # Version 2 names no controller.
-                mount, group = _CGROUP_ROOT / (controller if controllers else ""), Path(path.lstrip("/"))
-                folders += [mount / level for level in (group, *group.parents)]
-    found = []
-    for folder in folders:
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                if not controllers:  # Version 2 names none.
+                    files.append(_CGROUP_ROOT / level / "memory.max")
+                elif "memory" in controllers.split(","):
+                    files.append(_CGROUP_ROOT / "memory" / level / "memory.limit_in_bytes")
+    limits = []
+    for file in files:
         with suppress(OSError, ValueError):  # "No limit" is an absent file, "max" or -1.
-            numbers = [int(word) for name in files for word in (folder / name).read_text().split()]
-            if min(numbers) > 0:
-                found.append(numbers)
-    return found
+            limits.append(int(file.read_text()))
+    return [limit for limit in limits if limit > 0]
 
 
 def memory_limit() -> int:
     """Bytes of memory on this machine, or in this container or job."""
-    limits = cgroup_numbers("memory", "memory.max") + cgroup_numbers("memory", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(limit for [limit] in limits)])
+    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+
+
+def token_widths(spec: Spec) -> tuple[int, int, int]:
+    """The values at each token of the paper's models: in the stream, the feed-forward layer and attention.
+
+    The CNN counts as a Transformer of its width.
+    """
+    options = spec.model_options
+    return options["width"], options.get("ffn", 64), options.get("heads", 4) * spec.shape.sequence
 
 
 def memory_needs(spec: Spec) -> dict[str, int]:
     """Estimate the bytes needed to train one replica. Each part is keyed by the options that set it."""
     from pgmech.models.build import weight_shapes
 
-    shape, itemsize = spec.shape, 8 if spec.dtype == "float64" else 4
-    evaluated = (
-        int(spec.eval_inputs.split(":")[1])
-        if spec.eval_inputs.startswith("draws")
-        else len(named_inputs(spec, "eval"))
-    )
+    shape, itemsize = spec.shape, np.dtype(spec.dtype).itemsize
+    if spec.eval_inputs.startswith("draws"):
+        evaluated = int(spec.eval_inputs.split(":")[1])
+    else:
+        evaluated = len(named_inputs(spec, "eval"))
     batch = spec.batch_size if spec.sampling == "replacement" else min(spec.batch_size, spec.train_size)
-    taped, tokens, tape = batch if spec.engine == "torch" else min(batch, 128), shape.sequence, 0
-    if spec.uses("depth"):  # Another model's activations are not known.
-        tape = tokens * spec.depth * (12 * spec.width + 3 * spec.ffn + 3 * spec.heads * tokens)
+    model_size, activations = "the model's size", 0  # Those of another model are not known.
+    if spec.model in PAPER_MODELS:
+        stream, ffn, attention = token_widths(spec)
+        held = batch if spec.engine == "torch" else min(batch, 128)
+        activations = held * shape.sequence * spec.model_options["depth"] * (12 * stream + 3 * ffn + 3 * attention)
+        model_size = "--width, --ffn or --depth"
     example = 16 * math.prod(shape.inputs) + 32 * shape.outputs
     weights = sum(map(math.prod, weight_shapes(spec).values()))
     return {
-        "--width, --ffn or --depth" if spec.uses("depth") else "the model's size": 24 * itemsize * weights,
-        "--batch-size": itemsize * taped * tape + batch * example // 2,
+        model_size: 24 * itemsize * weights,
+        "--batch-size": itemsize * activations + batch * example // 2,
         "--train-size": spec.train_size * (example + 100),
         "--eval-inputs": evaluated * example,
     }

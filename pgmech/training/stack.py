@@ -23,11 +23,10 @@ _OWN_SETTINGS = (
 def stack_key(spec: Spec) -> Spec:
     """The spec without what may differ within a stack. Replicas with equal keys can train together."""
     data_seed = spec.data_seed if spec.eval_inputs in ("heldout", "test") else 0
-    seal = replace(spec.seal, data=()) if spec.seal else None
-    unseeded = spec.reseeded(init_seed=0, order_seed=0, data_seed=data_seed)
+    unseeded = spec.reseeded(init_seed=0, order_seed=0, data_seed=data_seed).without_data_digests()
     usual = {name: getattr(Spec, name) for name in _OWN_SETTINGS}
     # The average's decay may differ too, but not whether there is an average.
-    return replace(unseeded, **usual, average=0.5 if spec.average else 0.0, parent=None, seal=seal)
+    return replace(unseeded, **usual, average=0.5 if spec.average else 0.0, parent=None)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from pgmech.context import own_context
 from pgmech.data import encode, named_examples
 from pgmech.errors import PluginError
 from pgmech.generators import seeded_streams
-from pgmech.models import Network, build_model, torch_device
+from pgmech.models.build import build_model, torch_device
 from pgmech.models.flat import (
     buffers_of,
     flat_weights,
@@ -33,6 +33,7 @@ from pgmech.models.foreign import logits_in
 from pgmech.spec import Spec
 from pgmech.training.batches import shuffles
 from pgmech.training.loop import Engine, norm
+from pgmech.training.memory import PAPER_MODELS, token_widths
 from pgmech.training.optimizers import Factors, apply_update
 from pgmech.training.stack import DIVERGED_LOSS, Leg, Stack
 from pgmech.training.state import Buffers, State, Vector, initial_state
@@ -108,7 +109,7 @@ class TorchEngine(Engine):
         self.model = build_model(spec).to(self._device)
         self._shape, self._weight_shapes = spec.shape, shapes_of(self.model)
         # The paper's models draw nothing and keep nothing, so they need none of the care that others get.
-        self._is_papers = self._plugin.is_built_in and isinstance(self.model, Network)
+        self._is_papers = spec.model in PAPER_MODELS
         if stacked is None:
             stacked = self._device.type == "cuda"
         self.stacked = stacked and self._can_stack()
@@ -231,8 +232,8 @@ class TorchEngine(Engine):
     def _chunks(self, encoded: NDArray[Any], replicas: int) -> Iterator[Tensor]:
         """The size of a chunk bears on the rounding, so a change here changes stored histories."""
         if self._is_papers:
-            spec, tokens = self.specs[0], self._shape.sequence
-            widest = tokens * max(3 * spec.width, spec.ffn, spec.heads * tokens)
+            stream, ffn, attention = token_widths(self.specs[0])
+            widest = self._shape.sequence * max(3 * stream, ffn, attention)
             yield from self._tensor(encoded).split(  # type: ignore[no-untyped-call]
                 max(1, _ACTIVATIONS_AT_ONCE[self._device.type] // (widest * replicas))
             )

@@ -10,7 +10,7 @@ from processes import started, wait_for
 
 import pgmech
 from pgmech.plugins.loading import load
-from pgmech.runner import cluster
+from pgmech.runner import pool
 from pgmech.runner.request import make_request
 from pgmech.store.server import HOST, free_port
 from pgmech.training.loop import advance
@@ -29,6 +29,7 @@ def worker(address, folder, *arguments):
         yield process
 
 
+@pytest.mark.slow
 def test_an_ensemble_on_a_cluster(store, tmp_path, cli):
     port = free_port(0)
     address = f"tcp://{HOST}:{port}"
@@ -82,7 +83,7 @@ def test_an_ensemble_on_a_cluster(store, tmp_path, cli):
 
 
 def test_an_unreachable_scheduler(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(pool, "_CONNECT_SECONDS", 0.3)
     result = cli("ensemble", "--seeds", 0, "--scheduler", f"tcp://{HOST}:{free_port(0)}", *flags())
     assert result.code == 1
     assert "No Dask scheduler answers" in result.err

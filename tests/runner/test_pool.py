@@ -21,11 +21,13 @@ def test_a_failed_map_leaves_nothing_for_the_next():
         assert sorted(pool.map(abs, [(-1,), (-2,)])) == [(0, 1), (1, 2)]
 
 
+@pytest.mark.slow
 def test_a_task_that_always_kills_its_worker_is_given_up():
     with open_pool(2) as pool, pytest.raises(PgmechError, match="kept dying"):
         list(pool.map(os._exit, [(1,)]))
 
 
+@pytest.mark.slow
 def test_renewing_a_worker_that_has_grown_is_silent(monkeypatch, recwarn):
     def grow():
         vars(os).setdefault("ballast", []).append(b"x" * 20_000_000)
@@ -96,34 +98,26 @@ def machine(tmp_path, monkeypatch):
 CGROUPS = {
     "v2, limited above its own group": {
         "own": "0::/slurm/job/step",
-        "slurm/cpu.max": "800000 100000",
-        "slurm/job/cpu.max": "250000 100000",
+        "slurm/memory.max": 10**9,
         "slurm/job/memory.max": 10**8,
-        "slurm/job/step/cpu.max": "max 100000",
         "slurm/job/step/memory.max": "max",
-        "slurm/other/cpu.max": "100000 100000",
+        "slurm/other/memory.max": 10**7,
     },
     "v1, with a group for each controller": {
         "own": "4:memory:/job/step\n3:cpuset:/other\n2:cpu,cpuacct:/job\n0::/",
-        "cpu/cpu.cfs_quota_us": -1,
-        "cpu/cpu.cfs_period_us": 100000,
-        "cpu/job/cpu.cfs_quota_us": 150000,
-        "cpu/job/cpu.cfs_period_us": 50000,
+        "memory/memory.limit_in_bytes": -1,
         "memory/job/memory.limit_in_bytes": 10**8,
         "memory/job/step/memory.limit_in_bytes": 2**63 - 4096,
+        "memory/other/memory.limit_in_bytes": 10**7,
     },
-    "a container that sees its group as the root": {
-        "own": "0::/docker/abc",
-        "cpu.max": "300000 100000",
-        "memory.max": 10**8,
-    },
+    "a container that sees its group as the root": {"own": "0::/docker/abc", "memory.max": 10**8},
 }
 
 
 @pytest.mark.parametrize("layout", CGROUPS)
-def test_control_groups_limit_cores_and_memory(machine, layout):
+def test_control_groups_limit_memory(machine, layout):
     machine(CGROUPS[layout])
-    assert (allowed_cores(), memory.memory_limit()) == (3, 10**8)
+    assert memory.memory_limit() == 10**8
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from pgmech.models.flat import flat_weights
 from pgmech.runner.branches import branch_spec
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.training.loop import Trainer, advance
+from pgmech.store import format1
+from pgmech.training.replica import advance
 from pgmech.training.schedules import learning_rate
 from pgmech.training.state import initial_state
 
@@ -107,12 +108,6 @@ def test_the_bits_do_not_depend_on_stops(engine):
     assert state.digest == whole.digest != replace(whole, moments={}).digest
 
 
-def test_each_replica_of_a_stack_is_clipped_and_averaged_by_itself():
-    specs = [replace(SMALL, init_seed=seed, **INTERVENTIONS[-1]) for seed in range(3)]
-    together = Trainer(specs).advance(list(map(initial_state, specs)), 7)[0]
-    assert [one.digest for one in together] == [advance(s, initial_state(s), 7)[0].digest for s in specs]
-
-
 def test_averaging_leaves_the_training_alone():
     plain, averaged = (advance(s, initial_state(s), 9)[0] for s in (SMALL, replace(SMALL, average=0.9)))
     assert np.array_equal(plain.weights, averaged.weights)
@@ -137,10 +132,10 @@ def test_what_a_branch_turns_on_starts_at_the_branch():
 
 def test_when_off_they_leave_a_released_spec_as_it_was():
     off = Spec(clip=0, warmup=0, label_smoothing=0, average=0)
-    assert off.changes() == {}
-    assert not {"clip", "warmup", "average", "label_smoothing", "step_every"} & off.to_dict().keys()
+    assert format1.spec_changes(off) == {}
+    assert not {"clip", "warmup", "average", "label_smoothing", "step_every"} & format1.spec_to_dict(off).keys()
     on = replace(off, clip=1, schedule="step", step_every=7)
-    assert Spec.from_dict(on.to_dict()) == on and on.key != off.key
+    assert format1.spec_from_dict(format1.spec_to_dict(on)) == on and on.key != off.key
     with pytest.raises(UsageError, match="--step-every applies only with --schedule step"):
         Spec(step_every=3)
 

@@ -1,5 +1,8 @@
 """The kernel against stock PyTorch in float64, and the promises made about its bits."""
 
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,10 +11,15 @@ import torch
 from kernel_digest import GOLDEN, digest
 from stock import stock_batch, stock_loss, stock_model
 
+from pgmech.data import encode
 from pgmech.errors import UsageError
 from pgmech.models.build import weight_shapes
 from pgmech.spec import Spec
+from pgmech.streams import Stream
 from pgmech.training import optimizers, simd
+from pgmech.training.batches import Batches
+from pgmech.training.replica import advance
+from pgmech.training.state import State, initial_state
 
 SMALL = Spec(length=5, depth=2)
 
@@ -132,7 +140,7 @@ def test_an_inputs_logits_do_not_depend_on_its_company():
     kernel, weights, (encoded, _) = simd.Kernel(SMALL), random_weights(SMALL), batch(SMALL, 40)
     together = kernel.logits(weights, encoded)
     np.testing.assert_array_equal(kernel.logits(weights, encoded[::-3]), together[::-3])
-    assert kernel.logits(weights, encoded[:0]).shape == (0, SMALL.length)
+    assert kernel.logits(weights, encoded[:0]).shape == (0, SMALL.positions)
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -184,7 +192,7 @@ def test_refuses_arguments_of_the_wrong_shape_or_type():
         ("encoded", (weights, encoded[:, 1:], targets)),
         ("encoded", (weights, encoded[0], targets)),
         ("encoded", (weights, encoded.astype(np.uint8), targets)),
-        ("targets", (weights, encoded, targets[1:])),
+        ("labels", (weights, encoded, targets[1:])),
         ("at least one input", (weights, encoded[:0], targets[:0])),
     ):
         with pytest.raises(UsageError, match=culprit):
@@ -209,19 +217,56 @@ def test_says_what_it_cannot_run(settings, reason):
         simd.Kernel(spec)
 
 
-@pytest.mark.parametrize("options", [{}, {"beta1": 0.0, "beta2": 0.9, "weight_decay": 0.5, "eps": 1e-3}])
-def test_the_compiled_adamw_has_the_bits_of_the_plain_one(options):
-    spec, generator = Spec(**options), np.random.default_rng(0)
-    simd.prepare(spec)
-    start, rates = generator.normal(size=(3, 101)), np.float32([[1e-3], [0.07], [0]])
-    # From 0 to large, so that some squares are denormal.
-    grads = np.float32(generator.normal(size=(20, 3, 101)) * np.logspace(-50, 10, 101))
+OPTIMIZERS = [
+    {},
+    {"beta1": 0.0, "beta2": 0.9, "weight_decay": 0.5, "eps": 1e-3, "schedule": "cosine", "horizon": 9},
+    {"amsgrad": True, "beta2": 0.5, "average": 0.7, "sampling": "replacement"},
+    {"optimizer": "sgd", "lr": 0.05, "weight_decay": 0.1, "clip": 0.1, "label_smoothing": 0.1, "warmup": 3},
+    {"clip": 0.1, "width": 7, "heads": 1, "ffn": 5},
+]
 
-    def bits(optimizer):
-        weights = start.astype(np.float32)
-        moments = {name: np.zeros_like(weights) for name in optimizers.moment_names(spec)}
-        for count, grad in enumerate(grads, 1):
-            optimizer(spec, count, rates, weights, moments, grad)
-        return [part.tobytes() for part in (weights, *moments.values())]
 
-    assert bits(simd.adamw) == bits(optimizers.adamw)
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("options", OPTIMIZERS, ids=lambda options: "+".join(options))
+def test_the_compiled_loop_has_the_bits_of_a_plain_one(options, threads):
+    spec = Spec(length=5, depth=2, train_size=170, batch_size=150, eval_every="100", **options)
+    kernel, batches, weights = simd.Kernel(spec), Batches(spec), random_weights(spec)
+    compiled, _ = advance(spec, State(0, weights), 9, threads=threads)
+
+    moments = {name: np.zeros_like(weights) for name in optimizers.moment_names(spec)}
+    if spec.average:
+        moments["average"] = weights.copy()
+    for update, factors in enumerate(optimizers.factor_table(spec, range(9), None)):
+        examples = batches[update]
+        _, grad = kernel.gradient(weights, encode(spec, examples.inputs), examples.labels, spec.label_smoothing)
+        length = float(np.sqrt(np.square(grad, dtype=np.float64).sum()))
+        if spec.clip:
+            grad *= np.float32(min(1, spec.clip / (length + 1e-6)))
+        optimizers.apply_update(spec, optimizers.Factors(*factors), weights, moments, grad)
+
+    assert compiled.weights.tobytes() == weights.tobytes()
+    assert {name: one.tobytes() for name, one in compiled.moments.items()} == {
+        name: one.tobytes() for name, one in moments.items()
+    }
+    assert compiled.grad_norm == length
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 1280])
+def test_the_compiled_shuffle_is_torchs(count):
+    generator = torch.Generator().manual_seed(5)
+    expected = [torch.randperm(count, generator=generator).tolist() for _ in range(3)]
+    assert simd.Kernel(SMALL).shuffles(Stream(5), 3, count).tolist() == expected
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_a_long_call_at_once_and_leaves_the_engine_whole(threads):
+    spec = Spec(length=40, depth=40, train_size=64, eval_every="100000")  # One leg takes minutes.
+    start = initial_state(spec)
+    expected = advance(spec, start, 2, threads=threads)[0].digest
+    timer = threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
+    began = time.process_time()
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        advance(spec, start, 50_000, threads=threads)
+    assert time.process_time() - began < 10
+    assert advance(spec, start, 2, threads=threads)[0].digest == expected

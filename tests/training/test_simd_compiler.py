@@ -1,17 +1,16 @@
-"""Compiling once, caching where we can, and other processors. One test pays for the only cold compile."""
+"""Compiling once, the cache, and other processors. One test pays for the only cold compile."""
 
 import os
 import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+import platformdirs
 import pytest
 from kernel_digest import GOLDEN
 
-import pgmech
 from pgmech.spec import Spec
 from pgmech.training import simd
 from pgmech.training.simd import compiler
@@ -19,13 +18,9 @@ from pgmech.training.simd import compiler
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="Names x86 processors.")
 
 
-def test_a_read_only_install_compiles_once_for_another_processor_to_the_same_bits(tmp_path):
-    package = shutil.copytree(
-        Path(pgmech.__file__).parent, tmp_path / "site/pgmech", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    (package / "training/simd/__pycache__").touch()  # Unlike a mode, a file in the way also stops root.
+@pytest.mark.slow
+def test_two_processes_compile_once_for_another_processor_to_the_same_bits(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | {
-        "PYTHONPATH": str(package.parent),
         "HOME": str(tmp_path / "home"),
         "XDG_CACHE_HOME": str(tmp_path / "home/cache"),
         "NUMBA_CPU_NAME": "generic",  # On x86: four lanes a register, and FMA in software.
@@ -39,37 +34,31 @@ def test_a_read_only_install_compiles_once_for_another_processor_to_the_same_bit
     assert list((tmp_path / "home").rglob("*.nbc"))
 
 
-@pytest.fixture
-def sources(tmp_path, monkeypatch):
-    folder = tmp_path / "simd"
-    shutil.copytree(Path(compiler.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(compiler, "_SOURCE", folder)
-    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
-    return folder
-
-
-def test_an_edit_to_any_file_changes_the_cache(sources):
-    folders, files = {compiler.cache_folder()}, list(sources.glob("*.py"))
+def test_an_edit_to_any_file_changes_the_cache(tmp_path, monkeypatch):
+    files = [Path(shutil.copy(path, tmp_path)) for path in compiler._SOURCES]
+    monkeypatch.setattr(compiler, "_SOURCES", files)
+    folders = {compiler.cache_folder()}
     for path in files:
         path.write_bytes(path.read_bytes() + b"\n")
         folders.add(compiler.cache_folder())
     assert len(folders) == len(files) + 1
-    assert {folder.parent for folder in folders} == {sources / "__pycache__"}
 
 
-def test_the_last_resort_is_a_private_temporary_folder(sources, tmp_path, monkeypatch):
-    blocker = sources / "__pycache__"
-    blocker.touch()
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(blocker))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    private = compiler.cache_folder().parent
-    assert private.parent == tmp_path
-    private.chmod(0o777)
-    assert compiler.cache_folder() is None
+def test_the_cache_is_the_users_unless_numba_has_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert compiler.cache_folder().parent == tmp_path
+    monkeypatch.delenv("NUMBA_CACHE_DIR")
+    assert compiler.cache_folder().parent == platformdirs.user_cache_path("pgmech")
 
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "chosen"))
-    assert compiler.cache_folder().parent == tmp_path / "chosen"
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()  # Unlike a mode, a file in the way also stops root.
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
+    folders = []
+    monkeypatch.setattr(compiler, "_compile", folders.append)
+    compiler._load.__wrapped__()
+    assert folders == [None]
+    assert "set NUMBA_CACHE_DIR" in caplog.text
 
 
 @on_x86

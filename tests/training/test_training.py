@@ -15,7 +15,7 @@ from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
 from pgmech.training.batches import Batches
 from pgmech.training.history import SCALARS
-from pgmech.training.loop import Trainer, advance
+from pgmech.training.replica import advance, evaluate, logits_of
 from pgmech.training.schedules import is_evaluated, learning_rate, next_evaluation
 from pgmech.training.state import State, initial_state
 
@@ -60,7 +60,7 @@ def assert_ten_updates_match(spec, start):
 def saturated():
     spec = Spec(train_size=32, eval_every="1000")
     state, _ = advance(spec, initial_state(spec), 1500)
-    [record] = Trainer([spec]).evaluate([state], score_training_set=True)
+    [record] = evaluate(spec, state, score_training_set=True)
     assert record["train_q_self"] > 0.99
     return state.weights
 
@@ -127,7 +127,7 @@ def test_observables_equal_their_definitions():
     assert set(SCALARS) <= set(expected)
     for name, value in expected.items():
         np.testing.assert_allclose(history[name][-1], value, rtol=1e-9, err_msg=name)
-    np.testing.assert_allclose(Trainer([spec]).logits([state])[0], z, atol=1e-10)
+    np.testing.assert_allclose(logits_of(spec, state), z, atol=1e-10)
 
 
 @pytest.mark.parametrize("options", [{}, {"engine": "torch"}, {"sampling": "replacement", "eval_every": "4"}])
@@ -142,11 +142,11 @@ def test_stretches_and_threads_do_not_change_the_bits(options):
     assert digests == history["digest"].tolist()
 
 
-@pytest.mark.parametrize("inputs", [1, 60])
-def test_encoding_ahead_does_not_change_the_bits(inputs, monkeypatch):
+@pytest.mark.parametrize("draws", [1, 60])
+def test_the_length_of_a_leg_does_not_change_the_bits(draws, monkeypatch):
     spec = replace(SMALL, eval_every="100")
     expected, _ = advance(spec, initial_state(spec), 8)
-    monkeypatch.setattr("pgmech.training.loop._INPUTS_AHEAD", inputs)
+    monkeypatch.setattr("pgmech.training.loop._DRAWS_A_LEG", draws)
     assert advance(spec, initial_state(spec), 8)[0].digest == expected.digest
 
 
@@ -154,19 +154,7 @@ def test_batches_can_be_read_in_any_order():
     forward, jumping = Batches(SMALL), Batches(SMALL)
     expected = [forward[update] for update in range(12)]
     for update in (11, 2, 7, 0, 8):
-        np.testing.assert_array_equal(jumping[update], expected[update])
-
-
-@pytest.mark.parametrize("model", ["transformer", "cnn"])
-def test_a_stack_follows_separate_models(model):
-    base = replace(SMALL, model=model, engine="torch", dtype="float64", eps=1e-6)
-    specs = [replace(base, init_seed=r, order_seed=r + 1, data_seed=r) for r in range(3)]
-    states, histories = Trainer(specs).advance([initial_state(spec) for spec in specs], 9)
-    for spec, state, history in zip(specs, states, histories, strict=True):
-        alone, records = advance(spec, initial_state(spec), 9)
-        np.testing.assert_allclose(state.weights, alone.weights, atol=1e-10)
-        for name in ("loss", "heldout_bit_acc", "grad_norm"):
-            np.testing.assert_allclose(history[name], records[name], rtol=1e-9)
+        assert jumping[update].equals(expected[update])
 
 
 def test_the_decay_begins_at_the_first_reach():

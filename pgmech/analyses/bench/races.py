@@ -51,7 +51,9 @@ class Workload:
     @property
     def label(self) -> str:
         late = f" after {self.start}" if self.start else ""
-        size = f"({self.spec.length},{self.spec.train_size})" if self.spec.is_released else self.spec.task
+        size = self.spec.task
+        if "length" in self.spec.task_options:
+            size = f"({self.spec.positions},{self.spec.train_size})"
         return f"{'epoch' if self.evaluates else 'update'} {size}{late}"
 
     def flops(self, evaluated: int) -> int:
@@ -60,11 +62,12 @@ class Workload:
         A backward pass costs twice the forward pass.
         """
         spec = self.spec
-        block = spec.width * (4 * spec.width + 2 * spec.ffn + 2 * spec.shape.sequence)
+        depth, width, ffn = (spec.model_options[name] for name in ("depth", "width", "ffn"))
+        block = width * (4 * width + 2 * ffn + 2 * spec.shape.sequence)
         passes = (
             3 * spec.train_size + evaluated if self.evaluates else 3 * min(spec.batch_size, spec.train_size)
         )
-        return 2 * passes * spec.shape.sequence * spec.depth * block
+        return 2 * passes * spec.shape.sequence * depth * block
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,9 @@ def stock(work: Workload, state: State, *, compiled: bool = False) -> Contender:
             loop.train(work.updates_a_turn)
             if work.evaluates:
                 loop.evaluate()
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except RuntimeError as error:
+            if not compiled:
+                raise
             raise PgmechError(f"torch.compile failed: {first_line(error)}. Leave out --compile.") from error
 
     flops = work.flops(len(named_inputs(work.spec, "eval")))

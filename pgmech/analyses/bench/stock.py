@@ -20,13 +20,13 @@ Product = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 class _Block(nn.Module):
-    def __init__(self, spec: Spec, fused: bool) -> None:
+    def __init__(self, width: int, heads: int, ffn: int, fused: bool) -> None:
         super().__init__()
         self.fused = fused
-        self.norm_attn = nn.LayerNorm(spec.width)
-        self.attn = nn.MultiheadAttention(spec.width, spec.heads, batch_first=True)
-        self.norm_ffn = nn.LayerNorm(spec.width)
-        self.ffn = nn.Sequential(nn.Linear(spec.width, spec.ffn), nn.GELU(), nn.Linear(spec.ffn, spec.width))
+        self.norm_attn = nn.LayerNorm(width)
+        self.attn = nn.MultiheadAttention(width, heads, batch_first=True)
+        self.norm_ffn = nn.LayerNorm(width)
+        self.ffn = nn.Sequential(nn.Linear(width, ffn), nn.GELU(), nn.Linear(ffn, width))
 
     def forward(self, hidden: Tensor) -> Any:
         normed = self.norm_attn(hidden)
@@ -39,11 +39,12 @@ class _StockModel(nn.Module):
 
     def __init__(self, spec: Spec, state: State, *, fused: bool) -> None:
         super().__init__()
+        depth, width, heads, ffn = (spec.model_options[name] for name in ("depth", "width", "heads", "ffn"))
         with torch.random.fork_rng(devices=[]):  # Torch's layers draw from the caller's global generator.
-            self.embed = nn.Linear(spec.shape.channels, spec.width)
-            self.positions = nn.Parameter(torch.empty(1, spec.shape.sequence, spec.width))
-            blocks = (_Block(spec, fused) for _ in range(spec.depth))
-            self.rest = nn.Sequential(*blocks, nn.LayerNorm(spec.width), nn.Linear(spec.width, 1))
+            self.embed = nn.Linear(spec.shape.channels, width)
+            self.positions = nn.Parameter(torch.empty(1, spec.shape.sequence, width))
+            blocks = (_Block(width, heads, ffn, fused) for _ in range(depth))
+            self.rest = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, 1))
         self.shape = spec.shape
         self.to(spec.device)
         for parameter, part in zip(self.parameters(), self.parts(state.weights), strict=True):

@@ -100,7 +100,7 @@ class Kernel:
     def shuffles(self, stream: Stream, epochs: int, count: int) -> NDArray[np.int64]:
         """A faster `batches.shuffles`."""
         orders = np.empty((epochs, count), np.int64)
-        self._updates.shuffle(stream._words(epochs * (count - 1)).reshape(epochs, count - 1), orders)
+        self._updates.shuffle(stream.words(epochs * (count - 1)).reshape(epochs, count - 1), orders)
         return orders
 
     def logits(self, weights: Floats, encoded: Floats) -> Floats:

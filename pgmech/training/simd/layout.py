@@ -147,21 +147,22 @@ def _linears(start: int, *shapes: tuple[int, int]) -> tuple[list[Linear], int]:
 
 
 def _sizes(spec: Spec) -> Sizes:
-    head_width = _padded(spec.width // spec.heads, GROUP)
+    depth, width, heads, ffn = (spec.model_options[name] for name in ("depth", "width", "heads", "ffn"))
+    head_width = _padded(width // heads, GROUP)
     return Sizes(
         length=spec.shape.sequence,
         positions=spec.positions,
         channels=spec.shape.channels,
-        depth=spec.depth,
-        true_width=spec.width,
-        width=_padded(spec.width),
-        heads=spec.heads,
-        true_head_width=spec.width // spec.heads,
+        depth=depth,
+        true_width=width,
+        width=_padded(width),
+        heads=heads,
+        true_head_width=width // heads,
         head_width=head_width,
-        ffn=_padded(spec.ffn),
+        ffn=_padded(ffn),
         # Attention walks down columns. Rows of an odd length spread those over the cache's sets.
-        qkv_row=_padded(3 * spec.heads * head_width) + GROUP,
-        mixed_row=_padded(spec.heads * head_width) + GROUP,
+        qkv_row=_padded(3 * heads * head_width) + GROUP,
+        mixed_row=_padded(heads * head_width) + GROUP,
         map_row=spec.shape.sequence | 1,
     )
 
@@ -210,9 +211,9 @@ def flattened(parts: tuple[Any, ...]) -> NDArray[np.int64]:
 def packed_places(spec: Spec) -> NDArray[np.uint32]:
     """For each weight of the flat vector, its place among the packed floats."""
     sizes, weights, _, _ = layout_of(spec)
-    channels, units = np.arange(spec.width), np.arange(spec.ffn)
+    channels, units = np.arange(sizes.true_width), np.arange(spec.model_options["ffn"])
     # The channels of queries, keys and values, each head starting at a multiple of its padded width.
-    qkv = np.add.outer(np.arange(3 * spec.heads) * sizes.head_width, np.arange(sizes.true_head_width)).ravel()
+    qkv = np.add.outer(np.arange(3 * sizes.heads) * sizes.head_width, np.arange(sizes.true_head_width)).ravel()
 
     def norm(layer: Linear) -> list[NDArray[np.intp]]:
         return [LANES * layer.norm_gain + channels, LANES * layer.norm_shift + channels]
@@ -225,7 +226,7 @@ def packed_places(spec: Spec) -> NDArray[np.uint32]:
     block = np.concatenate(
         norm(weights.qkv)
         + linear(weights.qkv, channels, qkv)
-        + linear(weights.out, qkv[: spec.width], channels)
+        + linear(weights.out, qkv[: sizes.true_width], channels)
         + norm(weights.up)
         + linear(weights.up, channels, units)
         + linear(weights.down, units, channels)
@@ -234,7 +235,7 @@ def packed_places(spec: Spec) -> NDArray[np.uint32]:
         LANES * weights.positions + np.add.outer(np.arange(sizes.length) * sizes.width, channels),
         LANES * weights.embedding + np.add.outer(channels, np.arange(sizes.channels) * sizes.width),
         LANES * weights.embedding_bias + channels,
-        np.add.outer(LANES * (weights.blocks + np.arange(spec.depth) * weights.block_size), block),
+        np.add.outer(LANES * (weights.blocks + np.arange(sizes.depth) * weights.block_size), block),
         *norm(weights.readout),
         *linear(weights.readout, channels, np.arange(1)),
     ]

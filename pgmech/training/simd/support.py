@@ -13,21 +13,21 @@ MAX_BYTES = 2**29
 def unsupported(spec: Spec) -> str | None:
     """Why the kernel can't run this spec, if it can't."""
     if spec.model != "transformer":
-        return "the simd kernel is for the Transformer only"
+        return "the simd engine is for the Transformer only"
     if spec.shape.classes != 2:
-        return "the simd kernel is for two classes only"
+        return "the simd engine is for two classes only"
     if spec.dtype != "float32":
-        return "the simd kernel computes in float32 only"
+        return "the simd engine computes in float32 only"
     if spec.device != "cpu":
-        return "the simd kernel runs on the CPU only"
+        return "the simd engine runs on the CPU only"
     if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
         return "NUMBA_DISABLE_JIT is set"
-    _, weights, tape, scratch = layout_of(spec)
+    sizes, weights, tape, scratch = layout_of(spec)
     # A thread's tape, and the weights: packed, folded, indexed, and in the tiles' gradients.
-    needed = 4 * LANES * (scratch.size + spec.depth * tape.size + 16 * weights.size)
+    needed = 4 * LANES * (scratch.size + sizes.depth * tape.size + 16 * weights.size)
     if needed > MAX_BYTES:
         return (
-            f"this model would need {needed >> 20:,} MiB, and the simd kernel stops at {MAX_BYTES >> 20} MiB"
+            f"this model would need {needed >> 20:,} MiB, and the simd engine stops at {MAX_BYTES >> 20} MiB"
         )
     return None
 

@@ -1,0 +1,137 @@
+"""A replica in a stack is the replica that would have trained alone."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.lib.recfunctions import drop_fields
+from torch import nn
+
+from pgmech.errors import DivergedError
+from pgmech.spec import Spec
+from pgmech.training import torch_engine
+from pgmech.training.engines import make_engine
+from pgmech.training.replica import advance
+from pgmech.training.stack import Stack, stack_key
+from pgmech.training.state import initial_state
+from pgmech.training.torch_engine import TorchEngine
+
+SMALL = {"length": 3, "depth": 1, "train_size": 50, "batch_size": 20, "eval_inputs": "draws:60:777"}
+UPDATES = 30
+# Each replica has its own seeds, data and numbers.
+OWN = [
+    {},
+    {"lr": 0.03, "schedule": "cosine-after-reach", "horizon": UPDATES, "label_smoothing": 0.1},
+    {"clip": 0.1, "weight_decay": 0.3, "warmup": 4, "schedule": "step", "step_every": 7, "average": 0.8},
+]
+
+
+def sweep(**shared):
+    seeds = ({"init_seed": r, "order_seed": r + 1, "data_seed": r % 2} for r in range(len(OWN)))
+    return [Spec(**{"average": 0.5, **SMALL, **shared, **own, **next(seeds)}) for own in OWN]
+
+
+def trained_together(engine):
+    stack = Stack.of([initial_state(spec) for spec in engine.specs])
+    return stack, engine.advance(stack, UPDATES)
+
+
+def alone(spec):
+    return advance(spec, initial_state(spec), UPDATES)
+
+
+def timeless(history):
+    return drop_fields(history, "time_ms").tobytes()
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [
+        {"track_train": True},
+        {"optimizer": "sgd", "sampling": "replacement"},
+        {"engine": "torch", "amsgrad": True},
+        {"engine": "torch", "model": "mlp", "width": 9},
+    ],
+    ids=str,
+)
+def test_on_a_cpu_a_replica_has_its_own_bits_in_any_stack(shared):
+    specs = sweep(**shared)
+    stack, histories = trained_together(make_engine(specs, threads=2))
+    for replica, spec in enumerate(specs):
+        state, history = alone(spec)
+        assert stack.state(replica).digest == state.digest
+        assert stack.state(replica).reached_at == state.reached_at
+        assert timeless(histories[replica]) == timeless(history)
+
+
+def test_a_first_reach_starts_only_that_replicas_decay():
+    decaying = Spec(**SMALL, **OWN[1] | {"horizon": 90})
+    specs = [decaying.reseeded(init_seed=seed) for seed in range(3)]
+    stack = Stack.of([initial_state(spec) for spec in specs])
+    make_engine(specs).advance(stack, 90)
+    assert len(set(stack.reached_at)) > 1
+    for replica, spec in enumerate(specs):
+        assert stack.state(replica).digest == advance(spec, initial_state(spec), 90)[0].digest
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [{}, {"model": "cnn"}, {"model": "mlp", "width": 9, "task": "modular-addition", "length": 12}],
+    ids=str,
+)
+def test_the_gpus_way_of_stacking_follows_the_loop(shared):
+    specs = sweep(**shared, engine="torch", dtype="float64", eps=1e-6)
+    engine = TorchEngine(specs, stacked=True)
+    assert engine.stacked
+    stack, histories = trained_together(engine)
+    for replica, spec in enumerate(specs):
+        state, history = alone(spec)
+        np.testing.assert_allclose(stack.state(replica).evaluated, state.evaluated, atol=1e-9)
+        for name in ("loss", "heldout_bit_acc", "grad_norm", "lr"):
+            np.testing.assert_allclose(histories[replica][name], history[name], rtol=1e-8)
+
+
+class Skipping(nn.Module):
+    def forward(self, hidden):
+        return hidden * (random.random() < 0.9)
+
+
+class Branching(nn.Module):
+    def forward(self, hidden):
+        return hidden if hidden.sum() > 0 else -hidden
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(3), Skipping, Branching])
+def test_a_model_that_is_no_plain_function_goes_through_the_loop(layer, monkeypatch):
+    specs = sweep(engine="torch", model="mlp", width=9)
+    build = torch_engine.build_model
+    monkeypatch.setattr(torch_engine, "build_model", lambda spec: build(spec).append(layer()))
+    assert not TorchEngine(specs, stacked=True).stacked
+
+
+@pytest.mark.parametrize("engine", ["simd", "torch", "stacked torch"])
+@pytest.mark.parametrize("lr", [1e6, 1e300])
+def test_a_replica_that_diverges_stops_alone(engine, lr):
+    healthy = Spec(**SMALL, engine=engine.removeprefix("stacked "), eps=1e-4)
+    specs = [healthy, replace(healthy, lr=lr), healthy.reseeded(init_seed=1)]
+    stack, histories = trained_together(
+        TorchEngine(specs, stacked=True) if engine == "stacked torch" else make_engine(specs)
+    )
+    assert (stack.update, stack.live) == (UPDATES, [0, 2])
+    with pytest.raises(DivergedError, match="after update 1 .*smaller --lr"):
+        stack.state(1)
+    for replica in stack.live:
+        state, history = alone(specs[replica])
+        rounding = 1e-4 if engine == "stacked torch" else 0
+        np.testing.assert_allclose(stack.weights[replica], state.weights, rtol=0, atol=rounding)
+        np.testing.assert_allclose(histories[replica]["loss"], history["loss"], rtol=rounding)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"average": 0.5}, {"amsgrad": True}, {"batch_size": 7}, {"sampling": "replacement"}, {"eval_every": "2"}],
+    ids=str,
+)
+def test_what_changes_the_arrays_or_the_stops_needs_another_stack(change):
+    assert stack_key(Spec(**SMALL | change)) != stack_key(Spec(**SMALL))
