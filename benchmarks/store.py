@@ -24,7 +24,7 @@ from pgmech.runner.request import make_request
 from pgmech.runner.worker import run_stretch
 from pgmech.store.client import Store
 from pgmech.store.ensembles import require_roster, write_roster
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 

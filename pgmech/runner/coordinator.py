@@ -23,8 +23,8 @@ from pgmech.store.replicas import LIST_ALL_FROM, Replica, all_replicas
 from pgmech.text import first_line
 from pgmech.training import simd
 from pgmech.training.history import History
-from pgmech.training.loop import stack_key
 from pgmech.training.memory import memory_needs
+from pgmech.training.stack import stack_key
 
 log = logging.getLogger("pgmech")
 

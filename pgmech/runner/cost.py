@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from pgmech.data import encode, named_inputs, task_of
-from pgmech.models import weight_shapes
+from pgmech.models.build import weight_shapes
 from pgmech.runner.request import Request
 from pgmech.spec import Spec
 from pgmech.training.engines import make_engine

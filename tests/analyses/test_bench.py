@@ -14,7 +14,7 @@ from pgmech.analyses.bench.stock import StockLoop
 from pgmech.models.build import build_model, weight_shapes
 from pgmech.models.flat import flat_weights
 from pgmech.spec import Spec
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 
 TINY = Spec(length=5, depth=1, train_size=12, batch_size=4, eval_inputs="draws:40:1")
 

@@ -13,7 +13,7 @@ from pgmech.plugins.loading import load
 from pgmech.runner import pool
 from pgmech.runner.request import make_request
 from pgmech.store.server import HOST, free_port
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 distributed = pytest.importorskip("distributed")

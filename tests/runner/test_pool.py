@@ -10,7 +10,7 @@ import pytest
 from processes import wait_for
 
 from pgmech.errors import PgmechError
-from pgmech.runner.local import allowed_cores, open_pool
+from pgmech.runner.pool import allowed_cores, open_pool
 from pgmech.training import memory
 
 

@@ -22,7 +22,7 @@ from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.runner.local import allowed_cores
+from pgmech.runner.pool import allowed_cores
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.training import simd
