@@ -8,9 +8,11 @@ from functools import lru_cache
 from itertools import count
 
 from pgmech.errors import DamagedError, MissingPluginError, ReplayError, UsageError
+from pgmech.recording import Recording, Setup
 from pgmech.runner.request import Request
 from pgmech.runner.worker import Job
 from pgmech.spec import Spec
+from pgmech.store import format1
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import Roster, entry_runs, find_ensemble, label_member, roster_of
 from pgmech.store.mirror.events import event_run_ids
@@ -19,10 +21,9 @@ from pgmech.store.replicas import Replica, current_replicas, readable, replicas_
 from pgmech.store.unchanged import require_unchanged
 from pgmech.store.writing import create_replica, save_progress
 from pgmech.training import keep
-from pgmech.training.engines import engine_version
+from pgmech.training.engines import engine_version, replayable
 from pgmech.training.history import reached_at
 from pgmech.training.state import State, initial_state
-from pgmech.training.stretch import Stretch
 
 log = logging.getLogger("pgmech")
 
@@ -40,18 +41,18 @@ def stored_run(store: Store, request: Request, listed: Sequence[Replica] | None 
     return next((run for run in runs if run.run_id == request.run_id), current)
 
 
-def lineage(spec: Spec) -> str:
+def lineage(spec: Setup) -> str:
     """What the runs that may serve a spec have in common.
 
     With a user's code that is only the settings. The key holds digests of the data, which rounding changes,
-    and of the source, which the first release read otherwise.
+    and of the source, which a store of format 1 may have read in another way.
     """
-    return repr(spec.settings()) if _has_own_code(spec) else spec.key
+    return repr(spec.settings()) if isinstance(spec, Spec) and _has_own_code(spec) else spec.key
 
 
 def _has_own_code(spec: Spec) -> bool:
     """A branch has its parent's, whatever that does by now."""
-    return bool(spec.seal and spec.seal.has_own_code and not spec.parent)
+    return spec.has_own_code and not spec.parent
 
 
 def _runs_of_lineage(store: Store, spec: Spec) -> list[Replica]:
@@ -67,11 +68,12 @@ def _is_of_this_code(run: Replica, spec: Spec) -> bool:
     """Whether the plugins that sealed `spec` do what they did for a run of its lineage."""
     if not _has_own_code(spec):
         return True
-    assert spec.seal and run.spec.seal
-    if spec.seal.differences(run.spec.seal):
+    seal = run.trained.seal
+    assert spec.seal and seal
+    if spec.seal.differences(seal):
         return False
     try:
-        if run.spec.seal.is_untried:
+        if seal.is_untried:
             require_unchanged(run)
     except MissingPluginError:
         return False
@@ -94,9 +96,13 @@ def renewed(store: Store, request: Request) -> Request:
     return replace(request, generation=found.generation + 1 if found else 1, run_id=None)
 
 
+def _is_untried(spec: Setup) -> bool:
+    return isinstance(spec, Spec) and spec.seal is not None and spec.seal.is_untried
+
+
 def require_unchanged_members(store: Store, roster: Roster) -> None:
     """Refuse to add to an ensemble whose plugins have changed, where only its runs' files can tell."""
-    untried = [entry for entry in roster.entries if entry.spec.seal and entry.spec.seal.is_untried]
+    untried = [entry for entry in roster.entries if _is_untried(entry.spec)]
     for found in entry_runs(store, untried) if untried else ():
         try:
             if isinstance(found, Replica):
@@ -121,7 +127,10 @@ def name_for_this_code(store: Store, name: str, requests: Sequence[Request]) -> 
 def _has_other_code(store: Store, ensemble: Run, requests: Sequence[Request]) -> bool:
     with suppress(DamagedError):
         roster = roster_of(store, ensemble)
-        if any(roster.entries[0].spec.differences(one.spec).keys() & _BEHAVIOUR for one in requests):
+        stored = roster.entries[0].spec
+        if isinstance(stored, Recording):
+            return False
+        if any(stored.differences(one.spec).keys() & _BEHAVIOUR for one in requests):
             return True
         try:
             require_unchanged_members(store, roster)
@@ -138,9 +147,12 @@ def missing_checkpoints(replica: Replica, request: Request) -> list[int]:
     wanted = keep.wanted(request.keep, request.spec, replica.evaluations(), request.budget)
     missing = sorted(update for update in wanted - set(replica.stored_updates()) if update <= replica.done)
     outdated = replica.tags["engine_version"] != engine_version(request.spec)
-    if missing and (outdated or not keep.replayable(request.spec)):
-        where = "by another engine version" if outdated else "on a GPU"
-        log.info("What was trained %s can't be replayed for --keep %s; use --new.", where, request.keep)
+    if missing and (outdated or not replayable(request.spec)):
+        log.info(
+            "%s lacks checkpoints that --keep %s asks for. It was trained %s, so they can't be recomputed. "
+            "Use --new to train it afresh.",
+            *(replica.name, request.keep, "by another engine version" if outdated else "on a GPU"),
+        )
         return []
     return missing
 
@@ -159,12 +171,14 @@ def is_satisfied(replica: Replica, request: Request) -> bool:
 def branch_point(store: Store, run_id: str, update: int) -> State:
     """A run's state at `update`. It is cached, since many branches start from it and replay is slow."""
     replica = Replica(store, store.get(run_id))
-    # A checkpoint of the first release noted its first reach by other thresholds.
-    return replace(replica.state(update), reached_at=reached_at(replica.spec, replica.evaluations(), update))
+    # A stored checkpoint may have noted its first reach by other thresholds than the run's own.
+    return replace(
+        replica.state(update), reached_at=reached_at(replica.trained, replica.evaluations(), update)
+    )
 
 
 class Claim:
-    """A `Claim` is the hold on one replica's run while a command trains it.
+    """The hold on one replica's run while a command trains it.
 
     It finds or creates the run, and decides what to do next: train on, or replay to store missing
     checkpoints. The caller holds the spec's lock, so a run that is still marked RUNNING was left by a process
@@ -176,8 +190,9 @@ class Claim:
         parent = Replica(store, store.get(request.parent_run_id)) if request.parent_run_id else None
         if parent:
             require_unchanged(parent)
-        if sealed := parent or found:  # Its seal may differ from the request's by rounding.
-            self.spec = replace(self.spec, seal=sealed.spec.seal)
+        stored = parent or found
+        if stored:  # Its seal may differ from the request's by rounding.
+            self.spec = replace(self.spec, seal=stored.trained.seal)
         generation = found.generation if found else _free_generation(store, request)
         if found and found.repairs:
             store.log(found.run_id, tags=found.repairs)
@@ -191,10 +206,16 @@ class Claim:
         self._latest: State | None = None
         self._held: dict[int, State] = {}
         self.started_at = max(0, found.done) if found else 0
-        name = request.name if found or not self.spec.seal else unused_name(store, request.name, self.spec)
-        name += f"-v{generation}" if generation > 1 else ""
-        self.replica = found or create_replica(
-            store, self.spec, seed=request.seed, name=name, generation=generation, parent=parent
+        self.replica = found or self._create(store, generation)
+
+    def _create(self, store: Store, generation: int) -> Replica:
+        name = self.request.name
+        if format1.name_may_clash(self.spec):
+            name = unused_name(store, name, self.spec)
+        if generation > 1:
+            name += f"-v{generation}"
+        return create_replica(
+            store, self.spec, seed=self.request.seed, name=name, generation=generation, parent=self._parent
         )
 
     def _discard_if_outdated(self, replica: Replica) -> bool:
@@ -237,7 +258,7 @@ class Claim:
             history = self._parent.evaluations()
             history = history[history["update"] <= self.spec.branch_at]
         witness = replica.witness()
-        if not keep.replayable(self.spec):
+        if not replayable(self.spec):
             if state.update < min(until, replica.done):
                 raise ReplayError(
                     f"{replica.name} was trained further on a GPU, and can't be replayed to this budget. "
@@ -258,7 +279,7 @@ class Claim:
             policy=request.keep,
             history=history,
             stored=frozenset(replica.stored_updates()),
-            held=self._held,
+            held=dict(self._held),
             witness=witness,
         )
 
@@ -275,17 +296,11 @@ class Claim:
             return branch_point(replica.store, self._parent.run_id, self.spec.branch_at)
         return initial_state(self.spec)
 
-    def save(self, stretch: Stretch) -> None:
-        save_progress(
-            self.replica,
-            stretch.state,
-            stretch.history,
-            stretch.checkpoints,
-            stretch.endpoint,
-            stretch.hardware,
-        )
+    def save(self, job: Job) -> None:
+        """Store what a worker made of the last job."""
+        save_progress(self.replica, job.state, job.history, job.checkpoints, job.endpoint, job.hardware)
         show_progress(self.replica)
-        self._latest, self._held = stretch.state, stretch.held
+        self._latest, self._held = job.state, job.held
 
     def set_status(self, status: str) -> None:
         self.replica.store.set_status(self.replica.run_id, status)

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-from pgmech.errors import DamagedError, DivergedError, PgmechError, StoreError
+from pgmech.errors import DamagedError, PgmechError, ReplayError, StoreError
 from pgmech.locks import Lock
 from pgmech.progress import Progress, silent
 from pgmech.runner.claim import Claim, is_satisfied, lineage, stored_run
@@ -30,8 +29,9 @@ log = logging.getLogger("pgmech")
 
 # Seconds between saves: often enough to watch one run in the UI, seldom enough for many not to queue.
 SAVE_ALONE, SAVE_TOGETHER = 3.0, 20.0
-STACK_SIZE = {"cpu": 1, "cuda": 200}
-_STACK_BYTES = 6 * 10**9  # Fits a small card.
+STACK_SIZE = {"cpu": 16, "cuda": 200}  # The most replicas in a stack.
+_STACK_BYTES = 6 * 10**9  # On a GPU. It fits a small one.
+_STACK_SECONDS = 2.0  # On a CPU. A longer stack would be no faster, and would delay its replicas' results.
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,16 @@ class _Coordinator:
     def __init__(
         self, store: Store, requests: Sequence[Request], pool: Pool, threads: int, progress: Progress
     ):
-        self.store, self.requests, self.pool, self.threads, self.progress = (
-            store,
-            requests,
-            pool,
-            threads,
-            progress,
-        )
+        self.store, self.requests, self.pool = store, requests, pool
+        self.threads, self.progress = threads, progress
         self.outcomes: dict[int, Outcome] = {}
         self.waiting: deque[int] = deque()
         self.claims: dict[int, Claim] = {}
         self.keys = [request.spec.key for request in requests]  # Of the run to lock.
         self.locks: dict[int, Lock] = {}
         self.ready: dict[int, Job] = {}
+        self.stack_keys = cache(lambda index: stack_key(requests[index].spec))
+        self.seconds_an_update: dict[Spec, float] = {}  # By stack key, from the last job that came back.
         self.reached: dict[int, int] = {}  # The update that each claimed replica has got to.
         self.total = self.finished = 0  # In updates.
 
@@ -106,7 +103,8 @@ class _Coordinator:
                 self.waiting.append(index)
 
     def _reused(self, index: int, replica: Replica) -> None:
-        if ensemble := self.requests[index].ensemble:
+        ensemble = self.requests[index].ensemble
+        if ensemble:
             label_member(replica, ensemble)
         self.outcomes[index] = Outcome(replica.run_id, None)
 
@@ -114,7 +112,7 @@ class _Coordinator:
         """Claim waiting requests and submit their jobs until the pool is full."""
         untried = len(self.waiting)
         while len(self.pool) < self.pool.capacity:
-            while untried and len(self.ready) < _stack_size(self.requests[self.waiting[0]].spec):
+            while untried and len(self.ready) < self._stack_size(self.waiting[0]):
                 untried -= 1
                 self._claim(self.waiting.popleft())
             if not self.ready:
@@ -138,25 +136,39 @@ class _Coordinator:
     def _plan(self, index: int) -> None:
         if job := self.claims[index].next_job():
             self.ready[index] = job
-            self._report(index, job.state.update, "")
+            self._report([index], job.state.update, "")
         else:
             self._finish(index)
+
+    def _stack_size(self, index: int) -> int:
+        """How many replicas like this one are to train as one stack."""
+        request, key = self.requests[index], self.stack_keys(index)
+        if key.device != "cpu":
+            return max(1, min(STACK_SIZE[key.device], _STACK_BYTES // _bytes_for(key)))
+        # Torch would take them in turn, and an error in one replica's model would stop the others.
+        if key.engine == "torch" or key not in self.seconds_an_update:
+            return 1
+        in_time = int(_STACK_SECONDS / (self.seconds_an_update[key] * request.budget))
+        fair_share = (len(self.waiting) + len(self.ready)) // self.pool.capacity
+        return max(1, min(STACK_SIZE["cpu"], in_time, fair_share))
 
     def _submit(self) -> None:
         """Submit the first ready job, stacked with the others that can train in step with it."""
 
-        def lockstep(job: Job) -> tuple[Any, ...]:
-            return stack_key(job.spec), job.state.update, job.until, job.budget, job.finish
+        def lockstep(index: int) -> object:
+            job = self.ready[index]
+            start = job.state.update, job.state.moments.keys()
+            return self.stack_keys(index), start, job.until, job.budget, job.finish, job.policy
 
-        leader = next(iter(self.ready.values()))
-        indices = [index for index, job in self.ready.items() if lockstep(job) == lockstep(leader)]
-        indices = indices[: _stack_size(leader.spec)]
+        first = next(iter(self.ready))
+        indices = [index for index in self.ready if lockstep(index) == lockstep(first)]
+        indices = indices[: self._stack_size(first)]
         jobs = [self.ready.pop(index) for index in indices]
-        if leader.spec.engine == "simd":
-            simd.prepare(leader.spec)  # Here, so that the workers find it compiled.
+        if jobs[0].spec.engine == "simd":
+            simd.prepare(jobs[0].spec)  # Here, so that the workers find it compiled.
 
         def watch(update: int, last: History) -> None:
-            self._report(indices[0], update, _describe(leader, last))
+            self._report(indices, update, _describe(jobs[0], last))
 
         seconds = SAVE_ALONE if len(self.requests) == 1 else SAVE_TOGETHER
         self.pool.submit(
@@ -165,19 +177,25 @@ class _Coordinator:
 
     def _collect(self) -> None:
         indices, future = self.pool.take()
+        error = future.exception()
         for place, index in enumerate(indices):
-            error = future.exception()
-            if error is None:
-                stretch = future.result()[place]
-                self.claims[index].save(stretch)  # A store that fails to write ends the command.
-                try:
-                    if stretch.failure:
-                        raise DivergedError(stretch.failure)
-                    self._plan(index)
-                except PgmechError as failure:
-                    error = failure
             if isinstance(error, Exception):
                 self._finish(index, error)
+            else:
+                self._take_back(index, future.result()[place])
+
+    def _take_back(self, index: int, job: Job) -> None:
+        if job.seconds_an_update:
+            self.seconds_an_update[self.stack_keys(index)] = job.seconds_an_update
+        if not isinstance(job.failure, ReplayError):  # What does not match the run is not stored in it.
+            self.claims[index].save(job)  # A store that fails to write ends the command.
+        if job.failure:
+            self._finish(index, job.failure)
+            return
+        try:
+            self._plan(index)
+        except PgmechError as error:
+            self._finish(index, error)
 
     def _finish(self, index: int, error: Exception | None = None) -> None:
         if isinstance(error, StoreError) and not isinstance(error, DamagedError):
@@ -190,10 +208,10 @@ class _Coordinator:
         self.locks.pop(index).release()
         self.reached.pop(index, None)
         self.finished += self.requests[index].budget
-        self._report(None, 0, "")
+        self._report([], 0, "")
 
-    def _report(self, index: int | None, update: int, detail: str) -> None:
-        if index is not None:
+    def _report(self, indices: Sequence[int], update: int, detail: str) -> None:
+        for index in indices:
             self.reached[index] = max(update, self.reached.get(index, 0))
         if len(self.requests) > 1:
             detail = f"{len(self.outcomes):,} of {len(self.requests):,} replicas"
@@ -208,12 +226,6 @@ class _Coordinator:
         finally:
             for lock in self.locks.values():
                 lock.release()
-
-
-def _stack_size(spec: Spec) -> int:
-    """How many replicas of this spec train together in one batched computation."""
-    most = STACK_SIZE[spec.device]
-    return max(1, min(most, _STACK_BYTES // _bytes_for(stack_key(spec)))) if most > 1 else 1
 
 
 @cache

@@ -20,8 +20,8 @@ import loky
 
 import pgmech
 from pgmech.context import own_context
-from pgmech.plugins.shipping import Parcel, pack, unpacked
 from pgmech.errors import ClusterError, PgmechError, UsageError
+from pgmech.plugins.shipping import Parcel, pack, unpacked
 from pgmech.text import first_line
 from pgmech.training import simd
 

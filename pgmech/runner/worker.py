@@ -92,7 +92,7 @@ class Job:
 def run_stretch(
     jobs: Sequence[Job], seconds: float, threads: int = 1, watch: Watch | None = None
 ) -> Sequence[Job]:
-    """Train the jobs as one stack for about `seconds`. They start together, and one that fails stops alone."""
+    """Train the jobs as one stack for about `seconds`. One that fails stops alone."""
     first = jobs[0]
     if first.engine_version != engine_version(first.spec):
         raise ClusterError(
@@ -101,7 +101,9 @@ def run_stretch(
         )
     engine, stack = engine_for([job.spec for job in jobs], threads), Stack.of([job.state for job in jobs])
     start, started = stack.update, time.monotonic()
-    _hand_out(jobs, stack, engine.evaluate(stack)[:, None] if start == 0 else [job.history[:0] for job in jobs])
+    _hand_out(
+        jobs, stack, engine.evaluate(stack)[:, None] if start == 0 else [job.history[:0] for job in jobs]
+    )
     while stack.update < first.until and not all(job.failure for job in jobs):
         stop = min(first.until, keep.next_stop(first.policy, first.spec, stack.update))
         _hand_out(jobs, stack, engine.advance(stack, stop))

@@ -31,7 +31,7 @@ def batch_bounds(spec: Spec, updates: range) -> Rows:
     if spec.sampling == "replacement":
         return done * spec.batch_size
     epoch, batch = np.divmod(done, spec.updates_per_epoch)
-    return epoch * spec.train_size + batch * spec.batch_size
+    return np.asarray(epoch * spec.train_size + batch * spec.batch_size)
 
 
 class Batches:

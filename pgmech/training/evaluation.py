@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.data import encode, named_examples, unseen
-from pgmech.observables.overlaps import soft_spins
+from pgmech.observables.spins import overlap, soft_spins
 from pgmech.spec import Spec
 
 Weights = NDArray[np.float64]
@@ -36,10 +36,8 @@ def _of_classes(logits: NDArray[Any], labels: NDArray[Any]) -> _Terms:
     odds = np.exp(shifted)
     total = odds.sum(-1)
     loss = np.log(total) - np.take_along_axis(shifted, labels[..., None], -1)[..., 0]
-    q_self = np.maximum(count * np.einsum("ipk,ipk->ip", odds, odds) / total**2 - 1, 0) / (count - 1)
-    return _Terms(
-        answers(logits) == labels, loss, (count * np.exp(-loss) - 1) / (count - 1), q_self, np.sqrt(q_self)
-    )
+    q_self = np.maximum(overlap(np.einsum("ipk,ipk->ip", odds, odds), count, total**2), 0)
+    return _Terms(answers(logits) == labels, loss, overlap(np.exp(-loss), count), q_self, np.sqrt(q_self))
 
 
 def answers(logits: NDArray[Any]) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """A run's evaluations, as a NumPy structured array with one row for each. NaN marks what was not measured."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,14 @@ SCALARS = (
 PROFILES = ("acc_by_position", "m_by_position", "q_self_by_position")
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    """The scores and logits that a run stores when it completes a budget."""
+
+    record: History  # One row, with the training set's scores.
+    logits: NDArray[Any]
+
+
 def blank_history(positions: int, rows: int = 0) -> History:
     """A history of `rows` unmeasured rows, for labels with this many positions.
 
@@ -50,9 +59,7 @@ def retreats(history: History, thresholds: Thresholds = PAPER_THRESHOLDS) -> lis
     return find_retreats(trained_accuracy(history, thresholds.curve), thresholds, times=history["update"])
 
 
-def own_retreats(
-    spec: Setup, history: History, thresholds: Levels = OWN_LEVELS
-) -> list[tuple[int, Retreat]]:
+def own_retreats(spec: Setup, history: History, thresholds: Levels = OWN_LEVELS) -> list[tuple[int, Retreat]]:
     """Each retreat with its number, from 1. Those before a branch point are the parent's, and left out."""
     numbered = enumerate(retreats(history, thresholds.of(spec)), 1)
     return [

@@ -65,7 +65,9 @@ def memory_needs(spec: Spec) -> dict[str, int]:
     if spec.model in PAPER_MODELS:
         stream, ffn, attention = token_widths(spec)
         held = batch if spec.engine == "torch" else min(batch, 128)
-        activations = held * shape.sequence * spec.model_options["depth"] * (12 * stream + 3 * ffn + 3 * attention)
+        activations = (
+            held * shape.sequence * spec.model_options["depth"] * (12 * stream + 3 * ffn + 3 * attention)
+        )
         model_size = "--width, --ffn or --depth"
     example = 16 * math.prod(shape.inputs) + 32 * shape.outputs
     weights = sum(map(math.prod, weight_shapes(spec).values()))

@@ -67,7 +67,9 @@ def moment_names(spec: Spec) -> list[str]:
     return names
 
 
-def apply_update(spec: Spec, factors: Factors, weights: Array, moments: dict[str, Array], grad: Array) -> None:
+def apply_update(
+    spec: Spec, factors: Factors, weights: Array, moments: dict[str, Array], grad: Array
+) -> None:
     """Change the weights and the moments in place."""
     if spec.optimizer == "sgd":
         _sgd(factors, weights, moments, grad)

@@ -60,7 +60,7 @@ def learning_rate(spec: Spec, update: int, reached_at: int | None) -> float:
 
 
 def learning_rates(spec: Spec, updates: NDArray[np.int64], reached_at: int | None) -> NDArray[np.float64]:
-    """The rates after these updates, none of them before a branch point. A warm-up multiplies the schedule."""
+    """The rates after these updates, from any branch point on. A warm-up multiplies the schedule."""
     rates = _scheduled_rates(spec, updates, reached_at)
     if spec.warmup:
         rates *= np.minimum(1, (updates - _since(spec, "warmup") + 1) / spec.warmup)

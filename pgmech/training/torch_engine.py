@@ -58,7 +58,9 @@ def one_thread() -> Iterator[None]:
 
 def update_seed(spec: Spec, update: int) -> int:
     """The seed of dropout, and whatever else a model draws. No generator's state needs storing."""
-    return int.from_bytes(hashlib.sha256(f"{spec.init_seed}:{spec.order_seed}:{update}".encode()).digest()[:7])
+    return int.from_bytes(
+        hashlib.sha256(f"{spec.init_seed}:{spec.order_seed}:{update}".encode()).digest()[:7]
+    )
 
 
 def mean_losses(logits: Tensor, labels: Tensor, smoothings: Tensor | None = None) -> Tensor:
@@ -159,7 +161,9 @@ class TorchEngine(Engine):
         weights = self._tensor(stack.weights[replicas])
         moments = {name: self._tensor(rows[replicas]) for name, rows in stack.moments.items()}
         minibatches = self._tensor(leg.rows[group]).tensor_split(leg.bounds[1:-1].tolist(), 1)
-        factors = self._tensor(leg.factors[group]).permute(1, 2, 0)[..., None]  # `[update, factor, replica, 1]`
+        factors = self._tensor(leg.factors[group]).permute(1, 2, 0)[
+            ..., None
+        ]  # `[update, factor, replica, 1]`
         clips = self._tensor(leg.clips[group]) if np.isfinite(leg.clips[group]).any() else None
         smoothings = self._smoothings(leg.smoothings[group])
         losses, first = self._tensor(leg.losses[group]), int(replicas[0])
@@ -198,14 +202,16 @@ class TorchEngine(Engine):
         buffers: Buffers,
         seed: int,
     ) -> tuple[Tensor, Tensor, Buffers]:
-        """A group's losses, gradients and new buffers. Only a group of one can have buffers, or use the seed."""
+        """A group's losses, gradients and new buffers. Only a group of one has buffers or uses the seed."""
         if not (self._is_papers or self.stacked):
             with self._loaded(weights[0], buffers, seed), torch.enable_grad():
                 losses = mean_losses(self._forward(encoded[0])[None], labels, smoothings)
                 gradient = self._loaded_gradient(losses[0])
             return losses.detach(), gradient[None], buffers_of(self.model)
         if self._plugin.is_built_in and self._device.type == "cuda":
-            arguments = [weights, encoded, labels] if smoothings is None else [weights, encoded, labels, smoothings]
+            arguments = (
+                [weights, encoded, labels] if smoothings is None else [weights, encoded, labels, smoothings]
+            )
             return *self._replay_graph(arguments), buffers
         with self._plugin.blamed():
             return *self._differentiate(weights, encoded, labels, smoothings), buffers
@@ -249,11 +255,16 @@ class TorchEngine(Engine):
             named = unflatten(self._weight_shapes, weights)
             output = torch.func.functional_call(self.model, named, (encoded,))
         output, count, expected = logits_in(output), len(encoded), self._shape.outputs
-        if not isinstance(output, Tensor) or output.shape[:1] != (count,) or output.numel() != count * expected:
+        if (
+            not isinstance(output, Tensor)
+            or output.shape[:1] != (count,)
+            or output.numel() != count * expected
+        ):
             came = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise PluginError(
-                f"The model {self._plugin.name} must give `shape.outputs` = {expected} logits for each input, "
-                f"such as the shape {(count, expected)}, not {came}. Two classes take one logit a position."
+                f"The model {self._plugin.name} must give `shape.outputs` = {expected} logits for each "
+                f"input, such as the shape {(count, expected)}, not {came}. Two classes take one logit a "
+                "position."
             )
         return output.reshape(count, *self._shape.logits)
 

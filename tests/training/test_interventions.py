@@ -133,7 +133,9 @@ def test_what_a_branch_turns_on_starts_at_the_branch():
 def test_when_off_they_leave_a_released_spec_as_it_was():
     off = Spec(clip=0, warmup=0, label_smoothing=0, average=0)
     assert format1.spec_changes(off) == {}
-    assert not {"clip", "warmup", "average", "label_smoothing", "step_every"} & format1.spec_to_dict(off).keys()
+    assert (
+        not {"clip", "warmup", "average", "label_smoothing", "step_every"} & format1.spec_to_dict(off).keys()
+    )
     on = replace(off, clip=1, schedule="step", step_every=7)
     assert format1.spec_from_dict(format1.spec_to_dict(on)) == on and on.key != off.key
     with pytest.raises(UsageError, match="--step-every applies only with --schedule step"):

@@ -238,7 +238,9 @@ def test_the_compiled_loop_has_the_bits_of_a_plain_one(options, threads):
         moments["average"] = weights.copy()
     for update, factors in enumerate(optimizers.factor_table(spec, range(9), None)):
         examples = batches[update]
-        _, grad = kernel.gradient(weights, encode(spec, examples.inputs), examples.labels, spec.label_smoothing)
+        _, grad = kernel.gradient(
+            weights, encode(spec, examples.inputs), examples.labels, spec.label_smoothing
+        )
         length = float(np.sqrt(np.square(grad, dtype=np.float64).sum()))
         if spec.clip:
             grad *= np.float32(min(1, spec.clip / (length + 1e-6)))

@@ -119,7 +119,7 @@ def test_a_replica_that_diverges_stops_alone(engine, lr):
         TorchEngine(specs, stacked=True) if engine == "stacked torch" else make_engine(specs)
     )
     assert (stack.update, stack.live) == (UPDATES, [0, 2])
-    with pytest.raises(DivergedError, match="after update 1 .*smaller --lr"):
+    with pytest.raises(DivergedError, match=r"after update 1 .*smaller --lr"):
         stack.state(1)
     for replica in stack.live:
         state, history = alone(specs[replica])
@@ -130,7 +130,13 @@ def test_a_replica_that_diverges_stops_alone(engine, lr):
 
 @pytest.mark.parametrize(
     "change",
-    [{"average": 0.5}, {"amsgrad": True}, {"batch_size": 7}, {"sampling": "replacement"}, {"eval_every": "2"}],
+    [
+        {"average": 0.5},
+        {"amsgrad": True},
+        {"batch_size": 7},
+        {"sampling": "replacement"},
+        {"eval_every": "2"},
+    ],
     ids=str,
 )
 def test_what_changes_the_arrays_or_the_stops_needs_another_stack(change):

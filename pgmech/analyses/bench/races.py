@@ -17,13 +17,13 @@ from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject
 from pgmech.spec import MAX_UPDATES, Spec
 from pgmech.text import first_line
-from pgmech.training.evaluation import InputSet
 from pgmech.training.engines import SimdEngine
+from pgmech.training.evaluation import InputSet
 from pgmech.training.loop import Engine
 from pgmech.training.replica import advance
 from pgmech.training.stack import Stack
-from pgmech.training.torch_engine import TorchEngine
 from pgmech.training.state import State, initial_state
+from pgmech.training.torch_engine import TorchEngine
 
 _UPDATES_A_TURN = 5
 NEVER = str(MAX_UPDATES - 1)
@@ -67,7 +67,7 @@ class Workload:
         passes = (
             3 * spec.train_size + evaluated if self.evaluates else 3 * min(spec.batch_size, spec.train_size)
         )
-        return 2 * passes * spec.shape.sequence * depth * block
+        return int(2 * passes * spec.shape.sequence * depth * block)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,9 @@ def ours(work: Workload, state: State, engine: str, *, stack: int = 1, threads: 
     once, as it does on a GPU.
     """
     specs = [replace(work.spec, engine=engine, order_seed=work.spec.order_seed + i) for i in range(stack)]
-    trainer: Engine = SimdEngine(specs, threads) if engine == "simd" else TorchEngine(specs, stacked=stack > 1)
+    trainer: Engine = (
+        SimdEngine(specs, threads) if engine == "simd" else TorchEngine(specs, stacked=stack > 1)
+    )
     states = Stack.of([state] * stack)
 
     def turn() -> None:

@@ -65,7 +65,15 @@ def _signatures() -> dict[Any, tuple[Any, ...]]:
     labels = array(types.uint8, 2, readonly=True)
     space = record(Workspace, integers, places, *[flat] * 5, array(f32, 3), table, table, integers, i64)
     leg = record(
-        Leg, integers, array(i64, 2), integers, array(f32, 3), array(f64), array(f64), array(f64, 2), array(f64)
+        Leg,
+        integers,
+        array(i64, 2),
+        integers,
+        array(f32, 3),
+        array(f64),
+        array(f64),
+        array(f64, 2),
+        array(f64),
     )
     return {
         network.pack: (integers, weights, places, flat, flat),

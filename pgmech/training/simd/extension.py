@@ -188,4 +188,4 @@ call_at = cast(Callable[[int, tuple[Any, ...]], None], _call_at)
 pointer = cast(Callable[[Any], Any], _pointer)
 read_layout = cast(Callable[[Any], Layout], _read_layout)
 # Gives the core to any other thread that wants it.
-sched_yield = cast(Callable[[], int], types.ExternalFunction("sched_yield", types.int32()))  # type: ignore[no-untyped-call]
+sched_yield = cast(Callable[[], int], types.ExternalFunction("sched_yield", types.int32()))

@@ -172,7 +172,7 @@ class Kernel:
 
     @contextmanager
     def _helped(self, work: Callable[[Floats], None], tiles: int) -> Iterator[None]:
-        """Have helper threads do `work`, each with its own memory. One that never started is not waited for."""
+        """Have helpers do `work`, each in its own memory. One that never started is not waited for."""
         helpers = []
         try:
             for memory in self._memories[1:tiles]:

@@ -213,7 +213,9 @@ def packed_places(spec: Spec) -> NDArray[np.uint32]:
     sizes, weights, _, _ = layout_of(spec)
     channels, units = np.arange(sizes.true_width), np.arange(spec.model_options["ffn"])
     # The channels of queries, keys and values, each head starting at a multiple of its padded width.
-    qkv = np.add.outer(np.arange(3 * sizes.heads) * sizes.head_width, np.arange(sizes.true_head_width)).ravel()
+    qkv = np.add.outer(
+        np.arange(3 * sizes.heads) * sizes.head_width, np.arange(sizes.true_head_width)
+    ).ravel()
 
     def norm(layer: Linear) -> list[NDArray[np.intp]]:
         return [LANES * layer.norm_gain + channels, LANES * layer.norm_shift + channels]

@@ -30,7 +30,9 @@ def shuffle(words: NDArray[np.uint32], orders: Integers) -> None:
 @paste
 def _run_tiles(space: Workspace, memory: Floats) -> None:
     fields, folded, parts, board = space.fields, space.folded, space.parts, space.board
-    call_at(space.run_tiles, (fields, folded, space.encoded, space.targets, space.losses, parts, board, memory))
+    call_at(
+        space.run_tiles, (fields, folded, space.encoded, space.targets, space.losses, parts, board, memory)
+    )
 
 
 @entry
@@ -85,7 +87,7 @@ def gradient(
         add_parts(space.parts, tiles, space.total)
         for tile in range(tiles):
             loss += space.losses[tile, 0]
-    terms = len(rows) * labels.shape[1]
+    terms: int = len(rows) * labels.shape[1]
     pack_back(space.fields, space.gradient, space.places, space.packed, space.total, terms)
     return loss / terms
 
@@ -115,7 +117,9 @@ def _sum_of_squares(values: Floats) -> float:
 
 
 @paste
-def _adamw(f: Factors, weights: Floats, means: Floats, squares: Floats, largest: Floats, grads: Floats) -> None:
+def _adamw(
+    f: Factors, weights: Floats, means: Floats, squares: Floats, largest: Floats, grads: Floats
+) -> None:
     """`largest` is empty without AMSGrad."""
     kept, step = np.float32(1) - f.rate * f.weight_decay, f.rate / f.correction1
     for k in range(len(weights)):
