@@ -17,7 +17,7 @@ from pgmech.epochs import AtEpoch, AtUpdate, Epoch, EpochRange, Epochs, InRetrea
 from pgmech.errors import UsageError
 from pgmech.progress import Progress, silent
 from pgmech.recording import Recording, Setup, trained
-from pgmech.runner.local import open_pool
+from pgmech.runner.pool import open_pool
 from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.text import counted, spans

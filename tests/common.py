@@ -2,7 +2,7 @@
 
 import pgmech.store  # noqa: F401  (turns MLflow's telemetry off)
 from pgmech.runner.request import make_request
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 # Trains in a fraction of a second, and most seeds retreat. Look up which: it depends on the bits.

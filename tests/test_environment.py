@@ -24,10 +24,10 @@ from pgmech.probes.kinds import probe_named
 from pgmech.probes.subject import Subject
 from pgmech.results import style
 from pgmech.runner import worker
-from pgmech.runner.local import open_pool
+from pgmech.runner.pool import open_pool
 from pgmech.spec import KINDS, Spec
 from pgmech.training import torch_engine
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 TINY = {"length": 5, "depth": 1, "width": 8, "train_size": 8, "batch_size": 4, "eval_inputs": "all"}

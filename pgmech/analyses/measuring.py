@@ -22,8 +22,7 @@ from pgmech.probes.result import Reading
 from pgmech.probes.worker import measure_state, replay_states, trial_of
 from pgmech.progress import Progress, silent
 from pgmech.recording import Recording, Setup
-from pgmech.runner.local import allowed_cores, open_pool
-from pgmech.runner.pool import Pool
+from pgmech.runner.pool import Pool, allowed_cores, open_pool
 from pgmech.spec import Spec
 from pgmech.store.client import Run, Store
 from pgmech.store.probe_results import Shelf, result_label

@@ -12,8 +12,7 @@ from pgmech.progress import Progress, as_progress
 from pgmech.public import public
 from pgmech.runner.claim import renewed, stored_run
 from pgmech.runner.coordinator import train_requests
-from pgmech.runner.local import allowed_cores
-from pgmech.runner.pool import Pool
+from pgmech.runner.pool import Pool, allowed_cores
 from pgmech.runner.request import Request, check_device, check_feasible, make_request, make_requests
 from pgmech.settings import TRAINING_KEYWORDS, TrainingSettings
 from pgmech.store import format1

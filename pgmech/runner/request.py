@@ -174,6 +174,6 @@ def check_feasible(spec: Spec) -> None:
     check_memory(spec)
     evaluation_set(spec)
     if spec.has_own_model:
-        from pgmech.training.module_engine import check_model
+        from pgmech.training.torch_engine import check_model
 
         check_model(replace(spec, device="cpu"))

@@ -28,11 +28,11 @@ from pgmech.store.replica_tags import (
 )
 from pgmech.store.unchanged import alike, require_unchanged
 from pgmech.text import counted, first_line, spans
+from pgmech.training.engines import replayable
 from pgmech.training.history import History, blank_history, ending_with
-from pgmech.training.keep import replayable
-from pgmech.training.loop import evaluator_for
 from pgmech.training.replay import Replay, Witness
 from pgmech.training.state import State, initial_state
+from pgmech.training.trainer import evaluator_for
 
 if TYPE_CHECKING:
     from torch.nn import Module

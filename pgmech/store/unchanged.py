@@ -23,8 +23,7 @@ from pgmech.spec import Spec
 from pgmech.tasks.examples import sketch_of_groups
 from pgmech.training.engines import engine_version
 from pgmech.training.history import History
-from pgmech.training.loop import advance
-from pgmech.training.replica import evaluate
+from pgmech.training.replica import advance, evaluate
 from pgmech.training.state import State, initial_state
 
 if TYPE_CHECKING:

@@ -34,9 +34,8 @@ from pgmech.store.replica_tags import (
 from pgmech.store.replicas import RESUME, Replica, checkpoint_path, endpoint_path, logits_path, weights_path
 from pgmech.training import keep
 from pgmech.training.engines import engine_version
-from pgmech.training.history import History
+from pgmech.training.history import Endpoint, History
 from pgmech.training.state import State
-from pgmech.training.stretch import Endpoint
 
 log = logging.getLogger("pgmech")
 

@@ -17,7 +17,7 @@ from pgmech.public import public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.cost import duration
-from pgmech.runner.local import allowed_cores
+from pgmech.runner.pool import allowed_cores
 from pgmech.store.client import Store, StoreLike, existing_store, open_store
 from pgmech.studies.catalogue import FURTHER, STUDIES, every_study
 from pgmech.studies.folder import effective, run_study

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.data import encode, named_examples, unseen
-from pgmech.observables.spins import overlap, soft_spins
+from pgmech.observables.overlaps import overlap, soft_spins
 from pgmech.spec import Spec
 
 Weights = NDArray[np.float64]

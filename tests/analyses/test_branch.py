@@ -24,9 +24,10 @@ from pgmech.store.client import Store
 from pgmech.store.replicas import Replica, find_replica
 from pgmech.training import simd
 from pgmech.training.batches import Batches
-from pgmech.training.loop import Trainer, advance
+from pgmech.training.replica import advance
 from pgmech.training.schedules import learning_rate
 from pgmech.training.state import initial_state
+from pgmech.training.trainer import Trainer
 
 PER_EPOCH = 6
 

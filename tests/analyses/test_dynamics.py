@@ -19,12 +19,12 @@ from pgmech.analyses.dynamics.worker import replay_stretch
 from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.results.style import render
-from pgmech.runner.local import open_pool
-from pgmech.runner.pool import Pool
+from pgmech.runner.pool import Pool, open_pool
 from pgmech.store import replicas as stored
 from pgmech.store.client import open_store
-from pgmech.training.loop import advance, trainer_for
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
+from pgmech.training.trainer import trainer_for
 
 SHORT = {**RETREATING, "epochs": 8}
 # A sixteenth of the inputs, which is learnt by heart.

@@ -16,7 +16,7 @@ from pgmech.runner.pool import Pool
 from pgmech.stats.intervals import mean_of
 from pgmech.store.client import open_store
 from pgmech.store.replicas import all_replicas
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 

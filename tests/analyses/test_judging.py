@@ -19,7 +19,7 @@ from pgmech.store.client import Store
 from pgmech.store.mirror.descriptions import NOTE_TAG
 from pgmech.thresholds import PAPER_THRESHOLDS, UNSEEN, Thresholds
 from pgmech.training.history import blank_history
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 # Nine in ten evaluation inputs are training inputs, and an epoch is one update.

@@ -17,8 +17,8 @@ from pgmech.runner.request import make_request
 from pgmech.store.client import Store
 from pgmech.store.replicas import find_replica
 from pgmech.training.batches import Batches
-from pgmech.training.loop import advance
 from pgmech.training.replay import Witness
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 # Each layer's parameters, by the stock model's names.

@@ -19,8 +19,8 @@ from pgmech.probes.own import OwnOptions
 from pgmech.probes.trial import measuring_elsewhere
 from pgmech.runner import request
 from pgmech.runner.request import make_request
-from pgmech.training.loop import Trainer
 from pgmech.training.state import initial_state
+from pgmech.training.trainer import Trainer
 
 OWN = {"task": "sums", "model": "net", "train_size": 16, "batch_size": 8, "eval_inputs": "draws:32:1"}
 USUAL = {

@@ -19,8 +19,9 @@ from pgmech.plugins import registry
 from pgmech.plugins.loading import load
 from pgmech.runner.request import make_request
 from pgmech.training.batches import Batches
-from pgmech.training.loop import advance
-from pgmech.training.state import Carried, initial_state
+from pgmech.training.replica import advance
+from pgmech.training.state import initial_state
+from pgmech.training.trainer import Carried
 
 
 @pytest.fixture

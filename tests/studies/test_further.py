@@ -16,7 +16,7 @@ from pgmech.store.client import open_store
 from pgmech.studies.further import foresight, limits, optimizers, training_sets
 from pgmech.studies.lab import Lab, Scale
 from pgmech.training.batches import Batches
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 

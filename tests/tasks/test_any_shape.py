@@ -17,7 +17,7 @@ from pgmech.runner.request import make_request
 from pgmech.spec import KINDS
 from pgmech.training.engines import make_engine
 from pgmech.training.evaluation import InputSet, scores
-from pgmech.training.loop import advance
+from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
 

@@ -30,7 +30,7 @@ from pgmech.results.report import Report
 from pgmech.runner.branches import branch_requests
 from pgmech.runner.claim import branch_point, renewed, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
-from pgmech.runner.local import open_pool
+from pgmech.runner.pool import open_pool
 from pgmech.runner.request import Request, check_device
 from pgmech.settings import BranchSettings
 from pgmech.store.client import Store, StoreLike, open_store

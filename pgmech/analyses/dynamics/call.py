@@ -26,7 +26,7 @@ from pgmech.progress import Progress, as_progress
 from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.runner.local import open_pool
+from pgmech.runner.pool import open_pool
 from pgmech.store.client import StoreLike, open_store
 
 

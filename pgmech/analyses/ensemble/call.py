@@ -27,7 +27,7 @@ from pgmech.results.display import Displayed
 from pgmech.results.report import Figures, Report
 from pgmech.results.wording import at_most, share, stated
 from pgmech.runner.claim import name_for_this_code
-from pgmech.runner.local import open_pool
+from pgmech.runner.pool import open_pool
 from pgmech.runner.request import check_device
 from pgmech.settings import TrainingSettings, completed
 from pgmech.stats.intervals import mean_of

@@ -20,9 +20,8 @@ from pgmech.progress import Progress
 from pgmech.recording import Recording
 from pgmech.runner.claim import lineage, renewed, require_unchanged_members, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
-from pgmech.runner.cost import duration, measured_cost
-from pgmech.runner.local import allowed_cores
-from pgmech.runner.pool import Pool
+from pgmech.runner.cost import duration, total_cost
+from pgmech.runner.pool import Pool, allowed_cores
 from pgmech.runner.request import Request
 from pgmech.spec import difference_text
 from pgmech.store import format1
@@ -236,7 +235,7 @@ def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOption
     missing = [(request, share) for request, share in zip(requests, shares, strict=True) if share > 0]
     if not missing:
         return
-    seconds, size = measured_cost(missing)
+    seconds, size = total_cost(missing)
     cores = min(options.jobs or allowed_cores(), len(missing))
     wait = "" if options.scheduler else f", or {duration(seconds / cores, '')} on {counted(cores, 'core')}"
     log.info(

@@ -17,8 +17,7 @@ from pgmech.progress import Progress, silent
 from pgmech.results.report import Report
 from pgmech.runner.branches import branch_requests
 from pgmech.runner.coordinator import train_requests
-from pgmech.runner.local import open_pool
-from pgmech.runner.pool import Pool
+from pgmech.runner.pool import Pool, open_pool
 from pgmech.runner.request import Request
 from pgmech.store.client import Store
 from pgmech.store.replicas import Replica

@@ -35,8 +35,7 @@ from pgmech.store.mirror.show import show_replicas
 from pgmech.store.writing import EpochWriter, save_endpoint
 from pgmech.text import first_line
 from pgmech.training.evaluation import scores
-from pgmech.training.history import blank_history
-from pgmech.training.stretch import Endpoint
+from pgmech.training.history import Endpoint, blank_history
 
 log = logging.getLogger("pgmech")
 

@@ -22,8 +22,8 @@ from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
 from pgmech.store.replicas import Replica
+from pgmech.training.engines import replayable
 from pgmech.training.history import retreats
-from pgmech.training.keep import replayable
 from pgmech.training.replay import Replay
 
 

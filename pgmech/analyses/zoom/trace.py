@@ -12,9 +12,10 @@ from pgmech.probes.sites import layer_norms, layer_slices
 from pgmech.progress import Progress, silent
 from pgmech.spec import Spec
 from pgmech.training.history import History
-from pgmech.training.loop import advance, evaluator_for, trainer_for
 from pgmech.training.replay import Witness
-from pgmech.training.state import Carried, State
+from pgmech.training.replica import advance
+from pgmech.training.state import State
+from pgmech.training.trainer import Carried, evaluator_for, trainer_for
 
 
 @dataclass(frozen=True)

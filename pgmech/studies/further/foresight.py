@@ -31,7 +31,7 @@ from pgmech.observables.retreats import trained_accuracy
 from pgmech.probes.stepping import Stepping
 from pgmech.results import style
 from pgmech.results.wording import percent, side, stated
-from pgmech.runner.local import open_pool
+from pgmech.runner.pool import open_pool
 from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Estimate, Indices, Mask
 from pgmech.stats.resampling import jackknifed
@@ -39,9 +39,8 @@ from pgmech.studies.lab import Lab
 from pgmech.studies.protocols import BEYOND, PLAIN
 from pgmech.studies.study import Findings, Study, Work
 from pgmech.training.history import History, retreats
-from pgmech.training.loop import advance
 from pgmech.training.replay import Replay
-from pgmech.training.replica import evaluate, minibatch_gradient
+from pgmech.training.replica import advance, evaluate, minibatch_gradient
 from pgmech.training.state import State
 
 ABRUPT = 3  # The most epochs from last-high to the retreat, and how long a control stays high.
