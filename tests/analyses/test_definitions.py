@@ -12,7 +12,7 @@ from pgmech.store import format1
 QUICK = {"bootstrap": 0, "permutations": 0, "subsets": 100}
 
 
-def test_an_untrained_network_that_is_right_has_reached_nothing(store):
+def test_an_untrained_network_that_is_right_has_reached_nothing(mirrored, store):
     options = {"length": 2, "depth": 1, "train_size": 8, "epochs": 3, "lr": 0.05, "eval_inputs": "all"}
     seeds = range(10, 16)
     trained = pgmech.ensemble(seeds, name="lucky", jobs=1, store=store, **options)

@@ -20,6 +20,7 @@ from pgmech.analyses.geometry.report import outline
 from pgmech.errors import UsageError
 from pgmech.results.report import Report
 from pgmech.results.style import render
+from pgmech.results.wording import stated
 from pgmech.stats.estimate import Estimate
 from pgmech.store.client import Store
 
@@ -31,14 +32,7 @@ CONTRACT = (
 )
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    """Drawing takes longer than the analysis."""
-    monkeypatch.setattr(set_plots, "FIGURES", {})
-    monkeypatch.setattr(comparison_plots, "FIGURES", {})
-
-
-def test_an_ensemble_is_logged_and_written_out(cli, trained_store, tmp_path, monkeypatch):
+def test_an_ensemble_is_logged_and_written_out(drawn, cli, trained_store, tmp_path, monkeypatch):
     monkeypatch.setattr(set_plots, "FIGURES", {"residual": set_plots.residual_figure})
     found = cli(
         "geometry", "small", "--store", trained_store, "--matched", 5, "--out", "small", "--json", *FLAGS
@@ -60,10 +54,10 @@ def test_an_ensemble_is_logged_and_written_out(cli, trained_store, tmp_path, mon
     assert (tmp_path / "small/residual.pdf").read_bytes().startswith(b"%PDF")
 
     # The folder that now has the ensemble's name does not hide it.
-    monkeypatch.setattr(set_plots, "FIGURES", {})
+    monkeypatch.setenv("PGMECH_MIRROR", "off")
     text = cli("geometry", "small", "--store", trained_store, *FLAGS).out
     assert "small: 8 replicas at epoch 60" in text
-    assert f"{found['gap_residual']:.4g}" in text
+    assert stated(Estimate(found["gap_residual"], ci=tuple(found["gap_residual_ci"]))) in text
     assert "near_ultrametric" not in text
     origin = json.loads((tmp_path / "small/provenance.json").read_text())
     assert {run["run_id"] for run in origin["runs"]} == set(run_ids(trained_store))
@@ -73,7 +67,7 @@ def run_ids(store):
     return [run.info.run_id for run in Store(store).search("replicas")]
 
 
-def test_an_exported_file_gives_the_ensembles_numbers(no_figures, trained_store, tmp_path):
+def test_an_exported_file_gives_the_ensembles_numbers(trained_store, tmp_path):
     options = {"store": trained_store, "jobs": 1, "epoch": 50}
     pgmech.export("small", tmp_path / "small.npz", **options)
     classes = pgmech.geometry("small", **options, **QUICK).classes
@@ -92,7 +86,7 @@ def test_an_exported_file_gives_the_ensembles_numbers(no_figures, trained_store,
     assert pgmech.geometry("small", **options | {"inputs": "heldout"}).q_self == approx(stored.q_self)
 
 
-def test_a_sweep_is_compared_and_averaged_over_training_sets(no_figures, cli, store):
+def test_a_sweep_is_compared_and_averaged_over_training_sets(cli, store):
     options = RETREATING | {"length": 7, "train_size": 4, "epochs": 300, "eval_every": 100}
     pgmech.ensemble("0-2", name="sweep", vary={"data_seed": [1, 2]}, jobs=1, store=store, **options)
     found = cli(
@@ -116,12 +110,13 @@ def test_a_sweep_is_compared_and_averaged_over_training_sets(no_figures, cli, st
         "--full",
         *FLAGS,
     )
-    assert f"{second:.4g}" in one.out
+    printed = next(line.split()[1] for line in one.out.splitlines() if line.startswith("m "))
+    assert printed == f"{second:.{len(printed.partition('.')[2])}f}"
     assert "GF(2) rank" in one.out
     assert "uncovered_acc" in one.out
 
 
-def test_files_need_no_store_and_make_none(no_figures, cli, tmp_path):
+def test_files_need_no_store_and_make_none(cli, tmp_path):
     spins, truth = ensemble(20)
     curves = [CURVES["retreat"]] * 11 + [CURVES["recovery"]] * 9
     np.savez(tmp_path / "mine.npz", truth=truth, probabilities=(1 + spins) / 2, block_acc=curves)
@@ -162,7 +157,7 @@ def test_wrong_calls(cli, tmp_path, arguments, message):
     assert message in result.err
 
 
-def test_plain_arrays(no_figures):
+def test_plain_arrays():
     spins, truth = ensemble(5)
     result = pgmech.geometry(truth=truth.tolist(), spins=list(spins), **QUICK)
     assert result.chi_sg == approx(spins.var(0, ddof=1).mean())

@@ -89,7 +89,6 @@ def test_accuracies_are_shares():
 
 
 def test_probabilities_that_a_store_holds_as_logits_are_analysed_only_as_what_they_are(store, monkeypatch):
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
     monkeypatch.setattr(Reader, "_refuse_probabilities", lambda *_: [])
     p, path = softmax(LOGITS, -1), store.parent / "p.npz"
     with pgmech.record("mine", seed=0, labels=LABELS, store=store) as run:

@@ -38,6 +38,7 @@ from pgmech.files import PathLike
 from pgmech.observables.choices import window_of
 from pgmech.observables.memorization import Memorization
 from pgmech.observables.overlaps import Observables
+from pgmech.predictions.arrays import EXTRAS
 from pgmech.predictions.decomposition import Decomposition
 from pgmech.predictions.files.containers import LESS
 from pgmech.predictions.forms import FORMS
@@ -55,6 +56,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("pgmech")
 
 T = TypeVar("T")
+
+_ARRAYS = [name for name in ("labels", "truth", *FORMS, *EXTRAS) if name not in GeometryOptions.declared()]
 
 
 class _OfTheSet(Generic[T]):
@@ -230,27 +233,12 @@ def geometry(
         >>> result.reading, result.disagreement
         ('2 replicas, 4 inputs, 3 classes, predictions', 0.25)
     """
-    options = GeometryOptions.among(locals())
-    progress = as_progress(progress)
-    arrays = _given(
-        truth=truth,
-        spins=spins,
-        logits=logits,
-        probabilities=probabilities,
-        log_probabilities=log_probabilities,
-        predictions=predictions,
-        seeds=seeds,
-        block_acc=block_acc,
-        heldout_block_acc=heldout_block_acc,
-        epochs=epochs,
-        train_acc=train_acc,
-        unseen=unseen,
-        train_inputs=train_inputs,
-        task=task,
-        judged_on=judged_on,
-    )
-    if arrays:
-        subjects, labels = (*subjects, _without_rivals(arrays | _given(labels=labels))), None
+    arguments = dict(locals())
+    options, progress = GeometryOptions.among(arguments), as_progress(progress)
+    arrays = {name: arguments[name] for name in _ARRAYS if arguments[name] is not None}
+    if arrays.keys() - {"labels"}:
+        _refuse_rivals(arrays)
+        subjects, labels = (*subjects, arrays), None
     with _in_memory():
         opened, sources, skipped = gather(
             subjects, store, project, options, progress, labels=labels, groups=groups
@@ -272,17 +260,12 @@ def geometry(
     return GeometryResult(sets, averages, skipped, _published(report, opened, sources, sets, options))
 
 
-def _given(**arrays: Any) -> dict[str, Any]:
-    return {name: array for name, array in arrays.items() if array is not None}
-
-
-def _without_rivals(arrays: dict[str, Any]) -> dict[str, Any]:
+def _refuse_rivals(arrays: dict[str, Any]) -> None:
     """A file may hold arrays that are not used, but a caller means each one that they pass."""
     for rivals in (("truth", "labels"), FORMS):
         given = [f"`{name}`" for name in rivals if name in arrays]
         if len(given) > 1:
             raise UsageError(f"Give exactly one of {' and '.join(given)}.")
-    return arrays
 
 
 @contextmanager

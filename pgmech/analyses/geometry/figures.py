@@ -179,14 +179,8 @@ def residual_figure(geometry: Geometry) -> Figure:
         similarity.fill_between(
             centres, low, high, alpha=0.3, color=style.ORANGE, label="25% to 75%", zorder=3
         )
-        similarity.plot(
-            centres,
-            [y[group].mean() for group in groups],
-            "o-",
-            color=style.VERMILION,
-            label="mean",
-            zorder=4,
-        )
+        means = [y[group].mean() for group in groups]
+        similarity.plot(centres, means, "o-", color=style.VERMILION, label="mean", zorder=4)
         title = _title("correlation", geometry.corr_similarity_mismatch)
         similarity.set(xlabel="$|m_r - m_s|$", ylabel="$R^W$", title=title)
         style.legend(similarity, loc="upper right")

@@ -365,39 +365,41 @@ def _set_notes(sets: Sequence[Geometry]) -> Iterator[str]:
         yield f"{'Sets' if len(some) > 1 else 'Set'} {spans(some, len(some))}: {note}"
 
 
+def _described(one: Geometry) -> dict[str, Any]:
+    return {
+        "name": one.name,
+        "class": one.endpoint_class,
+        "replicas": one.n_replicas,
+        "epoch": one.epoch,
+        "positions": "{}:{}".format(*one.window),
+        "inputs": one.n_inputs,
+        "unseen": one.n_unseen_inputs,
+        "regime": one.regime,
+        "rule": one.regime_rule,
+    }
+
+
 def comparison_report(
     sets: Sequence[Geometry], averages: Sequence[Average], skipped: Sequence[str]
 ) -> Report:
     """The report of several sets, which its tables and figures refer to by number."""
 
-    def table(rows: Iterator[dict[str, Any]]) -> pd.DataFrame:
-        return pd.DataFrame({"set": number, **row} for number, row in enumerate(rows, 1))
+    def numbered(rows_of: Callable[[Geometry], list[Any]]) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"set": number, **row} for number, one in enumerate(sets, 1) for row in rows_of(one)
+        )
 
-    def numbered(parts: Iterator[pd.DataFrame]) -> pd.DataFrame:
-        records = (part.to_dict("records") for part in parts)
-        return pd.DataFrame({"set": number, **row} for number, rows in enumerate(records, 1) for row in rows)
+    def joined(table_of: Callable[[Geometry], pd.DataFrame]) -> pd.DataFrame:
+        return numbered(lambda one: table_of(one).to_dict("records"))
 
     printed = {
-        "sets": table(
-            {
-                "name": one.name,
-                "class": one.endpoint_class,
-                "replicas": one.n_replicas,
-                "epoch": one.epoch,
-                "positions": "{}:{}".format(*one.window),
-                "inputs": one.n_inputs,
-                "unseen": one.n_unseen_inputs,
-                "regime": one.regime,
-                "rule": one.regime_rule,
-            }
-            for one in sets
+        "sets": numbered(lambda one: [_described(one)]),
+        "overlaps": numbered(lambda one: [_with_errors(one.estimates, OBSERVABLES)]),
+        "residuals": numbered(lambda one: [_with_errors(one.estimates, _RESIDUALS)]),
+        "matched_count": numbered(
+            lambda one: [_with_errors(one.matched.estimates if one.matched else {}, TREE_STATISTICS)]
         ),
-        "overlaps": table(_with_errors(one.estimates, OBSERVABLES) for one in sets),
-        "residuals": table(_with_errors(one.estimates, _RESIDUALS) for one in sets),
-        "matched_count": table(
-            _with_errors(one.matched.estimates if one.matched else {}, TREE_STATISTICS) for one in sets
-        ),
-        "near_ultrametric": table(_tree_row(one, "near_ultrametric") for one in sets),
+        "near_ultrametric": numbered(lambda one: [_tree_row(one, "near_ultrametric")]),
     }
     if not any(one.matched for one in sets):
         del printed["matched_count"]
@@ -410,13 +412,13 @@ def comparison_report(
             for name in names
         )
     data = {
-        "observables": numbered(map(_observables, sets)),
-        "by_group": numbered(map(_by_group, sets)),
-        "tree": numbered(map(_tree, sets)),
-        "by_position": numbered(map(_by_position, sets)),
-        "replicas": numbered(map(_replicas, sets)),
-        "controls": numbered(map(_variations, sets)),
-        "tail": numbered(map(_tail, sets)),
+        "observables": joined(_observables),
+        "by_group": joined(_by_group),
+        "tree": joined(_tree),
+        "by_position": joined(_by_position),
+        "replicas": joined(_replicas),
+        "controls": joined(_variations),
+        "tail": joined(_tail),
     }
     count = sets[0].settings.matched
     cautions = [*_set_notes(sets), *(f"Skipped {reason}" for reason in skipped)]

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from pgmech.analyses.measuring import recorded_checkpoint
+from pgmech.analyses.measuring import subjects_of
 from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.predictions import SimilarityOptions
 from pgmech.analyses.publish import publish
@@ -31,15 +31,12 @@ from pgmech.generators import random_streams_kept
 from pgmech.observables.choices import class_label
 from pgmech.options import as_name
 from pgmech.predictions.stored import from_cell
-from pgmech.probes.modules import module_subject
 from pgmech.probes.sites import hidden_states
 from pgmech.probes.subject import Subject, array
-from pgmech.probes.worker import replay_states
 from pgmech.progress import Progress, as_progress
 from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
-from pgmech.runner.pool import open_pool
 from pgmech.stats.estimate import Undefined
 from pgmech.store.client import StoreLike, open_store
 from pgmech.text import disk_size
@@ -115,7 +112,7 @@ def similarity(
                 skipped.append(f"{label} is left out: {reason}.")
                 continue
             members = [cell.members[place] for place in places]
-            subject_of = _subjects(members, options, model, progress)
+            subject_of = subjects_of(members, options.inputs, model, options.jobs, progress)
             sets.append(_measure(label, name, members, subject_of, options, progress))
             used += members
     if not sets:
@@ -126,37 +123,6 @@ def similarity(
         report, opened, "similarity", ensemble, question, options.out, members=used, ensembles=[ensemble]
     )
     return SimilarityResult(report.tables["layers"], report.data["pairs"], report)
-
-
-def _subjects(
-    members: Sequence[Member], options: SimilarityOptions, model: Any, progress: Progress
-) -> Callable[[int], Subject]:
-    """From a member's place to its network on the inputs."""
-    first = members[0].replica
-    if first.is_recorded:
-        stored = first.evaluation_set()
-        if model is None or "inputs" not in stored or options.inputs != "eval":
-            raise UsageError(
-                "A recorded ensemble needs its recorded inputs and your module. In Python: "
-                "pgmech.similarity(NAME, model=module)."
-            )
-        labels = stored["labels"][:, 0] if stored["labels"].shape[1] == 1 else stored["labels"]
-
-        def subject_of(place: int) -> Subject:
-            recorded = recorded_checkpoint(members[place].replica, members[place].update, stored)
-            return module_subject(model, stored["inputs"], labels, recorded=recorded)[0]
-
-        return subject_of
-    if model is not None:
-        raise UsageError("`model` goes with a recorded ensemble, and this one has its own.")
-    states, replayed = {}, sum(one.update not in one.replica.endpoints for one in members)
-    with open_pool(options.jobs, tasks=replayed // 8 + 1) as pool:
-        for place, [state] in pool.map(
-            replay_states, ((one.replica.replay([one.update]),) for one in members)
-        ):
-            states[place] = state
-            progress(len(states), len(members), "loading")
-    return lambda i: Subject.of(members[i].replica.trained, states[i], options.inputs)
 
 
 @torch.no_grad()
@@ -194,21 +160,12 @@ def _measure(
     pairs = chosen_pairs(len(members), options.pairs)
     most_held = min(len(members), 2 * len(pairs) // len(members) + 1)
     values, agreement, layers = [], [], []
-    for (ours, our_answers), (theirs, their_answers) in loaded_pairs(
-        pairs, lambda i: _inside(subject_of(i), most_held)
-    ):
+    loaded = loaded_pairs(pairs, lambda place: _inside(subject_of(place), most_held))
+    for (ours, our_answers), (theirs, their_answers) in loaded:
         layers = list(ours)
         values.append([likeness(ours[layer], theirs[layer]) for layer in layers])
         agreement.append((our_answers == their_answers).all(1).mean())
         progress(len(values), len(pairs), name)
     cka, procrustes = np.moveaxis(np.array(values), -1, 0)
-    return Similarity(
-        name,
-        endpoint_class,
-        [one.seed for one in members],
-        layers,
-        pairs,
-        cka,
-        procrustes,
-        np.array(agreement),
-    )
+    seeds = [member.seed for member in members]
+    return Similarity(name, endpoint_class, seeds, layers, pairs, cka, procrustes, np.array(agreement))

@@ -50,12 +50,9 @@ def likeness(first: Representation, second: Representation) -> tuple[float, floa
     """CKA, and the cosine between the two states after the best rotation. NaN for a constant state."""
     if not (first.varies and second.varies):
         return math.nan, math.nan
-    cross, scale = first.values.T @ second.values, first.own_hsic * second.own_hsic
-    cka = (
-        first.hsic(second, cross) / math.sqrt(scale)
-        if min(first.own_hsic, second.own_hsic) > 1e-12
-        else math.nan
-    )
+    cross, cka = first.values.T @ second.values, math.nan
+    if min(first.own_hsic, second.own_hsic) > 1e-12:
+        cka = first.hsic(second, cross) / math.sqrt(first.own_hsic * second.own_hsic)
     return cka, float(np.linalg.norm(cross, "nuc"))
 
 

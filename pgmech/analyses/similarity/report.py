@@ -75,9 +75,8 @@ def similarity_findings(sets: Sequence[Similarity]) -> list[str]:
 def _figure(sets: Sequence[Similarity], tables: Sequence[pd.DataFrame], title: str) -> Figure:
     figure, (left, middle, right) = style.panels(1, 3, height=2.7 + 0.1 * len(sets), title=title)
     of_class = [style.REGIME_COLOURS.get(one.endpoint_class, style.BLACK) for one in sets]
-    for one, table, colour in zip(
-        sets, tables, of_class if len(set(of_class)) == len(sets) else cycle(style.CYCLE), strict=False
-    ):
+    colours = of_class if len(set(of_class)) == len(sets) else cycle(style.CYCLE)
+    for one, table, colour in zip(sets, tables, colours, strict=False):
         for axis, name in ((left, "cka"), (middle, "procrustes")):
             label = style.plain(one.name) if axis is left else None
             axis.plot(floats(table[name]), "o-", color=colour, ms=3, lw=1.2, label=label)

@@ -29,7 +29,6 @@ from pgmech.observables.memorization import Memorization, memorization
 from pgmech.observables.overlaps import TREE_STATISTICS, Observables, frontier
 from pgmech.predictions.decomposition import Decomposition, canonical_order, decompose, position_gaps
 from pgmech.predictions.options import MAX_OUTPUTS, MAX_REPLICAS
-from pgmech.predictions.outputs import Outputs
 from pgmech.predictions.predictions import AccuracyHistory, Predictions
 from pgmech.stats.estimate import Array, Estimate, Indices, Measured, Undefined, attempt, parts
 from pgmech.stats.intervals import mean_of
@@ -141,15 +140,13 @@ class _Set:
         kept = np.sort(order[np.argsort(-norms.astype(np.float32), kind="stable")[:count]])
         return summarize(self.outputs.take(kept), self.seeds[kept], self.window, self.settings)
 
-    def variation(self, outputs: Outputs, seeds: Indices, window: tuple[int, int]) -> SetSummary:
-        return summarize(outputs, seeds, window, self.settings, control=True)
-
     def tail(self) -> SetSummary:
         if self.settings.window != "all":
             return self.summary
         if self.n_positions < 3:
             raise Undefined("fewer than 3 positions have no tail")
-        return self.variation(self.outputs, self.seeds, window_of("tail", self.n_positions))
+        tail = window_of("tail", self.n_positions)
+        return summarize(self.outputs, self.seeds, tail, self.settings, control=True)
 
     def memorization(self) -> Memorization:
         parity = self.predictions.parity
@@ -203,13 +200,15 @@ class _Set:
         self.class_history()  # Raises `Undefined` if no class is selected.
         chosen = select(self.predictions, name, thresholds)
         outputs = self.predictions.outputs(chosen).take(inputs=self.inputs)
-        return self.variation(outputs, self.predictions.seeds[chosen], self.window)
+        return summarize(outputs, self.predictions.seeds[chosen], self.window, self.settings, control=True)
 
     def unseen_inputs(self) -> SetSummary:
         unseen = self.predictions.unseen_inputs()[self.inputs]
         if unseen.all():
             raise Undefined("every input is unseen already")
-        return self.variation(self.outputs.take(inputs=unseen), self.seeds, self.window)
+        return summarize(
+            self.outputs.take(inputs=unseen), self.seeds, self.window, self.settings, control=True
+        )
 
     def controls(self) -> Controls:
         why, whole, in_order = dict[str, str](), self.summary.decomposition, np.arange(self.summary.n_inputs)

@@ -36,8 +36,17 @@ def regime(m: float, q_self: float, chi_sg: float) -> tuple[str, str]:
     return next(matches, ("intermediate", "the overlaps lie between the rows of Table 1"))
 
 
-def _flipped(outputs: Outputs) -> Iterator[str]:
-    """Warn if the outputs do clearly worse than chance, which suggests the opposite sign convention."""
+def mismatch_warnings(outputs: Outputs) -> Iterator[str]:
+    """Signs that the labels and the outputs don't mean the same by a class."""
+    if outputs.n_classes > 2:
+        found = better_order(outputs.labels, outputs.answers, outputs.n_classes)
+        if found:
+            yield (
+                "The labels and the outputs may number the classes differently: accuracy is "
+                f"{found.accuracy:.0%}, and would be {found.best:.0%} in another order. Labels that are "
+                "names count in sorted order."
+            )
+        return
     # The error is taken over inputs, not replicas, since the replicas may all fail on the same inputs.
     alignment = mean_of(outputs.alignment.mean((0, 2)))
     if alignment.value is not None and alignment.se is not None and alignment.value < -3 * alignment.se:
@@ -47,21 +56,6 @@ def _flipped(outputs: Outputs) -> Iterator[str]:
             "are for spin +1, give `truth` as 0/1. A flip changes m, Δ_N, accuracies, frontiers and the "
             "regime, and nothing else."
         )
-
-
-def _reordered(outputs: Outputs) -> Iterator[str]:
-    found = better_order(outputs.labels, outputs.answers, outputs.n_classes)
-    if found:
-        yield (
-            "The labels and the outputs may number the classes differently: accuracy is "
-            f"{found.accuracy:.0%}, and would be {found.best:.0%} in another order. Labels that are names "
-            "count in sorted order."
-        )
-
-
-def mismatch_warnings(outputs: Outputs) -> Iterator[str]:
-    """Signs that the labels and the outputs don't mean the same by a class."""
-    return _flipped(outputs) if outputs.n_classes == 2 else _reordered(outputs)
 
 
 def answer_notes(outputs: Outputs) -> Iterator[str]:

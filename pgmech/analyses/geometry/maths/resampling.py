@@ -7,7 +7,6 @@ so the outputs are never resampled themselves.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -17,14 +16,6 @@ from pgmech.stats.intervals import effective_trials, wilson
 from pgmech.stats.resampling import bootstrap_weights, jackknife, jackknife_se, percentile_interval
 
 _MIN_BOOTSTRAP_REPLICAS = 5
-
-
-class Resamples(Protocol):
-    """Many resamples of the replicas. Each method returns one mean for each resample."""
-
-    def mean(self, values: Array) -> Array: ...
-
-    def pair_mean(self, matrix: Array) -> Array: ...
 
 
 class Weighted:
@@ -52,6 +43,9 @@ class Deletions:
     def pair_mean(self, matrix: Array) -> Array:
         rows, count = matrix.sum(1) - matrix.diagonal(), len(matrix)
         return np.asarray((rows.sum() - 2 * rows) / ((count - 1) * (count - 2)))
+
+
+Resamples = Weighted | Deletions  # Each method of theirs gives one mean for each resample.
 
 
 def resample(
