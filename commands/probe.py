@@ -8,10 +8,11 @@ import click
 
 import pgmech
 from pgmech.analyses.options.probing import NAMED_INPUTS, ContrastOptions, ProbingOptions
-from pgmech.commands.options import flags, setting_flags
+from pgmech.commands.options import flags, training_flags
 from pgmech.commands.session import Session, shared_options, with_session
 from pgmech.plugins.registry import Plugin, every, find, summary
 from pgmech.probes.kinds import FILE_SETTINGS, traits_of
+from pgmech.settings import TRAINING_OPTIONS
 
 WHEN_STOPPED = "Finished results are stored, and the same command carries on."
 
@@ -51,12 +52,14 @@ def _command(plugin: Plugin) -> click.Command:
         plugin.name,
         help=about,
         short_help=about,
-        epilog="--key and the options after it describe a weights file. A run records its own.",
+        epilog="--key and the options after it describe a weights file; a run records its own. Without "
+        "--task, --model and --set, the file must be one that pgmech wrote, or hold the paper's Transformer "
+        "or CNN for prefix parity.",
     )
     @click.argument("source", metavar="RUN|ENSEMBLE|FILE")
     @flags(traits.options.values())
     @flags([replace(NAMED_INPUTS, shown=default), *ProbingOptions.declared().values()])
-    @setting_flags(FILE_SETTINGS)
+    @training_flags({name: TRAINING_OPTIONS[name] for name in ("model", *FILE_SETTINGS)})
     @with_session
     def run(session: Session, **options: Any) -> None:
         session.when_stopped = WHEN_STOPPED

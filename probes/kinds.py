@@ -27,11 +27,12 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What the shapes in a weights file do not tell.
-FILE_SETTINGS = ("train_size", "data_seed", "split", "heads", "length")
+FILE_SETTINGS = ("task", "train_size", "data_seed", "split", "heads", "length")
 # What `pgmech.probe` and its command take themselves, so that no probe can have an option of that name.
 SHARED_OPTIONS = (
     *("kind", "source", "epoch", "reach", "fall", "where", "by", "device", "jobs", "scheduler", "out", "key"),
-    *("model", "model_options", "inputs", "labels", "loss", "optimizer", "groups", *FILE_SETTINGS),
+    *("model", "inputs", "labels", "loss", "optimizer", "groups"),
+    *(*FILE_SETTINGS, "task_options", "model_options", "set"),
     *("store", "project", "progress", "plugin", "json", "full", "quiet", "debug", "help"),
 )
 # What a result is listed beside, or has already, so that none of its numbers can have that name.

@@ -1,6 +1,5 @@
 """Listing the tasks, models and probes that are at hand."""
 
-from importlib import import_module
 from typing import Any
 
 import pandas as pd
@@ -14,11 +13,10 @@ from pgmech.text import counted
 
 
 def _row(plugin: Plugin) -> dict[str, Any]:
-    declared = plugin.code.declared() if plugin.is_built_in and plugin.kind == "probe" else plugin.options
     row = {
         "name": plugin.name,
         "about": summary(plugin.code),
-        "options": {name: one.default for name, one in declared.items()},
+        "options": {name: one.default for name, one in plugin.options.items()},
         "built_in": plugin.is_built_in,
     }
     if plugin.kind == "task":
@@ -44,7 +42,6 @@ def registered(kind: str) -> pd.DataFrame:
         >>> pgmech.registered("tasks").set_index("name").loc["sparse-parity", "options"]
         {'bits': 30, 'k': 3}
     """
-    import_module("pgmech.probes.kinds")
     plugins = every(word("tasks", "models", "probes").check("kind", kind).removesuffix("s"))
     plugins.sort(key=lambda plugin: plugin.name not in (Spec.task, Spec.model))  # The default comes first.
     return pd.DataFrame(map(_row, plugins))

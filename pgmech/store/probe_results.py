@@ -64,7 +64,7 @@ class Shelf:
         question: Mapping[str, Any],
         trial: list[Sketch] | None,
     ) -> None:
-        self._store, self._run, self._spec, self._artifacts = store, run, spec, Artifacts(store, run)
+        self.store, self._run, self._spec, self._artifacts = store, run, spec, Artifacts(store, run)
         self.label, self._question, self._trial = label, dict(question), trial
         self.run_id: str = run.info.run_id
         self._is_vouched = self._trial is None  # Whether the results under `label` are of this code.
@@ -121,7 +121,7 @@ class Shelf:
                 for key in keys
                 if result.get(key) is not None
             ]
-            self._store.log(self.run_id, metrics=points)
+            self.store.log(self.run_id, metrics=points)
         if self._trial and not self._is_vouched:
             self._artifacts.write({f"probes/{self.label}/{_TRIAL}": " ".join(self._trial).encode()})
             self._is_vouched = True

@@ -18,7 +18,7 @@ from pgmech.analyses import measuring
 from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.errors import StoreError
-from pgmech.probes.kinds import built_in_kinds, probe_named
+from pgmech.probes.kinds import SHARED_OPTIONS, built_in_kinds, probe_named
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -109,6 +109,60 @@ def test_results_say_what_they_found_and_where_they_came_from(lab, undrawn):
     assert {"top", "modes", "steps", "train_size", "labels"} <= set(
         inspect.signature(pgmech.probe).parameters
     )
+
+
+NORM = """
+from dataclasses import dataclass
+
+import pgmech
+from pgmech.options import option, real
+from pgmech.probes.result import Result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Result):
+    SCALARS = ("norm", "ratio")
+
+    norm: float
+    ratio: float
+    layer: list[str]
+
+    def findings(self):
+        return [f"The weights have the norm {self.norm:.2f}."]
+
+
+@pgmech.register_probe("norm", result=Norm, inputs="train")
+def norm(subject, power: float = option(2.0, real(least=1), "The p of the norm.")):
+    "The p-norm of the weights."
+    weights = dict(subject.model.named_parameters())
+    total = sum(one.abs().pow(power).sum() for one in weights.values()) ** (1 / power)
+    return Norm(n_inputs=len(subject.inputs), norm=total, ratio=total / 0, layer=list(weights))
+"""
+
+
+def test_a_new_probe_with_options_and_findings_is_one_file(cli, lab, tmp_path):
+    (tmp_path / "norm.py").write_text(NORM)
+    replica, command = lab[0].replica, ("--plugin", "norm.py", "probe", "norm")
+    first, again = (cli(*command, replica.name, "--power", 1, "--json").json for _ in range(2))
+    expected = np.abs(replica.state(360).weights).sum()
+    assert (first["norm"], first["inputs"], first["ratio"]) == (pytest.approx(expected, 1e-5), "train", None)
+    assert first["findings"] == [f"The weights have the norm {first['norm']:.2f}."]
+    assert "ratio" in first["undefined"] and again == {**first, "reused": True}
+    assert "The p of the norm." in cli(*command, "--help").out
+    assert "at least 1" in cli(*command, replica.name, "--power", 0).err
+
+
+def test_no_probe_can_take_an_option_that_all_have():
+    own = set(inspect.signature(inspect.unwrap(pgmech.probe)).parameters) - {"settings"}
+    assert own <= set(SHARED_OPTIONS)
+    with pytest.raises(pgmech.UsageError, match="option `epoch` already"):
+        pgmech.register_probe("late")(lambda subject, epoch=1: {})
+
+
+def test_where_nothing_is_held_out_a_caution_says_that_the_inputs_were_seen(tmp_path):
+    torch.save(stock_model(Spec(length=3, depth=1)).state_dict(), tmp_path / "w.pt")
+    found = pgmech.probe("gradient", tmp_path / "w.pt", heads=4, store=tmp_path / "none")
+    assert found.readings[0].inputs == "eval" and "has seen" in found.report.cautions[0]
 
 
 def test_a_file_needs_no_store_wherever_mlflow_points(cli, monkeypatch):

@@ -9,11 +9,14 @@ import safetensors.torch
 import torch
 from stock import stock_model
 
+import pgmech
+from pgmech.data import named_examples
 from pgmech.errors import PgmechError, UsageError
 from pgmech.models.build import build_model
 from pgmech.models.flat import flat_weights
+from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.store.weights_files import read_weights, write_weights
+from pgmech.store.weights_files import read_weights, read_weights_as, write_weights
 
 SPEC = Spec(length=5, width=8, ffn=12, depth=2)
 MODEL = stock_model(SPEC)
@@ -113,6 +116,31 @@ def test_the_authors_names_for_the_cnn(tmp_path):
     torch.save(torch.nn.ModuleDict(layers).state_dict(), tmp_path / "cnn.pt")
     found, state = read_weights(tmp_path / "cnn.pt", length=5)
     assert (found, state.weights.tolist()) == (spec, flat_weights(model).tolist())
+
+
+def test_any_model_whose_options_are_given(cli, tmp_path):
+    spec = make_request(task="sparse-parity", task_options={"bits": 6}, width=5, train_size=20).spec
+    model = build_model(spec.reseeded(init_seed=3))
+    torch.save({"state_dict": {f"net.{k}": v for k, v in model.state_dict().items()}, **BESIDE}, "mlp.ckpt")
+    assert read_weights_as(tmp_path / "mlp.ckpt", spec).weights.tolist() == flat_weights(model).tolist()
+
+    command = "probe", "gradient", "mlp.ckpt", "--inputs", "train", "--store", "none"
+    named = "--task", "sparse-parity", "--set", "task.bits=6", "--train-size", 20
+    examples = named_examples(spec, "train")
+    logits, labels = model(torch.tensor(examples.inputs).float()), torch.tensor(examples.labels).float()
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).item()
+    assert cli(*command, *named, "--set", "model.width=5", "--json").json["loss"] == pytest.approx(expected)
+    assert "--model mlp --train-size 20" in cli(*command, *named, "--set", "model.width=5").out
+    assert "1.weight should be (256, 6), and is (5, 6)" in cli(*command, *named).err
+    assert "with --model, --task and --set" in cli(*command).err
+
+    torch.save(STATE, "plain.pt")
+    sizes = {"length": 5, "model_options": {"width": 8, "ffn": 12, "depth": 2}, "store": "none"}
+    with pytest.raises(UsageError, match="Give --heads"):
+        pgmech.probe("gradient", "plain.pt", model="transformer", **sizes)
+    write_weights(tmp_path / "own.pt", STATE, SPEC)
+    with pytest.raises(UsageError, match="records its own task and model"):
+        pgmech.probe("gradient", "own.pt", model="transformer", heads=4, **sizes)
 
 
 class Marker:

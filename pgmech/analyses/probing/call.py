@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,9 @@ def probe(
     scheduler: str | None = None,
     out: PathLike | None = None,
     key: str | None = None,
-    model: Module | None = None,
+    model: Module | str | None = None,
+    task_options: Mapping[str, Any] | None = None,
+    model_options: Mapping[str, Any] | None = None,
     inputs: Any = None,
     labels: Any = None,
     loss: Loss | None = None,
@@ -83,6 +86,9 @@ def probe(
             yours.
         source: A run, an ensemble, the path of a weights file, or an `nn.Module`, which is left as it is.
         model: For a recorded run or ensemble: your module, into a copy of which its weights are loaded.
+            For a weights file of another model than the paper's: that model's name.
+        task_options: For a weights file: the options of its `task`, as for `train`.
+        model_options: For a weights file: the options of its `model`.
         inputs: `heldout`, `train`, `eval`, `all` or `draws:N:SEED`; each kind has its default. For a module,
             an array or tensor with a row for each input.
         labels: For a module: classes, `[input]` or `[input, position]`.
@@ -104,6 +110,11 @@ def probe(
     options = ProbingOptions.among(locals())
     progress = as_progress(progress)
     about_file = {name: settings.pop(name) for name in FILE_SETTINGS if name in settings}
+    if isinstance(model, str):
+        about_file["model"], model = model.strip().lower(), None
+    for keyword, chosen in (("task_options", task_options), ("model_options", model_options)):
+        if chosen is not None:
+            about_file[keyword] = chosen
     own = probe_named(as_name("kind", kind).lower(), settings)
     of_file = [*about_file, *(["key"] if options.key is not None else [])]
     of_module = {"labels": labels, "loss": loss, "optimizer": optimizer, "groups": groups}
@@ -130,11 +141,14 @@ def probe(
     prober = Prober(own, named, options.device, options.jobs, options.scheduler, progress, model, given)
     if _is_file(name, path, store, project):
         if model is not None:
-            raise UsageError("`model` goes with a recorded run. Load the file into it, and probe the module.")
+            raise UsageError(
+                "A module goes with a recorded run. Load the file into it, and probe the module."
+            )
         _require_one_checkpoint("A weights file", options)
         return probe_file(prober, path, about_file, options, store, project)
     if of_file:
-        raise UsageError(f"{flag(of_file[0])} describes a weights file. A run records its own.")
+        stray = "--set" if of_file[0].endswith("_options") else flag(of_file[0])
+        raise UsageError(f"{stray} describes a weights file. A run records its own.")
 
     from pgmech.store.client import open_store
 

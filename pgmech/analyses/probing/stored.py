@@ -20,12 +20,14 @@ from pgmech.probes.kinds import FILE_SETTINGS
 from pgmech.probes.result import Reading
 from pgmech.probes.worker import measure_state
 from pgmech.results.report import Report
+from pgmech.spec import Spec
 from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, existing_store
 from pgmech.store.mirror.show import link_results
 from pgmech.store.probe_results import Shelf, file_run
 from pgmech.thresholds import Levels
 from pgmech.training.history import own_retreats
+from pgmech.training.state import State
 
 _Chosen = tuple[dict[str, Any], Member, dict[int, str]]  # With its cell's values, and its updates' words.
 
@@ -115,15 +117,12 @@ def probe_file(
     project: str | None,
 ) -> ProbeResult:
     """A file needs no store, and logs to one that is there."""
-    from pgmech.store.weights_files import read_weights  # A run's stored result needs no torch.
-
-    spec, state = read_weights(path, options.key, **about)
+    spec, state, read_as = _read_file(path, options.key, about)
     probe, inputs, notes = prober.probe, prober.inputs_for(spec), prober.notes([spec])
     if probe.traits.needs_optimizer and not state.moments:
         raise UsageError(f"{path} holds no optimizer state, which the {probe.kind} probe needs. Probe a run.")
-    if format1.is_plain(spec):
-        used = spec.used()
-        taken = " ".join(f"{flag(name)} {used[name]}" for name in FILE_SETTINGS if name in used)
+    if read_as:
+        taken = " ".join(_as_typed(name, value) for name, value in read_as.items())
         notes.append(f"The file was read as {taken}. Pass these if the model was trained otherwise.")
 
     shelf, opened = None, _store_to_log_to(store, project)
@@ -153,6 +152,29 @@ def probe_file(
     return ProbeResult(probe, (reading,), _shelved(report, prober, shelf, state.update, reading, options.out))
 
 
+def _read_file(path: Path, key: str | None, about: dict[str, Any]) -> tuple[Spec, State, dict[str, Any]]:
+    """The spec and state, and the settings that it is read with, as far as the caller may choose them."""
+    # These import torch, which a run's stored result does without.
+    from pgmech.runner.request import make_request
+    from pgmech.store.weights_files import missing_heads, read_weights, read_weights_as
+
+    if not about.keys() & {"task", "model", "task_options", "model_options"}:
+        spec, state = read_weights(path, key, **about)
+        used = spec.used() if format1.is_plain(spec) else {}
+        return spec, state, {name: used[name] for name in FILE_SETTINGS if name in used and name != "task"}
+    spec = make_request(**about).spec
+    state = read_weights_as(path, spec, key)
+    if spec.model == "transformer" and "heads" not in about | dict(about.get("model_options", {})):
+        raise missing_heads(path)
+    read_as = {name: getattr(spec, name) for name in ("task", "model", "train_size", "data_seed", "split")}
+    read_as |= {f"task.{name}": value for name, value in spec.task_options.items()}
+    return spec, state, read_as | {f"model.{name}": value for name, value in spec.model_options.items()}
+
+
+def _as_typed(name: str, value: Any) -> str:
+    return f"{flag(name)}={value}" if "." in name else f"{flag(name)} {value}"
+
+
 def _store_to_log_to(store: StoreLike, project: str | None) -> Store | None:
     try:
         return existing_store(store, project)
@@ -169,8 +191,9 @@ def _shelved(
     """Log one checkpoint's figure beside its result, unless it is there, and write `out`."""
     if shelf and prober.logs:
         with prober.logging():
-            drawn = {} if reading.reused and shelf.has_figure(update) else report.files()
-            if png := drawn.get(f"{prober.probe.kind}.png"):
+            is_due = shelf.store.draws and not (reading.reused and shelf.has_figure(update))
+            png = report.files().get(f"{prober.probe.kind}.png") if is_due else None
+            if png:
                 shelf.write_figure(update, png)
             figure = f", with a figure: {shelf.path(update, 'png')}" if shelf.has_figure(update) else ""
             note = f"Logged to the run {shelf.run_id}{figure}."
