@@ -11,6 +11,9 @@ from pgmech.errors import UsageError
 from pgmech.spec import Spec
 from pgmech.thresholds import Thresholds
 
+if TYPE_CHECKING:
+    from pgmech.tasks.task import Task
+
 _STORED_AS = {"positions": "length"}
 
 
@@ -47,6 +50,16 @@ class Recording:
     def used(self) -> dict[str, Any]:
         """The user's settings."""
         return dict(self.params)
+
+    @property
+    def digests(self) -> dict[str, str | None]:
+        """Of each part of its evaluation set, or None for one that was not given."""
+        return {"labels": self.labels_digest, "inputs": self.inputs_digest, "groups": self.groups_digest}
+
+    @property
+    def problem(self) -> Task:
+        """Raises `UsageError`, which says that its task is not known."""
+        return trained(self).problem
 
     @property
     def thresholds(self) -> Thresholds:

@@ -1,4 +1,4 @@
-"""Copying an ensemble or a run into another store."""
+"""Copying an ensemble or a run into another store, and joining two ensembles of one name."""
 
 import logging
 from collections import defaultdict
@@ -16,10 +16,11 @@ from pgmech.errors import DamagedError, PgmechError, UsageError
 from pgmech.options import as_name
 from pgmech.progress import Progress, as_progress
 from pgmech.public import Name, public
-from pgmech.recording import Recording
+from pgmech.recording import Recording, trained
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.spec import SETTINGS, difference_text
+from pgmech.store import format1
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.copying import ConflictError, copy_page, copy_replica
 from pgmech.store.ensembles import (
@@ -39,10 +40,27 @@ from pgmech.store.ensembles import (
     write_roster,
 )
 from pgmech.store.location import Location
-from pgmech.store.mirror.analyses import ABOUT_TAG
+from pgmech.store.mirror.pages import ABOUT_TAG
 from pgmech.store.mirror.show import show_replicas
 from pgmech.store.replicas import Replica, all_replicas, find_replica, standing
 from pgmech.text import counted, spans
+
+log = logging.getLogger("pgmech")
+
+_FOLLOW_THE_SEED = ("init_seed", "order_seed", "data_seed")
+_BUDGET = ("epochs", "updates", "train_size", "batch_size")
+# The options whose values a setting may follow, if it is not given.
+_IMPLIED_BY = {
+    "depth": ("model",),
+    "eval_inputs": ("split",),
+    "eval_every": _BUDGET,
+    "horizon": (*_BUDGET, "schedule"),
+    "engine": ("model", "width", "heads", "ffn", "dtype", "device"),
+    "init_seed": ("seeding", "data_seed"),
+    "order_seed": ("seeding", "data_seed"),
+}
+
+_CellKey = frozenset[tuple[str, object]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +84,17 @@ def copy(
 ) -> CopyResult:
     """Copy an ensemble or a run into another store, with its branches, events, probe results and notes.
 
-    Only what that store lacks is copied. An ensemble there with the same name and spec gains the replicas.
+    Only what the other store lacks, or has damaged, is copied. The copies get new ids, and a name that is
+    taken gets a suffix. A branch takes its parent along. A damaged run is named and left out, and the call
+    then fails. A run with the same spec but other weights is refused.
+
+    Ensembles of one name merge if one `ensemble` command could have trained both; the longer budget counts,
+    and the seeds that are behind are named. Recorded ensembles merge if they share their evaluation set, and
+    other `params` become cells. If both have a seed, its later finished recording counts, but two first
+    recordings are refused. A `reach` or `fall` that was given holds for the merged seeds too.
+
+    If a note changed in both stores, the two are joined. If a tag did, the other store keeps its value, with
+    a warning.
 
     Arguments:
         name: An ensemble or a run.
@@ -93,7 +121,10 @@ def copy(
         copier.copy_branches(run)
     else:
         notes, failures = _copy_ensemble(source, name, copier, progress)
-    show_replicas(target, [copier.twins[run_id] for run_id in copier.changed])
+    show_replicas(
+        target,
+        [twin for run_id, twin in copier.twins.items() if run_id in copier.changed or not twin.is_drawn],
+    )
     tidy(target)
     _require_all(name, failures, copier.lost_branches)
 
@@ -102,9 +133,10 @@ def copy(
     copied = pd.DataFrame([row for row in rows if row[2] in copier.changed], columns=columns)
     present = pd.DataFrame([row for row in rows if row[2] not in copier.changed], columns=columns)
     title = f"Copied {counted(len(copied), 'run')} to {target.location}"
-    title += f"; {len(present):,} of {name} there already" if len(present) else ""
-    if run and (twin := copier.twins[run.run_id]).name != run.name:
-        notes.append(f"There the run is named {twin.name}.")
+    if len(present):
+        title += f"; {len(present):,} of {name} there already"
+    if run and copier.twins[run.run_id].name != run.name:
+        notes.append(f"There the run is named {copier.twins[run.run_id].name}.")
     notes += _analyses_left(source, name, copier)
     return CopyResult(
         copied, present, Report(title, {"copied": copied, "present": present, "notes": notes}, notes=notes)
@@ -126,7 +158,8 @@ class _Copier:
             self.twins[replica.run_id], changed = copy_replica(
                 replica, self.target, parent and self.copy(parent)
             )
-            self.changed |= {replica.run_id} if changed else set()
+            if changed:
+                self.changed.add(replica.run_id)
             judge_alike([self.twins[replica.run_id]], [replica.spec])
         return self.twins[replica.run_id]
 
@@ -155,7 +188,7 @@ def _copy_ensemble(
     page, (there, existing) = find_ensemble(source, name), stored_roster(target, name)
     assert page
     if there and existing:
-        require_one_spec(existing, roster, target.location)
+        _require_one_spec(existing, roster, target.location)
         if len({run.data.tags.get(SHAPE_TAG) for run in (page, there)} - {None}) > 1:
             raise UsageError(
                 f"{target.location} has another ensemble named {name!r}, whose logits have another shape. "
@@ -191,7 +224,7 @@ def _copy_ensemble(
         joined = replace(roster, name=label, entries=tuple(entries))
         if existing:
             runs = {replica.run_id: replica for replica in all_replicas(target)}
-            joined = merged(existing, joined, runs, target.location)
+            joined = _merged(existing, joined, runs, target.location)
         if not there or joined != existing:
             there = write_roster(target, joined, there)
         copy_page(source, page, target, there)
@@ -203,7 +236,7 @@ def _copy_ensemble(
 
 
 def _judge_cells_alike(store: Store, roster: Roster) -> None:
-    """The two stores may differ in whether a level was given. A recording's holds for all its cells."""
+    """The two stores may differ in whether a threshold was given. A recording's holds for all its cells."""
     cells = defaultdict(list)
     for entry, found in zip(roster.entries, entry_runs(store, roster.entries), strict=True):
         if isinstance(found, Replica):
@@ -237,27 +270,12 @@ def _require_all(
         raise PgmechError(f"Copied {name}, but not {len(branches):,} of its branches. {branches[0]}")
 
 
-log = logging.getLogger("pgmech")
-
-_FOLLOW_THE_SEED = ("init_seed", "order_seed", "data_seed")
-_BUDGET = ("epochs", "updates", "train_size", "batch_size")
-# The options whose values a setting may follow, if it is not given.
-_IMPLIED_BY = {
-    "depth": ("model",),
-    "eval_inputs": ("split",),
-    "eval_every": _BUDGET,
-    "horizon": (*_BUDGET, "schedule"),
-    "engine": ("model", "width", "heads", "ffn", "dtype", "device"),
-    "init_seed": ("seeding", "data_seed"),
-    "order_seed": ("seeding", "data_seed"),
-}
-
-CellKey = frozenset[tuple[str, object]]
+# Joining two ensembles of one name, as when seeds were trained on two machines
 
 
-def _cells(entries: tuple[Entry, ...]) -> dict[CellKey, dict[int, Entry]]:
+def _cells(entries: tuple[Entry, ...]) -> dict[_CellKey, dict[int, Entry]]:
     """Each cell's entries, by seed."""
-    cells: dict[CellKey, dict[int, Entry]] = defaultdict(dict)
+    cells: dict[_CellKey, dict[int, Entry]] = defaultdict(dict)
     for entry in entries:
         cells[frozenset(entry.cell.items())][entry.seed] = entry
     return dict(cells)
@@ -265,7 +283,7 @@ def _cells(entries: tuple[Entry, ...]) -> dict[CellKey, dict[int, Entry]]:
 
 def _differences(one: Entry, other: Entry, arms: Mapping[str, Mapping[str, object]]) -> list[str]:
     """The settings in which two replicas differ, apart from those that their seeds and cells explain."""
-
+    ours, theirs = trained(one.spec), trained(other.spec)
     varied = {name for name in one.cell if one.cell[name] != other.cell[name]}
     if ARM in varied:
         varied |= {*arms.get(one.cell[ARM], ()), *arms.get(other.cell[ARM], ())}
@@ -276,32 +294,30 @@ def _differences(one: Entry, other: Entry, arms: Mapping[str, Mapping[str, objec
             return True
         if name == "decay_from":
             return True  # It follows from the data.
-        if name in SETTINGS and one.spec.seal and any(key.startswith("task") for key in varied):
+        if name in SETTINGS and not format1.is_plain(ours) and any(key.startswith("task") for key in varied):
             return True  # A task's defaults may follow its options.
         return name in _FOLLOW_THE_SEED and (
-            getattr(one.spec, name) - getattr(other.spec, name) == one.seed - other.seed
+            getattr(ours, name) - getattr(theirs, name) == one.seed - other.seed
         )
 
-    return [name for name in one.spec.differences(other.spec) if not accounted_for(name)]
+    return [name for name in ours.differences(theirs) if not accounted_for(name)]
 
 
-def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
+def _require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
     """Raises unless one `ensemble` command could have trained both, or one script recorded them."""
     refusal = f"{place} has another ensemble named {there.name!r}"
     remedy = (
         "Nothing was merged. Rename the one to be copied in the MLflow UI, or copy into another --to-project."
     )
-    first, second = there.entries[0], arriving.entries[0]
-    if isinstance(first.spec, Recording) != isinstance(second.spec, Recording):
+    first, second = there.entries[0].spec, arriving.entries[0].spec
+    if isinstance(first, Recording) != isinstance(second, Recording):
         raise UsageError(f"{refusal}, and only one of the two was recorded from your own loop. {remedy}")
-    if isinstance(first.spec, Recording):  # Any `params` are cells of one sweep.
-        for name, ours in vars(first.spec).items():
-            values = ours, getattr(second.spec, name)
-            if name == "judged" or ours == values[1]:
-                continue
-            if name.endswith("_digest"):
-                raise UsageError(f"{refusal}, with other {name.removesuffix('_digest')}. {remedy}")
-            if name in ("reach", "fall"):
+    if isinstance(first, Recording) and isinstance(second, Recording):  # Any `params` are cells of one sweep.
+        for what, digest in first.digests.items():
+            if digest != second.digests[what]:
+                raise UsageError(f"{refusal}, with other {what}. {remedy}")
+        for name, values in {"reach": (first.reach, second.reach), "fall": (first.fall, second.fall)}.items():
+            if values[0] != values[1]:
                 raise UsageError(f"{refusal}, with {difference_text(name, *values)}. {remedy}")
         return
     if there.entries[0].cell.keys() != arriving.entries[0].cell.keys():
@@ -312,7 +328,7 @@ def require_one_spec(there: Roster, arriving: Roster, place: Location) -> None:
         # Two seeds of each tell a seed setting that is fixed from one that follows the replica's seed.
         for one, other in product((ours[0], ours[-1]), (theirs[0], theirs[-1])):
             for name in _differences(one, other, there.arms | arriving.arms):
-                values = other.spec.differences(one.spec)[name]
+                values = trained(other.spec).differences(trained(one.spec))[name]
                 raise UsageError(f"{refusal}, with {difference_text(name, *values)}. {remedy}")
 
 
@@ -330,13 +346,13 @@ def _latest_recordings(entries: list[Entry], runs: Mapping[str, Replica]) -> tup
     return in_cells(best.values())
 
 
-def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: Location) -> Roster:
+def _merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: Location) -> Roster:
     """One list with the replicas of the ensemble already `there` and of the one `arriving`.
 
     `runs` are the target store's replicas, by id. A cell takes the arriving ensemble's observation epoch if
     that is later, and some replica has reached it.
     """
-    require_one_spec(there, arriving, place)
+    _require_one_spec(there, arriving, place)
     if isinstance(there.entries[0].spec, Recording):
         return replace(there, entries=_latest_recordings([*there.entries, *arriving.entries], runs))
 
@@ -350,9 +366,8 @@ def merged(there: Roster, arriving: Roster, runs: Mapping[str, Replica], place: 
     for key in cells | new:
         theirs, ours = cells.get(key, {}), new.get(key, {})
         update = next(iter((theirs or ours).values())).update
-        if later := [
-            one.update for one in ours.values() if one.update > update and has_reached(one, one.update)
-        ]:
+        later = [one.update for one in ours.values() if one.update > update and has_reached(one, one.update)]
+        if later:
             update, budget = later[0], arriving.budget
         for seed in sorted(theirs.keys() | ours.keys()):
             both = [side[seed] for side in (ours, theirs) if seed in side]

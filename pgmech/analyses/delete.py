@@ -17,6 +17,7 @@ from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.claim import lineage
+from pgmech.spec import Spec
 from pgmech.store.artifacts import bytes_of, has_remains, remove
 from pgmech.store.client import Run, Store, StoreLike, fingerprint, open_store
 from pgmech.store.ensembles import (
@@ -73,7 +74,8 @@ def delete(
 ) -> DeleteResult:
     """Remove an ensemble, a part of one or a run for good, with its events, and free the disk.
 
-    Runs that another ensemble or a branch needs stay. Without `yes` it asks first, or refuses if there is no
+    Runs that another ensemble or a branch needs stay. Runs of the ensemble that `new` replaced go too.
+    An ensemble is taken only by its present name. Without `yes` it asks first, or refuses if there is no
     terminal to ask on.
 
     Arguments:
@@ -166,7 +168,11 @@ def _result(store: Store, name: str, plan: _Plan, *, dry_run: bool) -> DeleteRes
     runs = counted(len(deleted), "run")
     if plan.ensemble is None and plan.doomed:
         runs = described(plan.doomed[0])
-    what = f"the ensemble {name} and {runs}" if whole else f"{runs} of {name}" if plan.ensemble else runs
+    what = runs
+    if whole:
+        what = f"the ensemble {name} and {runs}"
+    elif plan.ensemble:
+        what = f"{runs} of {name}"
     title = f"{'Would delete' if dry_run else 'Deleted'} {what} ({disk_size(total)})"
     if len(kept):
         title += f", keeping {counted(len(kept), 'run')}"
@@ -182,14 +188,18 @@ def _result(store: Store, name: str, plan: _Plan, *, dry_run: bool) -> DeleteRes
     return DeleteResult(deleted, kept, total, Report(title, values, tables, notes=notes))
 
 
+# Which runs go, and which of them something else still needs
+
+
 def _planned(store: Store, name: str, seeds: set[int] | None, where: Where) -> _Plan:
     """Plan the deletion of a run or an ensemble, or of the part of one that `seeds` and `where` choose.
 
     Runs that are only marked as deleted are included, since an interrupted `delete` leaves them so.
     """
     ensemble = find_ensemble(store, name)
-    if ensemble is None and (deleted := find_ensemble(store, name, deleted=True)):
-        ensemble = deleted if has_remains(store, deleted) else None
+    if ensemble is None:
+        deleted = find_ensemble(store, name, deleted=True)
+        ensemble = deleted if deleted and has_remains(store, deleted) else None
     if ensemble and ensemble.info.run_name != name:
         raise UsageError(f"{name} is now named {ensemble.info.run_name!r}. To delete it, give that name.")
     if ensemble:
@@ -230,8 +240,12 @@ def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Whe
     keys = {entry.spec.key for entry in chosen}
     run_ids = {entry.run_id for entry in chosen}
     run_ids |= {run.info.run_id for run in labelled if run.data.tags.get(KEY_TAG) in keys}
-    if lineages := {lineage(entry.spec) for entry in chosen} - keys:  # A plugin's runs may have other keys.
-        run_ids |= {one.run_id for one in readable(store, labelled) if lineage(one.spec) in lineages}
+    # The runs of a user's task or model may have other keys.
+    lineages = {lineage(entry.spec) for entry in chosen if isinstance(entry.spec, Spec)} - keys
+    if lineages:
+        for one in readable(store, labelled):
+            if isinstance(one.spec, Spec) and lineage(one.spec) in lineages:
+                run_ids.add(one.run_id)
     stored = store.search("replicas", deleted_too=True)
     runs = [run for run in stored if run.info.run_id in run_ids and has_remains(store, run)]
     still_ours = dict.fromkeys(_run_ids(store, staying), f"the rest of {name} needs it")
@@ -256,7 +270,8 @@ def _sorted_out(runs: Sequence[Run], needs: dict[str, str]) -> _Plan:
 
 def _run_ids(store: Store, entries: Sequence[Entry]) -> Iterator[str]:
     yield from (entry.run_id for entry in entries if entry.run_id)
-    if unpinned := [entry for entry in entries if not entry.run_id]:
+    unpinned = [entry for entry in entries if not entry.run_id]
+    if unpinned:
         yield from (found.run_id for found in entry_runs(store, unpinned) if not isinstance(found, str))
 
 

@@ -16,12 +16,12 @@ from pgmech.errors import DamagedError, PgmechError
 from pgmech.store.artifacts import Artifacts, remove
 from pgmech.store.client import Store, fingerprint
 from pgmech.store.ensembles import EXACT_PREFIX, LABEL_TAG, ROSTER_FILE, SHAPE_TAG
-from pgmech.store.mirror.descriptions import LONGEST, NOTE_TAG, users_part
 from pgmech.store.mirror.events import REPLICA_TAG, SEEN_TAG, UPDATE_TAG, events_by_replica, events_of
-from pgmech.store.mirror.pages import SHARES_FIGURE, SHARES_TAG
+from pgmech.store.mirror.pages import LONGEST, SHARES_FIGURE, SHARES_TAG, users_part
 from pgmech.store.replica_tags import (
     CLASS_TAG,
     HISTORY,
+    NOTE_TAG,
     PARENT_TAG,
     PROGRESS_TAG,
     UNSHOWN_TAG,

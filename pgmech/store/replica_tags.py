@@ -28,7 +28,7 @@ T = TypeVar("T")
 KEY_TAG, SPEC_TAG, PROGRESS_TAG = "pgmech.key", "pgmech.spec", "pgmech.progress"
 SEED_TAG, GENERATION_TAG, PARENT_TAG = "pgmech.seed", "pgmech.generation", "parent_run_id"
 
-UNSHOWN_TAG, CLASS_TAG = "pgmech.unshown", "endpoint_class"
+UNSHOWN_TAG, CLASS_TAG, NOTE_TAG = "pgmech.unshown", "endpoint_class", "mlflow.note.content"
 
 HISTORY = "history.npz"
 

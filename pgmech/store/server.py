@@ -50,18 +50,8 @@ def _last_words(output: IO[bytes]) -> str:
 @contextmanager
 def serve(location: Location, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Run an MLflow server for the length of a `with` block, which starts once the server answers."""
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    command = [sys.executable, "-m", "mlflow", "server"]
+    command += ["--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", location.artifacts("other").as_uri()]
     # The job runner would add nine processes. The URI may hold a password, so it is no argument.
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": location.uri}

@@ -50,10 +50,11 @@ def view_tags(kind: str, only: Only | None = None) -> dict[str, str]:
 def view_links(kind: str, experiment_id: str, only: Only | None = None) -> dict[str, str]:
     """Each view's address below the UI's root. A bare experiment link would open on the GenAI page."""
     base = f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
-    return {
-        view["link"]: f"{base}&viewStateShareKey={key}" + "&compareRunsMode=CHART" * ("columns" not in view)
-        for key, view in _views(kind, only).items()
-    }
+    links = {}
+    for key, view in _views(kind, only).items():
+        mode = "" if "columns" in view else "&compareRunsMode=CHART"
+        links[view["link"]] = f"{base}&viewStateShareKey={key}{mode}"
+    return links
 
 
 def ensemble_of_view(tag: str) -> str | None:

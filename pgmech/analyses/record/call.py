@@ -17,7 +17,6 @@ from pgmech.analyses.classes import post_shares
 from pgmech.analyses.options import NEW_NAME
 from pgmech.analyses.options.record import RecordOptions
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
-from pgmech.analyses.record.observing import is_bounded, logits_of, weights_of
 from pgmech.analyses.record.reading import Bounded, Reader, checked_curves
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
@@ -40,12 +39,11 @@ from pgmech.training.history import Endpoint, blank_history
 log = logging.getLogger("pgmech")
 
 _MOST_INPUT_BYTES = 20 * 10**6  # Larger inputs are not stored with each replica.
+_TRIED = 32  # The inputs on which a module's bounds are tried.
 
 
-def _digest(array: NDArray[Any] | None) -> str | None:
+def _digest(array: NDArray[Any]) -> str:
     """A hash of an array's values, the same for integers of any width, and for float32 and float64."""
-    if array is None:
-        return None
     usual = np.float32 if array.dtype.kind in "biuf" and np.abs(array).max() < 2**24 else array.dtype
     values = np.ascontiguousarray(array, usual)
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()[:16]
@@ -175,9 +173,8 @@ class Recorder:
                     self._fail(error or failure)
                 if error is None:
                     raise
-                log.warning(
-                    "%s is not saved in full. %s", self.name, failure
-                )  # The user's own error goes on.
+                # The user's own error goes on.
+                log.warning("%s is not saved in full. %s", self.name, failure)
 
     def _close(self, error: BaseException | None) -> None:
         writer, self._writer = self._writer, None
@@ -222,7 +219,16 @@ def record(
 
     Use it in a `with` block, and call `log(epoch, model)` or `log(epoch, logits=...)` on it. That changes no
     bit of your training. Recording a seed again makes a new run, which takes the old one's place once
-    it has finished.
+    it has finished. The old one stays until you delete it.
+
+    The curves of every epoch are kept. Past `disk_mb`, the weights and logits of every second epoch are
+    removed, then of every second of the rest, and so on. Those at a retreat go last, and the last epoch
+    always stays. Inputs are stored up to 20 MB; past that, give the probes `inputs` and `labels`.
+
+    If your script raises an error, what was logged stays readable and the run is marked as failed. If it is
+    killed, a folder store loses no point of the curves, but the UI goes on showing the run as running. A
+    seed that ends earlier than the others is observed at its own last epoch. To record on several machines,
+    use a server or `copy`.
 
     Arguments:
         name: The ensemble's.
@@ -250,8 +256,61 @@ def record(
         params=tuple((options.params or {}).items()),
         reach=keyed.reach,
         fall=keyed.fall,
-        **{f"{what}_digest": _digest(arrays.get(what)) for what in ("labels", "inputs", "groups")},  # type: ignore[arg-type]
+        labels_digest=_digest(arrays["labels"]),
+        inputs_digest=_digest(arrays["inputs"]) if "inputs" in arrays else None,
+        groups_digest=_digest(arrays["groups"]) if "groups" in arrays else None,
     )
     spec = spec.judged_by(options.thresholds.over(usual_thresholds(arrays["labels"])))
     with random_streams_kept():
         return Recorder(open_store(store, project, create=True), spec, reader, options)
+
+
+# Reading a user's module in the midst of their training. Without a module, torch is not imported.
+
+
+def logits_of(model: Any, inputs: NDArray[Any], batch_size: int) -> Any:
+    """The module's outputs in evaluation mode, as one tensor on the CPU, in the user's precision."""
+    import torch
+
+    from pgmech.models.foreign import borrowed, output_tensor
+
+    weights = [*model.parameters(), *model.buffers()]
+    like = next((one for one in weights if one.is_floating_point()), torch.empty(0, device="cpu"))
+    parts = []
+    with borrowed(model), torch.no_grad():
+        model.eval()
+        for start in range(0, len(inputs), batch_size):
+            batch = torch.tensor(inputs[start : start + batch_size], device=like.device)
+            output = output_tensor(model(batch.to(like.dtype) if batch.is_floating_point() else batch))
+            if output.shape[:1] != batch.shape[:1]:
+                raise UsageError(
+                    f"The model must give a row for each of its {len(batch)} inputs, not the shape "
+                    f"{tuple(output.shape)}. Or give log(epoch, model, logits=...)."
+                )
+            parts.append(output.to("cpu", copy=True))
+    return torch.cat(parts)
+
+
+def is_bounded(model: Any, inputs: NDArray[Any], batch_size: int, low: float, high: float) -> bool:
+    """Whether the module can't give outputs beyond these bounds."""
+    from pgmech.models.foreign import stays_within
+
+    return stays_within(model, lambda: logits_of(model, inputs[:_TRIED], batch_size), low, high)
+
+
+def weights_of(model: Any) -> dict[str, Any]:
+    """A copy of the module's state dict on the CPU, which later training does not touch."""
+    import torch
+
+    from pgmech.models.foreign import is_lazy, state_of
+
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(
+            f"`model` must be a torch module, not {type(model).__name__}. From any other framework, give "
+            "log(epoch, logits=...)."
+        )
+    if is_lazy(model):
+        raise UsageError(
+            "The model has lazy layers that are not initialized yet. Log it after its first step."
+        )
+    return state_of(model)

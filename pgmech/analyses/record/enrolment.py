@@ -48,13 +48,15 @@ def enrol(store: Store, spec: Recording) -> tuple[Run, Replica]:
         spec = _judged_alike(store, spec, stored)
         generation = max((one.generation for one in replicas_of(store, spec)), default=0) + 1
         name = unused_name(store, f"{spec.ensemble}-seed-{spec.init_seed}", spec)
-        name += f"-v{generation}" if generation > 1 else ""
+        if generation > 1:
+            name += f"-v{generation}"
         replica = create_replica(
             store, spec, seed=spec.init_seed, name=name, generation=generation, parent=None
         )
         store.log(replica.run_id, params={**spec.used(), "seed": replica.seed})
         label_member(replica, stored.name)
-        if finished := _finished_before(store, stored, replica):
+        finished = _finished_before(store, stored, replica)
+        if finished:
             log.warning(
                 "Once finished, %s takes the place of %s, which stays until you delete it.",
                 name,
@@ -64,7 +66,7 @@ def enrol(store: Store, spec: Recording) -> tuple[Run, Replica]:
 
 
 def _judged_alike(store: Store, spec: Recording, roster: Roster) -> Recording:
-    """One seed may give the paper's level where another leaves it out. The given one then holds for all."""
+    """One seed may give the paper's threshold where another leaves it out. The given one then holds for all."""
 
     def binding(entries: Sequence[Entry]) -> list[Replica]:
         runs = [found for found in entry_runs(store, entries) if isinstance(found, Replica)]
@@ -116,12 +118,14 @@ def _require_alike(store: Store, spec: Recording, entry: Entry) -> None:
     remedy = f"Record under another name, or remove it with `{store.location.command_line('delete', name)}`."
     if not isinstance(other, Recording):
         raise UsageError(f"The ensemble {name} was trained by pgmech. {remedy}")
-    for what in ("labels", "inputs", "groups"):
-        ours, theirs = getattr(spec, f"{what}_digest"), getattr(other, f"{what}_digest")
+    for what, ours in spec.digests.items():
+        theirs = other.digests[what]
         if ours != theirs:
-            how = (
-                "differ from" if ours and theirs else "are given, unlike" if ours else "are left out, unlike"
-            )
+            how = "differ from"
+            if not ours:
+                how = "are left out, unlike"
+            elif not theirs:
+                how = "are given, unlike"
             raise UsageError(
                 f"The {what} {how} those of seed {entry.seed} of {name}. Replicas are compared on one "
                 f"evaluation set, in one order, so it must not depend on the seed. {remedy}"
@@ -129,7 +133,7 @@ def _require_alike(store: Store, spec: Recording, entry: Entry) -> None:
     if spec.keyed_thresholds != other.keyed_thresholds:
         raise UsageError(
             f"{name} was recorded with reach={other.reach} and fall={other.fall}, where 0.8 and 0.5 also "
-            f"stand for levels that were left out. Give the same. {remedy}"
+            f"stand for thresholds that were left out. Give the same. {remedy}"
         )
 
 
@@ -151,7 +155,8 @@ def note_end(store: Store, ensemble: Run, replica: Replica) -> None:
     """Let the ensemble observe the replica at its last epoch, unless it is a repeat that did not finish."""
     with store.failures(), rosters_lock(store):
         roster = roster_of(store, ensemble)
-        if not replica.endpoints and (finished := _finished_before(store, roster, replica)):
+        finished = None if replica.endpoints else _finished_before(store, roster, replica)
+        if finished:
             log.warning("%s did not finish, so %s keeps its place.", replica.name, finished.name)
         else:
             write_roster(store, _with(roster, replica), ensemble)

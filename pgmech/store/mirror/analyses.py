@@ -11,11 +11,8 @@ import pgmech
 from pgmech.results.report import Report, jsonable
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint, now_ms
-from pgmech.store.mirror.descriptions import NOTE_TAG, description_tags, link, listing, page_of, plain
-from pgmech.store.replica_tags import UNSHOWN_TAG
-
-# The ids of the ensembles or replicas that it is about. A retreat is `REPLICA:UPDATE`.
-ABOUT_TAG = "pgmech.about"
+from pgmech.store.mirror.pages import ABOUT_TAG, description_tags, link, listing, page_of, plain
+from pgmech.store.replica_tags import NOTE_TAG, UNSHOWN_TAG
 
 
 def record_analysis(

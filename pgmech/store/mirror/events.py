@@ -12,8 +12,7 @@ from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.recording import Setup
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Point, Store, now_ms
-from pgmech.store.mirror.descriptions import NOTE_TAG
-from pgmech.store.replica_tags import parameters_of
+from pgmech.store.replica_tags import NOTE_TAG, parameters_of
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
 

@@ -1,22 +1,97 @@
-"""The descriptions of replicas, retreats and ensembles, which link their pages in the UI to each other."""
+"""The descriptions that link the pages of replicas, retreats, ensembles and analyses in the UI to each other.
 
+A description is Markdown, of which pgmech owns one part and the user the rest.
+"""
+
+import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from urllib.parse import quote, urlencode
 
 from mlflow.entities import Run
 
 from pgmech.store import template
-from pgmech.store.client import Store
+from pgmech.store.client import Store, fingerprint
 from pgmech.store.ensembles import EXACT_TAG
-from pgmech.store.mirror.analyses import ABOUT_TAG
-from pgmech.store.mirror.descriptions import NOTE_TAG, description_tags, image, link, listing, page_of, plain
 from pgmech.store.mirror.events import HEATMAP, UPDATE_TAG, event_number
 from pgmech.store.mirror.probes import probe_files
-from pgmech.store.replica_tags import PARENT_TAG
+from pgmech.store.replica_tags import NOTE_TAG, PARENT_TAG
 from pgmech.store.replicas import TRAJECTORY, Replica
 
 # Of an ensemble's run: its class shares in words and as a figure, and a hash of the runs that they count.
 SHARES_TAG, SHARES_FIGURE, COUNTED_TAG = "classes", "classes.png", "pgmech.counted"
+UNDRAWN = "-undrawn"  # Ends that hash while the figure is missing.
+# Of an analysis's run: the ids of the ensembles or replicas that it is about. A retreat is `REPLICA:UPDATE`.
+ABOUT_TAG = "pgmech.about"
+
+LONGEST = 8000  # MLflow cuts a tag off here.
+_MOST_LINKS = 12
+
+# The UI shows neither comment. The first holds a hash of the text, by which an edit to it is noticed.
+_OURS = re.compile(r"<!-- pgmech (\w+) -->\n\n(.*?)\n\n<!-- end -->", re.DOTALL)
+_OF_FORMAT_1 = re.compile(
+    r"Retreat \d+ of \[this replica\]\(\S+\)\.|Branches from \[its parent\]\(\S+\) at epoch [\d.e+]+\."
+)
+_MARKUP = re.compile(r"[&<*`~\\\n]|\](?=[(\[:])|(?<!\w)_|_(?!\w)|^[#>+=-]|:(?=\S)|@|(?<=www)\.")
+
+
+def plain(text: str) -> str:
+    """A user's text, kept from being read as Markdown or HTML.
+
+    >>> plain("χ_SG = 0.1 [0.0, 0.2] in <b>*x*")
+    'χ_SG = 0.1 [0.0, 0.2] in &#60;b>&#42;x&#42;'
+    """
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", text)
+
+
+def link(text: str, address: str) -> str:
+    return f"[{plain(text).replace('[', '&#91;').replace(']', '&#93;')}]({address})"
+
+
+def page_of(run: Run, artifact: str = "") -> str:
+    """The address of a run's page within the UI, or of one of its files there."""
+    page = f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    if artifact:
+        page += f"/artifacts/{quote(artifact)}"
+    return f"{page}?workflowType=machine_learning"
+
+
+def image(run: Run, artifact: str, version: str = "") -> str:
+    """A run's PNG file. A browser fetches it anew once `version` changes."""
+    return f"![](get-artifact?{urlencode({'path': artifact, 'run_uuid': run.info.run_id, 'v': version})})"
+
+
+def listing(title: str, links: Iterable[str]) -> str:
+    """A line of links, or nothing if there are none. Of too many, the last are left out."""
+    links = list(links)
+    more = [f"and {len(links) - _MOST_LINKS:,} more"] if len(links) > _MOST_LINKS else []
+    return f"**{title}:** {', '.join(links[:_MOST_LINKS] + more)}" if links else ""
+
+
+def is_described(run: Run) -> bool:
+    return bool(_OURS.search(run.data.tags.get(NOTE_TAG, "")))
+
+
+def users_part(description: str) -> str:
+    """What a user wrote: the text around our part, and that part too if they wrote within it."""
+    text = _OURS.sub(lambda found: "" if found[1] == fingerprint(found[2])[:8] else found[2], description)
+    return text.strip() if _OURS.search(description) else _OF_FORMAT_1.sub("", text).strip()
+
+
+def description_tags(old: str, paragraphs: Iterable[str]) -> dict[str, str]:
+    """The tag that puts `paragraphs` in place of our part of the description `old`.
+
+    What a user wrote around that part stays. If they wrote within it, nothing changes.
+    """
+    text = "\n\n".join(filter(None, paragraphs))
+    ours = f"<!-- pgmech {fingerprint(text)[:8]} -->\n\n{text}\n\n<!-- end -->"
+    if found := _OURS.search(old):
+        if found[1] != fingerprint(found[2])[:8]:
+            return {}
+        new = old[: found.start()] + ours + old[found.end() :]
+    else:
+        new = "\n\n".join(filter(None, [_OF_FORMAT_1.sub("", old).strip(), ours]))
+    return {NOTE_TAG: new} if new != old and len(new) <= LONGEST else {}
 
 
 class Pages:
@@ -78,10 +153,9 @@ class Pages:
             plain(tags.get(SHARES_TAG, "")),
             listing("Browse", self._views(run)),
             self._analyses_of(run, run.info.run_id),
-            image(run, SHARES_FIGURE, tags[COUNTED_TAG])
-            if tags.get(SHARES_TAG) and COUNTED_TAG in tags
-            else "",
         ]
+        if tags.get(SHARES_TAG) and not tags.get(COUNTED_TAG, UNDRAWN).endswith(UNDRAWN):
+            paragraphs.append(image(run, SHARES_FIGURE, tags[COUNTED_TAG]))
         return description_tags(tags.get(NOTE_TAG, ""), paragraphs)
 
     def _views(self, run: Run) -> Iterator[str]:

@@ -18,7 +18,6 @@ from pgmech.errors import DamagedError
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
 from pgmech.store.ensembles import EXACT_PREFIX, EXACT_TAG, LABEL_TAG, entry_runs, exact_tag, roster_of
-from pgmech.store.mirror.descriptions import is_described
 from pgmech.store.mirror.events import (
     HEATMAP,
     UPDATE_TAG,
@@ -31,7 +30,7 @@ from pgmech.store.mirror.events import (
 )
 from pgmech.store.mirror.figures import RunFigures, draw_run
 from pgmech.store.mirror.metrics import show_progress
-from pgmech.store.mirror.pages import Pages
+from pgmech.store.mirror.pages import Pages, is_described
 from pgmech.store.mirror.probes import attach_probes, is_attached, was_probed
 from pgmech.store.replica_tags import KEY_TAG, UNSHOWN_TAG, parameters_of
 from pgmech.store.replicas import LIST_ALL_FROM, TRAJECTORY, Replica, all_replicas, current_runs, readable
