@@ -65,7 +65,7 @@ class RunResult(Displayed):
         if len(self.events):
             listed = self.events[_EVENT_COLUMNS.split()]
             tables["retreats"] = listed.rename(columns=lambda name: name.removesuffix("_epoch"))
-            main["retreats"] = [name for name in tables["retreats"] if name != "peak"]
+            main["retreats"] = list(tables["retreats"].columns.drop("peak"))
         if isinstance(self.spec, Recording):
             values["undefined"] = {"heldout_block_acc": "the training inputs are not known"}
             tables["scores"] = tables["scores"].dropna(how="all", subset=["block_acc", "loss"])

@@ -1,4 +1,4 @@
-"""The tags that say which replica a run is and how far it has been trained.
+"""The tags that say which replica a run is, how it is judged, and how far it is saved and shown.
 
 Anyone can edit or delete a tag in the MLflow UI, but not a parameter or a file. So each tag is checked as it
 is read, and a bad one is recovered from the run's parameters and files.
@@ -27,13 +27,14 @@ T = TypeVar("T")
 
 KEY_TAG, SPEC_TAG, PROGRESS_TAG = "pgmech.key", "pgmech.spec", "pgmech.progress"
 SEED_TAG, GENERATION_TAG, PARENT_TAG = "pgmech.seed", "pgmech.generation", "parent_run_id"
+THRESHOLDS_TAG, UNSHOWN_TAG = "pgmech.thresholds", "pgmech.unshown"
+CLASS_TAG, NOTE_TAG = "endpoint_class", "mlflow.note.content"
 
-UNSHOWN_TAG, CLASS_TAG, NOTE_TAG = "pgmech.unshown", "endpoint_class", "mlflow.note.content"
-
-HISTORY = "history.npz"
+HISTORY, EVALUATION_SET = "history.npz", "evaluation.npz"
 
 _ENDPOINTS_PER_TAG = 150  # MLflow cuts a tag off at 8,000 characters.
 _UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_usual: dict[Any, Thresholds] = {}  # By the digests of the data, which spares reading each replica's copy.
 
 
 def is_replica(run: Run) -> bool:
@@ -211,9 +212,7 @@ class ReplicaTags:
         return max(endpoints, default=-1), endpoints
 
 
-THRESHOLDS_TAG, EVALUATION_SET = "pgmech.thresholds", "evaluation.npz"
-
-_usual: dict[Any, Thresholds] = {}  # By the digests of the data, which spares reading each replica's copy.
+# Thresholds follow from the data and are no part of the key, so they have a tag.
 
 
 def _has_tag(spec: Setup) -> bool:
@@ -241,7 +240,8 @@ def _judged(store: Store, run: Run, spec: Setup) -> Setup:
     """A run's spec with its thresholds: those of its tag, or else those that its evaluation set gives."""
     if not _has_tag(spec):
         return spec
-    if tagged := _tagged(run.data.tags):
+    tagged = _tagged(run.data.tags)
+    if tagged:
         return spec.judged_by(tagged)
     data = spec.labels_digest if isinstance(spec, Recording) else (spec.task_options, spec.seal)
     if data not in _usual:

@@ -19,8 +19,8 @@ class RecordOptions(Options):
         None,
         Rule(checked_params),
         "Your settings, as a dict. Replicas that differ in them are cells of a sweep. A nested value, "
-        "function or object is kept as text, and past 500 characters as its two ends and a digest. A `seed` in "
-        "it makes no cell if it is always the replica's own.",
+        "function or object is kept as text, and past 500 characters as its two ends and a digest. A `seed` "
+        "in it makes no cell if it is always the replica's own.",
     )
     thresholds: Levels = group(Levels())
     keep: str = option("all", KEEP, "The epochs whose weights and logits to store.")

@@ -66,7 +66,7 @@ def enrol(store: Store, spec: Recording) -> tuple[Run, Replica]:
 
 
 def _judged_alike(store: Store, spec: Recording, roster: Roster) -> Recording:
-    """One seed may give the paper's threshold where another leaves it out. The given one then holds for all."""
+    """One seed may give the paper's threshold where another leaves it out. It then holds for all."""
 
     def binding(entries: Sequence[Entry]) -> list[Replica]:
         runs = [found for found in entry_runs(store, entries) if isinstance(found, Replica)]

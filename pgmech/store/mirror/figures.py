@@ -95,7 +95,7 @@ class RunFigures:
     """PNG files. One that can't be drawn is left out, and `failure` says why."""
 
     trajectory: bytes | None
-    heatmaps: dict[int, bytes]  # By the update of the retreat.
+    heatmaps: dict[str, bytes]  # By the update of the retreat, as the tag of its run spells it.
     failure: str | None
 
 
@@ -116,5 +116,5 @@ def draw_run(spec: Setup, history: History, title: str, drawn_to: int) -> RunFig
         if history["update"][event.window][-1] > drawn_to:
             heatmap = drawn(retreat_figure, event, f"{title}, retreat {number}", dpi=150)
             if heatmap:
-                heatmaps[int(history["update"][event.retreat])] = heatmap
+                heatmaps[str(history["update"][event.retreat])] = heatmap
     return RunFigures(trajectory, heatmaps, failures[0] if failures else None)

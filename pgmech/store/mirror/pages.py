@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from mlflow.entities import Run
 
-from pgmech.store import template
+from pgmech.store import format1, template
 from pgmech.store.client import Store, fingerprint
 from pgmech.store.ensembles import EXACT_TAG
 from pgmech.store.mirror.events import HEATMAP, UPDATE_TAG, event_number
@@ -29,9 +29,6 @@ _MOST_LINKS = 12
 
 # The UI shows neither comment. The first holds a hash of the text, by which an edit to it is noticed.
 _OURS = re.compile(r"<!-- pgmech (\w+) -->\n\n(.*?)\n\n<!-- end -->", re.DOTALL)
-_OF_FORMAT_1 = re.compile(
-    r"Retreat \d+ of \[this replica\]\(\S+\)\.|Branches from \[its parent\]\(\S+\) at epoch [\d.e+]+\."
-)
 _MARKUP = re.compile(r"[&<*`~\\\n]|\](?=[(\[:])|(?<!\w)_|_(?!\w)|^[#>+=-]|:(?=\S)|@|(?<=www)\.")
 
 
@@ -75,7 +72,7 @@ def is_described(run: Run) -> bool:
 def users_part(description: str) -> str:
     """What a user wrote: the text around our part, and that part too if they wrote within it."""
     text = _OURS.sub(lambda found: "" if found[1] == fingerprint(found[2])[:8] else found[2], description)
-    return text.strip() if _OURS.search(description) else _OF_FORMAT_1.sub("", text).strip()
+    return text.strip() if _OURS.search(description) else format1.users_description(text)
 
 
 def description_tags(old: str, paragraphs: Iterable[str]) -> dict[str, str]:
@@ -90,7 +87,7 @@ def description_tags(old: str, paragraphs: Iterable[str]) -> dict[str, str]:
             return {}
         new = old[: found.start()] + ours + old[found.end() :]
     else:
-        new = "\n\n".join(filter(None, [_OF_FORMAT_1.sub("", old).strip(), ours]))
+        new = "\n\n".join(filter(None, [format1.users_description(old), ours]))
     return {NOTE_TAG: new} if new != old and len(new) <= LONGEST else {}
 
 
@@ -102,8 +99,8 @@ class Pages:
         self._ensembles = {run.data.tags.get(EXACT_TAG, ""): run for run in store.search("ensembles")}
         self._analyses: dict[str, list[Run]] = defaultdict(list)
         for run in reversed(store.search("analyses")):
-            # The first release noted only the name of what an analysis was about.
-            for subject in run.data.tags.get(ABOUT_TAG, "").split() or [run.data.tags.get("subject", "")]:
+            tags = run.data.tags
+            for subject in tags.get(ABOUT_TAG, "").split() or format1.subjects_without_ids(tags):
                 self._analyses[subject].append(run)
 
     def _analyses_of(self, run: Run, subject: str) -> str:

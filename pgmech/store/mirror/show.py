@@ -59,18 +59,15 @@ def show_replicas(store: Store, replicas: Sequence[Replica], map: Map | None = N
         related = _with_numbers_shown(_with_their_specs(store, replicas))
         links = _Links(store, related, _events_of(store, related), probed_anew=True)
         asked = {replica.run_id for replica in replicas} if store.draws else set()
-        undrawn = [one for one in related if one.run_id in asked and one.unshown.figures_after is not None]
-        drawn: list[Replica] = []
-
-        def calls() -> Iterator[tuple[Any, ...]]:
-            for replica in undrawn:
-                with suppress(DamagedError):
-                    history = ending_with(replica.evaluations(), replica.endpoint(max(replica.endpoints)))
-                    drawn.append(replica)
-                    yield replica.spec, history, replica.name, replica.unshown.figures_after
-
-        for place, figures in (map or _map_here)(draw_run, calls()):
-            links.follow(drawn[place], figures)  # While the workers draw the next.
+        undrawn = [one for one in related if one.run_id in asked and one.endpoints and not one.is_drawn]
+        for replica, figures in _drawn(undrawn, map or _map_here):
+            with _held(replica) as fresh:
+                # Another command may have taken the run up while its figures were drawn.
+                if fresh and (fresh.unshown, fresh.endpoints) == (replica.unshown, replica.endpoints):
+                    replica.run = fresh.run  # The user may have written in its description.
+                    replica.unshown = replace(replica.unshown, figures_after=None)
+                    links.follow(replica, figures)
+                    fresh.note(replica.unshown, {})
         links.follow_the_rest()
 
 
@@ -136,20 +133,27 @@ def _map_here(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) ->
     return enumerate(starmap(function, calls))
 
 
+def _drawn(replicas: Iterable[Replica], map: Map) -> Iterator[tuple[Replica, RunFigures]]:
+    sent: list[Replica] = []
+
+    def calls() -> Iterator[tuple[Any, ...]]:
+        for replica in replicas:
+            if not replica.unshown.ends:  # Or else its retreats have no runs yet.
+                with suppress(DamagedError):
+                    history = ending_with(replica.evaluations(), replica.endpoint(max(replica.endpoints)))
+                    sent.append(replica)
+                    yield replica.spec, history, replica.name, replica.unshown.figures_after
+
+    return ((sent[place], figures) for place, figures in map(draw_run, calls()))
+
+
 def _write_figures(replica: Replica, events: Sequence[Run], figures: RunFigures) -> None:
-    """They are dropped if another command has taken the run up since it was read."""
-    with _held(replica) as fresh:
-        if not fresh or (fresh.unshown, fresh.endpoints) != (replica.unshown, replica.endpoints):
-            return
-        if figures.failure:
-            log.warning("A figure of a run can't be drawn: %s.", figures.failure)
-        if figures.trajectory:
-            fresh.artifacts.write({TRAJECTORY: figures.trajectory})
-        heatmaps = {str(update): png for update, png in figures.heatmaps.items()}
-        for event in events:
-            write_heatmap(fresh.store, event, heatmaps.get(event.data.tags.get(UPDATE_TAG, "")))
-        fresh.note(replace(fresh.unshown, figures_after=None), {})
-        replica.run, replica.unshown = fresh.run, fresh.unshown  # The user may have written in it meanwhile.
+    if figures.failure:
+        log.warning("A figure of a run can't be drawn: %s.", figures.failure)
+    if figures.trajectory:
+        replica.artifacts.write({TRAJECTORY: figures.trajectory})
+    for event in events:
+        write_heatmap(replica.store, event, figures.heatmaps.get(event.data.tags.get(UPDATE_TAG, "")))
 
 
 class _Links:
@@ -185,8 +189,7 @@ class _Links:
             shown = []
         for event in shown:
             _rename_and_complete(event, replica)
-        is_current = not self._probed_anew and all(map(is_attached, shown))
-        if was_probed(replica) and not is_current:
+        if was_probed(replica) and (self._probed_anew or not all(map(is_attached, shown))):
             attach_probes(replica, shown)
 
         members = self._observed.get(replica.run_id, {})
@@ -237,7 +240,8 @@ def link_ensembles(store: Store, runs: Iterable[Run]) -> None:
 
 
 def _set(store: Store, run: Run, tags: Mapping[str, str]) -> None:
-    if changed := dict(tags.items() - run.data.tags.items()):
+    changed = dict(tags.items() - run.data.tags.items())
+    if changed:
         store.log(run.info.run_id, tags=changed)
         run.data.tags.update(changed)
 
@@ -297,10 +301,9 @@ def _inherited(replica: Replica, replicas: Sequence[Replica], observed: Observed
 def _labels(store: Store, run: Run, ensembles: Iterable[str], complete: bool) -> dict[str, str]:
     """The tag of each of a run's ensembles. Those of others are removed, unless a list is unreadable."""
     tags = dict.fromkeys(map(exact_tag, ensembles), "yes")
-    for key in [
-        key for key in run.data.tags if complete and key.startswith(EXACT_PREFIX) and key not in tags
-    ]:
-        store.remove_tag(run, key)
+    for key in run.data.tags.keys() - tags.keys():
+        if complete and key.startswith(EXACT_PREFIX):
+            store.remove_tag(run, key)
     return tags
 
 
