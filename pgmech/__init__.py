@@ -32,7 +32,7 @@ _EXPORTS = {
     "contrast": "pgmech.analyses.contrast.call",
     "crossover": "pgmech.analyses.crossover.call",
     "ensemble": "pgmech.analyses.ensemble.call",
-    "ensembles": "pgmech.analyses.ensembles",
+    "ensembles": "pgmech.analyses.runs",
     "events": "pgmech.analyses.events.call",
     "export": "pgmech.analyses.export",
     "geometry": "pgmech.analyses.geometry.call",
@@ -63,7 +63,6 @@ if TYPE_CHECKING:
     from pgmech.analyses.delete import delete as delete
     from pgmech.analyses.dynamics.call import dynamics as dynamics
     from pgmech.analyses.ensemble.call import ensemble as ensemble
-    from pgmech.analyses.ensembles import ensembles as ensembles
     from pgmech.analyses.events.call import events as events
     from pgmech.analyses.export import export as export
     from pgmech.analyses.export import load_model as load_model
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from pgmech.analyses.probing.call import probe as probe
     from pgmech.analyses.record.call import record as record
     from pgmech.analyses.registered import registered as registered
+    from pgmech.analyses.runs import ensembles as ensembles
     from pgmech.analyses.runs import runs as runs
     from pgmech.analyses.runs import show as show
     from pgmech.analyses.similarity.call import similarity as similarity

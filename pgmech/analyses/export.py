@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pgmech.analyses.options import Assignments
 from pgmech.analyses.options.predictions import ExportOptions, ModelOptions
-from pgmech.analyses.runs import curves
+from pgmech.analyses.run_result import curves
 from pgmech.analyses.selection import is_ensemble, run_member, select_cell
 from pgmech.epochs import Epochs
 from pgmech.errors import UsageError

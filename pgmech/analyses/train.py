@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from pgmech.analyses.options.training import TrainOptions
 from pgmech.analyses.rejudging import rejudge
-from pgmech.analyses.runs import RunResult, run_result
+from pgmech.analyses.run_result import RunResult, run_result
 from pgmech.errors import UsageError
 from pgmech.progress import Progress, as_progress
 from pgmech.public import public

@@ -11,12 +11,12 @@ from common import TINY, mlflow_runs
 from torch import nn
 
 import pgmech
-from pgmech.analyses.runs import curves
+from pgmech.analyses.run_result import curves
 from pgmech.analyses.upkeep import tidy
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.store.client import Store
-from pgmech.store.mirror.descriptions import NOTE_TAG
+from pgmech.store.replica_tags import NOTE_TAG
 from pgmech.thresholds import PAPER_THRESHOLDS, UNSEEN, Thresholds
 from pgmech.training.history import blank_history
 from pgmech.training.replica import advance

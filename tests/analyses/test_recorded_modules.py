@@ -18,7 +18,7 @@ from awkward import (
 from torch import nn
 
 import pgmech
-from pgmech.analyses.record.observing import logits_of, weights_of
+from pgmech.analyses.record.call import logits_of, weights_of
 from pgmech.errors import UsageError
 from pgmech.models.private_copy import with_weights
 from pgmech.probes.modules import Recorded, module_subject
