@@ -91,19 +91,19 @@ def reproduce(
     asked, folder = Scale(options.scale, options.replicas), options.out
     chosen = [known[name] for name in studies or (known if options.list_only else STUDIES)]
     summaries = read_summaries(folder, known)
-    wanted = (
-        []
-        if options.report_only
-        else [one for one in chosen if options.again or not _is_held(one, summaries, asked)]
-    )
+    wanted = [one for one in chosen if options.again or not _is_held(one, summaries, asked)]
+    if options.report_only:
+        wanted = []
     pending = _with_parts(wanted, summaries, asked)
     if options.list_only:
         return _listing(chosen, pending, summaries, asked, existing_store(store, project), folder)
     check_folder(folder)
     if options.report_only and not summaries:
         raise UsageError(f"{folder} holds no study. Give the --out of an earlier `pgmech reproduce`.")
-    if not options.report_only and (held := len(chosen) - len(wanted)):
-        log.info("%s holds %d of the studies already; --again redoes them.", folder, held)
+    if not options.report_only and len(wanted) < len(chosen):
+        log.info(
+            "%s holds %d of the studies already; --again redoes them.", folder, len(chosen) - len(wanted)
+        )
 
     failures: dict[str, str] = {}
     if not pending:
@@ -114,7 +114,8 @@ def reproduce(
         log.info("Study %d of %d: %s.", number, len(pending), study.name)
         try:
             parts = read_summaries(folder, [part.name for part in study.builds_on])
-            run_study(study, Lab(opened, asked, options.jobs, options.scheduler, parts), overall, folder)
+            lab = Lab(opened.without_figures(), asked, options.jobs, options.scheduler, parts)
+            run_study(study, lab, overall, opened, folder)
         except (StoreError, ClusterError):
             raise
         except PgmechError as error:
@@ -161,8 +162,9 @@ def _listing(
         )
     total, cores, table = planner.need(pending), allowed_cores(), pd.DataFrame(rows)
     notes = [
-        "Time and disk are rough, for what the store lacks and the analyses. The speed is this machine's.",
-        f"Studies share runs. Those that {folder} lacks need {duration(total.seconds)} in all, on "
+        "The times and sizes are rough estimates for this machine. They count the analyses, and the runs "
+        "that the store lacks.",
+        f"Studies share runs, so those that {folder} lacks need {duration(total.seconds)} in all, on "
         f"{counted(cores, 'core')} here, and {total.bytes / 1e9:.2g} GB.",
     ]
     values = {

@@ -15,6 +15,7 @@ from pgmech.files import write_output, writing
 from pgmech.results.report import Drawing, Figures, Report, jsonable
 from pgmech.runner.worker import hardware
 from pgmech.spec import Spec
+from pgmech.store.client import Store
 from pgmech.studies.lab import Lab, Scale
 from pgmech.studies.plan import Overall
 from pgmech.studies.scorecard import claims
@@ -56,8 +57,8 @@ def _titled(draw: Drawing, titles: Mapping[str, str], caveat: str) -> Figure:
     return figure
 
 
-def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
-    """Train a study's ensembles, read them, and write its folder of the report."""
+def run_study(study: Study, lab: Lab, overall: Overall, store: Store, out: Path) -> None:
+    """Train and read a study in the `lab`, and write its report into `store` and its folder of `out`."""
     folder = out / study.name
     for number, ensemble in enumerate(study.ensembles):
         step = overall.step(study, number)
@@ -71,7 +72,7 @@ def run_study(study: Study, lab: Lab, overall: Overall, out: Path) -> None:
     with writing(folder):
         (folder / FILE).unlink(missing_ok=True)
     scale = Scale(summary.scale, summary.cap)
-    publish(report, lab.store, "reproduce", study.name, asdict(scale), folder, members=lab.members())
+    publish(report, store, "reproduce", study.name, asdict(scale), folder, members=lab.members())
     write_output(folder / FILE, summary.to_json())
 
 

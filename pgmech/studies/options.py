@@ -12,7 +12,7 @@ SCALES = ("quick", "paper")
 
 @dataclass(frozen=True, kw_only=True)
 class ReproduceOptions(Options):
-    scale: str = option("quick", word(*SCALES), "Small stand-ins, or the paper's sizes.")
+    scale: str = option("quick", word(*SCALES), "Train small stand-ins (quick), or at the paper's sizes.")
     replicas: int | None = option(
         None, whole(2, 100_000), "With --scale paper: at most this many replicas of each size."
     )

@@ -1,13 +1,13 @@
 """`report.html`: the scorecard, figures and tables in one self-contained file."""
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from pgmech.results.tables import table_cells
 from pgmech.studies.scorecard import RULE, VERDICTS
 from pgmech.studies.study import Study
 from pgmech.studies.summary import NOT_MEASURABLE, Summary, file_name
@@ -41,28 +41,18 @@ _COLUMNS = [
 ]
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_text, value))}]"
-    if value is None or pd.isna(value):
-        return "–"
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return str(value)
-
-
-def _table(rows: Sequence[Mapping[Any, Any]], caption: str) -> str:
-    def cell(value: Any) -> str:
-        text = _text(value)
+def _table(table: pd.DataFrame, caption: str) -> str:
+    def cell(text: str) -> str:
         classes = ["short"] if len(text) < 24 else []
         if text in VERDICTS:
             classes.append(file_name(text))
         return f'<td class="{" ".join(classes)}">{escape(text)}</td>'
 
-    if not rows:
+    if table.empty:
         return ""
-    head = "".join(f"<th>{escape(str(name).replace('_', ' '))}</th>" for name in rows[0])
-    body = "\n".join(f"<tr>{''.join(map(cell, row.values()))}</tr>" for row in rows)
+    columns = table_cells(table)
+    head = "".join(f"<th>{escape(name.replace('_', ' '))}</th>" for name in columns)
+    body = "\n".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in zip(*columns.values(), strict=True))
     return (
         f'<div class="table"><table><caption>{escape(caption)}</caption><tr>{head}</tr>\n{body}</table></div>'
     )
@@ -79,7 +69,7 @@ def _findings(study: Study, summary: Summary, folder: Path) -> Iterator[str]:
             yield f"<figure><figcaption>{escape(label)}</figcaption>{image}</figure>"
     for name, rows in summary.tables.items():
         if name != NOT_MEASURABLE:  # That goes by the claims' keys. The scorecard has its reasons.
-            yield _table(rows, name.replace("_", " "))
+            yield _table(pd.DataFrame(rows), name.replace("_", " "))
     ensembles = f" Ensembles: {', '.join(summary.ensembles)}." if summary.ensembles else ""
     yield f"<p>{escape(f'pgmech {summary.version} on {summary.hardware}.{ensembles}')}</p>"
 
@@ -91,7 +81,7 @@ def _section(study: Study, summary: Summary | None, rows: pd.DataFrame, folder: 
         yield f'<p class="warning">{escape(summary.caveat)}</p>'
     if study.departures:
         yield f"<p>Unlike the paper: {escape(' '.join(study.departures))}</p>"
-    yield _table(rows[_COLUMNS].to_dict("records"), "Scorecard")
+    yield _table(rows[_COLUMNS], "Scorecard")
     if summary:
         yield from _findings(study, summary, folder)
 
@@ -107,7 +97,7 @@ def page(
     """`tally` counts the verdicts by study. The figures are read from each study's folder in `folder`."""
     title = "Replica Fragmentation and Glassy Dynamics in Parity Learning: a reproduction"
     totals = ", ".join(f"{(card['verdict'] == verdict).sum()} {verdict}" for verdict in VERDICTS)
-    overview = _table(tally.to_dict("records"), "Verdicts by study")
+    overview = _table(tally, "Verdicts by study")
     for name in studies:
         overview = overview.replace(f">{name}</td>", f'><a href="#{name}">{name}</a></td>')
     differing = card.loc[card["verdict"] == "differs", ["study", *_COLUMNS]]
@@ -121,14 +111,14 @@ def page(
         "studies of App. A.2 does it mean high at the end. Delta stable is the change across the control "
         "interval, a stretch of the same run without a retreat.</p>",
         overview,
-        _table(differing.to_dict("records"), "What differs"),
+        _table(differing, "What differs"),
         *(
             part
             for name, study in studies.items()
             for part in _section(study, summaries.get(name), card[card["study"] == name], folder)
         ),
         _table(
-            card.loc[~card["study"].isin(list(studies)), _COLUMNS].to_dict("records"),
+            card.loc[~card["study"].isin(list(studies)), _COLUMNS],
             "Claims without a study",
         ),
         *(

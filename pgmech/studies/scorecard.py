@@ -130,7 +130,8 @@ def scorecard(summaries: Mapping[str, Summary], costs: Mapping[str, str]) -> pd.
                 judgement = judge(claim, ours)
             else:
                 judgement = Judgement(NOT_RUN, note=costs.get(study, "the paper gives no protocol"))
-            if reason := summary and summary.why_not(key):
+            reason = summary.why_not(key) if summary else None
+            if reason:
                 cost = f"; {judgement.note}" if judgement.verdict == NOT_RUN else ""
                 judgement = replace(judgement, note=f"not measurable: {reason}{cost}")
             rows.append(

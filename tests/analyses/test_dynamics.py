@@ -19,29 +19,25 @@ from pgmech.analyses.dynamics.worker import replay_stretch
 from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.results.style import render
-from pgmech.runner.pool import Pool, open_pool
+from pgmech.runner.local import open_pool
+from pgmech.runner.pool import Pool
 from pgmech.store import replicas as stored
 from pgmech.store.client import open_store
-from pgmech.training.replica import advance
+from pgmech.training.loop import advance
+from pgmech.training.replica import logits_of
 from pgmech.training.state import initial_state
-from pgmech.training.trainer import trainer_for
 
 SHORT = {**RETREATING, "epochs": 8}
 # A sixteenth of the inputs, which is learnt by heart.
 MEMORIZING = {"length": 8, "depth": 1, "train_size": 8, "lr": 0.01, "epochs": 300, "eval_every": "log"}
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    """Drawing takes most of the time, so it has tests of its own."""
-    monkeypatch.setattr(dynamics_report, "cell_figures", lambda result: {})
-
-
 def analyse(cli, store, *options, name="x"):
     return cli("dynamics", name, "--store", store, "--jobs", 1, "--json", *options).json["cells"]
 
 
-def test_the_command_prints_writes_and_logs(cli, trained_store, tmp_path, no_figures):
+def test_the_command_prints_writes_and_logs(cli, trained_store, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamics_report, "cell_figures", lambda result: {})  # They have tests of their own.
     options = ["--jobs", 1, "--replicas", 3, "--out", "out", "--full"]
     result = cli("dynamics", "small", "--store", trained_store, *options)
     assert result.code == 0, result.err
@@ -79,7 +75,7 @@ def test_replayed_overlaps_equal_those_of_training_straight_through(trained_stor
         spec, state = member.replica.spec, initial_state(member.replica.spec)
         for update in range(0, 181, 6):
             state = advance(spec, state, update)[0]
-            logits.append(trainer_for([spec]).logits([state])[0])
+            logits.append(logits_of(spec, state))
     spins = -np.tanh(np.reshape(logits, (3, 31, 16, 5))[..., 2:4].reshape(3, 31, -1).astype(float) / 2)
     truth = spec.problem.truth(named_inputs(spec, "eval"))[:, 2:4].ravel()
 
@@ -97,7 +93,7 @@ def test_replayed_overlaps_equal_those_of_training_straight_through(trained_stor
     close(curve["c"], (units[:, 4:5] * units[:, 4:]).sum(2).mean(0))
 
 
-def test_memorization_persists_and_has_nothing_to_align(store, no_figures):
+def test_memorization_persists_and_has_nothing_to_align(store):
     pgmech.ensemble("0-2", name="x", jobs=1, store=store, eval_inputs="heldout", **MEMORIZING)
     result = pgmech.dynamics("x", jobs=1, store=store)
     [cell], tables = result.report.values["cells"], result.tables
@@ -115,7 +111,7 @@ def test_memorization_persists_and_has_nothing_to_align(store, no_figures):
     assert (regimes[:, -1] == 5).tolist() == learnt and not regimes[:, 0].any()
 
 
-def test_a_sweep_goes_cell_by_cell_and_evaluations_may_split_epochs(cli, store, no_figures):
+def test_a_sweep_goes_cell_by_cell_and_evaluations_may_split_epochs(cli, store):
     pgmech.ensemble(0, name="x", vary={"eval_every": "4,20"}, jobs=1, store=store, **SHORT)
     fine, coarse = analyse(cli, store, "--reach", 0.1, "--fall", 0.1)
     assert [cell["cell"] for cell in (fine, coarse)] == [{"eval_every": "4"}, {"eval_every": "20"}]
@@ -132,7 +128,7 @@ def test_a_sweep_goes_cell_by_cell_and_evaluations_may_split_epochs(cli, store, 
     )
 
 
-def test_own_training_sets_have_no_overlaps_between_replicas(cli, store, no_figures):
+def test_own_training_sets_have_no_overlaps_between_replicas(cli, store):
     pgmech.ensemble("0-2", name="x", own_data=True, jobs=1, store=store, **SHORT | {"eval_inputs": "heldout"})
     [cell] = analyse(cli, store)
     assert cell["overlaps"] is None and "training sets of their own" in cell["undefined"]["overlaps"]
@@ -140,7 +136,7 @@ def test_own_training_sets_have_no_overlaps_between_replicas(cli, store, no_figu
     assert {row["n"] for row in cell["two_time"] if row["regime"] == "any"} == {3}
 
 
-def test_gpu_runs_are_read_at_their_stored_epochs(cli, store, no_figures, monkeypatch):
+def test_gpu_runs_are_read_at_their_stored_epochs(cli, store, monkeypatch):
     pgmech.ensemble("0-2", name="x", keep="every:2", jobs=1, store=store, **SHORT)
     [replayed] = analyse(cli, store)
     [kept] = store.glob("artifacts/**/replays/*.npz")
@@ -148,7 +144,9 @@ def test_gpu_runs_are_read_at_their_stored_epochs(cli, store, no_figures, monkey
     monkeypatch.setattr(stored, "replayable", lambda spec: False)
     result = cli("dynamics", "x", "--store", store, "--jobs", 1, "--json")
     [cell] = result.json["cells"]
-    assert "GPU" in result.err and "all have stored, 0, 2, 4, 6, 8" in " ".join(result.json["notes"])
+    assert "GPU, so outputs exist only at the epochs that all have stored, 0, 2, 4, 6, 8" in " ".join(
+        result.json["notes"]
+    )
     assert cell["overlaps"] == [row for row in replayed["overlaps"] if row["epoch"] % 2 == 0]
     assert cell["over_time"] == replayed["over_time"]
 
@@ -176,6 +174,7 @@ def test_a_replay_that_goes_wrong_leaves_nothing_behind(trained_store, monkeypat
     assert busy.overlaps["all"]["chi_sg"].value.tolist() == calm.overlaps["all"]["chi_sg"].value.tolist()
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_tables(trained_store):
     cell, settings = select_cell(open_store(trained_store), "small", epoch=26), DynamicsOptions(replicas=3)
     with open_pool(2) as pool:
@@ -213,6 +212,14 @@ def test_the_figures_draw_the_tables(trained_store):
     assert all(render(figures[name], dpi=20) for name in ("nishimori_gap", "two_time"))
 
 
+def test_a_gap_figure_has_a_column_for_each_result_and_ends_where_asked(trained_store):
+    whole, early = (pgmech.dynamics("small", replicas=0, epoch=end, store=trained_store) for end in (60, 20))
+    figure = whole.gap_figure(early, until=30)
+    assert [axis.lines[0].get_xdata()[-1] for axis in figure.axes[:2]] == [30, 20]
+    history = whole.cells[0].cell.members[0].history
+    np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), history["delta_n"][:31])
+
+
 def test_a_large_evaluation_set_is_sampled(trained_store, monkeypatch):
     monkeypatch.setattr(dynamics_outputs, "MAX_INPUTS", 6)
     cell = select_cell(open_store(trained_store), "small")
@@ -246,7 +253,7 @@ def test_bad_requests_are_refused_before_any_work(cli, trained_store, monkeypatc
     assert "Lower --replicas" in cli("dynamics", "small", "--store", trained_store).err
 
 
-def test_memorization_is_judged_on_unseen_inputs(store, no_figures):
+def test_memorization_is_judged_on_unseen_inputs(store):
     """Most evaluation draws are training inputs, so fitting those gives a block accuracy over 0.5."""
     options = MEMORIZING | {"data_seed": 777, "eval_inputs": "draws:12:777"}
     trained = pgmech.ensemble("0-1", name="x", jobs=1, store=store, **options).replicas

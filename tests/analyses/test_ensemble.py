@@ -8,12 +8,11 @@ from common import RETREATING, assert_tidy, expected_digest, flags, mlflow_runs
 import pgmech
 from pgmech.analyses.events.call import find_event
 from pgmech.analyses.selection import run_member, select_cell, select_cells
-from pgmech.errors import ReplayError, UsageError
+from pgmech.epochs import is_number
+from pgmech.errors import UsageError
 from pgmech.observables.retreats import endpoint_class, find_retreats
-from pgmech.runner import coordinator
 from pgmech.store import client as store_client
 from pgmech.store.client import Store
-from pgmech.training import keep
 
 
 @pytest.fixture
@@ -25,7 +24,7 @@ def ensemble(cli, store):
     return call
 
 
-def test_an_ensemble_is_reused_and_counted(cli, trained_store):
+def test_an_ensemble_is_reused_and_counted(cli, trained_store, mirrored):
     result = cli(
         "ensemble", "--seeds", "0-7", "--name", "small", "--store", trained_store, "--json", *flags()
     )
@@ -43,7 +42,7 @@ def test_an_ensemble_is_reused_and_counted(cli, trained_store):
     assert len(mlflow_runs(trained_store, "analyses")[1]) == 1
 
 
-def test_extending_and_refusing(ensemble, store):
+def test_extending_and_refusing(ensemble, store, mirrored):
     first = ensemble("0-1").json
     more = ensemble("2", epochs=None).json
     assert more["replicas"][:2] == first["replicas"]
@@ -177,7 +176,6 @@ def test_events_agree_with_the_curves_and_with_their_runs(cli, trained_store, mo
         for key in ("depth", "duration", "retreat_epoch", "delta_n_peak", "frontier_loss"):
             assert run.data.metrics[key] == row[key]
         assert row["run_id"] in run.data.tags["mlflow.note.content"]
-        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["heatmap.png", "images"]
         member, event = find_event(opened, run.info.run_id[:10])
         assert event == find_event(opened, row["event"])[1]
         curve = {
@@ -219,6 +217,15 @@ def test_events_are_filtered_sorted_and_exported(cli, trained_store):
         assert cli("events", "small", *wrong, "--store", trained_store).code == 2
 
 
+def test_an_ensemble_draws_its_retreats_and_its_classes(store, trained_store, drawn):
+    event = pgmech.events("small", sort="retreat_epoch", store=trained_store).events.iloc[0]
+    pgmech.ensemble(event["seed"], jobs=1, store=store, **RETREATING | {"epochs": event["retreat_epoch"]})
+    client, [run] = mlflow_runs(store, "events")
+    assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["heatmap.png", "images"]
+    _, [listed] = mlflow_runs(store, "ensembles")
+    assert any(file.path.endswith(".png") for file in client.list_artifacts(listed.info.run_id))
+
+
 def test_a_name_stays_text_in_csv(ensemble, cli, store):
     name = "=1+1 'é' $x$"
     assert ensemble("0", name=name, epochs=1).json["name"] == name
@@ -226,7 +233,7 @@ def test_a_name_stays_text_in_csv(ensemble, cli, store):
     assert pd.read_csv("out/summary.csv")["set"].tolist() == ["'" + name]
 
 
-def test_extending_through_a_retreat_duplicates_nothing(store, trained_store):
+def test_extending_through_a_retreat_duplicates_nothing(store, trained_store, mirrored):
     event = pgmech.events("small", filters=["open=no", "number=1"], store=trained_store).events.iloc[0]
     for epochs in (event["last_high_epoch"], event["retreat_epoch"], 60):
         result = pgmech.train(event["seed"], store=store, keep="events", **RETREATING | {"epochs": epochs})
@@ -246,30 +253,8 @@ def test_epoch_expressions(trained_store):
 
     assert epochs("10-21:5, last,0.5,u9") == [10, 15, 20, 60, 0.5, 1.5]
     assert epochs(["last-high", "Retreat:1"]) == [row["last_high_epoch"], row["retreat_epoch"]]
+    assert member.updates_at("60,last,u360") == {360: "last"}
+    assert [is_number(text) for text in (3, "u9,1-5", "last", "3,peak", None)] == [True, True, *[False] * 3]
     for wrong in ("", "-1", "61", "50-70", "9-3", "0.1", "retreat:9", "soon", "1-5:0", "nan"):
         with pytest.raises(UsageError):
             epochs(wrong)
-
-
-def test_stacked_replicas_that_cannot_be_replayed(store, monkeypatch):
-    """The GPU's path through the runner, on the CPU."""
-    monkeypatch.setitem(coordinator.STACK_SIZE, "cpu", 3)
-    for module in (keep, pgmech.store.replicas):
-        monkeypatch.setattr(module, "replayable", lambda spec: False)
-    stacks, train_and_draw = [], coordinator.train_and_draw
-    monkeypatch.setattr(
-        coordinator,
-        "train_and_draw",
-        lambda jobs, *rest: stacks.append(len(jobs)) or train_and_draw(jobs, *rest),
-    )
-    result = pgmech.ensemble("0-3", name="e", jobs=1, store=store, **RETREATING | {"epochs": 30})
-    assert stacks == [3, 1]
-    assert result.replicas["weights_digest"].tolist() == [
-        expected_digest(seed, epochs=30) for seed in range(4)
-    ]
-    for member in select_cell(Store(store), "e").members:
-        assert not keep.wanted("events", member.replica.spec, member.history, 180) - set(
-            member.replica.stored_updates()
-        )
-    with pytest.raises(ReplayError, match="trained on a GPU"):
-        member.replica.state(1)

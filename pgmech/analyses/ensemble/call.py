@@ -103,11 +103,11 @@ def ensemble(
         opened = open_store(store, project, create=True)
         name = options.name or name_for_this_code(opened, name, [request for _, request in planned])
         run, failures = train_ensemble(opened, name, grid, options, pool, progress)
+        with opened.one_listing():
+            cells = select_cells(opened, name, columns=CURVES)
+            show_replicas(opened, [member.replica for member in members_of(cells)], pool.map)
+            post_shares(opened, [opened.get(run.info.run_id)])
 
-    with opened.one_listing():
-        cells = select_cells(opened, name, columns=CURVES)
-        show_replicas(opened, [member.replica for member in members_of(cells)])
-        post_shares(opened, [opened.get(run.info.run_id)])
     classes, replicas = class_table(cells), _replica_table(cells)
     report = with_optima(_report(name, cells, classes, replicas, failures), cells)
     report = publish(

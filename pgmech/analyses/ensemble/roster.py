@@ -17,7 +17,7 @@ from pgmech.analyses.selection import select_cells
 from pgmech.cells import members_of
 from pgmech.errors import DamagedError, UsageError
 from pgmech.progress import Progress
-from pgmech.recording import Recording
+from pgmech.recording import Recording, trained
 from pgmech.runner.claim import lineage, renewed, require_unchanged_members, stored_run
 from pgmech.runner.coordinator import Outcome, train_requests
 from pgmech.runner.cost import duration, total_cost
@@ -133,7 +133,7 @@ def _joined(grid: Grid, stored: Roster) -> Grid:
         },
         options=options,
         arms=stored.arms | grid.arms,
-        stored={cell_key(entry.cell): entry.spec for entry in stored.entries},
+        stored={cell_key(entry.cell): trained(entry.spec) for entry in stored.entries},
     )
     for cell, group in itertools.groupby(stored.entries, lambda entry: entry.cell):
         entries = list(group)
@@ -145,7 +145,7 @@ def _joined(grid: Grid, stored: Roster) -> Grid:
 
 def _require_same(entry: Entry, request: Request, refusal: str, finished: bool) -> None:
     """Refuse a request that would change a stored replica's spec, or shorten its finished training."""
-    if found := entry.spec.differences(request.spec):
+    if found := trained(entry.spec).differences(request.spec):
         changes = "; ".join(difference_text(name, *values) for name, values in found.items())
         changes = changes.replace("--horizon", "a schedule that ends at update")
         arm = f"arm {entry.cell[ARM]}, " if ARM in entry.cell else ""
@@ -179,7 +179,7 @@ def _entry(cell: dict[str, Any], asked: Request, stored: Entry | None) -> Entry:
     """Until `_pin`, it keeps the spec and the update by which its finished run is found."""
     spec, before = asked.spec, 0
     if stored:
-        spec, before = stored.spec, stored.before or (stored.update if stored.run_id else 0)
+        spec, before = trained(stored.spec), stored.before or (stored.update if stored.run_id else 0)
     before = before if before <= asked.budget else 0
     return Entry(asked.seed, cell, spec, asked.budget, asked.generation, asked.run_id, before)
 
@@ -220,14 +220,15 @@ def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     """The seeds of the ensemble's runs that `grid` does not ask for, as text."""
     members = readable(store, labelled_runs(store, ensemble))
     asked = {lineage(request.spec) for _, request in grid.requests} if members else set()
-    seeds = [member.seed for member in members if lineage(member.spec) not in asked]
+    seeds = [member.seed for member in members if member.is_recorded or lineage(member.trained) not in asked]
     return spans(seeds, 40) if seeds else None
 
 
 def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOptions) -> None:
     stored: dict[str, list[Replica]] = defaultdict(list)
     for replica in all_replicas(store):
-        stored[lineage(replica.spec)].append(replica)
+        if not replica.is_recorded:
+            stored[lineage(replica.trained)].append(replica)
     runs = [stored_run(store, request, stored[lineage(request.spec)]) for request in requests]
     shares = [
         1 - max(run.done, 0) / one.budget if run else 1 for one, run in zip(requests, runs, strict=True)
@@ -240,7 +241,11 @@ def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOption
     wait = "" if options.scheduler else f", or {duration(seconds / cores, '')} on {counted(cores, 'core')}"
     log.info(
         "%d of %s to train: about %s of this processor%s, and %s.",
-        *(len(missing), counted(len(requests), "replica"), duration(seconds), wait, disk_size(size)),
+        len(missing),
+        counted(len(requests), "replica"),
+        duration(seconds),
+        wait,
+        disk_size(size),
     )
 
 
@@ -257,15 +262,15 @@ def _pin(
     undone = bool(extended) and all(one.error for one in extended)
     observed = [replace(one, update=one.before or one.update) for one in asked] if undone else asked
     stand_ins = entry_runs(store, observed) if any(one.error for one in outcomes) else [None] * len(asked)
-    trained = {}
+    results = {}
     for entry, request, outcome, found in zip(asked, requests, outcomes, stand_ins, strict=True):
         ended = replace(entry, spec=request.spec, run_id=outcome.run_id, before=entry.before if undone else 0)
         if outcome.error and isinstance(found, Replica) and found.endpoints:
             ended = replace(ended, spec=entry.spec, run_id=found.run_id, generation=found.generation)
-        trained[entry.seed, entry.generation, cell_key(entry.cell)] = ended
+        results[entry.seed, entry.generation, cell_key(entry.cell)] = ended
 
     def pinned(entry: Entry) -> Entry:
-        own = trained.get((entry.seed, entry.generation, cell_key(entry.cell)), entry)
+        own = results.get((entry.seed, entry.generation, cell_key(entry.cell)), entry)
         if entry.update > own.update:  # Another command is extending it.
             own = replace(own, update=entry.update, before=entry.before)
         return replace(own, run_id=own.run_id or entry.run_id)

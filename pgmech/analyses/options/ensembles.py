@@ -1,6 +1,9 @@
-"""The options of `ensemble` and `crossover`."""
+"""The options of `ensemble` and `crossover`, with an experiment's arms and its TOML file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+import reprlib
+import tomllib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +20,103 @@ from pgmech.analyses.options import (
     scheduler_option,
     where_option,
 )
-from pgmech.analyses.options.design import ARMS, Arms, read_design
 from pgmech.epochs import Epochs, InRetreat, parse_epochs
 from pgmech.errors import UsageError
-from pgmech.options import ASSIGNMENTS, SWITCH, WORDS, Options, option, several
+from pgmech.options import (
+    ASSIGNMENTS,
+    PLUGIN_PREFIXES,
+    SWITCH,
+    WORDS,
+    Option,
+    Options,
+    Rule,
+    option,
+    option_name,
+    several,
+)
 from pgmech.settings import TRAINING_KEYWORDS, dotted, overridden, parse_option
+from pgmech.text import did_you_mean
 from pgmech.thresholds import LEVEL
+
+MAX_BYTES = 10**6
+MAX_ARM_NAME = 60
+
+Arms = Mapping[str, Mapping[str, Any]]
+
+
+class _BadKeyError(UsageError):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def _checked(table: Mapping[str, Any], known: Mapping[str, Option], hints: Collection[str]) -> dict[str, Any]:
+    """The table under the options' own names, with each value in its canonical form."""
+    found = {}
+    for key, value in table.items():
+        name = option_name(str(key))
+        if name in found:
+            raise _BadKeyError(key, f"{name} is given twice.")
+        if name in ("task", "model") and isinstance(value, Mapping):
+            raise _BadKeyError(key, f"`{name}` takes a name. Its options go into `{name}_options`.")
+        if name not in known and not name.startswith(PLUGIN_PREFIXES):
+            shared = f" All arms share `{name}`, so give it above the first." if name in hints else ""
+            raise _BadKeyError(key, f"there is no option {key!r}.{shared or did_you_mean(name, known)}")
+        try:
+            checks = name in known and not name.endswith("_options")
+            found[name] = known[name].check(value) if checks else value
+        except UsageError as error:
+            raise _BadKeyError(key, str(error)) from None
+    return found
+
+
+def _arms(option: str, arms: Any) -> Arms:
+    if not isinstance(arms, Mapping) or not arms:
+        raise UsageError(f"`arms` must hold a table of options for each arm, not {reprlib.repr(arms)}.")
+    found = {}
+    for name, own in arms.items():
+        if not isinstance(name, str) or not re.fullmatch(rf"\w[\w.+-]{{0,{MAX_ARM_NAME - 1}}}", name):
+            raise UsageError(
+                f"An arm's name is up to {MAX_ARM_NAME} letters, digits and .+-_, not {reprlib.repr(name)}."
+            )
+        if not isinstance(own, Mapping):
+            raise UsageError(f"The arm {name} must be a table of options, as [arms.{name}] starts one.")
+        for key, value in own.items():
+            if isinstance(value, Mapping) and str(key)[:1].isdigit():
+                raise UsageError(f'An arm\'s name with a dot needs quotes, as in [arms."{name}.{key}"].')
+        try:
+            found[name] = dotted(_checked(own, TRAINING_KEYWORDS, ("seeds", "name", "vary", "own_data")))
+        except UsageError as error:
+            raise UsageError(f"In the arm {name}: {error}") from None
+    return found
+
+
+ARMS = Rule(_arms)
+
+
+def _read_design(path: Path, own: Mapping[str, Option]) -> dict[str, Any]:
+    """The keywords of `ensemble` that a file gives. `own` are those beside the options of `train`."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UsageError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB.")
+        text = content.decode("utf-8-sig")
+        table = tomllib.loads(text)
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it in that encoding.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+    try:
+        return _checked(table, TRAINING_KEYWORDS | dict(own), ())
+    except _BadKeyError as error:
+        found = re.search(rf"""^[ \t\["']*{re.escape(error.key)}\b""", text, re.MULTILINE)
+        line = text.count("\n", 0, found.start()) + 1 if found and error.key != "arms" else None
+        where = f"{path}, line {line}" if line else path
+        raise UsageError(f"{where}: {error}") from None
+
 
 _IN_A_FILE = ("name", "seeds", "arms", "vary", "own_data")
 
@@ -31,7 +125,7 @@ REPLICA_SETTINGS = TRAINING_KEYWORDS | {
 }
 
 
-def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The distinct values of each varied option. They may be given as a list, text with commas, or one."""
     axes: dict[str, list[Any]] = {}
     for name, values in vary.items():
@@ -47,7 +141,9 @@ def parse_vary(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class EnsembleOptions(Options):
-    seeds: Sequence[int] | None = option(None, SEEDS, "One replica for each.")
+    seeds: Sequence[int] | None = option(
+        None, SEEDS, "The seeds to train, with one replica for each in every cell."
+    )
     file: Path | None = option(
         None,
         PATH,
@@ -70,7 +166,7 @@ class EnsembleOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "vary", parse_vary(self.vary or {}))
+        object.__setattr__(self, "vary", _parse_vary(self.vary or {}))
         if self.seeds is None and self.file is None:
             raise UsageError("Give --seeds, such as 0-39, or a --file that has `seeds`.")
 
@@ -78,7 +174,7 @@ class EnsembleOptions(Options):
         """These options and these settings of `train`, with the file's for those that are not given."""
         if self.file is None:
             return self, dotted(settings)
-        shared = read_design(self.file, {name: self.declared()[name] for name in _IN_A_FILE})
+        shared = _read_design(self.file, {name: self.declared()[name] for name in _IN_A_FILE})
         shared.setdefault("name", self.file.stem)
         filed = {name: shared.pop(name) for name in _IN_A_FILE if name in shared}
         lacking = {name: value for name, value in filed.items() if not getattr(self, name)}
