@@ -19,12 +19,10 @@ from pgmech.analyses.dynamics.worker import replay_stretch
 from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.results.style import render
-from pgmech.runner.local import open_pool
-from pgmech.runner.pool import Pool
+from pgmech.runner.pool import Pool, open_pool
 from pgmech.store import replicas as stored
 from pgmech.store.client import open_store
-from pgmech.training.loop import advance
-from pgmech.training.replica import logits_of
+from pgmech.training.replica import advance, logits_of
 from pgmech.training.state import initial_state
 
 SHORT = {**RETREATING, "epochs": 8}
