@@ -53,11 +53,6 @@ ONLY_WITH = {
     "decay_from": ("schedule", ("cosine-after-reach",)),
     **dict.fromkeys(("step_every", "step_factor"), ("schedule", ("step",))),
 }
-RELEASED: dict[str, dict[str, tuple[str, ...]]] = {
-    "task": {"prefix-parity": ("length",)},
-    "model": {"transformer": ("depth", "width", "heads", "ffn"), "cnn": ("depth", "width")},
-}
-PLUGIN_FIELDS = ("task_options", "model_options", "seal")
 
 
 class FrozenDict(Mapping[str, Any]):
@@ -247,53 +242,6 @@ class Spec(Options):
     def at(self, update: int) -> Spec:
         """The spec that made the state at `update`: an ancestor's, up to and including a branch point."""
         return self.parent.at(update) if self.parent and update <= self.branch_at else self
-
-    @property
-    def is_released(self) -> bool:
-        return all(getattr(self, kind) in names for kind, names in RELEASED.items())
-
-    @property
-    def is_parity(self) -> bool:
-        return self.task in RELEASED["task"]
-
-    def options_of(self, kind: str) -> dict[str, Any]:
-        return dict(getattr(self, f"{kind}_options"))
-
-    @property
-    def length(self) -> int:
-        return int(self.task_options.get("length", 12))
-
-    @property
-    def depth(self) -> int:
-        return int(self.model_options.get("depth", 8))
-
-    @property
-    def width(self) -> int:
-        return int(self.model_options.get("width", 16))
-
-    @property
-    def heads(self) -> int:
-        return int(self.model_options.get("heads", 4))
-
-    @property
-    def ffn(self) -> int:
-        return int(self.model_options.get("ffn", 64))
-
-    def to_dict(self) -> dict[str, Any]:
-        from pgmech.store import format1
-
-        return format1.spec_to_dict(self)
-
-    def changes(self) -> dict[str, Any]:
-        from pgmech.store import format1
-
-        return format1.spec_changes(self)
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Spec:
-        from pgmech.store import format1
-
-        return format1.spec_from_dict(values)
 
     def plugin(self, kind: str) -> Plugin:
         """The code of its `task` or `model`, as it is now."""

@@ -101,10 +101,6 @@ class Seal:
         return self.model_code != BUILT_IN
 
     @property
-    def has_own_code(self) -> bool:
-        return self.has_own_task or self.has_own_model
-
-    @property
     def is_untried(self) -> bool:
         """Whether it names a user's code, and holds nothing of what that did."""
         return (self.has_own_task and not self.sketches) or (self.has_own_model and not self.behaviour)

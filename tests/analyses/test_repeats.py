@@ -12,11 +12,6 @@ from pgmech.store.client import Store
 from pgmech.store.replicas import all_replicas, current_replicas
 
 
-@pytest.fixture(autouse=True)
-def no_drawing(monkeypatch):
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
-
-
 def stop(*_):
     raise KeyboardInterrupt
 
@@ -68,7 +63,7 @@ def test_a_trained_repeat_that_is_stopped_or_fails_displaces_nothing(store, monk
         pgmech.ensemble("0", new=True, progress=stop, **options)
     assert members(store, "e") == first == list(current(store))
     with monkeypatch.context() as patch:
-        patch.setattr("pgmech.runner.coordinator.train_and_draw", diverge)
+        patch.setattr("pgmech.runner.coordinator.run_stretch", diverge)
         failed = pgmech.ensemble("0", **options)
         assert (len(failed.failures), failed.replicas["run_id"].tolist()) == (1, first)
         with pytest.raises(DivergedError):
@@ -96,7 +91,7 @@ def test_an_extension_counts_only_once_it_has_ended(store, monkeypatch):
             pgmech.ensemble("0-1", progress=stop, **options | more)
         assert observed() == ([2], {1: "not started"}, True)
     with monkeypatch.context() as patch:
-        patch.setattr("pgmech.runner.coordinator.train_and_draw", diverge)
+        patch.setattr("pgmech.runner.coordinator.run_stretch", diverge)
         assert len(pgmech.ensemble("0-1", **options | {"epochs": 4}).failures) == 2
         assert observed() == ([2], {1: "failed"}, True)
     pgmech.ensemble("0-1", **options | {"epochs": 3})

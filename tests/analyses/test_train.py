@@ -30,6 +30,7 @@ def artifacts(store, run_id):
     return store / "artifacts" / "replicas" / run_id / "artifacts"
 
 
+@pytest.mark.usefixtures("drawn")
 def test_a_run_is_tracked(train, cli, store):
     result = train("--seed", 3).json
     assert (result["epochs"], result["engine"]) == (6, "simd")
@@ -55,6 +56,7 @@ def test_a_run_is_tracked(train, cli, store):
     assert (row["status"], row["block_acc"]) == ("FINISHED", result["final"]["block_acc"])
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_asking_again_reuses_extends_or_reads_earlier(train, store):
     first, again = train().json, train()
     assert again.json == first
@@ -74,6 +76,7 @@ def test_asking_again_reuses_extends_or_reads_earlier(train, store):
     assert pgmech.events(store=store).summary["replicas"].tolist() == [1]
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_budget_that_ends_within_an_epoch(train, cli, store):
     result = train(epochs=None, updates=15).json
     assert result["history"]["epoch"] == [1, 2, 2.5]
@@ -95,6 +98,7 @@ def test_log_spaced_evaluation(train, store):
     assert "--eval-every epoch trains it anew" in again.err
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_the_intervention_protocol_is_only_settings(train, store):
     protocol = {"split": "disjoint:6", "train_size": 10, "sampling": "replacement", "eval_inputs": None}
     protocol |= {"seeding": "formula", "data_seed": 2, "schedule": "cosine-after-reach", "eval_every": 10}
@@ -239,9 +243,13 @@ def test_a_damaged_checkpoint_is_named_and_can_be_replayed(train, cli, store, da
     assert cli(*export).json["weights_digest"] == expected_digest(0, epochs=3)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_replay_that_differs_is_an_error(train, cli, store, monkeypatch):
     run_id = train(keep="last").json["run_id"]
-    monkeypatch.setattr("pgmech.training.loop.learning_rate", lambda spec, *_: spec.lr * 1.0001)
+    monkeypatch.setattr(
+        "pgmech.training.optimizers.learning_rates",
+        lambda spec, updates, _: np.full(len(updates), 1.0001 * spec.lr),
+    )
     for epoch in ("3", "u7"):
         result = cli("export", run_id, "--epoch", epoch, "--out", "model.pt", "--store", store)
         assert result.code == 1
@@ -249,10 +257,12 @@ def test_a_replay_that_differs_is_an_error(train, cli, store, monkeypatch):
     assert train(keep="all").code == 1
     assert cli("export", run_id, "--out", "model.pt", "--store", store).code == 0
     monkeypatch.undo()
+    monkeypatch.setenv("PGMECH_MIRROR", "no-figures")
     assert train(keep="every:2").json["stored_epochs"] == [0, 2, 4, 6]
     assert_tidy(store, 1)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_two_kernel_versions_are_never_spliced(train, store, monkeypatch):
     finished = train(keep="last").json
 

@@ -13,14 +13,13 @@ import pgmech
 from pgmech.data import named_examples
 from pgmech.errors import MissingPluginError, PluginError
 from pgmech.models import build
-from pgmech.plugins.registry import find
 from pgmech.plugins.shipping import pack, unpacked
-from pgmech.probes.own import OwnOptions
-from pgmech.probes.trial import measuring_elsewhere
+from pgmech.probes.kinds import probe_named
+from pgmech.probes.worker import measure_state, trial_of
 from pgmech.runner import request
 from pgmech.runner.request import make_request
+from pgmech.training.engines import make_engine
 from pgmech.training.state import initial_state
-from pgmech.training.trainer import Trainer
 
 OWN = {"task": "sums", "model": "net", "train_size": 16, "batch_size": 8, "eval_inputs": "draws:32:1"}
 USUAL = {
@@ -45,7 +44,6 @@ USUAL = {
 def change(tmp_path, monkeypatch):
     """Registers a task, a model and a probe that read a file, and gives the function that rewrites it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
 
     def write(**changes):
         Path("settings.json").write_text(json.dumps(USUAL | changes))
@@ -100,7 +98,7 @@ def change(tmp_path, monkeypatch):
 
 @pytest.fixture
 def as_released(monkeypatch):
-    """Calls a function so that the runs that it makes hold no sketch, as those of the first release."""
+    """Calls a function so that the runs that it makes hold no sketch, as a store of format 1 may have them."""
 
     with_data = request._with_data
 
@@ -139,7 +137,7 @@ def test_a_model_that_does_something_else_keeps_its_key_and_is_refused(changes, 
     change(**changes)
     assert spec().key == before.key and list(before.differences(spec())) == ["model_behaviour"]
     with unpacked(pack()), pytest.raises(MissingPluginError, match=f"gives other .*{words} here"):
-        Trainer([before])  # As on a worker whose files are others than the command's.
+        make_engine([before])  # As on a worker whose files are others than the command's.
 
 
 @pytest.mark.parametrize("changes", [{"scale": 1.001}, {"flipped": 5}, {"cut": 0.5}])
@@ -283,9 +281,9 @@ def test_a_probe_that_gives_other_numbers_is_measured_anew(change, store):
 
 
 def test_a_worker_whose_probe_gives_other_numbers_refuses(change):
-    settings, own = OwnOptions.of(find("probe", "moment"), {}), spec()
-    measure, arguments = measuring_elsewhere(settings, own), (initial_state(own), "eval", "cpu", "a run")
-    assert measure(settings, own, *arguments).n_inputs == 32
+    probe, own = probe_named("moment"), spec()
+    arguments = probe, own, initial_state(own), "eval", "cpu", "a run", trial_of(probe, own)
+    assert measure_state(*arguments)["n_inputs"] == 32
     change(power=1)
     with pytest.raises(MissingPluginError, match="other numbers on a worker"):
-        measure(settings, own, *arguments)
+        measure_state(*arguments)

@@ -21,7 +21,7 @@ from pgmech.runner.request import make_request
 from pgmech.training.batches import Batches
 from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
-from pgmech.training.trainer import Carried
+from pgmech.training.torch_engine import update_seed
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_training_equals_a_stock_loop(mine):
     free = [one for one in model.parameters() if one.requires_grad]
     optimizer, batches = torch.optim.AdamW(free, 0.05, weight_decay=0.1), Batches(spec)
     for update in range(12):
-        torch.manual_seed(Carried.into(spec, update, {}).seed)
+        torch.manual_seed(update_seed(spec, update))
         optimizer.zero_grad()
         batch = batches[update]
         F.cross_entropy(model(torch.tensor(batch.inputs)), torch.tensor(batch.labels[:, 0])).backward()
@@ -73,6 +73,8 @@ def test_training_equals_a_stock_loop(mine):
     assert history["block_acc"][-1] == (logits.argmax(1) == labels).double().mean()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("mirrored")
 def test_a_killed_run_resumes_extends_and_replays(mine, store):
     command = ["train", "--plugin", mine, "--task", "thirds", "--keep", "last", "--store", store, "--json"]
     with started("pgmech", *command, "--epochs", 900) as process:
@@ -92,9 +94,9 @@ def test_a_killed_run_resumes_extends_and_replays(mine, store):
     assert_tidy(store, 1)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
     sweep = (
         "--task thirds --set task.size=3 --vary model.hidden=4,6 --seeds 0-2 --name s --epochs 30 --jobs 1"
     )
@@ -134,7 +136,6 @@ def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeyp
 
 def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
     run = pgmech.ensemble("0-2", task="thirds", name="e", epochs=30, jobs=1).replicas["run_id"][0]
     asked = [["runs"], ["show", run], ["events", "e"], ["events"], ["geometry", "e", "--group-by", "side"]]
     before = [cli(*words, "--json").json for words in asked]
@@ -154,8 +155,7 @@ def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
     assert (exported.reach, exported.fall) == (0.7, 0.6)
 
 
-def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store, monkeypatch):
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store):
 
     @pgmech.register_model("layers")
     def layers(shape, sizes=(4, 4)):
@@ -226,6 +226,7 @@ def test_a_changed_file_of_data_is_noticed(store, tmp_path):
         pgmech.probe("gradient", first, store=store)
 
 
+@pytest.mark.slow
 def test_a_notebooks_task_trains_in_workers_and_an_edited_cell_anew(mine, store, tmp_path):
     cell = mine.read_text()
     train = f"pgmech.ensemble('0-1', task='thirds', epochs=2, jobs=2, store={str(store)!r}).replicas"
@@ -240,6 +241,7 @@ def test_a_notebooks_task_trains_in_workers_and_an_edited_cell_anew(mine, store,
     assert len(pgmech.runs(store=store)) == 4
 
 
+@pytest.mark.slow
 def test_plugins_come_from_the_environment_and_from_installed_packages(mine, tmp_path, monkeypatch):
     package = tmp_path / "site" / "theirs-1.0.dist-info"
     package.mkdir(parents=True)

@@ -11,13 +11,13 @@ from torch.nn import functional as F
 
 import pgmech
 from pgmech.data import named_examples
-from pgmech.probes.kinds import probe_named
+from pgmech.probes.kinds import built_in_kinds, probe_named
 from pgmech.probes.subject import Subject
 from pgmech.runner.request import make_request
-from pgmech.spec import KINDS
 from pgmech.training.engines import make_engine
 from pgmech.training.evaluation import InputSet, scores
 from pgmech.training.replica import advance
+from pgmech.training.stack import Stack
 from pgmech.training.state import initial_state
 
 
@@ -72,12 +72,11 @@ def test_the_engines_equal_stock_torch(inputs, positions, classes):
 
     encoded = batch.inputs.astype(np.float32)
     for name in {spec.engine, "torch"}:
-        engine = make_engine(replace(spec, engine=name))
-        weights = engine.place(state.weights[None].copy())
-        ours, slope = map(engine.fetch, engine.gradients(weights, encoded[None], batch.labels[None]))
-        assert ours[0] == pytest.approx(loss.item(), rel=1e-5)
-        assert np.linalg.norm(slope[0] - gradient) < 1e-5 * np.linalg.norm(gradient)
-        np.testing.assert_allclose(engine.logits(weights, encoded)[0], logits.detach(), atol=1e-5)
+        engine = make_engine([replace(spec, engine=name)])
+        ours, slope = engine.gradient(state, encoded, batch.labels)
+        assert ours == pytest.approx(loss.item(), rel=1e-5)
+        assert np.linalg.norm(slope - gradient) < 1e-5 * np.linalg.norm(gradient)
+        np.testing.assert_allclose(engine.logits(Stack.of([state]), encoded)[0], logits.detach(), atol=1e-5)
 
 
 def test_an_input_that_comes_with_several_labels_counts_with_each():
@@ -90,7 +89,7 @@ def test_an_input_that_comes_with_several_labels_counts_with_each():
 
 
 @pytest.mark.parametrize("model", ["transformer", "cnn", "mlp"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", built_in_kinds())
 def test_every_probe_takes_them(kind, model):
     spec = spec_of((6,), 2, model=model, width=4)
     subject = Subject.of(spec, advance(spec, initial_state(spec), 3)[0], "eval")
