@@ -25,7 +25,7 @@ from pgmech.store.client import Store
 from pgmech.store.replicas import Replica
 from pgmech.store.server import HOST, free_port
 
-pytestmark = pytest.mark.servers
+pytestmark = [pytest.mark.servers, pytest.mark.usefixtures("drawn")]
 
 SHORT = {"epochs": 4}
 SECRETS = ("marmot", "juniper", "ocelot", "tamarind", "pangolin", "saffron", "mistaken")

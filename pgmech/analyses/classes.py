@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from pgmech.analyses.failures import with_failed
-from pgmech.analyses.selection import select_cells
 from pgmech.cells import Cell
-from pgmech.errors import DamagedError, UsageError
 from pgmech.observables.choices import CLASSES
 from pgmech.results import style
-from pgmech.results.wording import share
 from pgmech.stats.intervals import proportion
-from pgmech.store.artifacts import Artifacts
-from pgmech.store.client import Run, Store, fingerprint, now_ms
-from pgmech.store.ensembles import as_finished, entry_runs, roster_of
-from pgmech.store.mirror.pages import COUNTED_TAG, SHARES_FIGURE, SHARES_TAG
-from pgmech.store.mirror.show import link_ensembles, upkeep
-from pgmech.text import counted, first_line
-from pgmech.thresholds import CURVES, PAPER_THRESHOLDS
 from pgmech.training.history import class_of, retreats
 
 if TYPE_CHECKING:
@@ -74,52 +62,3 @@ def classes_figure(cells: Sequence[Cell], shares: pd.DataFrame, title: str) -> F
     axes[0].set(xlim=(0, 1), xticks=[0, 0.5, 1], ylim=(len(cells) - 0.5, -0.5))
     figure.supxlabel("share of replicas in each class of Table C1, with its 95% interval")
     return figure
-
-
-log = logging.getLogger("pgmech")
-
-
-def post_shares(store: Store, runs: list[Run]) -> None:
-    """Bring these ensembles' pages up to date. Their classes are counted again only if their runs changed."""
-    with upkeep(store):
-        for run in runs:
-            with suppress(DamagedError, UsageError):  # Its list is lost, or another ensemble has its name.
-                _post(store, run)
-    link_ensembles(store, runs)
-
-
-def _post(store: Store, run: Run) -> None:
-    listed = roster_of(store, run).entries
-    entries = as_finished(listed) or listed
-    ended: list[tuple[object, ...]] = []
-    for entry, replica in zip(entries, entry_runs(store, entries), strict=True):
-        if isinstance(replica, str):
-            continue
-        thresholds = replica.spec.thresholds
-        judged = () if thresholds == PAPER_THRESHOLDS else (thresholds,)
-        if entry.update in replica.endpoints:
-            ended.append((replica.run_id, entry.update, *judged))
-        elif replica.status == "FAILED":
-            ended.append((replica.run_id, entry.update, "failed", *judged))
-    tags = {COUNTED_TAG: fingerprint(repr(ended))}
-    if tags.items() <= run.data.tags.items():
-        return
-    cells = select_cells(store, run.info.run_name, columns=CURVES)
-    table = class_table(cells)
-    counts = class_totals(table)
-    total = sum(counts.values())
-    if total:
-        words = ", ".join(f"{name} {share(count, total)}" for name, count in counts.items())
-        over = f" in {len(cells):,} cells" if len(cells) > 1 else ""
-        tags[SHARES_TAG] = f"{counted(total, 'replica')}{over}: {words}."
-        metrics = [(f"share/{name}", count / total, 0, now_ms()) for name, count in counts.items()]
-    else:
-        tags[SHARES_TAG], metrics = "", []
-    try:
-        png = style.render(classes_figure(cells, table, ""), dpi=110)
-    except Exception as error:  # No fault in a figure may cost the user the numbers.
-        log.warning("The figure of the classes can't be drawn: %s.", first_line(error))
-    else:
-        Artifacts(store, run).write({SHARES_FIGURE: png})
-    store.log(run.info.run_id, metrics=metrics, tags=tags)
-    run.data.tags.update(tags)

@@ -230,10 +230,6 @@ class Replica:
         """The row at a completed budget, with the training set's scores."""
         return self._array(endpoint_path(self.spec, update), "record")
 
-    def endpoint_logits(self, update: int) -> NDArray[Any]:
-        """`[input, position]` on the evaluation set, at a completed budget."""
-        return self._array(endpoint_path(self.spec, update), "logits")
-
     def evaluation_set(self) -> dict[str, NDArray[Any]]:
         """`labels` `[input, position]`, and what else is known of the evaluation set. It needs no plugin."""
         if isinstance(self.spec, Spec) and not format1.stores_evaluation_set(self.spec):
@@ -247,7 +243,7 @@ class Replica:
     def stored_logits(self, update: int) -> NDArray[Any] | None:
         """As `logits`, but None where they would have to be computed."""
         if update in self.endpoints:
-            return self.endpoint_logits(update)
+            return self._array(endpoint_path(self.spec, update), "logits")
         return self.recorded_logits(update) if self.is_recorded else None
 
     def logits(self, update: int) -> NDArray[Any]:
@@ -274,11 +270,10 @@ class Replica:
 
     def logit_classes(self) -> int:
         """The length of its logits' class axis, or 0 if two classes share one logit."""
-        shape = (
-            self.recorded_logits(self.stored_updates()[-1]).shape[1:]
-            if self.is_recorded
-            else self.trained.shape.logits
-        )
+        if self.is_recorded:
+            shape = self.recorded_logits(self.stored_updates()[-1]).shape[1:]
+        else:
+            shape = self.trained.shape.logits
         return shape[1] if len(shape) > 1 else 0
 
     def recorded_logits(self, update: int) -> NDArray[Any]:
@@ -291,7 +286,8 @@ class Replica:
 
     def _recorded(self, path_of: Callable[[Setup, int], str], update: int, decode: Callable[[bytes], T]) -> T:
         path = path_of(self.spec, update)
-        if (content := self.artifacts.read(path)) is None:
+        content = self.artifacts.read(path)
+        if content is None:
             folder = path.partition("/")[0]
             raise ReplayError(
                 f"{self.name} has no {folder} of epoch {update}, and a recorded run can't be replayed. The "

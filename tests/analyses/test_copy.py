@@ -13,8 +13,7 @@ NOTE = "mlflow.note.content"
 
 
 @pytest.fixture
-def other(tmp_path, empty_store_template, monkeypatch):
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
+def other(tmp_path, empty_store_template):
     return shutil.copytree(empty_store_template, tmp_path / "other")
 
 
@@ -29,6 +28,7 @@ def test_branches_come_along_and_analyses_are_named(store, other):
 
 
 @pytest.mark.parametrize("kind", ["replicas", "ensembles"])
+@pytest.mark.usefixtures("mirrored")
 def test_notes_and_tags_follow_and_none_is_lost(kind, store, other, caplog):
     recorded(store, 0)
     pgmech.copy("mine", other, store=store)
@@ -76,6 +76,8 @@ def test_a_sweep_from_two_machines_is_joined(store, other):
         pgmech.copy("b", other, store=store)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("mirrored")
 def test_a_recordings_copy_that_is_cut_short_can_be_finished(store, other, through_crashes):
     run = recorded(store, 0, 1)
     through_crashes(lambda: pgmech.copy(run, other, store=store))

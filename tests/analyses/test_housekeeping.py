@@ -45,6 +45,7 @@ def test_ensembles_are_listed_with_their_disk(store, cli):
     assert "lr=0.001,0.002" in cli("ensembles", "--store", store).out
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_delete_frees_what_it_says_and_keeps_what_is_needed(trained_store, cli):
     store = trained_store
     pgmech.ensemble("0", name="keeper", jobs=1, store=store, **RETREATING)
@@ -102,7 +103,9 @@ def test_what_was_deleted_comes_back_only_if_it_is_named(store):
     assert asked("0") == [("plain", 0), ("plain", 1), ("plain", 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "left"), [("1", ["1 replica"]), ("0-1", [])])
+@pytest.mark.usefixtures("mirrored")
 def test_a_part_that_is_deleted_through_crashes_leaves_the_pages_right(seeds, left, store, through_crashes):
     def delete():
         pgmech.delete("e", seeds=seeds, yes=True, store=store)
@@ -135,6 +138,8 @@ def test_delete_refuses_what_is_being_trained(store):
     assert refusals
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("mirrored")
 def test_a_delete_that_is_cut_short_spares_the_rest_and_can_be_finished(trained_store, through_crashes):
     store, worst = trained_store, retreating(trained_store)
     pgmech.train(9, name="small", store=store, **TINY)  # An ensemble's name comes first, also when half gone.
@@ -155,6 +160,7 @@ def test_a_delete_that_is_cut_short_spares_the_rest_and_can_be_finished(trained_
     assert len(list(store.glob("artifacts/events/*"))) == len(kept)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_copy_is_whole_and_trains_on(trained_store, tmp_path, cli):
     store, to, worst = trained_store, tmp_path / "new store", retreating(trained_store)
     pgmech.delete("small", seeds=set(range(8)) - {worst.seed, 0}, yes=True, store=store)
@@ -183,6 +189,8 @@ def test_a_copy_is_whole_and_trains_on(trained_store, tmp_path, cli):
     assert_tidy(to, count)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("mirrored")
 def test_a_copy_that_is_cut_short_can_be_finished(trained_store, other, through_crashes):
     event = pgmech.events("small", store=trained_store).events.iloc[0]
     name = event["event"].rpartition(":")[0]
@@ -197,6 +205,7 @@ def test_a_copy_that_is_cut_short_can_be_finished(trained_store, other, through_
     assert (theirs.stored_epochs, theirs.weights_digest) == (ours.stored_epochs, ours.weights_digest)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_ensembles_of_one_spec_merge_and_others_are_refused(store, other, caplog):
     tiny(other, "1,3", "e")
     tiny(store, "0-2", "e")
@@ -269,6 +278,7 @@ def test_delete_takes_no_name_for_another(store):
     assert len(pgmech.delete(run_id[:8], yes=True, store=store).kept) == 1
 
 
+@pytest.mark.slow
 def test_an_ensembles_copy_that_is_cut_short_can_be_finished(store, other, through_crashes):
     tiny(store, "0", "e")
     pgmech.copy(pgmech.runs(store=store)["name"][0], other, store=store)

@@ -16,6 +16,8 @@ from scipy.special import softmax
 from torch import nn
 
 import pgmech
+from pgmech.store.client import Store
+from pgmech.store.replicas import find_replica
 from pgmech.training.evaluation import scores
 
 X = torch.randn(40, 5, generator=torch.Generator().manual_seed(0))
@@ -27,7 +29,6 @@ SHARES = [0.3, 0.75, 0.9, 0.75, 0.35, 0.45, 0.75, 0.75]
 @pytest.fixture(autouse=True)
 def here(store, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
 
 
 def logits_at(seed, epoch):
@@ -111,6 +112,7 @@ def test_scores_against_their_formulas(classes):
             assert value == pytest.approx(found[name], abs=1e-12)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_recorded_seeds_are_an_ensemble_to_every_analysis_that_needs_no_replay(store, cli, tmp_path):
     runs = [record_logits(seed, params={"lr": 0.01, "seed": seed}, groups=Y % 2) for seed in range(3)]
     listed = pgmech.runs(ensemble="mine")
@@ -184,6 +186,7 @@ def test_a_probe_loads_each_recorded_checkpoint_into_a_copy(tmp_path):
     assert pgmech.probe("gradient", loaded, inputs=X, labels=Y).result.grad_norm == pytest.approx(live[1, 2])
 
 
+@pytest.mark.slow
 def test_a_crash_leaves_what_was_logged_and_a_failed_run(store):
     record_logits(0)
     with (
@@ -216,6 +219,7 @@ with pgmech.record("mine", seed=2, labels={Y.tolist()}, reach=0.7, fall=0.4) as 
     assert pgmech.events("mine", epoch=2).summary["replicas"].tolist() == [3]
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_seed_recorded_again_has_one_history_and_other_settings_make_a_sweep(store):
     record_logits(0, params={"lr": 0.1, "Net": "mlp"})
     with pgmech.record(
@@ -235,6 +239,7 @@ def test_a_seed_recorded_again_has_one_history_and_other_settings_make_a_sweep(s
     assert pgmech.events("mine", where=["lr=1e-3", "Net=cnn"]).events["Net"].tolist() == ["cnn"]
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_several_seeds_at_once():
     threads = [threading.Thread(target=record_logits, args=(seed,)) for seed in range(3)]
     for step in (threading.Thread.start, threading.Thread.join):
@@ -305,3 +310,35 @@ def test_logging_undoes_what_a_forward_pass_writes_into_the_weights(store):
     with pgmech.record("mine", seed=0, inputs=Y, labels=Y, store=store) as run:
         run.log(1, model)
     assert torch.equal(model.weight, before)
+
+
+def test_a_recording_keeps_the_key_and_the_tag_of_format_1(store):
+    with pgmech.record("mine", seed=0, labels=[0, 1, 0, 1], params={"a": 1}) as run:
+        run.log(1, logits=[-2.0, 2.0, -2.0, 2.0])
+    [stored] = mlflow_runs(store, "replicas")[1]
+    assert stored.data.tags["pgmech.key"] == "5c60d732c7776c7c024f05d3"
+    assert stored.data.tags["pgmech.spec"] == (
+        '{"recorded": {"ensemble": "mine", "n_inputs": 4, "labels_digest": "fc4969f5beb79bc2", '
+        '"inputs_digest": null, "groups_digest": null, "params": [["a", 1]], "reach": 0.8, "fall": 0.5, '
+        '"length": 1, "init_seed": 0}}'
+    )
+    with pytest.raises(pgmech.UsageError, match="neither its task nor its model"):
+        _ = pgmech.show(run).spec.problem
+
+
+def test_a_recording_of_a_trained_run_offers_what_that_run_does(store):
+    run = pgmech.train(0, keep="last", **TINY)
+    ours, task, epochs = find_replica(Store(store), run.run_id), run.spec.problem, (0, 1, 2)
+    inputs, per_epoch = torch.tensor(task.encode(task.cube())), run.spec.updates_per_epoch
+    with pgmech.record("again", seed=0, inputs=inputs, labels=ours.labels()) as again:
+        for epoch in epochs:
+            again.log(epoch, ours.model(epoch * per_epoch))
+    theirs = find_replica(Store(store), again.run_id)
+
+    assert (ours.replays, theirs.replays) == (True, False)
+    assert (theirs.labels() == ours.labels()).all()
+    assert theirs.history()["loss"] == pytest.approx(ours.history()["loss"], rel=1e-5)
+    for epoch in epochs:  # The second is replayed.
+        assert theirs.logits(epoch) == pytest.approx(ours.logits(epoch * per_epoch), abs=1e-5)
+        loaded = theirs.model(epoch, ours.model(0))
+        assert loaded(inputs).detach().numpy() == pytest.approx(theirs.logits(epoch), abs=1e-5)

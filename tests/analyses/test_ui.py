@@ -10,7 +10,11 @@ from processes import ui_links, wait_for
 
 import pgmech
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("drawn")]
+
+
+def is_shown(run):
+    return "pgmech.unshown" not in run.data.tags
 
 
 def test_the_links_open_on_replicas_events_and_curves(trained_store):
@@ -65,6 +69,7 @@ def test_each_link_opens_the_page_that_it_names(trained_store):
     replica = pgmech.show(event, **where).name
     expect.set_options(timeout=60_000)
     with ui_links(trained_store, "--port", 0) as (_, ui), chromium_page(1400) as page:
+        wait_for(lambda: all(map(is_shown, mlflow_runs(trained_store, "replicas")[1])))  # `ui` draws them.
         page.context.add_init_script("localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] = 'true'")
 
         def follow(page, words, title=None):

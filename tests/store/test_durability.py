@@ -25,6 +25,8 @@ from pgmech.store.client import open_store
 
 SHORT = {"epochs": 30}  # Long enough for some retreats.
 
+pytestmark = pytest.mark.usefixtures("drawn")
+
 
 def count(store, query):
     with closing(sqlite3.connect(store / "mlflow.db", timeout=60)) as database:
@@ -39,6 +41,7 @@ def digests(result):
     return [row["weights_digest"] for row in result["replicas"]]
 
 
+@pytest.mark.slow
 def test_killing_the_command_or_a_worker_loses_nothing(store):
     command = (
         "pgmech",
@@ -68,8 +71,10 @@ def test_killing_the_command_or_a_worker_loses_nothing(store):
         result = result_of(process)
     assert digests(result) == [expected_digest(seed, **SHORT) for seed in range(6)]
     assert_tidy(store, 6)
+    assert len(list(store.rglob("trajectory.png"))) == 6
 
 
+@pytest.mark.slow
 def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, monkeypatch, through_crashes):
     """What a kill at any moment can leave behind: each attempt gets one write further."""
     event = pgmech.events("small", store=trained_store).events.sort_values("retreat_epoch").iloc[0]
@@ -88,9 +93,15 @@ def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, m
     assert attempt > 5
     assert result.weights_digest == expected_digest(event["seed"], **options)
     assert_tidy(store, 1)
+    [run], events = (mlflow_runs(store, kind)[1] for kind in ("replicas", "events"))
+    assert "trajectory.png" in run.data.tags["mlflow.note.content"] and list(store.rglob("trajectory.png"))
+    assert len(list(store.rglob("heatmap.png"))) == len(events) > 0
+    assert all("heatmap.png" in event.data.tags["mlflow.note.content"] for event in events)
 
 
-@pytest.mark.parametrize("stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    "stop, code", [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow)]
+)
 def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
     long = {"eval_every": 500, "epochs": None, "keep": "last"}
     with started("pgmech", "train", "--store", store, *flags(**long, updates=10**7)) as process:
@@ -111,6 +122,7 @@ def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
     assert resumed.json["weights_digest"] == expected_digest(0, epochs=None, eval_every=500, updates=updates)
 
 
+@pytest.mark.slow
 def test_two_commands_on_an_empty_store(tmp_path):
     store = tmp_path / "new"
     (store / ".pgmech-draft-killed").mkdir(parents=True)  # As a command that was killed making it left it.
@@ -126,6 +138,7 @@ def test_two_commands_on_an_empty_store(tmp_path):
     assert not list(store.glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli):
     before = cli("events", "small", "--store", trained_store, "--json").json
     moved = shutil.move(trained_store, tmp_path / "mes réplicas 2")
@@ -135,6 +148,7 @@ def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli)
         ui_links(moved, "--port", busy.getsockname()[1]) as (process, ui),
     ):
         assert not ui["url"].endswith(f":{busy.getsockname()[1]}")
+        wait_for(lambda: not count(moved, "tags WHERE key = 'pgmech.unshown'"))  # It draws what is missing.
         with urlopen(f"{ui['url']}/get-artifact?run_uuid={run_id}&path=trajectory.png") as response:
             assert response.read(4) == b"\x89PNG"
         servers = descendants(process)
@@ -147,6 +161,7 @@ def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli)
     assert not trained_store.exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_saved_replica(store, cli):
     """A limit on file size stands in for the disk, since it needs no privileges."""
     room = (store / "mlflow.db").stat().st_size + 250_000
@@ -218,6 +233,7 @@ def test_a_reply_that_breaks_off_is_asked_for_again_unless_it_created_something(
             opened.call(create_run)
 
 
+@pytest.mark.slow
 def test_a_tracking_server_that_goes_away_for_a_while(store, cli, monkeypatch):
     with closing(sqlite3.connect(store / "mlflow.db")) as database, database:  # Only its schema is wanted.
         database.execute("UPDATE experiments SET name = 'old-' || name")

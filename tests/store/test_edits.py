@@ -8,7 +8,7 @@ import pytest
 from common import RETREATING, TINY, assert_tidy, mlflow_runs
 
 import pgmech
-from pgmech.store import replica_tags
+from pgmech.store import format1, replica_tags
 from pgmech.store.client import Store
 
 
@@ -25,11 +25,12 @@ def sql(store, script):
         database.executescript(script)
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_no_edit_of_a_tag_changes_a_result_or_forks_the_run(store, caplog):
-    options = RETREATING | {"epochs": 8}
+    options = TINY | {"epochs": 8}
     run = pgmech.train(3, store=store, **options)
     listing, (client, [stored]) = pgmech.runs(store=store), mlflow_runs(store, "replicas")
-    other_spec = json.dumps(run.spec.to_dict() | {"lr": 0.5})
+    other_spec = json.dumps(format1.spec_to_dict(run.spec) | {"lr": 0.5})
     plausible = {
         "pgmech.spec": other_spec,
         "pgmech.seed": "4",
@@ -94,7 +95,7 @@ def test_any_number_of_budgets_fit_the_progress_tags(store, monkeypatch):
     assert [pgmech.train(0, store=store, **TINY | {"epochs": one.epochs}).endpoint_class for one in runs] == [
         one.endpoint_class for one in runs
     ]
-    # A tag that MLflow cut off, as the first release could leave it.
+    # A tag that MLflow cut off, as an earlier version could leave it.
     client.set_tag(run.info.run_id, "pgmech.progress", run.data.tags["pgmech.progress"][:-9])
     assert pgmech.runs(store=store)["epochs"].tolist() == [5]
 
@@ -113,6 +114,7 @@ def test_renamed_experiments_and_ensembles_are_found(store):
     assert pgmech.ensembles(store=store)["name"].tolist() == ["couple"]
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_deleted_experiments_cost_only_what_they_held(store, caplog):
     client, _ = mlflow_runs(store, "replicas")
     for kind in ("events", "analyses"):
@@ -154,6 +156,7 @@ def test_a_live_budget_is_not_taken_back(store):
     assert refusals
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_store_that_takes_no_writes_still_answers(store, cli):
     tiny(store, "0-2")
     refusal = "BEGIN SELECT RAISE(ABORT, 'over quota'); END"

@@ -31,7 +31,7 @@ def with_files(store):
 
 def test_gc_frees_a_stores_own_files_and_never_those_of_its_original(store, tmp_path):
     before, after, kept = (recorded(store, seed, 1).run_id for seed in range(3))
-    with closing(sqlite3.connect(store / "mlflow.db")) as database:  # As the first release leaves a store.
+    with closing(sqlite3.connect(store / "mlflow.db")) as database:  # A store without its triggers.
         database.execute("DROP TRIGGER pgmech_detach")
     client, _ = mlflow_runs(store, "replicas")
     client.delete_run(before)

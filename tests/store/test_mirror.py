@@ -1,26 +1,33 @@
 """What the MLflow UI shows stays in step with the replicas, and its pages link to each other."""
 
 import re
+import shutil
+from collections import Counter
 
 import pytest
 from common import RETREATING, TINY, mlflow_runs
+from matplotlib.figure import Figure
+from recording import recorded
 
 import pgmech
 from pgmech.analyses.ui import tunnel_command
+from pgmech.analyses.upkeep import tidy
+from pgmech.results import style
+from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
 from pgmech.store.ensembles import exact_tag
+from pgmech.store.mirror.show import show_replicas
+from pgmech.store.replicas import all_replicas
 
 NOTE = "mlflow.note.content"
 
 
-@pytest.fixture(autouse=True)
-def no_drawing(monkeypatch, trained_store):
-    monkeypatch.setattr("pgmech.results.style.render", lambda *_, **__: b"")
-    monkeypatch.setenv("PGMECH_STORE", str(trained_store))
+pytestmark = pytest.mark.usefixtures("mirrored")
 
 
 @pytest.fixture
-def event():
+def event(trained_store, monkeypatch):
+    monkeypatch.setenv("PGMECH_STORE", str(trained_store))
     return pgmech.events("small").events.iloc[0]
 
 
@@ -123,10 +130,141 @@ def test_what_a_user_wrote_or_deleted_stays_so(client, event):
 
 
 def test_a_store_in_step_gets_no_write(trained_store):
-    pgmech.events()
+    pgmech.events(store=trained_store)
     before = (trained_store / "mlflow.db").read_bytes()
-    pgmech.events()
+    pgmech.events(store=trained_store)
     assert (trained_store / "mlflow.db").read_bytes() == before
+
+
+@pytest.fixture
+def drawings(monkeypatch):
+    """Counts the figures of runs and retreats by their titles, and draws a dot for each."""
+    titles = Counter()
+
+    def dot(*arguments):
+        titles[arguments[-1]] += 1
+        return Figure((0.1, 0.1))
+
+    for name in ("trajectory_figure", "retreat_figure"):
+        monkeypatch.setattr(f"pgmech.store.mirror.figures.{name}", dot)
+    monkeypatch.setenv("PGMECH_MIRROR", "all")
+    return titles
+
+
+@pytest.fixture
+def early(trained_store_template):
+    """A seed whose first retreat ends early, and an epoch well after that."""
+    _, events = mlflow_runs(trained_store_template, "events")
+    first = min(events, key=lambda run: run.data.metrics.get("recovery_epoch", 1e9))
+    return int(first.data.params["seed"]), int(first.data.metrics["recovery_epoch"]) + 12
+
+
+def mirror_of(path):
+    """All that the UI shows of a store's replicas and retreats, without ids and times."""
+    store, found = Store(path), {}
+    for run in [*store.search("replicas"), *store.search("events")]:
+        points = [
+            point[:3] for key in run.data.metrics for point in store.metric_history(run.info.run_id, key)
+        ]
+        tags = {key: re.sub(r"\w{32}|pgmech \w{8}", "", value) for key, value in run.data.tags.items()}
+        found[run.info.run_name] = sorted(points), tags, sorted(Artifacts(store, run).sizes())
+    return found
+
+
+@pytest.mark.parametrize("left_out", ["no-figures", "off"])
+def test_a_repeat_makes_up_what_was_left_out(left_out, early, store, tmp_path, drawings, monkeypatch):
+    def train(where):
+        return pgmech.train(seed, store=where, keep="last", **RETREATING | {"epochs": epochs})
+
+    (seed, epochs), later = early, shutil.copytree(store, tmp_path / "later")
+    monkeypatch.setenv("PGMECH_MIRROR", left_out)
+    train(later)
+    [run], events = (mlflow_runs(later, kind)[1] for kind in ("replicas", "events"))
+    assert not drawings and "png" not in run.data.tags.get(NOTE, "")
+    assert bool(run.data.metrics) == bool(events) == (left_out != "off")
+    listed = pgmech.runs(store=later)
+
+    monkeypatch.setenv("PGMECH_MIRROR", "all")
+    train(later)
+    train(store)
+    assert mirror_of(later) == mirror_of(store)
+    assert pgmech.runs(store=later).equals(listed)
+    assert not any("pgmech.unshown" in tags for _, tags, _ in mirror_of(store).values())
+
+
+def test_no_figure_is_drawn_twice_and_no_listing_trusts_a_stale_mirror(early, store, drawings, monkeypatch):
+    def train(epochs):
+        return pgmech.train(seed, name="one", store=store, keep="last", **RETREATING | {"epochs": epochs})
+
+    seed, epochs = early
+    for budget in (epochs, epochs, 2):
+        train(budget)
+    assert set(drawings.values()) == {1} and "one, retreat 1" in drawings
+
+    monkeypatch.setenv("PGMECH_MIRROR", "off")
+    longer = train(epochs + 1)
+    assert pgmech.runs(store=store)["block_acc"].tolist() == longer.history["block_acc"].tolist()[-1:]
+    monkeypatch.setenv("PGMECH_MIRROR", "all")
+    tidy(Store(store))
+    assert drawings["one"] == 1
+    train(epochs + 1)
+    assert (drawings["one"], drawings["one, retreat 1"]) == (2, 1)
+
+
+def test_a_copy_is_shown_whole_though_its_source_is_not(store, tmp_path, drawings, monkeypatch):
+    direct, copied = (shutil.copytree(store, tmp_path / name) for name in ("direct", "copied"))
+    recorded(direct, 0)
+    monkeypatch.setenv("PGMECH_MIRROR", "off")
+    recorded(store, 0)
+    monkeypatch.setenv("PGMECH_MIRROR", "all")
+    pgmech.copy("mine", copied, store=store)
+    assert mirror_of(copied) == mirror_of(direct)
+
+
+def test_a_run_that_is_taken_up_while_it_is_drawn_is_left_to_that_command(store, drawings, monkeypatch):
+    def meanwhile(function, calls):
+        for place, arguments in enumerate(calls):
+            pgmech.train(0, store=quiet, **TINY | {"epochs": 3})
+            yield place, function(*arguments)
+
+    opened = Store(store)
+    quiet = opened.without_figures()
+    pgmech.train(0, store=quiet, **TINY)
+    show_replicas(opened, all_replicas(opened), meanwhile)
+    assert drawings and not list(store.rglob("*.png")) and not all_replicas(opened)[0].is_drawn
+
+
+@pytest.mark.usefixtures("drawn")
+def test_an_ensemble_gets_its_real_figures_once_they_are_wanted(early, store):
+    def pictures():
+        files = [path for path in store.rglob("*.png") if path.parent.name == "artifacts"]
+        assert all(path.read_bytes().startswith(b"\x89PNG") for path in files)
+        return {(path.parts[-4], path.name): path.stat().st_mtime_ns for path in files}
+
+    def train(where):
+        return pgmech.ensemble([early[0]], name="e", jobs=1, store=where, **RETREATING | {"epochs": early[1]})
+
+    first = train(Store(store).without_figures())
+    assert not pictures() and "png" not in mlflow_runs(store, "ensembles")[1][0].data.tags[NOTE]
+    assert train(store).report.run_id == first.report.run_id
+    drawn = pictures()
+    for kind, name in drawn:
+        assert all(name in run.data.tags[NOTE] for run in mlflow_runs(store, kind)[1])
+    assert {kind for kind, _ in drawn} == {"replicas", "events", "ensembles", "analyses"}
+    train(store)
+    assert pictures() == drawn
+
+
+def test_a_figure_that_fails_costs_only_a_warning(store, drawings, monkeypatch, caplog):
+    monkeypatch.setattr(style, "render", lambda *_, **__: 1 / 0)
+    assert pgmech.train(0, store=store, **TINY).status == "FINISHED"
+    assert "can't be drawn: ZeroDivisionError" in caplog.text
+
+
+def test_an_unknown_mirror_is_refused(store, monkeypatch):
+    monkeypatch.setenv("PGMECH_MIRROR", "none")
+    with pytest.raises(pgmech.UsageError, match="all, no-figures, off, not 'none'"):
+        pgmech.runs(store=store)
 
 
 @pytest.mark.parametrize(
