@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.classes import class_counts, class_table, class_totals, classes_figure, post_shares
+from pgmech.analyses.classes import class_counts, class_table, class_totals, classes_figure
 from pgmech.analyses.ensemble.roster import train_ensemble
 from pgmech.analyses.failures import failure_notes, with_failed
 from pgmech.analyses.grid import Grid
@@ -17,6 +17,7 @@ from pgmech.analyses.options import Assignments, Numbers
 from pgmech.analyses.options.ensembles import REPLICA_SETTINGS, EnsembleOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
+from pgmech.analyses.upkeep import post_shares
 from pgmech.cells import Cell, members_of
 from pgmech.errors import PgmechError
 from pgmech.files import PathLike

@@ -13,11 +13,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmech.analyses.classes import post_shares
 from pgmech.analyses.options import NEW_NAME
 from pgmech.analyses.options.record import RecordOptions
 from pgmech.analyses.record.enrolment import enrol, note_end, require_shape
 from pgmech.analyses.record.reading import Bounded, Reader, checked_curves
+from pgmech.analyses.upkeep import post_shares
 from pgmech.context import own_context
 from pgmech.errors import PgmechError, UsageError
 from pgmech.generators import random_streams_kept
