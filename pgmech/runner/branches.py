@@ -50,7 +50,7 @@ def branch_requests(
     """Requests for branches of `span` updates: one, or `reshuffles` with different minibatch orders."""
     if start + span > MAX_UPDATES:
         raise UsageError(f"A branch can't go past update {MAX_UPDATES:,}. Lower --horizon.")
-    spec = branch_spec(parent.spec, start, start + span, changes)
+    spec = branch_spec(parent.trained, start, start + span, changes)
     name = parent.name + branch_suffix(spec)
     first = Request(spec, start + span, parent.seed, name, keep, parent_run_id=parent.run_id)
     if reshuffles is None:
@@ -59,7 +59,9 @@ def branch_requests(
         raise UsageError("--reshuffles chooses the order seeds itself. Give it or --order-seed, not both.")
     return [
         replace(
-            first, spec=replace(spec, order_seed=_reshuffle_seed(parent.spec, start, k)), name=f"{name}-r{k}"
+            first,
+            spec=replace(spec, order_seed=_reshuffle_seed(parent.trained, start, k)),
+            name=f"{name}-r{k}",
         )
         for k in range(1, reshuffles + 1)
     ]

@@ -115,11 +115,17 @@ class TorchEngine(Engine):
         if stacked is None:
             stacked = self._device.type == "cuda"
         self.stacked = stacked and self._can_stack()
+        self._loads = not (self._is_papers or self.stacked)  # Or else it calls the model as a function.
         self.unreached: list[str] = []  # The weights that the last gradient of a loaded model did not reach.
-        self._graphs: dict[object, tuple[Any, list[Tensor], tuple[Tensor, Tensor]]] = {}
+        self._graphs: dict[tuple[torch.Size, ...], tuple[Any, list[Tensor], tuple[Tensor, Tensor]]] = {}
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+    def _set_training(self, training: bool) -> None:
+        if not self._is_papers:
+            with self._plugin.blamed():
+                self.model.train(training)
 
     def _can_stack(self) -> bool:
         """`vmap` refuses torch's random draws, and code that depends on the values. We look for the rest."""
@@ -132,7 +138,7 @@ class TorchEngine(Engine):
         with seeded_streams(0):
             try:
                 for training in (False, True):
-                    self.model.train(training)
+                    self._set_training(training)
                     self._differentiate(weights, encoded, labels)
             except Exception:  # Any fault that is not vmap's comes up again in the loop over replicas.
                 return False
@@ -161,9 +167,7 @@ class TorchEngine(Engine):
         weights = self._tensor(stack.weights[replicas])
         moments = {name: self._tensor(rows[replicas]) for name, rows in stack.moments.items()}
         minibatches = self._tensor(leg.rows[group]).tensor_split(leg.bounds[1:-1].tolist(), 1)
-        factors = self._tensor(leg.factors[group]).permute(1, 2, 0)[
-            ..., None
-        ]  # `[update, factor, replica, 1]`
+        factors = self._tensor(leg.factors[group]).permute(1, 2, 0)[..., None]  # [update, factor, replica]
         clips = self._tensor(leg.clips[group]) if np.isfinite(leg.clips[group]).any() else None
         smoothings = self._smoothings(leg.smoothings[group])
         losses, first = self._tensor(leg.losses[group]), int(replicas[0])
@@ -203,18 +207,16 @@ class TorchEngine(Engine):
         seed: int,
     ) -> tuple[Tensor, Tensor, Buffers]:
         """A group's losses, gradients and new buffers. Only a group of one has buffers or uses the seed."""
-        if not (self._is_papers or self.stacked):
+        if self._loads:
             with self._loaded(weights[0], buffers, seed), torch.enable_grad():
                 losses = mean_losses(self._forward(encoded[0])[None], labels, smoothings)
                 gradient = self._loaded_gradient(losses[0])
             return losses.detach(), gradient[None], buffers_of(self.model)
-        if self._plugin.is_built_in and self._device.type == "cuda":
-            arguments = (
-                [weights, encoded, labels] if smoothings is None else [weights, encoded, labels, smoothings]
-            )
-            return *self._replay_graph(arguments), buffers
+        self._set_training(True)
+        by_graph = self._plugin.is_built_in and self._device.type == "cuda"
+        differentiate = self._replay_graph if by_graph else self._differentiate
         with self._plugin.blamed():
-            return *self._differentiate(weights, encoded, labels, smoothings), buffers
+            return *differentiate(weights, encoded, labels, smoothings), buffers
 
     @own_context()
     @one_thread()
@@ -223,15 +225,14 @@ class TorchEngine(Engine):
         found = []
         for group in self._groups(len(stack.weights)):
             weights, chunks = self._tensor(stack.evaluated[group]), self._chunks(encoded, len(group))
-            if self._is_papers or self.stacked:
-                with self._plugin.blamed():
-                    self.model.eval()
-                    parts = [self._forwards(weights, one.expand(len(group), *one.shape)) for one in chunks]
-                    self.model.train()
-            else:
+            if self._loads:
                 with self._loaded(weights[0], stack.buffers[group[0]], 0):
-                    self.model.eval()
+                    self._set_training(False)
                     parts = [self._forward(chunk)[None] for chunk in chunks]
+            else:
+                self._set_training(False)
+                with self._plugin.blamed():
+                    parts = [self._forwards(weights, one.expand(len(group), *one.shape)) for one in chunks]
             found.append(torch.cat(parts, 1))
         return torch.cat(found).cpu().numpy()
 
@@ -240,9 +241,8 @@ class TorchEngine(Engine):
         if self._is_papers:
             stream, ffn, attention = token_widths(self.specs[0])
             widest = self._shape.sequence * max(3 * stream, ffn, attention)
-            yield from self._tensor(encoded).split(  # type: ignore[no-untyped-call]
-                max(1, _ACTIVATIONS_AT_ONCE[self._device.type] // (widest * replicas))
-            )
+            size = max(1, _ACTIVATIONS_AT_ONCE[self._device.type] // (widest * replicas))
+            yield from torch.split(self._tensor(encoded), size)
         else:
             for chunk in np.array_split(encoded, math.ceil(len(encoded) / _INPUTS_AT_ONCE)):
                 yield torch.tensor(chunk, device=self._device)  # A copy, since a model may work in place.
@@ -255,11 +255,7 @@ class TorchEngine(Engine):
             named = unflatten(self._weight_shapes, weights)
             output = torch.func.functional_call(self.model, named, (encoded,))
         output, count, expected = logits_in(output), len(encoded), self._shape.outputs
-        if (
-            not isinstance(output, Tensor)
-            or output.shape[:1] != (count,)
-            or output.numel() != count * expected
-        ):
+        if not isinstance(output, Tensor) or output.shape[:1] != (count,) or output[0].numel() != expected:
             came = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise PluginError(
                 f"The model {self._plugin.name} must give `shape.outputs` = {expected} logits for each "
@@ -284,10 +280,13 @@ class TorchEngine(Engine):
             losses = mean_losses(self._forwards(weights, encoded), labels, smoothings)
             return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
 
-    def _replay_graph(self, arguments: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Differentiate by a CUDA graph, captured once per batch shape: a pass is a thousand tiny kernels."""
+    def _replay_graph(self, *given: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`_differentiate` by a CUDA graph, captured once for each shape: a pass is a thousand tiny kernels."""
+        arguments = [argument for argument in given if argument is not None]
         shapes = tuple(argument.shape for argument in arguments)
         if shapes not in self._graphs:
+            # Once a replica has diverged, the graphs of the larger stack would only take up memory.
+            self._graphs = {key: graph for key, graph in self._graphs.items() if key[0] == shapes[0]}
             slots = [argument.clone() for argument in arguments]
             side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
             side.wait_stream(torch.cuda.current_stream())
@@ -309,8 +308,7 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _loaded(self, weights: Tensor, buffers: Buffers, seed: int) -> Iterator[None]:
-        with self._plugin.blamed():
-            self.model.train()  # First, since leaving `eval()` may change the weights, as an adapter does.
+        self._set_training(True)  # First, since leaving `eval()` may change the weights, as an adapter does.
         load_weights(self.model, weights)
         load_buffers(self.model, buffers)
         torch.set_flush_denormal(True)  # A confident softmax is full of subnormal numbers, which are slow.

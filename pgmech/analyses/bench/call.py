@@ -2,10 +2,13 @@
 
 import itertools
 import logging
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any
 
 import pandas as pd
 import torch
@@ -13,7 +16,6 @@ from threadpoolctl import threadpool_limits
 
 from pgmech.analyses.bench import races
 from pgmech.analyses.bench.races import NEVER, Workload
-from pgmech.analyses.bench.report import bench_report, engine_row, thread_row
 from pgmech.analyses.options import Words
 from pgmech.analyses.options.training import BenchOptions
 from pgmech.models.build import torch_device
@@ -24,7 +26,9 @@ from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.pool import allowed_cores
 from pgmech.runner.request import make_request
+from pgmech.runner.worker import hardware
 from pgmech.spec import Spec
+from pgmech.text import counted
 from pgmech.training import simd
 
 WORKLOADS = {
@@ -103,11 +107,11 @@ def bench(
             field += [races.ours(load, state, "torch", stack=size) for size in sorted({1, stack})]
             field += [races.ours(load, state, "simd")] if with_simd else []
             seconds = races.race(field, repeats, races.clock_for(device), ticker(load.label))
-            engines += [engine_row(load, *entry, seconds[0]) for entry in zip(field, seconds, strict=True)]
+            engines += [_engine_row(load, *entry, seconds[0]) for entry in zip(field, seconds, strict=True)]
             if threaded:
                 field = [races.ours(load, state, "simd", threads=count) for count in (1, threads)]
                 cores.append(
-                    thread_row(
+                    _thread_row(
                         load, threads, *races.race(field, repeats, time.perf_counter, ticker(load.label))
                     )
                 )
@@ -123,7 +127,7 @@ def bench(
         "hessian": pd.DataFrame(hessian),
         "products": pd.DataFrame(products),
     }
-    return BenchResult(**tables, report=bench_report(tables, device, repeats, obstacle, HESSIAN.start))
+    return BenchResult(**tables, report=_report(tables, device, repeats, obstacle, HESSIAN.start))
 
 
 @contextmanager
@@ -135,3 +139,56 @@ def _one_core() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(usual)
+
+
+def _engine_row(
+    load: Workload, one: races.Contender, seconds: list[float], stock: list[float]
+) -> dict[str, Any]:
+    median = statistics.median(seconds)
+    speed = {"ms": 1e3 * median, "gflop_per_s": one.flops / median / 1e9}
+    return {"work": load.label, "engine": one.name, **speed, **races.speedup(stock, seconds)}
+
+
+def _thread_row(load: Workload, threads: int, alone: list[float], shared: list[float]) -> dict[str, Any]:
+    times = {"ms_on_one": 1e3 * statistics.median(alone), "ms": 1e3 * statistics.median(shared)}
+    return {"work": load.label, "threads": threads, **times, **races.speedup(alone, shared)}
+
+
+def _report(
+    tables: dict[str, pd.DataFrame], device: str, repeats: int, obstacle: str | None, hessian_at: int
+) -> Report:
+    machine = hardware(Spec(device=device))
+    versions = {name: metadata.version(name) for name in ("torch", "numba", "numpy")}
+    clock = "processor time on one core" if device == "cpu" else "wall time on the card"
+    about = {
+        "engines": [
+            f"Times are {clock}, per replica: medians of {counted(repeats, 'round')} of taking turns.",
+            "A speedup is over the stock loop in the same round; the median and the range are given.",
+            "GFLOP/s count the matrix products done. An epoch includes its evaluation, in which our engines "
+            "compute a repeated input once.",
+        ],
+        "threads": ["Threads: the simd engine on one replica, in wall time, which needs an idle machine."],
+        "hessian": [
+            f"Hessian: {clock}, once each, on the held-out inputs after {hessian_at:,} updates.",
+            "The plain method is two ARPACK solves, with the graph rebuilt for each product.",
+        ],
+        "products": [
+            f"Products: the median of {counted(repeats, 'round')} with one random vector. The error is "
+            "relative to the plain method in float64. The probe's graphs are built beforehand, untimed.",
+        ],
+    }
+    notes = [note for name, table in tables.items() if len(table) for note in about[name]]
+    if len(tables["products"]) and "curvlinops" not in set(tables["products"]["method"]):
+        notes.append("The peer curvlinops was left out. `pip install curvlinops-for-pytorch` adds it.")
+    if obstacle and device == "cpu":
+        notes.append(f"The simd engine was left out: {obstacle}.")
+    values = {
+        "hardware": machine,
+        "device": device,
+        "versions": versions,
+        "repeats": repeats,
+        **tables,
+        "notes": notes,
+    }
+    title = ", ".join([machine, *(f"{name} {version}" for name, version in versions.items())])
+    return Report(title, values, tables, notes=notes)

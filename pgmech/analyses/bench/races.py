@@ -12,7 +12,8 @@ import torch
 from pgmech.analyses.bench.stock import Product, StockLoop, curvlinops_product, plain_hessian, plain_product
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError
-from pgmech.probes.hessian import HessianOptions, hessian
+from pgmech.probes.hessian import hessian
+from pgmech.probes.kinds import TOLERANCE, hessian
 from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject
 from pgmech.spec import MAX_UPDATES, Spec
@@ -189,7 +190,7 @@ def hessian_race(spec: Spec, state: State, tick: Callable[[], None]) -> list[dic
     clock = clock_for(spec.device)
     rows: list[dict[str, Any]] = []
     for name, method in (
-        ("plain", lambda: plain_hessian(spec, state, HessianOptions().tol)),
+        ("plain", lambda: plain_hessian(spec, state, TOLERANCE)),
         ("probe", probe),
     ):
         start = clock()
