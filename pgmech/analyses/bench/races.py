@@ -13,7 +13,7 @@ from pgmech.analyses.bench.stock import Product, StockLoop, curvlinops_product, 
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError
 from pgmech.probes.hessian import hessian
-from pgmech.probes.kinds import TOLERANCE, hessian
+from pgmech.probes.kinds import TOLERANCE
 from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject
 from pgmech.spec import MAX_UPDATES, Spec
