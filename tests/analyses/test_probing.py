@@ -34,12 +34,6 @@ def lab(cli, trained_store, monkeypatch):
     return select_cell(Store(trained_store), "small").members
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Rendering takes most of a small probe's time, and other tests look at it."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, buffer, **__: buffer.write(b"png"))
-
-
 def stock_gradient(replica, update, inputs="all"):
     model = stock_model(replica.spec, replica.state(update).weights, torch.float64)
     loss = stock_loss(model, named_inputs(replica.spec, inputs))
@@ -51,7 +45,7 @@ def logged(replica, key):
     return [(m.step, m.value) for m in replica.store.client.get_metric_history(replica.run_id, key)]
 
 
-def test_hessian_is_logged_reused_and_kept_apart_by_settings(cli, lab, undrawn, monkeypatch):
+def test_hessian_is_logged_reused_and_kept_apart_by_settings(cli, lab, monkeypatch):
     replica = lab[0].replica
     first = cli("probe", "hessian", replica.name, "--epoch", 7, "--json").json
     assert first["converged"] and first["lambda_min"] < first["lambda_max"] and first["n_products"] > 0
@@ -67,7 +61,7 @@ def test_hessian_is_logged_reused_and_kept_apart_by_settings(cli, lab, undrawn, 
 
 
 @pytest.mark.parametrize("kind", built_in_kinds())
-def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, kind):
+def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, drawn, kind):
     replica, quick = lab[0].replica, {"attribution": ["--steps", 4], "hessian": ["--trace", 3]}.get(kind, [])
     result = cli("probe", kind, replica.name, "--inputs", "all", "--full", *quick)
     assert result.code == 0, result.err
@@ -77,7 +71,8 @@ def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, kind):
     assert replica.artifacts.read(f"probes/{label}/epoch-0060.png").startswith(b"\x89PNG")
 
 
-def test_a_stored_result_imports_nothing_slow(cli, lab, undrawn):
+@pytest.mark.slow
+def test_a_stored_result_imports_nothing_slow(cli, lab):
     arguments = ["probe", "hessian", lab[0].replica.name]
     first = cli(*arguments)
     script = (
@@ -90,7 +85,7 @@ def test_a_stored_result_imports_nothing_slow(cli, lab, undrawn):
     assert again.stdout.split() == first.out.split()
 
 
-def test_results_say_what_they_found_and_where_they_came_from(lab, undrawn):
+def test_results_say_what_they_found_and_where_they_came_from(lab):
     replica = lab[0].replica
     one = pgmech.probe("hessian", replica.name, 7)
     assert f"λ_max = {one.result.lambda_max:.5g} (residual" in " ".join(one.report.findings)
@@ -176,7 +171,7 @@ def test_a_file_needs_no_store_wherever_mlflow_points(cli, monkeypatch):
     assert model["run_id"] is None
 
 
-def test_a_sweep_replays_what_is_not_stored_and_logs_in_epoch_order(cli, lab, undrawn, tmp_path):
+def test_a_sweep_replays_what_is_not_stored_and_logs_in_epoch_order(cli, lab, tmp_path):
     replica = lab[1].replica
     assert 18 not in replica.stored_updates()
     arguments = "probe", "gradient", replica.name, "--inputs", "all", "--json", "--epoch"
@@ -193,7 +188,7 @@ def test_a_sweep_replays_what_is_not_stored_and_logs_in_epoch_order(cli, lab, un
     assert cli(*arguments, "1-7:2,u8").json["analysis_run_id"] == sweep["analysis_run_id"]
 
 
-def test_an_ensemble_at_its_peaks_and_retreats(lab, undrawn):
+def test_an_ensemble_at_its_peaks_and_retreats(lab):
     result = pgmech.probe("walsh", "small", "peak,retreat")
     expected = [
         (member.seed, word, getattr(event, word))
@@ -205,7 +200,8 @@ def test_an_ensemble_at_its_peaks_and_retreats(lab, undrawn):
     assert any("Left out" in note for note in result.report.notes) == (len(expected) < 2 * len(lab))
 
 
-def test_workers_give_the_same_results(lab, undrawn, trained_store, tmp_path):
+@pytest.mark.slow
+def test_workers_give_the_same_results(lab, trained_store, tmp_path):
     copy = shutil.copytree(trained_store, tmp_path / "copy")
     here = pgmech.probe("gradient", lab[0].replica.name, "2,3,last", jobs=1)
     there = pgmech.probe("gradient", lab[0].replica.name, "2,3,last", jobs=2, store=copy)
@@ -213,7 +209,7 @@ def test_workers_give_the_same_results(lab, undrawn, trained_store, tmp_path):
     assert there.table.grad_norm.tolist() == pytest.approx(here.table.grad_norm.tolist(), rel=1e-5)
 
 
-def test_a_damaged_result_is_computed_again(lab, undrawn):
+def test_a_damaged_result_is_computed_again(lab):
     replica, path = lab[0].replica, "probes/gradient/epoch-0060.json"
     true = pgmech.probe("gradient", replica.name).result
     saved = json.loads(replica.artifacts.read(path))
@@ -223,7 +219,7 @@ def test_a_damaged_result_is_computed_again(lab, undrawn):
     assert len(logged(replica, "gradient/loss")) == 1
 
 
-def test_a_store_that_cannot_be_written_still_gives_the_result(cli, lab, undrawn, monkeypatch):
+def test_a_store_that_cannot_be_written_still_gives_the_result(cli, lab, monkeypatch):
     def refuse(*_):
         raise StoreError("Read-only file system.")
 
@@ -234,7 +230,7 @@ def test_a_store_that_cannot_be_written_still_gives_the_result(cli, lab, undrawn
         assert "not logged" in result.err and "Logged" not in result.out
 
 
-def test_a_weights_file_gives_the_runs_numbers(cli, lab, undrawn, tmp_path):
+def test_a_weights_file_gives_the_runs_numbers(cli, lab, tmp_path):
     replica, size = lab[0].replica, ("--train-size", RETREATING["train_size"], "--heads", 4)
     torch.save(stock_model(replica.spec, replica.state(360).weights).state_dict(), "model.pt")
     of_run = asdict(pgmech.probe("gradient", replica.name).result)
@@ -253,7 +249,7 @@ def test_a_weights_file_gives_the_runs_numbers(cli, lab, undrawn, tmp_path):
     assert "no optimizer state" in cli("probe", "sharpness", "renamed.pt", *size).err
 
 
-def test_a_row_of_events_stands_for_its_own_retreat_at_its_own_thresholds(lab, undrawn):
+def test_a_row_of_events_stands_for_its_own_retreat_at_its_own_thresholds(lab):
     usual, rows = (pgmech.events("small", **levels).events for levels in ({}, {"reach": 0.6, "fall": 0.4}))
     known = set(zip(usual["event"], usual["retreat_epoch"], strict=True))
     row = next(
@@ -346,7 +342,7 @@ def test_contrast_profiles_are_the_means_of_the_probes_results(lab):
     assert result.events.empty and set(result.report.figures) == {"contrast", "profiles"}
 
 
-def test_contrast_without_retreats_says_so(cli, lab, undrawn):
+def test_contrast_without_retreats_says_so(cli, lab):
     result = cli("contrast", "small", "--probe", "gradient", "--epoch", 0, "--offsets", 1, "--json").json
     assert {row["delta_delta"] for row in result["events"]} == {None}
     assert any("No replica of small retreats" in note for note in result["notes"])
@@ -355,7 +351,8 @@ def test_contrast_without_retreats_says_so(cli, lab, undrawn):
 def test_help_imports_nothing_heavy():
     script = (
         "import sys; from pgmech.commands.main import run; run(['probe', 'hessian', '--help']);"
-        "run(['contrast', '--help']); sys.exit(bool({'torch', 'numpy', 'mlflow'} & set(sys.modules)))"
+        "run(['probe', '--help']); run(['contrast', '--help']);"
+        " sys.exit(bool({'torch', 'numpy', 'mlflow'} & set(sys.modules)))"
     )
     assert (
         "--top"

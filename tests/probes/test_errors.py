@@ -36,7 +36,7 @@ def test_the_cut_is_the_best_of_all_cuts(seed):
 def test_the_command_counts_each_input_of_a_run_or_a_file_and_contrast_takes_it(cli, trained_store):
     run = pgmech.events("small", store=trained_store).events["run_id"][0]
     where = ["--store", trained_store, "--json"]
-    found = cli("probe", "errors", run, "--epoch", "retreat", "--out", "out", *where).json
+    found = cli("probe", "errors", run, "--epoch", "retreat", *where).json
     replica = find_replica(Store(trained_store), run)
     bits, weights = named_inputs(replica.spec, "all"), replica.state(6 * found["epoch"]).weights
     inputs, labels = stock_batch(bits)

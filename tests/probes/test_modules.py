@@ -384,6 +384,7 @@ def test_probabilities_are_not_taken_for_logits():
     assert probe("gradient", Then(lambda z: z[:, 0] / 10 + 0.5), X, Y % 2).loss  # Logits from 0 to 1.
 
 
+@pytest.mark.slow
 def test_a_module_needs_no_store_and_no_mlflow(tmp_path):
     script = (
         "import sys, torch, pgmech;"
