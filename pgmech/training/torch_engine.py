@@ -281,7 +281,7 @@ class TorchEngine(Engine):
             return losses.detach(), torch.autograd.grad(losses.sum(), weights)[0]
 
     def _replay_graph(self, *given: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`_differentiate` by a CUDA graph, captured once for each shape: a pass is a thousand tiny kernels."""
+        """`_differentiate` by a CUDA graph for each shape, since a pass is a thousand tiny kernels."""
         arguments = [argument for argument in given if argument is not None]
         shapes = tuple(argument.shape for argument in arguments)
         if shapes not in self._graphs:

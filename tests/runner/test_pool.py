@@ -47,6 +47,7 @@ def test_a_daemonic_process_does_the_work_itself(monkeypatch):
         assert list(pool.map(os.getpid, [()])) == [(0, os.getpid())]
 
 
+@pytest.mark.slow
 def test_workers_ignore_ctrl_c_from_their_first_moment(capfd):
     with open_pool(2) as pool:
         pool.submit(None, os.getpid)
@@ -60,6 +61,7 @@ def test_workers_ignore_ctrl_c_from_their_first_moment(capfd):
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
+@pytest.mark.slow
 def test_threads_and_open_files_grow_with_neither_tasks_nor_pools():
     def held():
         return psutil.Process().num_fds(), threading.active_count()
