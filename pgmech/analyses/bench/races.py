@@ -12,6 +12,7 @@ import torch
 from pgmech.analyses.bench.stock import Product, StockLoop, curvlinops_product, plain_hessian, plain_product
 from pgmech.data import named_inputs
 from pgmech.errors import PgmechError
+from pgmech.probes.hessian import hessian
 from pgmech.probes.kinds import TOLERANCE
 from pgmech.probes.objective import Objective
 from pgmech.probes.subject import Subject
