@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,7 @@ class Estimate:
             columns[f"{name}_ci"] = self.ci
         return columns
 
-    def within(self, least: float = -math.inf, most: float = math.inf) -> "Estimate":
+    def within(self, least: float = -math.inf, most: float = math.inf) -> Self:
         """With its interval cut to the values that the quantity can take, but never past the estimate."""
         if self.ci is None:
             return self

@@ -150,45 +150,9 @@ def proportion(successes: int, trials: int) -> Estimate:
     return Estimate(successes / trials, ci=wilson(successes, trials))
 
 
-def newcombe(first: tuple[int, int], second: tuple[int, int]) -> tuple[float, float]:
-    """The interval of the first proportion minus the second. Each is given as (successes, trials).
-
-    It combines their two Wilson intervals: method 10 of Newcombe (1998).
-    """
-    return _combined(proportion(*first), proportion(*second), 0)
-
-
-def _combined(first: Estimate, second: Estimate, correlation: float) -> tuple[float, float]:
-    (p, p_low, p_high), (q, q_low, q_high) = (
-        np.array([one.value, *(one.ci or ())]).tolist() for one in (first, second)
-    )
-
-    def margin(ours: float, theirs: float) -> float:
-        return math.sqrt(max(ours**2 + theirs**2 - 2 * correlation * ours * theirs, 0))
-
-    return p - q - margin(p - p_low, q_high - q), p - q + margin(p_high - p, q - q_low)
-
-
-def difference_of(
-    first: Estimate, second: Estimate, pairs: tuple[NDArray[Any], NDArray[Any]], overlap: float = 1
-) -> Estimate:
-    """One share less another, with Newcombe's (1998) interval for paired data, his method 10.
-
-    `pairs` holds the two outcomes of each unit that has both, and `overlap` is the share of such units.
-    """
-    assert first.value is not None and second.value is not None
-    correlation = paired_correlation(*(np.asarray(one, np.float64) for one in pairs))
-    return Estimate(first.value - second.value, ci=_combined(first, second, correlation * overlap))
-
-
-def paired_correlation(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    """With Newcombe's correction for continuity, which keeps equal outcomes from an interval of width 0."""
-    if not (len(ours) and np.ptp(ours) and np.ptp(theirs)):
-        return 0.0
-    covariance = np.mean((ours - ours.mean()) * (theirs - theirs.mean()))
-    if covariance > 0:
-        covariance = max(covariance - 1 / (2 * len(ours)), 0)
-    return float(covariance / (ours.std() * theirs.std()))
+def clump_size(counts: NDArray[Any]) -> float:
+    """How many events a typical event's seed has. Such clumps multiply the variance of their total by it."""
+    return float(counts @ counts / counts.sum()) if counts.any() else 1.0
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
@@ -200,11 +164,6 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
     made = sorted(p for p in p_values if p is not None)
     scaled = [(p, min(1.0, (len(made) - rank) * p)) for rank, p in enumerate(made)]
     return [None if own is None else max(one for p, one in scaled if p <= own) for own in p_values]
-
-
-def fisher_p(first: tuple[int, int], second: tuple[int, int]) -> float:
-    """The two-sided exact p-value for two proportions being equal. Each is given as (successes, trials)."""
-    return float(scipy.stats.fisher_exact([(k, n - k) for k, n in (first, second)]).pvalue)
 
 
 def poisson_rate(count: float, exposure: float) -> Estimate:

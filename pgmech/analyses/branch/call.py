@@ -1,4 +1,4 @@
-"""What if: continuing a run from a checkpoint under other settings, beside a stable control."""
+"""What if: continuing a run from a checkpoint under other settings, beside a control."""
 
 import logging
 from collections import defaultdict
@@ -8,17 +8,15 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from pgmech.analyses.branch.arms import Arm, Branch, can_retreat
-from pgmech.analyses.branch.maths import matched_stable_time
-from pgmech.analyses.branch.pooled import pooled_report
-from pgmech.analyses.branch.report import branch_report
-from pgmech.analyses.epochs import names_a_number, resolve_epoch
+from pgmech.analyses.branch.rates import Branch, Fan, can_retreat
+from pgmech.analyses.branch.report import ensemble_report, run_report
 from pgmech.analyses.options import Assignments
 from pgmech.analyses.options.retreats import CHANGES, BranchOptions
 from pgmech.analyses.publish import publish
-from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cell
+from pgmech.analyses.retreats import control_time
+from pgmech.analyses.selection import is_ensemble, run_member, select_cell
 from pgmech.cells import Member, MissingEpochError
-from pgmech.epochs import Epochs
+from pgmech.epochs import Epochs, is_number
 from pgmech.errors import ReplayError, UsageError
 from pgmech.files import PathLike
 from pgmech.observables.retreats import trained_accuracy
@@ -34,8 +32,8 @@ from pgmech.runner.pool import open_pool
 from pgmech.runner.request import Request, check_device
 from pgmech.settings import BranchSettings
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.mirror.show import show_replicas
-from pgmech.store.replicas import Replica, find_runs
+from pgmech.store.following import follow_replicas
+from pgmech.store.replicas import Replica
 from pgmech.text import first_line
 from pgmech.thresholds import Thresholds
 
@@ -44,9 +42,17 @@ log = logging.getLogger("pgmech")
 
 @dataclass(frozen=True)
 class BranchResult(Displayed):
-    rates: pd.DataFrame  # A row for the arm `chosen`, and for `unchanged` and `control` if they exist.
-    branches: pd.DataFrame  # A row for each branch; one that failed has an `error`.
     report: Report
+
+    @property
+    def rates(self) -> pd.DataFrame:
+        """A row for the arm `chosen`, and for `unchanged` and `control` if they exist."""
+        return self.report.tables["rates"]
+
+    @property
+    def branches(self) -> pd.DataFrame:
+        """A row for each branch. One that failed has an `error`."""
+        return self.report.data["branches"]
 
 
 @dataclass(frozen=True)
@@ -86,9 +92,9 @@ def branch(
     """Continue a run from a checkpoint under other settings, and count how often it then retreats.
 
     There is one branch in the run's own minibatch order, or `reshuffles` branches in fresh orders. As a
-    control, the same is done from a matched stable epoch. A setting such as `lr` stays as the run has it,
-    unless it is given. For an ensemble, each replica is branched at its own `epoch`, and the rates are
-    pooled.
+    control, the same is done from an epoch after which the run stays high. A setting such as `lr` stays as
+    the run has it, unless it is given. For an ensemble, each replica is branched at its own `epoch`, and the
+    rates are pooled.
 
     Arguments:
         run: A run's name, its id or a unique prefix of that, an ensemble's name, or a result about either.
@@ -104,19 +110,17 @@ def branch(
     run = as_name("run", run)
     progress = as_progress(progress)
     opened = open_store(store, project)
-    is_a_runs_name = any(found.info.run_name == run for found in find_runs(opened, "replicas", run))
-    if not is_a_runs_name and is_ensemble(opened, run):
+    if is_ensemble(opened, run):
         return _branch_ensemble(opened, run, options, settings, progress)
     if options.where:
         raise UsageError(f"--where chooses a cell of an ensemble, and {run} is a run.")
     plan = _plan(opened, run_member(opened, run), options, settings)
-    [arms] = _train(opened, [plan], options, progress)
-    parent, thresholds = plan.parent, options.thresholds.of(plan.parent.replica.spec)
-    report = branch_report(parent, arms, thresholds, options.reshuffles is not None, plan.no_control)
-    question = options.question() | {"epoch": parent.replica.spec.epoch(arms[0].start)} | settings
+    [fans] = _train(opened, [plan], options, progress)
+    parent, report = plan.parent, run_report(fans, options.reshuffles is not None, plan.no_control)
+    question = options.question() | {"epoch": parent.replica.spec.epoch(fans[0].start)} | settings
     del question["where"]
     report = publish(report, opened, "branch", parent.replica.name, question, options.out, members=[parent])
-    return BranchResult(report.tables["rates"], report.data["branches"], report)
+    return BranchResult(report)
 
 
 def _branch_ensemble(
@@ -131,25 +135,25 @@ def _branch_ensemble(
         try:
             plans.append(_plan(store, member, options, settings, with_unchanged=True))
         except MissingEpochError:
-            if names_a_number(options.epoch) and member.seed not in cell.left_out:
+            if is_number(options.epoch) and member.seed not in cell.left_out:
                 raise
             left_out[f"Left out, for lack of the epoch {options.epoch}"].append(member.seed)
         else:
             if options.control and plans[-1].no_control:
-                left_out["Without a matched stable epoch, and so not in its comparison"].append(member.seed)
+                left_out["Not compared with the control, for lack of a control epoch"].append(member.seed)
         progress(number, len(members), "planning")
     if not plans:
         raise UsageError(f"No replica of {cell.label} has a {options.epoch} epoch to branch from.")
     parents = [plan.parent for plan in plans]
-    branched = list(zip(parents, _train(store, plans, options, progress), strict=True))
+    runs = _train(store, plans, options, progress)
     tried = {member.seed for member in failed}
     cell = replace(cell, left_out={seed: why for seed, why in cell.left_out.items() if seed not in tried})
-    report = pooled_report(cell, branched, options, settings, left_out)
+    report = ensemble_report(cell, runs, options, settings, left_out)
     question = options.question() | dict(settings)
     report = publish(
         report, store, "branch", ensemble, question, options.out, members=parents, ensembles=[ensemble]
     )
-    return BranchResult(report.tables["rates"], report.data["branches"], report)
+    return BranchResult(report)
 
 
 def _plan(
@@ -162,11 +166,11 @@ def _plan(
     """`with_unchanged` adds the same reshuffles without the settings, if there are both."""
     named.replica.require_replayable()
     thresholds = options.thresholds.of(named.replica.spec)
-    start = resolve_epoch(options.epoch, named.replica.spec, named.history, thresholds)
+    start = named.update_at(options.epoch, thresholds)
     parent = _owner(named, start)
     replica, span = parent.replica, options.horizon * parent.replica.spec.updates_per_epoch
     if not options.scheduler:
-        check_device(replica.spec.device)
+        check_device(replica.trained.device)
 
     def requests_from(update: int, changes: Mapping[str, Any]) -> list[Request]:
         requests = [
@@ -178,11 +182,13 @@ def _plan(
         return requests
 
     arms, no_control = {"chosen": requests_from(start, settings)}, "none was asked for"
-    if with_unchanged and options.reshuffles and (plain := requests_from(start, {})) != arms["chosen"]:
-        arms["unchanged"] = plain
+    if with_unchanged and options.reshuffles:
+        unchanged = requests_from(start, {})
+        if unchanged != arms["chosen"]:
+            arms["unchanged"] = unchanged
     try:
         if options.control:
-            arms["control"] = requests_from(_stable_update(parent, start, span, thresholds), settings)
+            arms["control"] = requests_from(_control_update(parent, start, span, thresholds), settings)
     except (_NoControlError, ReplayError) as reason:
         no_control = first_line(reason)
     return _Plan(parent, arms, None if "control" in arms else no_control)
@@ -190,19 +196,21 @@ def _plan(
 
 def _train(
     store: Store, plans: Sequence[_Plan], options: BranchOptions, progress: Progress
-) -> list[list[Arm]]:
+) -> list[list[Fan]]:
     """The finished arms of each plan."""
     requests = [request for plan in plans for arm in plan.arms.values() for request in arm]
     jobs = 1 if requests[0].spec.device == "cuda" and options.jobs is None else options.jobs
     with open_pool(jobs, options.scheduler, tasks=len(requests)) as pool:
         outcomes = dict(zip(requests, train_requests(store, requests, pool, progress=progress), strict=True))
-    if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes.values()):
+    reused = sum(outcome.started_at is None and not outcome.error for outcome in outcomes.values())
+    if reused:
         log.info("Reused %d of %d branches from the store.", reused, len(outcomes))
-    show_replicas(store, [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id])
+    follow_replicas(store, [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id])
 
-    def finished(parent: Member, name: str, own: Sequence[Request]) -> Arm:
-        origin = observed_at(parent, f"u{own[0].spec.branch_at}").history[-1]
-        return Arm(name, origin, own[0].budget, [_read(store, one, outcomes[one]) for one in own])
+    def finished(parent: Member, name: str, own: Sequence[Request]) -> Fan:
+        origin = parent.at(f"u{own[0].spec.branch_at}").history[-1]
+        branches = [_read(store, request, outcomes[request]) for request in own]
+        return Fan(name, parent, options.thresholds.of(parent.replica.spec), origin, own[0].budget, branches)
 
     return [[finished(plan.parent, *arm) for arm in plan.arms.items()] for plan in plans]
 
@@ -210,26 +218,25 @@ def _train(
 def _owner(member: Member, update: int) -> Member:
     """The run itself or, before its own branch point, the ancestor whose state and settings those were."""
     replica = member.replica
-    if update >= replica.spec.branch_at or not (parent := replica.parent()):
+    parent = replica.parent() if update < replica.spec.branch_at else None
+    if parent is None:
         return member
     log.info("That epoch is before %s left %s, so the branches are of that run.", replica.name, parent.name)
     return _owner(Member(parent.seed, parent, parent.history()), update)
 
 
-def _stable_update(parent: Member, start: int, span: int, thresholds: Thresholds) -> int:
+def _control_update(parent: Member, start: int, span: int, thresholds: Thresholds) -> int:
     spec, history = parent.replica.spec, parent.history
     if not can_retreat(history, start, thresholds):
-        raise _NoControlError("no matched stable epoch fits one at which there is no rule to lose")
+        raise _NoControlError("at the chosen epoch the run has no rule to lose")
     accuracy = trained_accuracy(history, thresholds.curve)
-    stable = matched_stable_time(
-        accuracy, history["update"], start, span, thresholds, earliest=spec.branch_at
-    )
-    if stable is None:
+    control = control_time(accuracy, history["update"], start, span, thresholds, earliest=spec.branch_at)
+    if control is None:
         raise _NoControlError(
             f"nowhere else is the run seen to stay at or above {thresholds.reach:g} for the whole horizon. "
             "Try a shorter --horizon, or train the run further"
         )
-    return stable
+    return control
 
 
 def _read(store: Store, request: Request, outcome: Outcome) -> Branch:

@@ -1,41 +1,28 @@
 """Branches fanning out from their parent, and an ensemble's pooled rates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from pgmech.analyses.branch.rates import Fan, Row
 from pgmech.results import style
-from pgmech.spec import Spec
-from pgmech.thresholds import Thresholds
-from pgmech.training.history import History
 
 _COLOURS = {True: style.REGIME_COLOURS["retreat"], False: style.REGIME_COLOURS["stable"]}
 
 
-@dataclass(frozen=True)
-class Fan:
-    """The complete branches from one epoch."""
-
-    label: str
-    origin: Any  # The row of the parent's history at that epoch.
-    end: int
-    branches: Sequence[tuple[History, bool]]  # Each one's history, and whether it retreats.
-    rate_ci: tuple[float, float] | None
-
-
-def branches_figure(
-    spec: Spec, parent: History, fans: Sequence[Fan], thresholds: Thresholds, title: str
-) -> Figure:
+def branches_figure(fans: Sequence[Fan], rates: Sequence[Row], title: str) -> Figure:
     """The block accuracy of the parent and of its branches, in a panel for each arm."""
+    parent, thresholds = fans[0].parent.history, fans[0].thresholds
+    per_epoch = fans[0].parent.replica.spec.updates_per_epoch
     figure, axes = style.panels(1, len(fans), height=2.8, narrow=len(fans) == 1, title=title, sharey=True)
-    for axis, fan in zip(axes, fans, strict=True):
-        start, per_epoch = int(fan.origin["update"]), spec.updates_per_epoch
-        for history, fell in fan.branches:
-            own = history[history["update"] > start]
+    for axis, fan, rate in zip(axes, fans, rates, strict=True):
+        start = fan.start
+        for branch, fell in zip(fan.branches, fan.outcomes, strict=True):
+            if branch.history is None or fell is None:
+                continue
+            own = branch.history[branch.history["update"] > start]
             epochs = [start / per_epoch, *own["update"] / per_epoch]
             accuracy = [fan.origin[thresholds.curve], *own[thresholds.curve]]
             axis.plot(
@@ -48,9 +35,10 @@ def branches_figure(
         axis.plot(start / per_epoch, fan.origin[thresholds.curve], "o", color=style.BLACK)
         for level in (thresholds.reach, thresholds.fall):
             axis.axhline(level, color=style.LIGHT_GREY, lw=0.8, zorder=0)
-        count = f"{sum(fell for _, fell in fan.branches)} of {len(fan.branches)} retreat"
-        interval = f" [{fan.rate_ci[0]:.0%}, {fan.rate_ci[1]:.0%}]" if fan.rate_ci else ""
-        axis.set_title(f"{fan.label}: {count}{interval}")
+        label = f"{fan.arm}: {rate['retreats']} of {rate['branches'] - rate['failed']} retreat"
+        if rate["rate_ci"]:
+            label += " [{:.0%}, {:.0%}]".format(*rate["rate_ci"])
+        axis.set_title(label)
         axis.set(xlabel="epoch", ylim=(-0.02, 1.02))
         axis.xaxis.get_major_locator().set_params(integer=True)
     axes[0].set_ylabel(thresholds.curve_name)

@@ -1,37 +1,122 @@
-"""The branches' retreat rates as a report, with what a reader must know about them."""
+"""What `branch` prints about one run, and about all the replicas of an ensemble."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from pgmech.analyses.branch.arms import Arm, branch_row, can_retreat, evaluated_alike, rate_row
-from pgmech.analyses.branch.figures import Fan, branches_figure
-from pgmech.cells import Member
+from pgmech.analyses.arms import verdict
+from pgmech.analyses.branch.figures import branches_figure, pooled_figure
+from pgmech.analyses.branch.rates import (
+    Fan,
+    Row,
+    by_order,
+    by_seed,
+    can_retreat,
+    compare_arms,
+    rate_row,
+    uneven_arms,
+)
+from pgmech.analyses.options.retreats import BranchOptions
+from pgmech.cells import Cell
+from pgmech.epochs import is_number
 from pgmech.options import flag
-from pgmech.results.report import Brief, Figures, Report
-from pgmech.results.wording import negligible, share, side, stated
+from pgmech.results.report import Excerpt, Figures, Report
+from pgmech.results.wording import percent, side, stated
 from pgmech.spec import BRANCH_SETTINGS
 from pgmech.stats.estimate import SMALL_SHARE, Estimate
-from pgmech.stats.intervals import fisher_p, newcombe
+from pgmech.stats.paired import Difference
+from pgmech.text import counted, spans
 from pgmech.thresholds import Thresholds
 from pgmech.training.engines import engine_version
 
 _MOST_PRINTED = 4  # More branches than this are left to --json and --out.
 _UNEVEN = "the run's --eval-every gives the two epochs' branches different numbers of evaluations"
+_ONE_ORDER = "a branch in a fixed order has one outcome; --reshuffles N gives a rate"
+_CLAIMS = {
+    "higher": "A retreat is more likely {ours} than {theirs}",
+    "lower": "A retreat is less likely {ours} than {theirs}",
+    "small": f"The chance of a retreat {{ours}} is within {100 * SMALL_SHARE:g} percentage points of that "
+    "{theirs}",
+    "unsure": "The data can't tell whether a retreat is more likely {ours} than {theirs}",
+}
 
 
-def cautions_of(
-    parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool
+def branch_findings(
+    rates: Sequence[Row], differences: Mapping[str, Difference], starts: Mapping[str, str], horizon: float
 ) -> Iterator[str]:
-    replica, spec, history = parent.replica, parent.replica.spec, parent.history
-    if not can_retreat(history, arms[0].start, thresholds):
+    """A sentence for each arm, and one for each difference. `starts` names the arms' epochs."""
+    for row in rates:
+        arm, total = row["arm"], row["branches"]
+        where = "with nothing changed" if arm == "unchanged" else f"from {starts[arm]}"
+        opening, within = where[0].upper() + where[1:], f"within {counted(round(horizon), 'epoch')}"
+        counts = f"{opening}, {row['retreats']:,} of {total:,} branches retreat {within}"
+        if row["failed"]:
+            yield f"{opening}, {row['failed']:,} of {total:,} branches failed, so there is no rate."
+        elif row["rate_ci"]:
+            over = counted(row["seeds"], "seed") if "seeds" in row else counted(total, "minibatch order")
+            yield f"{counts}: {percent(Estimate(row['rate'], ci=row['rate_ci']))}, over {over}."
+        elif total == 1:
+            yield f"{opening}, the one branch {'retreats' if row['retreats'] else 'does not retreat'} {within}."
+        else:
+            yield f"{counts}."
+        if arm in differences:
+            ours = "with the changes" if arm == "unchanged" else f"from {starts['chosen']}"
+            yield _difference_sentence(differences[arm], ours, where, several=len(differences) > 1)
+
+
+def _difference_sentence(found: Difference, ours: str, theirs: str, several: bool) -> str:
+    kind = verdict(found, small=SMALL_SHARE)
+    test = f"{'adjusted p' if several else 'p'} = {found.p_adjusted:.2g}"
+    if found.n_pairs:
+        test = f"{counted(found.n_pairs, 'seed')} in both, {test}"
+    text = (
+        f"{_CLAIMS[kind].format(ours=ours, theirs=theirs)}. The difference is {stated(found, scale=100)} "
+        f"percentage points ({test})."
+    )
+    if kind == "unsure" and side(found):
+        text += " With so few branches, that may be chance."
+    return text
+
+
+def _definition(thresholds: Thresholds) -> str:
+    return (
+        f"A branch retreats if its {thresholds.curve_name} falls below {thresholds.fall:g}, having been at "
+        f"least {thresholds.reach:g}, at an evaluation within the horizon."
+    )
+
+
+def _changed(changes: Mapping[str, Any], reshuffled: bool) -> str:
+    words = [f"{flag(name)} {value}" for name, value in changes.items()]
+    if reshuffled:
+        words.append("reshuffled")
+    return ", ".join(words) or "nothing changed"
+
+
+def _headline(rates: Sequence[Row]) -> Row:
+    """The numbers at the top of the JSON."""
+    chosen, control = rates[0], next((row for row in rates if row["arm"] == "control"), {})
+    return {
+        "n_branches": chosen["branches"],
+        **{key: chosen[key] for key in ("rate", "rate_ci")},
+        **{f"control_{key}": control.get(key) for key in ("rate", "rate_ci")},
+        **{key: control.get(key) for key in ("difference", "difference_ci")},
+    }
+
+
+def _cautions(fans: Sequence[Fan], reshuffled: bool) -> Iterator[str]:
+    """About the arms of one run."""
+    chosen = fans[0]
+    replica, thresholds = chosen.parent.replica, chosen.thresholds
+    spec = replica.trained
+    if not can_retreat(chosen.parent.history, chosen.start, thresholds):
         yield f"The run lacks the rule there, so a branch must reach {thresholds.reach:g} before it can fall."
-    if max(arm.start for arm in arms) > arms[0].start:
+    if max(fan.start for fan in fans) > chosen.start:
         yield (
-            "There is no earlier matched stable epoch, so the control is a later one. The large gradients of "
-            "a fall in between stay in Adam's second moments, which makes for smaller steps."
+            "No earlier epoch can serve as the control, so it is a later one. The large gradients of a fall in "
+            "between stay in Adam's second moments, which makes for smaller steps."
         )
     then, now = replica.tags["engine_version"], engine_version(spec)
     if then != now:
@@ -39,156 +124,163 @@ def cautions_of(
             f"The run has version {then} of the {spec.engine} engine and this is {now}, so even an "
             "unchanged branch can part from it."
         )
-    if reshuffled and spec.updates_per_epoch == 1 and arms[0].branches[0].spec.sampling == "shuffle":
+    if reshuffled and spec.updates_per_epoch == 1 and chosen.branches[0].spec.sampling == "shuffle":
         yield "One minibatch holds the whole training set, so a reshuffle changes only the rounding."
-    if len({float(arm.origin["lr"]) for arm in arms}) > 1:
+    if len({float(fan.origin["lr"]) for fan in fans}) > 1:
         yield "The schedule has the run at different learning rates at the two epochs."
-    if not all(evaluated_alike(arm, arms[0]) for arm in arms):
-        yield f"There is no difference from the control: {_UNEVEN}."
+    if uneven_arms(fans):
+        yield f"The control is not compared, because {_UNEVEN}."
 
 
-def verdict(difference: Estimate, p: float, ours: str, theirs: str) -> str:
-    """Whether a retreat is more likely `ours` than `theirs`.
-
-    Newcombe's interval leaves out 0 too readily for a handful of branches, so the test decides.
-    """
-    if negligible(difference, SMALL_SHARE):
-        points = f"{100 * SMALL_SHARE:g} percentage points"
-        return f"The chance of a retreat {ours} is within {points} of that {theirs}"
-    claim = {
-        1: "A retreat is more likely",
-        -1: "A retreat is less likely",
-        0: "The data can't tell whether a retreat is more likely",
-    }[side(difference) if p < 0.05 else 0]
-    doubt = ", since the test falls short" if side(difference) and p >= 0.05 else ""
-    return f"{claim} {ours} than {theirs}{doubt}"
-
-
-def _fan(arm: Arm, rows: Sequence[dict[str, Any]], rate: dict[str, Any]) -> Fan:
-    pairs = zip(arm.branches, rows, strict=True)
-    curves = [(branch.history, row["retreats"]) for branch, row in pairs if branch.history is not None]
-    return Fan(arm.name, arm.origin, arm.end, curves, rate["rate_ci"])
-
-
-def _findings(
-    rates: Sequence[dict[str, Any]], difference: Estimate, reshuffled: bool, no_control: str | None
-) -> Iterator[str]:
-    for row, role in zip(rates, ("", "the matched stable "), strict=False):
-        start, count, total = f"From {role}epoch {row['epoch']:g}", row["retreats"], row["branches"]
-        if row["failed"]:
-            yield (
-                f"{start}, {row['failed']} of {total} branches failed, so the data can't tell how many "
-                "retreat."
-            )
-        elif reshuffled:
-            yield f"{start}, {count} of {total} minibatch orders lead to a retreat: {share(count, total)}."
-        else:
-            yield f"{start}, the one branch {'retreats' if count else 'does not retreat'}."
-    if no_control:
-        yield f"There is no control: {no_control}."
-    if not reshuffled:
-        yield (
-            "One minibatch order has one outcome, so the data can't tell how likely it is. --reshuffles N "
-            "can."
-        )
-    elif difference.ci:
-        p = fisher_p(*((row["retreats"], row["branches"]) for row in rates))
-        claim = verdict(difference, p, "from the chosen epoch", "from the control")
-        yield (
-            f"In this run, {claim[0].lower()}{claim[1:]}: the rates differ by {stated(difference)} over "
-            f"{rates[0]['branches']} branches each, with Fisher's p = {p:.2g}."
-        )
-
-
-def branch_report(
-    parent: Member, arms: Sequence[Arm], thresholds: Thresholds, reshuffled: bool, no_control: str | None
-) -> Report:
-    """`arms` holds the chosen epoch's arm, then the control's. If that is missing, `no_control` says why."""
-    replica, spec, own = parent.replica, parent.replica.spec, arms[0].branches[0].spec
-    rows = [[branch_row(branch, arm, parent, thresholds) for branch in arm.branches] for arm in arms]
-    rates = [rate_row(*pair, parent, thresholds, reshuffled) for pair in zip(arms, rows, strict=True)]
-    chosen, control = rates[0], None if no_control else rates[1]
-    changed = [n for n in own.differences(spec) if n in BRANCH_SETTINGS and own.uses(n)]
-    changes = {name: getattr(own, name) for name in changed if not (reshuffled and name == "order_seed")}
-    horizon = spec.epoch(arms[0].end - arms[0].start)
-
-    notes = [
-        f"A branch retreats if its {thresholds.curve_name} falls below {thresholds.fall:g}, having been at "
-        f"least {thresholds.reach:g}, at an evaluation within the horizon."
-    ]
-    undefined = {} if control else dict.fromkeys(("control_rate", "difference"), no_control)
-    difference = difference_ci = None
-    if control:
-        notes.append(
-            "The control is a matched stable epoch: one from which the run itself stays high through the "
-            "horizon."
-        )
-        if not evaluated_alike(*arms):
-            undefined["difference"] = _UNEVEN
-        elif chosen["rate"] is not None and control["rate"] is not None:
-            difference = chosen["rate"] - control["rate"]
-    else:
-        notes.append(f"There is no control: {no_control}.")
-    if not reshuffled:
-        undefined["rate_ci"] = "a branch in a fixed order has one outcome; --reshuffles N gives a rate"
-        notes.append(f"There is no interval: {undefined['rate_ci']}.")
-    elif difference is not None:
-        difference_ci = newcombe(*((row["retreats"], row["branches"]) for row in rates))
-        notes.append("The interval of the difference between the two rates is Newcombe's.")
-    if reshuffled:
-        notes.append(
-            "Rates have 95% Wilson intervals, which are over minibatch orders and hold for this run only."
-        )
+def _undefined(
+    rates: Sequence[Row], no_control: str | None, uneven: bool, reshuffled: bool
+) -> dict[str, str]:
+    """Why each missing number of one run's headline is missing."""
+    reasons = dict.fromkeys(("control_rate", "difference"), no_control) if no_control else {}
+    if uneven:
+        reasons["difference"] = _UNEVEN
     for row, key in zip(rates, ("rate", "control_rate"), strict=False):
         if row["failed"]:
-            undefined[key] = undefined["difference"] = f"{row['failed']} of {row['branches']} branches failed"
-            notes.append(f"The {row['arm']} arm has no rate: {undefined[key]}.")
+            reasons[key] = reasons["difference"] = f"{row['failed']} of {row['branches']} branches failed"
     for key in ("rate", "control_rate", "difference"):
-        if reason := undefined.get(key) or (None if reshuffled else undefined["rate_ci"]):
-            undefined.setdefault(f"{key}_ci", reason)
-    cautions = list(cautions_of(parent, arms, thresholds, reshuffled))
-    if not changes and not reshuffled and any(arm[0]["equals_parent"] is False for arm in rows):
+        if key in reasons or not reshuffled:
+            reasons[f"{key}_ci"] = reasons.get(key, _ONE_ORDER)
+    return reasons
+
+
+def run_report(fans: Sequence[Fan], reshuffled: bool, no_control: str | None) -> Report:
+    """`fans` has the arm `chosen`, and then `control`. If that is missing, `no_control` says why."""
+    chosen, uneven = fans[0], uneven_arms(fans)
+    replica, thresholds, own = chosen.parent.replica, chosen.thresholds, chosen.branches[0].spec
+    spec = replica.trained
+    rows, differences = compare_arms(by_order(fans), reshuffled, uneven)
+    rates = [fan.about() | row for fan, row in zip(fans, rows, strict=True)]
+    branches = pd.DataFrame([row for fan in fans for row in fan.rows])
+    changed = [name for name in own.differences(spec) if name in BRANCH_SETTINGS and own.uses(name)]
+    changes = {name: getattr(own, name) for name in changed if not (reshuffled and name == "order_seed")}
+    horizon, epochs = spec.epoch(chosen.end - chosen.start), {row["arm"]: row["epoch"] for row in rates}
+
+    starts = {"chosen": f"epoch {epochs['chosen']:g}"}
+    if not no_control:
+        starts["control"] = f"the control epoch {epochs['control']:g}"
+    findings = list(branch_findings(rates, differences, starts, horizon))
+    if no_control:
+        findings.append(f"There is no control: {no_control}.")
+    if not reshuffled:
+        findings.append(
+            "One minibatch order has one outcome, so the data can't tell how likely a retreat is. Use "
+            "--reshuffles N for that."
+        )
+
+    cautions = [_definition(thresholds), *_cautions(fans, reshuffled)]
+    if reshuffled:
+        cautions.append("Intervals are 95%, over minibatch orders. They and the test hold for this run only.")
+    elif not changes and any(fan.rows[0]["equals_parent"] is False for fan in fans):
         cautions.append(
             "Nothing was changed, yet a branch differs from the run: that was trained with another engine "
             "version, on a GPU or, under torch, on another processor."
         )
-    notes += cautions
+    notes = list(cautions)
+    if not no_control:
+        notes.append("The control epoch is one from which the run itself stays high through the horizon.")
 
-    branches = pd.DataFrame([row for arm in rows for row in arm])
+    headline, undefined = _headline(rates), _undefined(rates, no_control, bool(uneven), reshuffled)
+    if not reshuffled and "difference" not in undefined:
+        headline["difference"] = headline["rate"] - headline["control_rate"]
     values = {
         "parent_run_id": replica.run_id,
-        "epoch": chosen["epoch"],
+        "epoch": epochs["chosen"],
+        "control_epoch": epochs.get("control"),
         "horizon": horizon,
         "changes": changes,
         "thresholds": vars(thresholds),
-        "n_branches": chosen["branches"],
-        "rate": chosen["rate"],
-        "rate_ci": chosen["rate_ci"],
-        **{f"control_{key}": control and control[key] for key in ("epoch", "rate", "rate_ci")},
-        "difference": difference,
-        "difference_ci": difference_ci,
+        **headline,
         "arms": rates,
         "branches": branches,
         "undefined": undefined,
         "notes": notes,
     }
-    words = [f"{flag(name)} {value}" for name, value in changes.items()] + ["reshuffled"] * reshuffled
-    title = f"{replica.name} from epoch {chosen['epoch']:g} to {spec.epoch(arms[0].end):g}: "
-    title += ", ".join(words) or "nothing changed"
     tables = {"rates": pd.DataFrame(rates)}
+    main: dict[str, Excerpt] = {
+        "rates": ["arm", "epoch", "block_acc", "parent_retreats", "branches", "retreats", "rate"]
+    }
     if len(branches) <= _MOST_PRINTED:
         tables["outcomes"] = branches.drop(columns=["run_id", "weights_digest", "order_seed", "error"])
-    fans = list(map(_fan, arms, rows, rates))
-    main = {"rates": tables["rates"].drop(columns=["failed", "rate_ci"])}
-    if "outcomes" in tables:
-        main["outcomes"] = tables["outcomes"].drop(columns=["name", "retreats"])
+        main["outcomes"] = ["arm", "retreat_epoch", "lowest_block_acc", "last_block_acc", "equals_parent"]
+    title = f"{replica.name} from {starts['chosen']} to {spec.epoch(chosen.end):g}: {_changed(changes, reshuffled)}"
+    figures = Figures({"branches": partial(branches_figure, fans, rates, title)})
     return Report(
         title,
         values,
         tables,
         {"branches": branches},
-        Figures({"branches": partial(branches_figure, spec, parent.history, fans, thresholds, title)}),
+        figures,
         notes,
-        findings=list(_findings(rates, Estimate(difference, ci=difference_ci), reshuffled, no_control)),
-        brief=Brief(main, [notes[0], *cautions]),
+        findings=findings,
+        main=main,
+        cautions=cautions,
+    )
+
+
+def ensemble_report(
+    cell: Cell,
+    runs: Sequence[Sequence[Fan]],
+    options: BranchOptions,
+    changes: Mapping[str, Any],
+    left_out: Mapping[str, Sequence[int]],
+) -> Report:
+    """`runs` has each replica's arms, and `left_out` the seeds that lack one, by a sentence that says so."""
+    thresholds, reshuffled = options.thresholds.of(cell.spec), options.reshuffles is not None
+    fans = [fan for own in runs for fan in own]
+    outcomes, uneven = by_seed(fans), {arm for own in runs for arm in uneven_arms(own)}
+    rows, differences = compare_arms(outcomes, reshuffled, uneven)
+    rows = [{"arm": row["arm"], "seeds": len(outcomes[row["arm"]]), **row} for row in rows]
+    rates = pd.DataFrame(rows)
+    seeds = pd.DataFrame(
+        {"seed": fan.parent.seed, **fan.about(), **rate_row(fan.arm, by_order([fan])[fan.arm], reshuffled)}
+        for fan in fans
+    )
+    branches = pd.DataFrame({"seed": fan.parent.seed, **row} for fan in fans for row in fan.rows)
+
+    fell = seeds.loc[seeds["arm"] == "chosen", "parent_retreats"]
+    notes = [
+        f"{_definition(thresholds)} The runs themselves do so in {int(fell.eq(True).sum())} of {fell.count()} "
+        "cases. Intervals are 95%, over seeds.",
+        *(f"{why}: seeds {spans(some, 40)}." for why, some in left_out.items()),
+        *cell.notes(),
+    ]
+    if not reshuffled:
+        notes.append(
+            "Nothing is tested without --reshuffles N. The epochs were picked for what each run did next, so "
+            "in its own minibatch order any change looks like a remedy, and the control looks safe."
+        )
+    cautions = Counter(text for own in runs for text in _cautions(own, reshuffled))
+    notes += [f"For {counted(count, 'seed')}: {text}" for text, count in cautions.items()]
+
+    start = f"epoch {options.epoch}" if is_number(options.epoch) else f"each replica's {options.epoch}"
+    title = f"{cell.label} from {start}: {_changed(changes, reshuffled)}"
+    values = {
+        "ensemble": cell.label,
+        "epoch": options.epoch,
+        "horizon": options.horizon,
+        "changes": dict(changes),
+        "thresholds": vars(thresholds),
+        "n_seeds": len(outcomes["chosen"]),
+        **_headline(rows),
+        "arms": rates,
+        "seeds": seeds,
+        "branches": branches,
+        "notes": notes,
+    }
+    starts = {"chosen": start, "control": "the control epoch"}
+    return Report(
+        title,
+        values,
+        {"rates": rates},
+        {"seeds": seeds, "branches": branches},
+        Figures({"branches": partial(pooled_figure, rates, seeds, title)}),
+        notes,
+        findings=list(branch_findings(rows, differences, starts, options.horizon)),
+        main={"rates": ["arm", "seeds", "branches", "retreats", "rate", "difference"]},
+        cautions=notes,
     )

@@ -1,36 +1,38 @@
-"""Listing, filtering and summarizing retreats, at any thresholds."""
+"""Listing, filtering and summarizing the retreats of an ensemble, a run or a whole store."""
 
 import logging
-import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from pgmech.analyses.events.report import event_rows, events_report, summarize
-from pgmech.analyses.events.sets import sets_of
+from pgmech.analyses.events.report import events_report, summarize
 from pgmech.analyses.failures import with_failed
 from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.retreats import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.publish import traced
+from pgmech.analyses.retreats import event_rows
 from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cells
-from pgmech.analyses.upkeep import tidy
+from pgmech.analyses.ui.upkeep import tidy
 from pgmech.cells import Cell, Member, MissingEpochError, members_of
 from pgmech.epochs import Epochs
 from pgmech.errors import DamagedError, UsageError
 from pgmech.files import PathLike, write_output
-from pgmech.observables.retreats import Retreat
 from pgmech.options import as_name
 from pgmech.public import Name, public
+from pgmech.recording import Recording
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
+from pgmech.runner.claim import lineage
+from pgmech.runner.request import name_suffix
+from pgmech.spec import Spec
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.mirror.events import REPLICA_TAG, UPDATE_TAG
-from pgmech.store.replicas import Replica, all_replicas, find_runs
+from pgmech.store.ensembles import LABEL_TAG, has_label, shared_settings
+from pgmech.store.replicas import Replica, all_replicas, standing
 from pgmech.text import counted
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
-from pgmech.training.history import retreats
 
 log = logging.getLogger("pgmech")
 
@@ -41,35 +43,6 @@ class EventsResult(Displayed):
     summary: pd.DataFrame  # A row for each set of replicas, over all its retreats.
     survival: pd.DataFrame  # The Kaplan–Meier curve of each set's durations.
     report: Report
-
-
-def find_event(store: Store, text: str, thresholds: Thresholds = USUAL_THRESHOLDS) -> tuple[Member, Retreat]:
-    """`RUN:K`, the K-th retreat of a run; a run alone, for its first; or the id of an event's own run."""
-    if find_runs(store, "replicas", text):
-        return _numbered(run_member(store, text), 1, thresholds)
-    if match := re.fullmatch(r"(.+):([1-9]\d{0,8})", text):
-        return _numbered(run_member(store, match[1]), int(match[2]), thresholds)
-    found = find_runs(store, "events", text)
-    hint = f"Give RUN:K, as `{store.location.command_line('events')}` lists them."
-    if len(found) != 1 or REPLICA_TAG not in found[0].data.tags:
-        problem = "is ambiguous" if len(found) > 1 else "is no event"
-        raise UsageError(f"{text!r} {problem}. {hint}")
-    member = run_member(store, found[0].data.tags[REPLICA_TAG])
-    for event in retreats(member.history, thresholds.of(member.replica.spec)):
-        if str(member.history["update"][event.retreat]) == found[0].data.tags.get(UPDATE_TAG):
-            return member, event
-    raise UsageError(f"{text!r} is no retreat at {thresholds}. {hint}")
-
-
-def _numbered(member: Member, number: int, thresholds: Thresholds) -> tuple[Member, Retreat]:
-    thresholds = thresholds.of(member.replica.spec)
-    found = retreats(member.history, thresholds)
-    if number > len(found):
-        raise UsageError(
-            f"{member.replica.name} has {counted(len(found), 'retreat')} at {thresholds}, so none "
-            f"numbered {number}."
-        )
-    return member, found[number - 1]
 
 
 @public(EventsOptions)
@@ -188,3 +161,79 @@ def _failed(replica: Replica) -> bool:
 def _repeated(value: Any, table: pd.DataFrame) -> list[Any]:
     """As a column. pandas would spread a tuple over the rows."""
     return [value] * len(table)
+
+
+@dataclass(frozen=True)
+class ReplicaSet:
+    name: str
+    spec: Spec
+    replicas: list[Replica]  # The current run of each seed.
+    replaced: int  # How many more runs it has.
+
+
+def sets_of(replicas: Sequence[Replica]) -> list[ReplicaSet]:
+    """In the order of their oldest runs. Those of a plugin that has changed are numbered as `--new` does."""
+    named = [*_recorded_sets(replicas), *_trained_sets(replicas)]
+    named.sort(key=lambda one: one[1][0].run.info.start_time)
+    sets, seen = [], Counter[str]()
+    for name, runs in named:
+        by_seeds = defaultdict(list)
+        for run in runs:
+            by_seeds[run.spec.init_seed, run.spec.order_seed].append(run)
+        current = [max(repeats, key=standing) for repeats in by_seeds.values()]
+        seen[name] += 1
+        label = name if seen[name] == 1 else f"{name}-v{seen[name]}"
+        sets.append(ReplicaSet(label, _unseeded(current[0].spec), current, len(runs) - len(current)))
+    return sets
+
+
+def _unseeded(spec: Spec) -> Spec:
+    if spec.parent:  # Branches from one point differ in their order alone.
+        return spec.reseeded(order_seed=spec.parent.order_seed)
+    return spec.reseeded(init_seed=0, order_seed=1)
+
+
+def _recorded_sets(replicas: Sequence[Replica]) -> Iterator[tuple[str, list[Replica]]]:
+    ensembles = defaultdict(list)
+    for replica in replicas:
+        if isinstance(replica.spec, Recording):
+            ensembles[replace(replica.spec, params=(), init_seed=0)].append(replica)
+    for spec, runs in ensembles.items():
+        cells = defaultdict(list)
+        for run, settings in zip(runs, shared_settings([run.spec for run in runs]), strict=True):
+            cells[tuple(settings.items())].append(run)
+        for pairs, cell in cells.items():
+            yield " ".join([spec.ensemble, *(f"{name}={value}" for name, value in pairs)]), cell
+
+
+def _trained_sets(replicas: Sequence[Replica]) -> Iterator[tuple[str, list[Replica]]]:
+    lineages = defaultdict[str, list[list[Replica]]](list)
+    for replica in replicas:
+        if not replica.is_recorded:
+            versions = lineages[lineage(_unseeded(replica.spec))]
+            own = next((runs for runs in versions if _joins(replica, runs)), None)
+            if own:
+                own.append(replica)
+            else:
+                versions.append([replica])
+    for versions in lineages.values():
+        for runs in versions:
+            spec = _unseeded(runs[0].spec)
+            if spec.seal:  # Its defaults are not known without its plugins.
+                yield f"{spec.task}-{spec.model}-{spec.key[:6]}", runs
+            else:
+                yield name_suffix(spec, Spec()).lstrip("-") or "default", runs
+
+
+def _joins(replica: Replica, runs: Sequence[Replica]) -> bool:
+    """Whether a run's plugins are known to have done what they did for some others of its settings."""
+    seal, seals = replica.spec.seal, [run.spec.seal for run in runs if run.spec.seal]
+    if not seal:
+        return True
+    if seal.differences(min(seals, key=lambda other: other.is_untried != seal.is_untried)):
+        return False
+    if any(bool(seal.behaviour) == bool(other.behaviour) for other in seals):
+        return True
+    # Only one side notes what its model did, but `ensemble` has checked all its replicas against each other.
+    ensembles = filter(None, replica.tags.get(LABEL_TAG, "").split(", "))
+    return any(has_label(run.tags.get(LABEL_TAG, ""), name) for name in ensembles for run in runs)

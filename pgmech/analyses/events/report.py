@@ -1,129 +1,183 @@
-"""What `events` prints: a row for each retreat, and a summary of each set of replicas."""
+"""What `events` prints and draws: a row for each retreat, and a summary of each set of replicas."""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from pgmech.analyses.events.figures import survival_figure
-from pgmech.analyses.events.findings import event_findings, levels_note
-from pgmech.analyses.events.maths import ArmRecord
+from pgmech.analyses.arms import Arm
 from pgmech.analyses.failures import diverged, failure_notes
 from pgmech.analyses.options.retreats import COLUMNS, SIZES
-from pgmech.cells import Cell, Member
-from pgmech.observables.choices import CLASSES
-from pgmech.observables.retreats import retreat_size
+from pgmech.analyses.retreats import Unit, retreat_arm, retreat_row, thresholds_note
+from pgmech.cells import Cell
+from pgmech.observables.classes import CLASSES
 from pgmech.recording import Recording
-from pgmech.results.report import Brief, Figures, Report
+from pgmech.results import style
+from pgmech.results.report import Excerpt, Figures, Report
+from pgmech.results.wording import at_most, share, stated
+from pgmech.stats.estimate import Estimate
 from pgmech.text import counted
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
-from pgmech.training.history import class_of, own_retreats
+from pgmech.thresholds import Thresholds
+from pgmech.training.history import class_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Row = Mapping[str, Any]
 
 _SHOWN = ("event", *(f"{name}_epoch" for name in ("peak", "last_high", "retreat", "recovery")), *SIZES)
-_BY_SEED = ("median_duration", "rate_per_update")  # Their `_ci` is also given as `_seed_ci`.
-_MAIN_SUMMARY = ("set", "replicas", "retreats", "median_duration", "rate_per_update")
+_ESTIMATES = ("median_duration", "median_duration_updates", "rate_per_update", "rate_per_epoch")
 
 
-def event_rows(members: Iterable[Member], thresholds: Thresholds = USUAL_THRESHOLDS) -> pd.DataFrame:
-    """A row for each retreat of these replicas, with the columns COLUMNS."""
-    rows = []
-    for member in members:
-        spec, history = member.replica.spec, member.history
-        levels = thresholds.of(spec)
-        for number, event in own_retreats(spec, history, thresholds):
-            size = retreat_size(event, history)
-            points = (event.reach, event.peak, event.last_high, event.retreat, event.recovery)
-            epochs = [
-                None if row is None else spec.epoch(history["update"][row])
-                for row in (*points, *(event.stable or (None, None)))
-            ]
-            identity = (f"{member.replica.name}:{number}", member.replica.run_id, member.seed, number)
-            length = (spec.epoch(size.updates), size.updates, event.recovery is None)
-            sizes = (size.depth, *length, size.delta_n_peak, size.frontier_loss)
-            rows.append((*identity, *epochs, *sizes, levels.reach, levels.fall))
-    table = pd.DataFrame(rows, columns=COLUMNS)
-    # Nullable integers, so that a missing epoch does not turn the 12 in another row into 12.0.
-    whole = table.filter(like="_epoch").apply(pd.to_numeric).convert_dtypes()
-    return table.assign(**{str(name): column for name, column in whole.items()})
-
-
-def summarize(cell: Cell, thresholds: Thresholds) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def summarize(cell: Cell, thresholds: Thresholds) -> tuple[Row, list[Row]]:
     """A cell's row of the summary, and the rows of its survival curve. Its members include the failed."""
-    spec = cell.spec
     judged = [(member.history, thresholds.of(member.replica.spec)) for member in cell.members]
-    record = ArmRecord.of(
+    arm = retreat_arm(
         cell.label,
         dict(enumerate(judged)),  # Not by seed, which the branches of a run share.
-        range(len(judged)),
-        since=spec.branch_at,
+        since=cell.spec.branch_at,
         n_failed=len(cell.failed),
-        updates_per_epoch=spec.updates_per_epoch,
+        updates_per_epoch=cell.spec.updates_per_epoch,
     )
     classes = Counter(
         class_of(one.replica.spec, one.history, thresholds) for one in cell.members if len(one.history)
     )
-    row = summary_row(record) | {"classes": {name: classes[name] for name in CLASSES}}
-    if (curve := record.waits["duration"].survival) is None:
+    row = summary_row(arm) | {"classes": {name: classes[name] for name in CLASSES}}
+    curve = arm.waits("duration").survival
+    if curve is None:
         return row, []
     return row, [
-        {"set": cell.label, "duration": time / spec.updates_per_epoch, "longer": share, "longer_ci": (*ends,)}
-        for time, share, *ends in zip(curve.times, curve.share, *curve.band, strict=True)
+        {"set": cell.label, "duration": time, "longer": longer, "longer_ci": (low, high)}
+        for time, longer, low, high in zip(curve.times, curve.share, *curve.band, strict=True)
     ]
 
 
-def summary_row(record: ArmRecord) -> dict[str, Any]:
-    counts, shared = record.retreats.counts, record.shared_columns()
+def summary_row(arm: Arm) -> dict[str, Any]:
+    found = retreat_row(arm)
     return {
-        "set": record.name,
-        "replicas": record.n_replicas,
-        "retreats": int(counts.sum()),
-        "open": int(record.waits["duration"].censored.sum()),
-        **shared,
-        **{f"{name}_seed_ci": shared[f"{name}_ci"] for name in _BY_SEED},
-        "replicas_retreated": int((counts > 0).sum()),
+        "set": arm.name,
+        "replicas": found["n_replicas"],
+        "retreats": found["n_events"],
+        "open": int(arm.waits("duration").censored.sum()),
+        **{key: found[key] for key in ("n_failed", "updates_at_risk", "epochs_at_risk")},
+        **{key: found[key] for name in _ESTIMATES for key in (name, f"{name}_ci")},
+        # Scripts read these. They repeat the `_ci`, and are not printed.
+        "median_duration_seed_ci": found["median_duration_ci"],
+        "rate_per_update_seed_ci": found["rate_per_update_ci"],
+        "replicas_retreated": found["n_retreated"],
     }
 
 
 def events_report(
     table: pd.DataFrame,
-    rows: Sequence[dict[str, Any]],
+    summary: Sequence[Row],
     survival: pd.DataFrame,
     cells: Sequence[Cell],
     thresholds: Thresholds,
 ) -> Report:
-    """`table` has the retreats that pass the filters, and `rows` each cell's summary."""
-    summary, total = pd.DataFrame(rows), sum(row["retreats"] for row in rows)
-    levels = {cell.label: thresholds.of(cell.spec) for cell in cells}
-    thresholds = next(iter(levels.values()), thresholds.of(None))
-    where = f" in {cells[0].label}" if len(cells) == 1 else ""
-    unit = "epoch" if all(isinstance(cell.spec, Recording) for cell in cells) else "update"
+    """`table` has the retreats that pass the filters, and `summary` a row for each cell."""
+    by_cell = {cell.label: thresholds.of(cell.spec) for cell in cells}
+    first = next(iter(by_cell.values()), thresholds.of(None))
+    unit: Unit = "epoch" if any(isinstance(cell.spec, Recording) for cell in cells) else "update"
     cautions = [
-        f"{levels_note(levels)} Durations are in epochs; an open one is a lower bound.",
+        f"{thresholds_note(by_cell)} Durations are in epochs. A retreat is open if the run ended before it "
+        "recovered, so its true duration is longer.",
         *(note for cell in cells for note in [*cell.notes(), *failure_notes(cell)]),
     ]
     if any(diverged(member) for cell in cells for member in cell.failed):
-        cautions.append("A divergence from the rule counts as a retreat, but has no row among them.")
+        cautions.append(
+            "A replica that diverged while it had the rule counts as a retreat, but is not listed."
+        )
     notes = [
         *cautions,
-        "The summary covers every retreat, whatever the filters: the Kaplan–Meier median (blank where half "
-        "outlast their runs), and the rate per update spent neither before the first reach nor in retreat, "
-        "with 95% intervals over seeds.",
-        "In the JSON and CSV, `stable_start` and `stable_end` bound the matched stable interval.",
+        "The summary covers every retreat, whatever the filters. A replica is at risk while it has the rule: "
+        "from its first crossing on, except during retreats. The median duration is Kaplan–Meier's, and is "
+        "blank where half of the retreats outlast their runs. Intervals are 95%, over seeds.",
+        "In the JSON and CSV, `stable_start` and `stable_end` bound each retreat's control interval.",
     ]
-    shown = table[[name for name in (*_SHOWN, *table.columns[len(COLUMNS) :]) if name != "duration_updates"]]
-    shown = shown.rename(columns=lambda name: name.removesuffix("_epoch"))
-    main = {"retreats": shown.drop(columns=["peak", "delta_n_peak", "frontier_loss"])}
-    if len(rows) > 1:  # One row is all in the findings.
-        main["summary"] = summary[list(_MAIN_SUMMARY)]
-    repeated = ["classes", *summary.filter(regex="_seed_ci|duration_updates")]
+
+    total = sum(row["retreats"] for row in summary)
+    title = counted(total, "retreat")
+    if len(cells) == 1:
+        title += f" in {cells[0].label}"
+    if len(table) < total:
+        title += f", {len(table):,} shown"
+    listed = table[[name for name in (*_SHOWN, *table.columns[len(COLUMNS) :]) if name != "duration_updates"]]
+    listed = listed.rename(columns=lambda name: name.removesuffix("_epoch"))
+    rows = pd.DataFrame(summary)
+    other_unit = "update" if unit == "epoch" else "epoch"
+    repeated = rows.filter(regex=f"classes|_seed_ci|duration_updates|{other_unit}")
+    main: dict[str, Excerpt] = {
+        "retreats": [name for name in listed if name not in ("peak", "delta_n_peak", "frontier_loss")]
+    }
+    if len(summary) > 1:  # One row is all in the findings.
+        main["summary"] = ["set", "replicas", "retreats", "median_duration", f"rate_per_{unit}"]
     return Report(
-        counted(total, "retreat") + where + (f", {len(table):,} shown" if len(table) < total else ""),
-        {"thresholds": vars(thresholds), "events": table, "summary": summary, "notes": notes},
-        {"retreats": shown, "summary": summary.drop(columns=repeated, errors="ignore")},
+        title,
+        {"thresholds": vars(first), "events": table, "summary": rows, "notes": notes},
+        {"retreats": listed, "summary": rows.drop(columns=repeated.columns)},
         figures=Figures({"durations": partial(survival_figure, survival)} if len(survival) else {}),
         notes=notes,
-        findings=event_findings(rows, unit),
-        brief=Brief(main, cautions),
+        findings=event_findings(summary, unit),
+        main=main,
+        cautions=cautions,
     )
+
+
+def event_findings(summary: Sequence[Row], unit: Unit) -> list[str]:
+    filled = [row for row in summary if row["replicas"]]
+    if not filled:
+        return ["No replica has completed its training, so there is no retreat to count."]
+    if len(filled) == 1:
+        return list(_of_one_set(filled[0], unit))
+    sentences = [f"In {row['set']}, {_retreated(row)}." for row in filled]
+    return at_most(sentences, "The summary has {} more sets. `pgmech compare` tests their differences.")
+
+
+def _retreated(row: Row) -> str:
+    count, total, failed = row["replicas_retreated"], row["replicas"], row["n_failed"]
+    if total == 1:
+        text = f"the one run has {counted(row['retreats'], 'retreat')}"
+    else:
+        text = f"{count:,} of {total:,} replicas retreated: {share(count, total)}"
+    return f"{text}. Training failed in {failed:,} of {total:,}" if failed else text
+
+
+def _of_one_set(row: Row, unit: Unit) -> Iterator[str]:
+    def estimate(name: str) -> Estimate:
+        return Estimate(row[name], ci=row[f"{name}_ci"])
+
+    opening, count, exposure = _retreated(row), row["retreats"], row[f"{unit}s_at_risk"]
+    yield f"{opening[0].upper()}{opening[1:]}."
+    if not exposure:
+        yield "No replica trained on after learning the rule, so the rate of retreat is unknown."
+        return
+    yield (
+        f"While it has the rule, a replica retreats {stated(estimate(f'rate_per_{unit}'), scale=1000)} times "
+        f"in 1,000 {unit}s. That is from {counted(count, 'retreat')} in {counted(round(exposure), unit)}."
+    )
+    unfinished = f"{row['open']:,} of the {counted(count, 'retreat')} had not ended when training stopped"
+    if row["median_duration"] is not None:
+        yield f"The median retreat lasts {stated(estimate('median_duration'))} epochs; {unfinished}."
+    elif count:
+        yield f"The data can't tell how long the median retreat lasts, because {unfinished}."
+
+
+def survival_figure(survival: pd.DataFrame) -> Figure:
+    """The Kaplan–Meier curve of each set's durations, in its 95% band."""
+    sets = survival.groupby("set", sort=False)
+    figure, (axis,) = style.panels(height=2.4 + 0.15 * len(sets), narrow=True)
+    for colour, (name, rows) in zip(cycle(style.CYCLE), sets):
+        durations, band = rows["duration"], np.array([*rows["longer_ci"]], np.float64)
+        axis.step(durations, rows["longer"], where="post", color=colour, label=style.plain(str(name)))
+        axis.fill_between(durations, *band.T, step="post", color=colour, alpha=0.15, lw=0)
+    axis.set(xlabel="epochs since the retreat", ylabel="share not yet recovered", ylim=(-0.02, 1.02))
+    axis.set_xlim(left=0)
+    style.legend_below(figure)
+    return figure

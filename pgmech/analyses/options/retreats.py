@@ -133,7 +133,9 @@ class BranchOptions(Options):
     reshuffles: int | None = option(
         None, whole(1, 10_000), "N branches, each with a minibatch order of its own.", metavar="N"
     )
-    control: bool = option(True, SWITCH, "Also branch from a matched stable epoch.")
+    control: bool = option(
+        True, SWITCH, "Also branch from a control epoch: one after which the run stays high."
+    )
     thresholds: Thresholds = group(USUAL_THRESHOLDS)
     where: Where = where_option()
     keep: str = option("last", KEEP, "Checkpoints to store.", logged=False)
