@@ -12,8 +12,8 @@ import numpy as np
 from scipy import stats
 
 import pgmech
-from pgmech.analyses.branch.maths import matched_stable_time
 from pgmech.analyses.contrast.maths import pairings
+from pgmech.analyses.retreats import control_time
 from pgmech.analyses.selection import select_cell
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.results import style
@@ -48,7 +48,7 @@ def last_highs(member):
     span = HORIZON * member.replica.spec.updates_per_epoch
     for event in retreats(member.history):
         start, low = updates[[event.last_high, event.retreat]].tolist()
-        if low - start <= span and matched_stable_time(accuracy, updates, start, span) is not None:
+        if low - start <= span and control_time(accuracy, updates, start, span) is not None:
             yield start
 
 

@@ -10,9 +10,11 @@ from common import RETREATING, flags, mlflow_runs
 from stock import stock_batch, stock_loss, stock_model
 
 import pgmech
-from pgmech.analyses.branch.arms import Arm, Branch, evaluated_alike
-from pgmech.analyses.branch.maths import matched_stable_time
+from pgmech.analyses.arms import Arm
+from pgmech.analyses.branch.arms import evaluated_alike
 from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
+from pgmech.analyses.branch.rates import Branch
+from pgmech.analyses.retreats import control_time
 from pgmech.data import named_inputs
 from pgmech.probes.sharpness import sharpness
 from pgmech.probes.subject import Subject
@@ -76,7 +78,7 @@ def test_the_control_is_what_a_search_by_hand_finds(seed):
 
         fit = [t for i, t in enumerate(times) if stable(i) and t >= earliest and abs(t - start) >= horizon]
         expected = min(fit, key=lambda t, start=start: (t > start, abs(t - start)), default=None)
-        assert matched_stable_time(curve, times, start, horizon, earliest=earliest) == expected
+        assert control_time(curve, times, start, horizon, earliest=earliest) == expected
         found += expected is not None
     assert 0 < found < 60
 
@@ -91,7 +93,7 @@ def event(trained_store):
     """A retreat that falls within two epochs, in a run with a stable stretch as long."""
     for event in pgmech.events("small", store=trained_store).events.itertuples():
         history = find_replica(Store(trained_store), event.run_id).history()
-        control = matched_stable_time(history["block_acc"], history["update"], event.last_high_epoch * 6, 12)
+        control = control_time(history["block_acc"], history["update"], event.last_high_epoch * 6, 12)
         if control and event.retreat_epoch - event.last_high_epoch <= 2 and event.retreat_epoch < 55:
             return event
     raise AssertionError("No run of the fixture suits.")

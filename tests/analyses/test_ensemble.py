@@ -6,7 +6,7 @@ import pytest
 from common import RETREATING, assert_tidy, expected_digest, flags, mlflow_runs
 
 import pgmech
-from pgmech.analyses.events.call import find_event
+from pgmech.analyses.retreats import find_event
 from pgmech.analyses.selection import run_member, select_cell, select_cells
 from pgmech.epochs import is_number
 from pgmech.errors import UsageError

@@ -89,9 +89,9 @@ def test_findings_give_the_numbers_of_a_plain_calculation(small):
 
 
 def test_two_branches_an_arm_prove_no_difference():
-    from pgmech.analyses.branch.report import _findings
     from pgmech.stats.estimate import Estimate
     from pgmech.stats.intervals import newcombe
+    from pgmech.studies.page import _findings
 
     def verdict(count):
         rates = [{"epoch": 1, "retreats": k, "branches": count, "failed": 0} for k in (count, 0)]

@@ -10,8 +10,9 @@ from common import RETREATING, TINY, expected_digest
 from conftest import made_once
 
 import pgmech
-from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import Difference, common_grid, differences, on_grid
+from pgmech.analyses.compare.call import common_grid, on_grid
+from pgmech.analyses.compare.maths import differences
+from pgmech.analyses.compare.report import compare_findings
 from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.call import class_findings
 from pgmech.analyses.events.maths import ArmRecord
@@ -19,8 +20,9 @@ from pgmech.analyses.options.ensembles import EnsembleOptions
 from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
 from pgmech.results import style
-from pgmech.stats.by_seed import Events, rate_ratio
+from pgmech.stats.by_seed import rate_ratio
 from pgmech.stats.estimate import Estimate
+from pgmech.stats.paired import Difference, Events
 from pgmech.store.client import open_store
 from pgmech.thresholds import Thresholds
 

@@ -7,9 +7,7 @@ from common import RETREATING
 from scipy import stats
 
 import pgmech
-from pgmech.analyses.intervention.call import matched_pairs
-from pgmech.analyses.intervention.maths import outcomes, paired_test
-from pgmech.analyses.intervention.report import intervention_report
+from pgmech.analyses.intervention import intervention_report, matched_pairs, outcomes, paired_test
 from pgmech.analyses.selection import observed_at, select_cell
 from pgmech.progress import silent
 from pgmech.runner.pool import Pool

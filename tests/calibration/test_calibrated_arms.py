@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
-from pgmech.analyses.compare.findings import compare_findings
-from pgmech.analyses.compare.maths import common_grid, differences, on_grid
+from pgmech.analyses.compare.call import common_grid, on_grid
+from pgmech.analyses.compare.maths import differences
+from pgmech.analyses.compare.report import compare_findings
 from pgmech.analyses.ensemble.call import class_sentence
-from pgmech.analyses.events.findings import event_findings
-from pgmech.analyses.events.maths import WAITS, ArmRecord
-from pgmech.analyses.events.report import summary_row
-from pgmech.observables.choices import CLASSES
-from pgmech.stats.by_seed import Events, Shares, Waits, rate_ratio, share_difference
+from pgmech.analyses.events.maths import ArmRecord
+from pgmech.analyses.events.report import event_findings, summary_row
+from pgmech.analyses.retreats import WAITS
+from pgmech.observables.classes import CLASSES
+from pgmech.stats.by_seed import rate_ratio, share_difference
+from pgmech.stats.paired import Events, Shares
+from pgmech.stats.survival import Waits
 from pgmech.thresholds import PAPER_THRESHOLDS
 
 BUDGET, POPULATION = 150, 50_000

@@ -7,10 +7,11 @@ import pytest
 from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
-from pgmech.analyses.branch.report import _findings
-from pgmech.analyses.intervention.maths import Rate, paired_difference
+from pgmech.analyses.intervention import paired_difference
+from pgmech.analyses.intervention.maths import Rate
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.intervals import newcombe
+from pgmech.studies.page import _findings
 
 RESHUFFLES = 4
 MORE, LESS = "retreat is more likely", "retreat is less likely"

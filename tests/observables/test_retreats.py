@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgmech.analyses.events.maths import updates_at_risk
+from pgmech.analyses.retreats import updates_at_risk
 from pgmech.errors import UsageError
 from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import (

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.stats.by_seed import Events, Shares, Waits, jackknifed, rate_ratio, share_difference
+from pgmech.stats.by_seed import rate_ratio, share_difference
 from pgmech.stats.intervals import difference_of, holm, mean_of, proportion, wilson
+from pgmech.stats.paired import Events, Shares
+from pgmech.stats.resampling import jackknifed
+from pgmech.stats.survival import Waits
 
 
 def arms(seeds, paired=True, seed=0):

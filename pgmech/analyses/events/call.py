@@ -27,10 +27,10 @@ from pgmech.recording import Recording
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report, to_csv
 from pgmech.runner.claim import lineage
-from pgmech.runner.request import name_suffix
 from pgmech.spec import Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import LABEL_TAG, has_label, shared_settings
+from pgmech.store.format1 import name_suffix
 from pgmech.store.replicas import Replica, all_replicas, standing
 from pgmech.text import counted
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pgmech.analyses.events.call import find_event
-from pgmech.analyses.measuring import Prober
 from pgmech.analyses.options.retreats import MAX_WINDOW, ZoomOptions
+from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
+from pgmech.analyses.retreats import find_event
 from pgmech.analyses.zoom.report import update_table, zoom_report
 from pgmech.analyses.zoom.trace import swap_layers, trace_updates
 from pgmech.cells import Member
@@ -15,15 +15,15 @@ from pgmech.errors import ReplayError, UsageError
 from pgmech.files import PathLike
 from pgmech.observables.retreats import Retreat
 from pgmech.options import as_name
-from pgmech.probes.sharpness import SharpnessOptions
+from pgmech.probes.sharpness.options import SharpnessOptions
 from pgmech.progress import Progress, as_progress
 from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.store.client import StoreLike, open_store
 from pgmech.store.replicas import Replica
-from pgmech.training.engines import replayable
 from pgmech.training.history import retreats
+from pgmech.training.keep import replayable
 from pgmech.training.replay import Replay
 
 

@@ -26,7 +26,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pgmech.analyses.branch.maths import matched_stable_time
+from pgmech.analyses.retreats import control_time
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.probes.stepping import Stepping
 from pgmech.results import style
@@ -77,7 +77,7 @@ def falls_of(spec: Spec, history: History) -> list[Fall]:
     for event in retreats(history, spec.thresholds):
         start, end = int(updates[event.last_high]), int(updates[event.retreat])
         accuracy = trained_accuracy(history, spec.thresholds.curve)
-        control = matched_stable_time(accuracy, updates, start, span, spec.thresholds)
+        control = control_time(accuracy, updates, start, span, spec.thresholds)
         if end - start <= span and control is not None and min(start, control) + OFFSETS[0] > 0:
             found.append(Fall(start, end, control))
     return found

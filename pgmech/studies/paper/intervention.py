@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pgmech.analyses.intervention.call import intervention
+from pgmech.analyses.intervention import intervention
 from pgmech.stats.resampling import jackknifed
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.protocols import QUICK
@@ -17,7 +17,7 @@ from pgmech.studies.tables import everything
 from pgmech.studies.values import Value, estimated, mean, share, undefined
 
 if TYPE_CHECKING:
-    from pgmech.analyses.intervention.maths import Pair
+    from pgmech.analyses.intervention import Pair
 
 _ARMS, _OUTCOMES = ("constant", "intervention"), ("retreats", "ends_high")
 _NONE_REACHES = "no pair reaches 0.8"
