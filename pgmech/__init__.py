@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from pgmech.analyses.runs import show as show
     from pgmech.analyses.similarity.call import similarity as similarity
     from pgmech.analyses.train import train as train
-    from pgmech.analyses.zoom.call import zoom as zoom
+    from pgmech.analyses.zoom import zoom as zoom
     from pgmech.errors import PgmechError as PgmechError
     from pgmech.errors import UsageError as UsageError
     from pgmech.plugins.registry import register_model as register_model

@@ -21,7 +21,7 @@ from pgmech.store.client import Store
 from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
 from pgmech.store.replicas import find_runs
 from pgmech.text import counted
-from pgmech.thresholds import PAPER_THRESHOLDS, USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import OWN_LEVELS, PAPER_THRESHOLDS, Levels, Thresholds
 from pgmech.training.history import History, own_retreats, retreats
 
 # What time is counted in. Only epochs serve for a recording, whose updates are not seen.
@@ -31,11 +31,12 @@ Unit = Literal["update", "epoch"]
 WAITS = ("time_to_learn", "time_to_retreat", "duration")
 
 
-def find_event(store: Store, text: str, thresholds: Thresholds = USUAL_THRESHOLDS) -> tuple[Member, Retreat]:
+def find_event(store: Store, text: str, thresholds: Levels = OWN_LEVELS) -> tuple[Member, Retreat]:
     """`RUN:K`, the K-th retreat of a run; a run alone, for its first; or the id of an event's own run."""
     if find_runs(store, "replicas", text):
         return _numbered(run_member(store, text), 1, thresholds)
-    if match := re.fullmatch(r"(.+):([1-9]\d{0,8})", text):
+    match = re.fullmatch(r"(.+):([1-9]\d{0,8})", text)
+    if match:
         return _numbered(run_member(store, match[1]), int(match[2]), thresholds)
     found = find_runs(store, "events", text)
     hint = f"Give RUN:K, as `{store.location.command_line('events')}` lists them."
@@ -43,14 +44,15 @@ def find_event(store: Store, text: str, thresholds: Thresholds = USUAL_THRESHOLD
         problem = "is ambiguous" if len(found) > 1 else "is no event"
         raise UsageError(f"{text!r} {problem}. {hint}")
     member = run_member(store, found[0].data.tags[REPLICA_TAG])
-    for event in retreats(member.history, thresholds.of(member.replica.spec)):
+    own = thresholds.of(member.replica.spec)
+    for event in retreats(member.history, own):
         if str(member.history["update"][event.retreat]) == found[0].data.tags.get(UPDATE_TAG):
             return member, event
-    raise UsageError(f"{text!r} is no retreat at {thresholds}. {hint}")
+    raise UsageError(f"{text!r} is no retreat at {own}. {hint}")
 
 
-def _numbered(member: Member, number: int, thresholds: Thresholds) -> tuple[Member, Retreat]:
-    thresholds = thresholds.of(member.replica.spec)
+def _numbered(member: Member, number: int, asked: Levels) -> tuple[Member, Retreat]:
+    thresholds = asked.of(member.replica.spec)
     found = retreats(member.history, thresholds)
     if number > len(found):
         raise UsageError(
@@ -60,13 +62,13 @@ def _numbered(member: Member, number: int, thresholds: Thresholds) -> tuple[Memb
     return member, found[number - 1]
 
 
-def event_rows(members: Iterable[Member], thresholds: Thresholds = USUAL_THRESHOLDS) -> pd.DataFrame:
+def event_rows(members: Iterable[Member], thresholds: Levels = OWN_LEVELS) -> pd.DataFrame:
     """A row for each retreat of these replicas, with the columns COLUMNS."""
     rows = []
     for member in members:
         spec, history = member.replica.spec, member.history
-        levels = thresholds.of(spec)
-        for number, event in own_retreats(spec, history, thresholds):
+        own = thresholds.of(spec)
+        for number, event in own_retreats(spec, history, own):
             size = retreat_size(event, history)
             points = (event.reach, event.peak, event.last_high, event.retreat, event.recovery)
             epochs = [
@@ -76,7 +78,7 @@ def event_rows(members: Iterable[Member], thresholds: Thresholds = USUAL_THRESHO
             identity = (f"{member.replica.name}:{number}", member.replica.run_id, member.seed, number)
             length = (spec.epoch(size.updates), size.updates, event.recovery is None)
             sizes = (size.depth, *length, size.delta_n_peak, size.frontier_loss)
-            rows.append((*identity, *epochs, *sizes, levels.reach, levels.fall))
+            rows.append((*identity, *epochs, *sizes, own.reach, own.fall))
     table = pd.DataFrame(rows, columns=COLUMNS)
     # Nullable integers, so that a missing epoch does not turn the 12 in another row into 12.0.
     whole = table.filter(like="_epoch").apply(pd.to_numeric).convert_dtypes()
@@ -120,7 +122,7 @@ def thresholds_note(by_name: Mapping[str, Thresholds]) -> str:
 
 
 def updates_at_risk(events: list[Retreat], updates: NDArray[Any], reach: int | None) -> int:
-    """The updates in which a retreat could begin: those after the first crossing that are not in a retreat."""
+    """The updates in which a retreat could begin: those after the first crossing, outside any retreat."""
     if reach is None:
         return 0
     ends = [-1 if event.recovery is None else event.recovery for event in events]

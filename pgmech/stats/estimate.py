@@ -109,15 +109,6 @@ class Measured:
         values = (f"{name}={one.value:.4g}" for name, one in self.estimates.items() if one.value is not None)
         return f"{type(self).__name__}({', '.join(values)})"
 
-    def __getattr__(self, name: str) -> Any:
-        estimates = vars(self).get("estimates", {})
-        stem, _, part = name.rpartition("_")
-        if name in estimates:
-            return estimates[name].value
-        if stem in estimates and part in ("se", "ci"):
-            return getattr(estimates[stem], part)
-        raise AttributeError(f"{type(self).__name__} has no {name!r}.")
-
 
 class Undefined(PgmechError):
     """A part of the analysis does not exist for these replicas. The message is the reason."""

@@ -7,10 +7,10 @@ A measure holds observations, each with its `seed`, and gives an `estimate`. It 
     Events    counts in a time at risk                       the rate
     Waits     waiting times, some of them cut short          the median
 
-One replica's observations are not independent, and neither are two arms' replicas of one seed. So `difference`
-takes its error from leaving out each seed with all that belongs to it in both arms. That pairs the arms as
-far as they share seeds, and holds whether or not a seed's replicas are alike. Shares, and events that few
-seeds have, often tie in all seeds, which would leave no error. They are compared as counts instead.
+One replica's observations are not independent, and neither are two arms' replicas of one seed. So
+`difference` takes its error from leaving out each seed with all that belongs to it in both arms. That pairs
+the arms as far as they share seeds, and holds whether or not a seed's replicas are alike. Shares, and events
+that few seeds have, often tie in all seeds, which would leave no error. They are compared as counts instead.
 """
 
 import math

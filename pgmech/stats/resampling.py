@@ -112,10 +112,6 @@ def jackknifed(
     return jackknife_test(statistic, seeds, groups=groups)[0]
 
 
-def grouped_jackknife(statistic: Callable[[Mask], float], units: ArrayLike, groups: int = 50) -> Estimate:
-    return jackknifed(statistic, units, groups=groups)
-
-
 def bootstrap_weights(count: int, draws: int, seed: int) -> Array:
     """`[draw, replica]`: how often each of `count` replicas occurs in each resample.
 

@@ -91,7 +91,7 @@ class Waits:
         waiting, ended = self._life_table(kept)
         if not waiting[0]:
             return np.full(len(waiting), np.nan)
-        return np.cumprod(1 - ended / np.maximum(waiting, 1))
+        return np.cumprod(1 - ended / np.maximum(waiting, 1), dtype=np.float64)
 
     def restricted_mean(self, kept: Mask, horizon: float) -> float:
         """The mean of the `kept` waits, with any longer one cut to `horizon`: the area under their curve."""

@@ -24,17 +24,22 @@ def half_distances(products: Array) -> Array:
     return np.asarray((products.diagonal()[:, None] + products.diagonal()) / 2 - products)
 
 
-def variance_from_products(products: Array, *, tail: float = 0.025) -> Estimate:
-    """The variance of vectors x_r, from x_r·x_s. One that is only rounding error is 0, with no interval."""
-    halves, count = half_distances(products), len(products)
+def variance_from_products(products: Array, *, halves: Array | None = None, tail: float = 0.025) -> Estimate:
+    """The variance of vectors x_r, from x_r·x_s. One that is only rounding error is 0, with no interval.
+
+    `halves` are their `half_distances`, for a caller who has them already.
+    """
+    if halves is None:
+        halves = half_distances(products)
+    count = len(products)
     rounding = TOLERANCE * products.diagonal().mean() + ZERO_RESIDUAL
     if halves.sum() / (count * (count - 1)) <= rounding:
         return Estimate(0.0)
     return variance(halves, tail=tail)
 
 
-def variance(halves: Array, *, rounding: float = 0.0, tail: float = 0.025) -> Estimate:
-    """The mean of `halves` over pairs, with its interval. Up to `rounding` it counts as 0, and has none.
+def variance(halves: Array, *, tail: float = 0.025) -> Estimate:
+    """The mean of `halves` over pairs, with its interval. A variance of 0 has none.
 
     The interval is the jackknife's, on the logarithm. Where replicas differ along few directions, a sample
     without an outlier has a low variance and a small error at once. So the upper end is at least χ²'s, for
@@ -42,7 +47,7 @@ def variance(halves: Array, *, rounding: float = 0.0, tail: float = 0.025) -> Es
     """
     count, rows = len(halves), halves.sum(1)
     value = float(rows.sum() / (count * (count - 1)))
-    if value <= rounding:
+    if value <= 0:
         return Estimate(0.0)
     if count < 3:
         return Estimate(value)

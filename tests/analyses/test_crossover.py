@@ -6,15 +6,20 @@ from common import RETREATING, flags, mlflow_runs
 from scipy import optimize, stats
 
 import pgmech
-from pgmech.analyses.crossover.figures import probability_figure
-from pgmech.analyses.crossover.findings import half_way, lag_findings
-from pgmech.analyses.crossover.maths.curves import ScanRun, lag_of, learning_curve, learning_probability
-from pgmech.analyses.crossover.maths.logistic import fit_logistic
-from pgmech.analyses.crossover.report import fit_row
+from pgmech.analyses.crossover.report import half_way, lag_findings
+from pgmech.analyses.learning_curves import (
+    ScanRun,
+    fit_row,
+    lag_of,
+    learning_curve,
+    learning_probability,
+    probability_figure,
+)
 from pgmech.analyses.selection import select_cells
 from pgmech.data import named_inputs
 from pgmech.models.build import build_model
 from pgmech.stats.estimate import Undefined
+from pgmech.stats.logistic import fit_logistic
 from pgmech.store.client import open_store
 from pgmech.training.history import blank_history
 

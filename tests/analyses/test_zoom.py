@@ -10,8 +10,7 @@ from common import RETREATING
 from stock import stock_batch, stock_loss, stock_model
 
 import pgmech
-from pgmech.analyses.zoom.report import damaging_layer
-from pgmech.analyses.zoom.trace import swap_layers, trace_updates
+from pgmech.analyses.zoom import damaging_layer, swap_layers, trace_updates
 from pgmech.errors import ReplayError
 from pgmech.runner.request import make_request
 from pgmech.store.client import Store

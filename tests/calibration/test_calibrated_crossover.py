@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from worlds import PROMISED, SKEWS, by_replicas, by_skew, generator, standard
 
-from pgmech.analyses.crossover.findings import half_way, lag_findings
-from pgmech.analyses.crossover.maths.curves import ScanRun, bit_block, lag_of, learning_probability
+from pgmech.analyses.crossover.report import half_way, lag_findings
 from pgmech.analyses.crossover.tail import tail_estimates
+from pgmech.analyses.learning_curves import ScanRun, bit_block, lag_of, learning_probability
 from pgmech.predictions.outputs import convert
 
 SIZES = np.geomspace(250, 4000, 8).round()

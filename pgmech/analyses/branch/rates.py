@@ -1,7 +1,7 @@
 """What became of finished branches: which retreat, and how the arms' shares of those differ.
 
-The arm `chosen` starts at the epoch that was asked for, `control` at the control epoch, and `unchanged` at the
-chosen epoch with the run's own settings.
+The arm `chosen` starts at the epoch that was asked for, `control` at the control epoch, and `unchanged` at
+the chosen epoch with the run's own settings.
 """
 
 from collections import defaultdict

@@ -59,7 +59,8 @@ def branch_findings(
             over = counted(row["seeds"], "seed") if "seeds" in row else counted(total, "minibatch order")
             yield f"{counts}: {percent(Estimate(row['rate'], ci=row['rate_ci']))}, over {over}."
         elif total == 1:
-            yield f"{opening}, the one branch {'retreats' if row['retreats'] else 'does not retreat'} {within}."
+            outcome = "retreats" if row["retreats"] else "does not retreat"
+            yield f"{opening}, the one branch {outcome} {within}."
         else:
             yield f"{counts}."
         if arm in differences:
@@ -115,8 +116,8 @@ def _cautions(fans: Sequence[Fan], reshuffled: bool) -> Iterator[str]:
         yield f"The run lacks the rule there, so a branch must reach {thresholds.reach:g} before it can fall."
     if max(fan.start for fan in fans) > chosen.start:
         yield (
-            "No earlier epoch can serve as the control, so it is a later one. The large gradients of a fall in "
-            "between stay in Adam's second moments, which makes for smaller steps."
+            "No earlier epoch can serve as the control, so it is a later one. The large gradients of a fall "
+            "in between stay in Adam's second moments, which makes for smaller steps."
         )
     then, now = replica.tags["engine_version"], engine_version(spec)
     if then != now:
@@ -207,7 +208,8 @@ def run_report(fans: Sequence[Fan], reshuffled: bool, no_control: str | None) ->
     if len(branches) <= _MOST_PRINTED:
         tables["outcomes"] = branches.drop(columns=["run_id", "weights_digest", "order_seed", "error"])
         main["outcomes"] = ["arm", "retreat_epoch", "lowest_block_acc", "last_block_acc", "equals_parent"]
-    title = f"{replica.name} from {starts['chosen']} to {spec.epoch(chosen.end):g}: {_changed(changes, reshuffled)}"
+    span = f"{starts['chosen']} to {spec.epoch(chosen.end):g}"
+    title = f"{replica.name} from {span}: {_changed(changes, reshuffled)}"
     figures = Figures({"branches": partial(branches_figure, fans, rates, title)})
     return Report(
         title,
@@ -244,8 +246,8 @@ def ensemble_report(
 
     fell = seeds.loc[seeds["arm"] == "chosen", "parent_retreats"]
     notes = [
-        f"{_definition(thresholds)} The runs themselves do so in {int(fell.eq(True).sum())} of {fell.count()} "
-        "cases. Intervals are 95%, over seeds.",
+        f"{_definition(thresholds)} The runs themselves do so in {int(fell.eq(True).sum())} of "
+        f"{fell.count()} cases. Intervals are 95%, over seeds.",
         *(f"{why}: seeds {spans(some, 40)}." for why, some in left_out.items()),
         *cell.notes(),
     ]

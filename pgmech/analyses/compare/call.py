@@ -28,7 +28,7 @@ from pgmech.stats.estimate import Array, Indices
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import ARM, require_roster
 from pgmech.text import counted, did_you_mean
-from pgmech.thresholds import CURVES, SAME_LEVEL, Thresholds
+from pgmech.thresholds import CURVES, SAME_LEVEL, Levels, Thresholds
 from pgmech.training.history import History
 
 
@@ -189,15 +189,15 @@ def _of_its_kind(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:
     return [other for other in cells if type(other.spec) is type(cell.spec)]
 
 
-def _thresholds(cells: Mapping[str, Cell], asked: Thresholds) -> dict[str, Thresholds]:
+def _thresholds(cells: Mapping[str, Cell], asked: Levels) -> dict[str, Thresholds]:
     """Each arm's, which must be nearly the same."""
     by_arm = {name: asked.of(cell.spec) for name, cell in cells.items()}
     if np.ptp([(one.reach, one.fall) for one in by_arm.values()], axis=0).max() > SAME_LEVEL:
         examples = {str(one): name for name, one in by_arm.items()}
         own = "; ".join(f"{name} has {one}" for one, name in examples.items())
         raise UsageError(
-            f"The arms count retreats by different thresholds, so even equal curves would differ: {own}. Give "
-            "--reach and --fall for all of them."
+            f"The arms count retreats by different thresholds, so even equal curves would differ: {own}. "
+            "Give --reach and --fall for all of them."
         )
     return by_arm
 

@@ -32,8 +32,8 @@ _RATE_CLAIMS = {
     "higher": "Retreats are more frequent in {arms} than in {baseline}.",
     "small": f"In {{arms}}, the rate of retreat is within {SMALL_RATIO:.0%} of that in {{baseline}}.",
     "unsure": "The data can't tell whether retreats are more or less frequent in {arms} than in {baseline}.",
-    "untested": "The rate of retreat in {arms} can't be compared with that in {baseline}, which is no sign of "
-    "safety.",
+    "untested": "The rate of retreat in {arms} can't be compared with that in {baseline}, which is no sign "
+    "of safety.",
 }
 _SHARE_CLAIMS = {
     "lower": "Fewer replicas learn the rule in {arms} than in {baseline}.",
@@ -92,8 +92,8 @@ def _opening(baseline: Arm, unit: Unit) -> str:
         return f"{text}."
     rate = stated(baseline.measures[f"rate_per_{unit}"].estimate, scale=1000)
     return (
-        f"{text} and {counts['n_retreated']:,} retreat. While it has the rule, a replica retreats {rate} times "
-        f"in 1,000 {unit}s."
+        f"{text} and {counts['n_retreated']:,} retreat. While it has the rule, a replica retreats {rate} "
+        f"times in 1,000 {unit}s."
     )
 
 
@@ -213,12 +213,12 @@ def compare_report(found: Comparison, scope: Sequence[str], cautions: Sequence[s
     ]
     if sparse:
         cautions.append(
-            f"Fewer than {FEW_SEEDS} replicas retreat in {', '.join(sparse)}. There the retreats are compared "
-            "as counts, without pairing, which gives wide intervals."
+            f"Fewer than {FEW_SEEDS} replicas retreat in {', '.join(sparse)}. There the retreats are "
+            "compared as counts, without pairing, which gives wide intervals."
         )
     if mixed:
         for table in (arms, differences):
-            table[[name for name in table if "update" in str(name)]] = None
+            table[table.filter(like="update").columns] = None
         undefined["rate_per_update"] = "the updates of a recorded arm are not seen"
         cautions.append(
             "The updates of a recorded arm are not seen, so all arms are compared by the epoch. That is fair "
@@ -228,8 +228,8 @@ def compare_report(found: Comparison, scope: Sequence[str], cautions: Sequence[s
         *cautions,
         f"Durations are in epochs. The times to learn and to retreat are in {unit}s, and the second counts "
         "from the first crossing. Medians are Kaplan–Meier's, and are blank where half of the times outlast "
-        "their runs. A difference of times is that of their means, after cutting every time to the `_horizon` "
-        "up to which both arms were observed. Only the adjusted p-values allow for the number of arms.",
+        "their runs. A difference of times is that of their means, after cutting every time to the "
+        "`_horizon` up to which both arms were observed. Only `p_adjusted` allows for the number of arms.",
     ]
     title = f"{counted(len(found.others), 'arm')} against {baseline.name}"
     return Report(

@@ -7,17 +7,17 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, ScanRun, TailPoint, learning_curve
-from pgmech.analyses.crossover.report import crossover_report, tail_report
-from pgmech.analyses.crossover.tail import tail_point
-from pgmech.analyses.ensemble.call import EnsembleResult, ensemble
+from pgmech.analyses.crossover.report import crossover_report
+from pgmech.analyses.crossover.tail import TailPoint, tail_point, tail_report
+from pgmech.analyses.ensemble.call import ensemble
+from pgmech.analyses.learning_curves import INPUTS, Curve, learning_curve, scan_run
 from pgmech.analyses.options import Assignments, Numbers, Where
 from pgmech.analyses.options.ensembles import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
 from pgmech.analyses.publish import publish
 from pgmech.analyses.selection import select_cells
-from pgmech.cells import Cell, Member, members_of
+from pgmech.cells import Cell, members_of
 from pgmech.epochs import Epochs
-from pgmech.errors import PgmechError, UsageError
+from pgmech.errors import UsageError
 from pgmech.files import PathLike
 from pgmech.options import as_name, flag
 from pgmech.progress import Progress, as_progress
@@ -26,7 +26,6 @@ from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.settings import ScanSettings, completed
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.text import counted
 from pgmech.thresholds import SAME_LEVEL, UNSEEN
 
 
@@ -89,14 +88,17 @@ def crossover(
             progress=progress,
             **_protocol(tail, dict(settings)),
         )
-        require_no_failure(trained)
+        trained.require_no_failure()
         names = [trained.name]
     elif not names:
         raise UsageError(
             "Name an ensemble that varies --train-size, or train one with --sizes 512,1024,2048."
         )
-    elif training := [*settings, *["seeds"] * (seeds is not None), *["scheduler"] * bool(options.scheduler)]:
-        raise UsageError(f"{flag(training[0])} is for training a scan. Add --sizes, or drop it.")
+    else:
+        own = [name for name in ("seeds", "scheduler") if getattr(options, name) is not None]
+        for_training = [*settings, *own]
+        if for_training:
+            raise UsageError(f"{flag(for_training[0])} is for training a scan. Add --sizes, or drop it.")
 
     opened = open_store(store, project)
     scans = {
@@ -105,14 +107,16 @@ def crossover(
         for label, cells in _scans(opened, name, options.where, options.epoch).items()
     }
     judged = [cells[0].spec.thresholds for cells in scans.values()]
-    levels = [options.reach or thresholds.reach for thresholds in judged]
-    reach = max(levels)
-    if reach - min(levels) > SAME_LEVEL and not tail:
-        raise UsageError("These scans' tasks count as learned at different levels. Give --reach, or --where.")
+    reaches = [options.reach or thresholds.reach for thresholds in judged]
+    reach = max(reaches)
+    if reach - min(reaches) > SAME_LEVEL and not tail:
+        raise UsageError(
+            "These scans' tasks count as learned at different thresholds. Give --reach, or --where."
+        )
     curves, points = list[Curve](), list[TailPoint]()
     if tail:
         for label, cells in scans.items():
-            points += [tail_point(opened, label, cell, options, progress) for cell in cells if cell.members]
+            points += [tail_point(label, cell, options.jobs, progress) for cell in cells if cell.members]
         report = tail_report(points, scans)
     else:
         curves = [curve for label, cells in scans.items() for curve in _curves(label, cells, reach)]
@@ -133,16 +137,6 @@ def crossover(
     return CrossoverResult(curves, report, points)
 
 
-def require_no_failure(trained: EnsembleResult) -> None:
-    """Raise if any replica failed to train: a share counted among the others alone would be biased."""
-    if len(trained.failures):
-        first = trained.failures.iloc[0]
-        raise PgmechError(
-            f"{counted(len(trained.failures), 'replica')} of {trained.name} failed. "
-            f"Seed {first['seed']}: {first['error']}."
-        )
-
-
 def _protocol(tail: bool, options: dict[str, Any]) -> dict[str, Any]:
     """The paper's training options, overridden by the user's and by their task's defaults.
 
@@ -151,8 +145,10 @@ def _protocol(tail: bool, options: dict[str, Any]) -> dict[str, Any]:
     """
     given = completed(options)
     replaced = given.keys() - {"keep"}
-    replaced |= {"epochs", "updates"} if replaced & {"epochs", "updates"} else set()
-    replaced |= {"eval_inputs"} if given.get("split", "").startswith("disjoint") else set()
+    if replaced & {"epochs", "updates"}:
+        replaced |= {"epochs", "updates"}
+    if given.get("split", "").startswith("disjoint"):
+        replaced.add("eval_inputs")
     paper = SMALL_DATA if tail else SCAN
     return {name: value for name, value in paper.items() if name not in replaced} | options
 
@@ -167,11 +163,6 @@ def _scans(store: Store, name: str, where: Where, epoch: Epochs | None) -> dict[
         if not any(cell.members for cell in cells):
             cells[0].require_members()
     return scans
-
-
-def scan_run(member: Member) -> ScanRun:
-    spec, history = member.replica.spec, member.history[member.history["update"] > 0]
-    return ScanRun(spec.train_size, member.seed, history, history["update"] / spec.updates_per_epoch)
 
 
 def _curves(label: str, cells: Sequence[Cell], reach: float) -> list[Curve]:

@@ -1,4 +1,4 @@
-"""What `crossover` prints, draws and logs."""
+"""What `crossover` prints and draws about the learning probability."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -8,18 +8,89 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.crossover.figures import bit_block_figure, probability_figure, tail_figure
-from pgmech.analyses.crossover.findings import crossover_findings, tail_findings
-from pgmech.analyses.crossover.maths.curves import Curve, Probability, TailPoint
+from pgmech.analyses.learning_curves import (
+    BitBlock,
+    Curve,
+    Lag,
+    Probability,
+    bit_block_figure,
+    fit_row,
+    probability_figure,
+)
 from pgmech.cells import Cell
-from pgmech.observables.choices import window_of
-from pgmech.results.report import Brief, Drawing, Figures, Report
+from pgmech.results.report import Figures, Report
+from pgmech.results.wording import at_most, negligible, side, stated
+from pgmech.stats.estimate import Estimate
 from pgmech.text import counted
+
+_INPUTS = {"test": "on all test draws", "unseen": "on unseen inputs"}
+_REST = "The tables have {} more, and no difference between scans is tested."
+_NEGLIGIBLE_LAG = 0.05  # Of the time that it takes to learn the training set.
+
 
 Row = dict[str, Any]
 
 _DATA = ("bit_block_points", "bit_block_bins")
-_MAIN_TAIL = ("train_size", "replicas", "m", "m_se", "q_self", "q_cross", "chi_sg", "chi_sg_se")
+
+
+def half_way(curve: Probability) -> str:
+    over = f"over {counted(curve.n_runs, 'run')} of {counted(curve.n_seeds, 'seed')}"
+    where, fit, (low, high) = _INPUTS[curve.inputs], curve.fit, curve.n_c_ci
+    if fit and low and high:
+        n_c, w = stated(Estimate(fit.n_c, ci=fit.n_c_ci)), stated(Estimate(fit.w, ci=fit.w_ci))
+        return (
+            f"half of the runs learn {where} at a training-set size of N_c = {n_c}, {over}. The crossover "
+            f"has a width of w = {w} in ln N."
+        )
+    why = curve.no_fit or "the fit's interval is open; add seeds"
+    bounds = " and ".join(f"{word} {end:.0f}" for word, end in (("above", low), ("below", high)) if end)
+    if bounds:
+        return (
+            f"half of the runs learn {where} at a size N_c {bounds}, {over}. There is no closer estimate, "
+            f"because {why}."
+        )
+    return f"the data can't tell at what size half of the runs learn {where}, {over}: {why}."
+
+
+def lag_findings(lag: Lag) -> Iterator[str]:
+    if lag.mean.value is None or lag.training_epochs is None:
+        return
+    found = f"the lag is {stated(lag.mean)} epochs, over {counted(lag.runs, 'run')}"
+    if negligible(lag.mean, _NEGLIGIBLE_LAG * lag.training_epochs):
+        yield (
+            f"The test set is learned nearly together with the training set: {found}, which is under "
+            f"{_NEGLIGIBLE_LAG:.0%} of the {lag.training_epochs:.0f} epochs that the training set takes."
+        )
+        return
+    claim = {
+        1: "The test set is learned after the training set",
+        -1: "The test set is learned before the training set",
+        0: "The data can't tell whether the test set is learned after the training set",
+    }[side(lag.mean)]
+    yield f"{claim}: {found}."
+
+
+def _independence(found: BitBlock, length: int, seeds: int) -> Iterator[str]:
+    correlation = found.estimates["correlation"]
+    if length > 1 and correlation.value is not None:
+        yield (
+            f"If errors at the {length} positions were independent, block accuracy would equal bit accuracy "
+            f"to the power {length}. The two have a correlation of {stated(correlation)}, over "
+            f"{counted(seeds, 'seed')}."
+        )
+
+
+def crossover_findings(curves: Sequence[Curve], inputs: str) -> list[str]:
+    """`curves` has each scan on both kinds of inputs, and `inputs` is the kind that runs are judged on."""
+    judged = [curve for curve in curves if curve.inputs == inputs]
+    if len(judged) > 1:
+        return at_most([f"In {curve.label}, {half_way(curve)}" for curve in judged], _REST)
+    [first], others = judged, [curve for curve in curves if curve.inputs != inputs]
+    return [
+        *(text[0].upper() + text[1:] for text in map(half_way, [first, *others])),
+        *lag_findings(first.lag),
+        *_independence(first.bit_block, first.length, first.n_seeds),
+    ]
 
 
 def _seen_share(cell: Cell) -> float:
@@ -28,20 +99,8 @@ def _seen_share(cell: Cell) -> float:
     return float(np.mean([1 - replica.evaluation_set()["unseen"].mean() for replica in replicas]))
 
 
-def fit_row(curve: Probability) -> Row:
-    """Without a fit, `n_c_ci` still holds any bounds."""
-    row = {
-        name: curve.fit and getattr(curve.fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci", "inflation")
-    }
-    if any(curve.n_c_ci):
-        row["n_c_ci"] = curve.n_c_ci
-    if curve.n_seeds < 2:
-        row["inflation"] = None
-    return {"runs": curve.n_runs, "seeds": curve.n_seeds, **row}
-
-
 def _rows(curve: Curve, cells: Sequence[Cell]) -> dict[str, list[Row]]:
-    by_size, lag = {cell.spec.train_size: cell for cell in cells}, curve.lag
+    by_size, lag = {cell.trained.train_size: cell for cell in cells}, curve.lag
     bit_block: Row = {"checkpoints": len(curve.bit_block.x)}
     for name, estimate in curve.bit_block.estimates.items():
         bit_block |= estimate.columns(name, ci=False)
@@ -79,9 +138,12 @@ def _context(label: str, cells: Sequence[Cell], unseen_runs: int) -> Iterator[st
     epochs = sorted({member.replica.spec.epoch(member.update) for member in members})
     when = f"{epochs[0]:g}" + (f" to {epochs[-1]:g}" if len(epochs) > 1 else "")
     yield f"{label}: L = {cells[0].spec.positions}, {when} epochs, tested on {cells[0].spec.eval_inputs}."
-    if any(len({one.replica.spec.data_seed for one in cell.members}) < len(cell.members) for cell in cells):
+    if any(
+        len({one.replica.trained.data_seed for one in cell.members}) < len(cell.members) for cell in cells
+    ):
         yield f"{label}: the runs of a size share one training set, and the probability holds for it alone."
-    if lacking := len(members) - unseen_runs:
+    lacking = len(members) - unseen_runs
+    if lacking:
         yield f"{label}: `unseen` leaves out {counted(lacking, 'run')} with no test draw outside training."
     yield from (note for cell in cells for note in cell.notes())
 
@@ -94,8 +156,8 @@ def crossover_report(
         f"A run succeeds if its block accuracy is ever at least {reach:g}: on all its test draws (`test`), "
         "or on those outside its training set (`unseen`). `seen` is the share of the draws inside it.",
         "Intervals are 95%: Wilson's for a probability, and profile likelihood for N_c and w, with the seed "
-        "as the unit. `lag` is the first crossing less that of the training set, in epochs. Errors are by "
-        "jackknife over seeds.",
+        "as the unit. `lag` is how many epochs after the training set a run learns the test set. Errors "
+        "are by jackknife over seeds.",
     ]
     rows: dict[str, list[Row]] = {}
     documents, cautions = [], notes[:1]
@@ -117,7 +179,7 @@ def crossover_report(
 
     tables = {name: pd.DataFrame(some) for name, some in rows.items()}
     data = {name: tables.pop(name) for name in _DATA}
-    points = tables["points"].drop(columns=["seen", *["scan"] * (len(scans) == 1)], errors="ignore")
+    hidden = ("seen", "scan") if len(scans) == 1 else ("seen",)
     # MLflow shows the numbers at the top as the run's metrics.
     first = next(document for document in documents if document["inputs"] == inputs)
     headline = {name: first[name] for name in ("n_c", "n_c_ci", "w", "w_ci") if len(scans) == 1}
@@ -134,50 +196,6 @@ def crossover_report(
         ),
         notes,
         findings=crossover_findings(curves, inputs),
-        brief=Brief({"points": points}, cautions),
-    )
-
-
-def _tail_row(point: TailPoint) -> Row:
-    row: Row = {
-        "scan": point.scan,
-        "train_size": point.train_size,
-        "replicas": point.n_replicas,
-        "updates": point.updates,
-        "inputs": point.n_unseen_inputs,
-    }
-    for name, estimate in point.unseen.items():
-        row |= estimate.columns(name, ci=name in ("m", "chi_sg"))
-    for name in ("bit_acc", "q_self"):
-        row |= point.train[name].columns(f"train_{name}", ci=False)
-    return row
-
-
-def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]) -> Report:
-    figures: dict[str, Drawing] = {}
-    notes = [
-        "All is averaged over the tail, j ≥ 2L/3: on inputs outside the training set or, for `train_`, "
-        "on the training draws. Errors are by jackknife, and need 2 replicas, or 3 for q_cross and χ_SG."
-    ]
-    for number, (label, cells) in enumerate(scans.items(), 1):
-        title = "{}: positions {} to {}".format(label, *window_of("tail", cells[0].spec.positions))
-        own = [point for point in points if point.scan == label]
-        figures["tail" + f"-{number}" * (len(scans) > 1)] = partial(tail_figure, own, title)
-        notes += [note for cell in cells for note in cell.notes()]
-    rows = list(map(_tail_row, points))
-    table = pd.DataFrame(rows)
-    accuracies = [name for name in rows[0] if name.startswith(("bit_acc", "train_bit", "train_q"))]
-    tables = {
-        "overlaps": table.drop(columns=accuracies),
-        "accuracies": table[["scan", "train_size", *accuracies]],
-    }
-    main = table[[*["scan"] * (len(scans) > 1), *_MAIN_TAIL]]
-    return Report(
-        f"Tail crossover in {', '.join(scans)}",
-        {"tail": rows, "notes": notes},
-        tables,
-        figures=Figures(figures),
-        notes=notes,
-        findings=tail_findings(points),
-        brief=Brief({"overlaps": main}, notes),
+        main={"points": [name for name in tables["points"].columns if name not in hidden]},
+        cautions=cautions,
     )

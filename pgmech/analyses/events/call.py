@@ -15,7 +15,7 @@ from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.retreats import COLUMNS, EventsOptions, column_named, parse_filter
 from pgmech.analyses.publish import traced
 from pgmech.analyses.retreats import event_rows
-from pgmech.analyses.selection import is_ensemble, observed_at, run_member, select_cells
+from pgmech.analyses.selection import is_ensemble, run_member, select_cells
 from pgmech.analyses.ui.upkeep import tidy
 from pgmech.cells import Cell, Member, MissingEpochError, members_of
 from pgmech.epochs import Epochs
@@ -30,7 +30,7 @@ from pgmech.runner.claim import lineage
 from pgmech.spec import Spec
 from pgmech.store.client import Store, StoreLike, open_store
 from pgmech.store.ensembles import LABEL_TAG, has_label, shared_settings
-from pgmech.store.format1 import name_suffix
+from pgmech.store.format1 import set_name
 from pgmech.store.replicas import Replica, all_replicas, standing
 from pgmech.text import counted
 
@@ -126,7 +126,7 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
         name, spec = member.replica.name, member.replica.spec
         if epoch is None and _failed(member.replica):
             return [Cell(name, {}, spec, (), {}, (member,))]
-        member = member if epoch is None else observed_at(member, epoch, thresholds)
+        member = member if epoch is None else member.at(epoch, thresholds)
         return [Cell(name, {}, spec, (member,), {})]
 
     cells = []
@@ -143,14 +143,14 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
                 if epoch is None and _failed(replica):
                     failed.append(member)
                 else:
-                    members.append(member if epoch is None else observed_at(member, epoch, thresholds))
+                    members.append(member if epoch is None else member.at(epoch, thresholds))
             except MissingEpochError:
                 left_out[replica.seed] = f"no epoch {epoch}"
                 if _failed(replica):
                     failed.append(member)
             except DamagedError as error:
                 left_out[replica.seed] = str(error).rstrip(".")
-        cells.append(Cell(one.name, {}, one.spec, tuple(members), left_out, tuple(failed)))
+        cells.append(Cell(one.name, {}, one.replicas[0].spec, tuple(members), left_out, tuple(failed)))
     return cells
 
 
@@ -166,7 +166,6 @@ def _repeated(value: Any, table: pd.DataFrame) -> list[Any]:
 @dataclass(frozen=True)
 class ReplicaSet:
     name: str
-    spec: Spec
     replicas: list[Replica]  # The current run of each seed.
     replaced: int  # How many more runs it has.
 
@@ -179,11 +178,11 @@ def sets_of(replicas: Sequence[Replica]) -> list[ReplicaSet]:
     for name, runs in named:
         by_seeds = defaultdict(list)
         for run in runs:
-            by_seeds[run.spec.init_seed, run.spec.order_seed].append(run)
+            by_seeds[run.spec.init_seed, None if run.is_recorded else run.trained.order_seed].append(run)
         current = [max(repeats, key=standing) for repeats in by_seeds.values()]
         seen[name] += 1
         label = name if seen[name] == 1 else f"{name}-v{seen[name]}"
-        sets.append(ReplicaSet(label, _unseeded(current[0].spec), current, len(runs) - len(current)))
+        sets.append(ReplicaSet(label, current, len(runs) - len(current)))
     return sets
 
 
@@ -210,7 +209,7 @@ def _trained_sets(replicas: Sequence[Replica]) -> Iterator[tuple[str, list[Repli
     lineages = defaultdict[str, list[list[Replica]]](list)
     for replica in replicas:
         if not replica.is_recorded:
-            versions = lineages[lineage(_unseeded(replica.spec))]
+            versions = lineages[lineage(_unseeded(replica.trained))]
             own = next((runs for runs in versions if _joins(replica, runs)), None)
             if own:
                 own.append(replica)
@@ -218,16 +217,12 @@ def _trained_sets(replicas: Sequence[Replica]) -> Iterator[tuple[str, list[Repli
                 versions.append([replica])
     for versions in lineages.values():
         for runs in versions:
-            spec = _unseeded(runs[0].spec)
-            if spec.seal:  # Its defaults are not known without its plugins.
-                yield f"{spec.task}-{spec.model}-{spec.key[:6]}", runs
-            else:
-                yield name_suffix(spec, Spec()).lstrip("-") or "default", runs
+            yield set_name(_unseeded(runs[0].trained)), runs
 
 
 def _joins(replica: Replica, runs: Sequence[Replica]) -> bool:
     """Whether a run's plugins are known to have done what they did for some others of its settings."""
-    seal, seals = replica.spec.seal, [run.spec.seal for run in runs if run.spec.seal]
+    seal, seals = replica.trained.seal, [run.trained.seal for run in runs if run.trained.seal]
     if not seal:
         return True
     if seal.differences(min(seals, key=lambda other: other.is_untried != seal.is_untried)):

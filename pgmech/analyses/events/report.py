@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
@@ -23,19 +23,19 @@ from pgmech.results.report import Excerpt, Figures, Report
 from pgmech.results.wording import at_most, share, stated
 from pgmech.stats.estimate import Estimate
 from pgmech.text import counted
-from pgmech.thresholds import Thresholds
+from pgmech.thresholds import Levels
 from pgmech.training.history import class_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
 
 _SHOWN = ("event", *(f"{name}_epoch" for name in ("peak", "last_high", "retreat", "recovery")), *SIZES)
 _ESTIMATES = ("median_duration", "median_duration_updates", "rate_per_update", "rate_per_epoch")
 
 
-def summarize(cell: Cell, thresholds: Thresholds) -> tuple[Row, list[Row]]:
+def summarize(cell: Cell, thresholds: Levels) -> tuple[Row, list[Row]]:
     """A cell's row of the summary, and the rows of its survival curve. Its members include the failed."""
     judged = [(member.history, thresholds.of(member.replica.spec)) for member in cell.members]
     arm = retreat_arm(
@@ -46,7 +46,9 @@ def summarize(cell: Cell, thresholds: Thresholds) -> tuple[Row, list[Row]]:
         updates_per_epoch=cell.spec.updates_per_epoch,
     )
     classes = Counter(
-        class_of(one.replica.spec, one.history, thresholds) for one in cell.members if len(one.history)
+        class_of(one.replica.spec, one.history, thresholds.of(one.replica.spec))
+        for one in cell.members
+        if len(one.history)
     )
     row = summary_row(arm) | {"classes": {name: classes[name] for name in CLASSES}}
     curve = arm.waits("duration").survival
@@ -79,7 +81,7 @@ def events_report(
     summary: Sequence[Row],
     survival: pd.DataFrame,
     cells: Sequence[Cell],
-    thresholds: Thresholds,
+    thresholds: Levels,
 ) -> Report:
     """`table` has the retreats that pass the filters, and `summary` a row for each cell."""
     by_cell = {cell.label: thresholds.of(cell.spec) for cell in cells}
@@ -114,7 +116,7 @@ def events_report(
     other_unit = "update" if unit == "epoch" else "epoch"
     repeated = rows.filter(regex=f"classes|_seed_ci|duration_updates|{other_unit}")
     main: dict[str, Excerpt] = {
-        "retreats": [name for name in listed if name not in ("peak", "delta_n_peak", "frontier_loss")]
+        "retreats": [name for name in listed.columns if name not in ("peak", "delta_n_peak", "frontier_loss")]
     }
     if len(summary) > 1:  # One row is all in the findings.
         main["summary"] = ["set", "replicas", "retreats", "median_duration", f"rate_per_{unit}"]

@@ -26,7 +26,7 @@ from pgmech.files import check_folder
 from pgmech.options import SWITCH, TEXT, WORDS, Options, group, option, option_name, several, whole
 from pgmech.settings import TRAINING_OPTIONS
 from pgmech.spec import BRANCH_SETTINGS, KEEP, MAX_UPDATES
-from pgmech.thresholds import USUAL_THRESHOLDS, Thresholds
+from pgmech.thresholds import Levels
 
 _TEXT_COLUMNS = ("event", "run_id")
 _EPOCHS = ("reach", "peak", "last_high", "retreat", "recovery", "stable_start", "stable_end")
@@ -66,7 +66,7 @@ def parse_filter(text: str) -> tuple[str, Any, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class EventsOptions(Options):
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     epoch: Epochs | None = epoch_option()
     where: Where = where_option()
     by: Sequence[str] = by_option()
@@ -99,7 +99,7 @@ MAX_WINDOW = 20_000  # Updates.
 
 @dataclass(frozen=True, kw_only=True)
 class ZoomOptions(Options):
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     before: int = option(20, whole(0, MAX_UPDATES), "Updates to show before the last high evaluation.")
     after: int = option(10, whole(0, MAX_UPDATES), "Updates to show after the first low evaluation.")
     sharpness: bool = option(
@@ -136,7 +136,7 @@ class BranchOptions(Options):
     control: bool = option(
         True, SWITCH, "Also branch from a control epoch: one after which the run stays high."
     )
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     where: Where = where_option()
     keep: str = option("last", KEEP, "Checkpoints to store.", logged=False)
     new: bool = new_option("Train afresh, even if the store has these branches.")
@@ -150,7 +150,7 @@ class CompareOptions(Options):
     against: str | None = option(
         None, TEXT, "The baseline: an arm, a cell or an ensemble.", shown="the first", metavar="NAME"
     )
-    thresholds: Thresholds = group(USUAL_THRESHOLDS)
+    thresholds: Levels = group(Levels())
     epoch: Epochs | None = epoch_option()
     where: Where = where_option()
     by: Sequence[str] = by_option()

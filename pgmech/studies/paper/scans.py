@@ -10,10 +10,17 @@ from scipy import stats
 
 import pgmech
 from pgmech.analyses.classes import class_counts
-from pgmech.analyses.crossover.call import scan_run
-from pgmech.analyses.crossover.figures import bit_block_figure, examples_figure, probability_figure
-from pgmech.analyses.crossover.maths.curves import INPUTS, Curve, Probability, learning_probability
-from pgmech.analyses.crossover.report import fit_row
+from pgmech.analyses.learning_curves import (
+    INPUTS,
+    Curve,
+    Probability,
+    bit_block_figure,
+    examples_figure,
+    fit_row,
+    learning_probability,
+    probability_figure,
+    scan_run,
+)
 from pgmech.analyses.options.ensembles import SCAN
 from pgmech.cells import Member
 from pgmech.stats.estimate import Estimate

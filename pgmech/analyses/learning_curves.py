@@ -1,22 +1,31 @@
-"""Learning probability against the training-set size (Sec. 3.1), and bit against block accuracy (App. B)."""
+"""Scans over the training-set size: the learning probability (Sec. 3.1, Fig. 1), and App. B (Fig. B1)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 from numpy.typing import NDArray
 from scipy import special
 
-from pgmech.analyses.crossover.maths.logistic import Logistic, OpenInterval, fit_logistic
-from pgmech.stats.estimate import Array, Estimate, Mask, Undefined
+from pgmech.cells import Member
+from pgmech.results import style
+from pgmech.stats.estimate import Array, Estimate, Interval, Mask, Undefined
 from pgmech.stats.intervals import from_fisher, to_fisher, wilson
-from pgmech.stats.resampling import grouped_jackknife
+from pgmech.stats.logistic import Logistic, fit_logistic
+from pgmech.stats.resampling import jackknifed
+from pgmech.thresholds import PAPER_THRESHOLDS
 
 # A run is scored on all its test draws, or on those outside its training set. Each way has its own columns
 # in the history, with this prefix.
 INPUTS = {"test": "", "unseen": "heldout_"}
 BINS, FEWEST_IN_BIN = 30, 20
+_GROUPS = 50  # The jackknife leaves out more seeds than this in groups.
+_TITLES = {"test": "all test draws", "unseen": "unseen inputs only"}
+_ACCURACY = (-0.03, 1.03)
+_MARKERS = "os^Dv"
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,11 @@ class ScanRun:
         """The first epoch at which a column is at least `reach`."""
         rows = np.flatnonzero(self.history[column] >= reach)
         return float(self.epochs[rows[0]]) if len(rows) else None
+
+
+def scan_run(member: Member) -> ScanRun:
+    spec, history = member.replica.trained, member.history[member.history["update"] > 0]
+    return ScanRun(spec.train_size, member.seed, history, history["update"] / spec.updates_per_epoch)
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,7 @@ class Probability:
     points: list[Point]
     fit: Logistic | None
     no_fit: str | None  # Why `fit` is None.
-    n_c_ci: OpenInterval  # The fit's or, without one, the bounds that the scanned sizes put on N_c.
+    n_c_ci: Interval  # The fit's or, without one, the bounds that the scanned sizes put on N_c.
 
 
 @dataclass(frozen=True)
@@ -96,19 +110,6 @@ class Curve(Probability):
 
     lag: Lag
     bit_block: BitBlock
-
-
-@dataclass(frozen=True)
-class TailPoint:
-    """One size in Fig. 5. The estimates are `bit_acc`, `m`, `q_self`, `q_cross` and `chi_sg` on the tail."""
-
-    scan: str
-    train_size: int
-    n_replicas: int
-    updates: int
-    n_unseen_inputs: int
-    unseen: dict[str, Estimate]  # On the inputs outside the training set.
-    train: dict[str, Estimate]  # On the training set.
 
 
 def _lag(runs: Sequence[ScanRun], column: str, reach: float) -> Lag:
@@ -127,7 +128,7 @@ def lag_of(crossings: Sequence[tuple[int, float, float]]) -> Lag:
     """From each run's seed, and the epochs at which it first crosses on the test and the training set."""
     seeds, tests, trains = np.array(crossings).T
     lags = tests - trains
-    mean = grouped_jackknife(lambda kept: lags[kept].mean(), seeds)
+    mean = jackknifed(lambda kept: lags[kept].mean(), seeds, groups=_GROUPS)
     return Lag(len(lags), mean, float(np.median(lags)), float(trains.mean()))
 
 
@@ -159,8 +160,8 @@ def bit_block(runs: Sequence[ScanRun], prefix: str, length: int) -> BitBlock:
         "offset": lambda kept: (y - x)[kept].mean(),
         "absolute_offset": lambda kept: np.abs(y - x)[kept].mean(),
     }
-    estimates = {name: grouped_jackknife(one, seeds) for name, one in statistics.items()}
-    fisher = grouped_jackknife(lambda kept: float(to_fisher(_correlation(x[kept], y[kept]))), seeds)
+    estimates = {name: jackknifed(one, seeds, groups=_GROUPS) for name, one in statistics.items()}
+    fisher = jackknifed(lambda kept: float(to_fisher(_correlation(x[kept], y[kept]))), seeds, groups=_GROUPS)
     estimates["correlation"] = replace(estimates["correlation"], ci=from_fisher(fisher.ci))
     return BitBlock(x, y, estimates)
 
@@ -178,7 +179,7 @@ def learning_curve(label: str, runs: Sequence[ScanRun], inputs: str, length: int
     return Curve(**vars(found), lag=_lag(runs, column, reach), bit_block=bit_block(runs, prefix, length))
 
 
-def _bounds(points: Sequence[Point]) -> OpenInterval:
+def _bounds(points: Sequence[Point]) -> Interval:
     """The sizes up to which under half of the runs succeed, and from which over half do, by sign tests.
 
     Each search starts at its end of the scan and stops at the first size that is not shown to be so. That
@@ -232,3 +233,106 @@ def learning_probability(
         no_fit=no_fit,
         n_c_ci=fit.n_c_ci if fit else _bounds(points),
     )
+
+
+def fit_row(curve: Probability) -> dict[str, Any]:
+    """Without a fit, `n_c_ci` still holds any bounds."""
+    row = {
+        name: curve.fit and getattr(curve.fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci", "inflation")
+    }
+    if any(curve.n_c_ci):
+        row["n_c_ci"] = curve.n_c_ci
+    if curve.n_seeds < 2:
+        row["inflation"] = None
+    return {"runs": curve.n_runs, "seeds": curve.n_seeds, **row}
+
+
+def size_axis(axis: Any, sizes: Sequence[int]) -> None:
+    """Make the axis of N logarithmic, with labels at scanned sizes far enough apart to read."""
+    axis.set(xscale="log", xlabel="training-set size N")
+    ordered, ticks = sorted(set(sizes)), list[int]()
+    for size in ordered:
+        if not ticks or np.log(size / ticks[-1]) >= np.log(ordered[-1] / ordered[0]) / 7:
+            ticks.append(size)
+    axis.set_xticks(ticks, map(str, ticks))
+    axis.xaxis.set_minor_locator(NullLocator())
+
+
+def _n_c_label(curve: Probability) -> str:
+    fit, (low, high) = curve.fit, curve.n_c_ci
+    if fit and low and high:
+        return f"$N_c$ = {fit.n_c:.0f}, w = {fit.w:.2f}"
+    if low and high:
+        return f"{low:.0f} < $N_c$ < {high:.0f}"
+    if low or high:
+        return f"$N_c$ > {low:.0f}" if low else f"$N_c$ < {high:.0f}"
+    return "$N_c$ not found"
+
+
+def probability_figure(curves: Sequence[Probability]) -> Figure:
+    """Fig. 1b and c, on the test draws and on their unseen part. Dotted lines mark N_c."""
+    figure, axes = style.panels(1, 2, height=3.1, sharey=True)
+    sizes = [point.train_size for curve in curves for point in curve.points]
+    for axis, (inputs, title) in zip(axes, _TITLES.items(), strict=True):
+        for place, curve in enumerate(curve for curve in curves if curve.inputs == inputs):
+            if not curve.points:
+                continue
+            colour, fit = style.CYCLE[place % len(style.CYCLE)], curve.fit
+            n, p, low, high = np.array(
+                [(q.train_size, q.probability, *q.probability_ci) for q in curve.points]
+            ).T
+            axis.vlines(n, low, high, color=colour, lw=0.8, alpha=0.6)
+            label = f"{style.plain(curve.label)}: {_n_c_label(curve)}"
+            axis.plot(n, p, _MARKERS[place % len(_MARKERS)], color=colour, ms=4.5, label=label)
+            if fit:
+                grid = np.geomspace(n[0], n[-1], 200)
+                axis.plot(grid, fit.probability(grid), color=colour)
+                if all(curve.n_c_ci):
+                    axis.axvline(fit.n_c, color=colour, ls=":", lw=1)
+        axis.set(title=title, ylim=_ACCURACY)
+        size_axis(axis, sizes)
+        if axis.lines:
+            style.legend(axis, loc="upper center", bbox_to_anchor=(0.5, -0.17))
+    axes[0].set_ylabel("learning probability, 95% Wilson")
+    return figure
+
+
+def bit_block_figure(curves: Sequence[Curve]) -> Figure:
+    """Fig. B1b, a row for each scan."""
+    figure, axes = style.panels(len(curves) // len(_TITLES), len(_TITLES), height=2.9)
+    for axis, curve in zip(axes, curves, strict=True):
+        found = curve.bit_block
+        r = found.estimates["correlation"].value
+        axis.plot(found.x, found.y, ".", ms=1.5, color=style.GREY, alpha=0.3, rasterized=True)
+        axis.plot(*found.binned(), color=style.BLACK, label="binned mean")
+        axis.plot([0, 1], [0, 1], "--", color=style.GREEN, label="independent positions")
+        about = f"{len(found.x):,} checkpoints" + ("" if r is None else f", r = {r:.3f}")
+        axis.set_title(f"{style.plain(curve.label)}\n{_TITLES[curve.inputs]}: {about}")
+        axis.set(xlabel=rf"$(A_\mathrm{{bit}})^{{{curve.length}}}$", ylabel="block accuracy")
+        style.legend(axis, loc="lower right")
+    return figure
+
+
+def examples_figure(runs: Mapping[str, ScanRun]) -> Figure:
+    """Figs. 1a and B1a: single runs, and a close-up of the first one around its first crossing."""
+    figure, (curves, detail) = style.panels(1, 2, height=2.7)
+    reach = PAPER_THRESHOLDS.reach
+    for colour, (label, run) in zip(style.CYCLE, runs.items(), strict=False):
+        curves.plot(run.epochs, run.history["block_acc"], color=colour, lw=1, label=label)
+        if (crossing := run.crossing("block_acc", reach)) is not None:
+            curves.plot(crossing, reach, "o", color=colour, mfc="white")
+    curves.set(title="circles: first crossings", xlabel="epoch", ylabel="block accuracy")
+
+    label, run = next(iter(runs.items()))
+    crossing = run.crossing("block_acc", reach)
+    tau = run.epochs - (crossing or 0)
+    near = np.abs(tau) <= (np.inf if crossing is None else 50)
+    for name, colour in (("bit", style.SKY), ("block", style.BLACK)):
+        detail.plot(tau[near], run.history[f"{name}_acc"][near], color=colour, label=name)
+    xlabel = "epoch" if crossing is None else f"epochs from the first crossing, at {crossing:g}"
+    detail.set(title=label, xlabel=xlabel, ylabel="accuracy")
+    for axis in (curves, detail):
+        axis.axhline(reach, color=style.GREY, lw=0.7, ls=":")
+        axis.set_ylim(_ACCURACY)
+        style.legend(axis, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
+    return figure

@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special
 
-from pgmech.stats.estimate import Array, Undefined
-
-OpenInterval = tuple[float | None, float | None]
+from pgmech.stats.estimate import Array, Interval, Undefined
 
 # An interval's end is sought this far from the estimate, in ln N_c or ln w. Past that it is open.
 _SEARCH = 8.0
@@ -26,9 +24,9 @@ class Logistic:
     """
 
     n_c: float
-    n_c_ci: OpenInterval
+    n_c_ci: Interval
     w: float
-    w_ci: OpenInterval
+    w_ci: Interval
     inflation: float  # The factor, at least 1, by which taking the seed as the unit widens the variances.
 
     def probability(self, sizes: ArrayLike) -> Array:
@@ -75,7 +73,7 @@ def _inflation(x: Array, success: NDArray[np.bool_], seeds: ArrayLike, centre: f
     return max(1.0, float(ratios.max() * special.stdtrit(count - 1, 0.975) ** 2 / _CHI_SQUARE))
 
 
-def _interval(excess: Callable[[float], float], best: float, stretch: float) -> OpenInterval:
+def _interval(excess: Callable[[float], float], best: float, stretch: float) -> Interval:
     """The zeros of `excess` below and above `best`, moved to `stretch` times as far from it.
 
     These are logarithms; the ends returned are not.
