@@ -18,7 +18,7 @@ from pgmech.observables.retreats import Retreat, find_retreats, first_reach, ret
 from pgmech.stats.paired import Events, Means, Measure, Shares
 from pgmech.stats.survival import Waits
 from pgmech.store.client import Store
-from pgmech.store.events import REPLICA_TAG, UPDATE_TAG
+from pgmech.store.mirror.events import REPLICA_TAG, UPDATE_TAG
 from pgmech.store.replicas import find_runs
 from pgmech.text import counted
 from pgmech.thresholds import OWN_LEVELS, PAPER_THRESHOLDS, Levels, Thresholds

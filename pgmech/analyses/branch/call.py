@@ -32,7 +32,7 @@ from pgmech.runner.pool import open_pool
 from pgmech.runner.request import Request, check_device
 from pgmech.settings import BranchSettings
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.following import follow_replicas
+from pgmech.store.mirror.show import show_replicas
 from pgmech.store.replicas import Replica
 from pgmech.text import first_line
 from pgmech.thresholds import Thresholds
@@ -205,7 +205,7 @@ def _train(
     reused = sum(outcome.started_at is None and not outcome.error for outcome in outcomes.values())
     if reused:
         log.info("Reused %d of %d branches from the store.", reused, len(outcomes))
-    follow_replicas(store, [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id])
+    show_replicas(store, [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id])
 
     def finished(parent: Member, name: str, own: Sequence[Request]) -> Fan:
         origin = parent.at(f"u{own[0].spec.branch_at}").history[-1]

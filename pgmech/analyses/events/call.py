@@ -16,7 +16,7 @@ from pgmech.analyses.options.retreats import COLUMNS, EventsOptions, column_name
 from pgmech.analyses.publish import traced
 from pgmech.analyses.retreats import event_rows
 from pgmech.analyses.selection import is_ensemble, run_member, select_cells
-from pgmech.analyses.ui.upkeep import tidy
+from pgmech.analyses.upkeep import tidy
 from pgmech.cells import Cell, Member, MissingEpochError, members_of
 from pgmech.epochs import Epochs
 from pgmech.errors import DamagedError, UsageError
