@@ -205,8 +205,8 @@ def matched_pairs(store: Store, members: Sequence[Member], pool: Pool, progress:
         decayed[i] = Replica(store, store.get(outcome.run_id)).history(request.budget)
     return [
         Pair(
-            member.replica.spec.train_size,
-            member.replica.spec.data_seed,
+            member.replica.trained.train_size,
+            member.replica.trained.data_seed,
             member.seed,
             _onset(member),
             dict(zip(ARMS, (member.history, decayed.get(i, member.history)), strict=True)),

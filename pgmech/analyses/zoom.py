@@ -53,13 +53,20 @@ class ZoomResult(Displayed):
 
     last_high_update: int
     break_update: int  # The first after `last_high_update` that leaves the block accuracy low.
-    updates: pd.DataFrame
     acc_by_position: pd.DataFrame  # These three are indexed by the update.
     layer_grad_norm: pd.DataFrame
     layer_step_norm: pd.DataFrame
-    swaps: pd.DataFrame  # A row for each layer.
     report: Report
     event: str = ""  # As `RUN:K`.
+
+    @property
+    def updates(self) -> pd.DataFrame:
+        return self.report.data["updates"]
+
+    @property
+    def swaps(self) -> pd.DataFrame:
+        """A row for each layer."""
+        return self.report.tables["swaps"]
 
 
 @public(ZoomOptions)
@@ -126,7 +133,7 @@ def zoom(
     report = zoom_report(name, replica, table, chosen, others, swaps, wide, thresholds)
     question = options.question() | {"sharpness_every": every if options.sharpness else None}
     report = publish(report, opened, "zoom", name, question, options.out, members=[member], onset=onset)
-    return ZoomResult(high, low, table, **wide, swaps=swaps, report=report, event=name)
+    return ZoomResult(high, low, **wide, report=report, event=name)
 
 
 def _window(member: Member, event: Retreat, before: int, after: int) -> tuple[int, int]:

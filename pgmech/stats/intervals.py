@@ -82,7 +82,7 @@ def mean_of(values: Array, unit: str = "replicas") -> Estimate:
     return Estimate(mean, se, skewed_interval(mean, se, values) if se > TOLERANCE * abs(mean) else None)
 
 
-def tested_mean(changes: Array) -> tuple[Estimate, float | None]:
+def mean_test(changes: Array) -> tuple[Estimate, float | None]:
     """The mean of one change for each seed, and the two-sided p-value for its being 0.
 
     There is no p-value where there is no interval.

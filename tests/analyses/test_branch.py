@@ -10,10 +10,8 @@ from common import RETREATING, flags, mlflow_runs
 from stock import stock_batch, stock_loss, stock_model
 
 import pgmech
-from pgmech.analyses.arms import Arm
-from pgmech.analyses.branch.arms import evaluated_alike
-from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
-from pgmech.analyses.branch.rates import Branch
+from pgmech.analyses.branch.rates import Branch, Fan, compare_arms, uneven_arms
+from pgmech.analyses.branch.report import branch_findings
 from pgmech.analyses.retreats import control_time
 from pgmech.data import named_inputs
 from pgmech.probes.sharpness import sharpness
@@ -21,7 +19,7 @@ from pgmech.probes.subject import Subject
 from pgmech.runner.branches import branch_spec
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.stats.intervals import newcombe, wilson
+from pgmech.stats.intervals import wilson
 from pgmech.store.client import Store
 from pgmech.store.replicas import Replica, find_replica
 from pgmech.training import simd
@@ -131,6 +129,8 @@ def test_an_unchanged_branch_equals_its_parent_and_stays_out_of_its_ensemble(
 
 
 def test_reshuffles_are_counted_and_reused(branch, trained_store, event, monkeypatch, tmp_path):
+    from statsmodels.stats.proportion import confint_proportions_2indep
+
     replays, state = [], Replica.state
     monkeypatch.setattr(Replica, "state", lambda self, update: replays.append(update) or state(self, update))
     words = event.run_id, "--epoch", event.last_high_epoch, "--horizon", 2, "--reshuffles"
@@ -151,7 +151,8 @@ def test_reshuffles_are_counted_and_reused(branch, trained_store, event, monkeyp
         assert [row["lowest_block_acc"] for row in some] == lowest
         counts.append(sum(value < 0.5 for value in lowest))
         assert (arm["rate"], arm["rate_ci"]) == (counts[-1] / 3, list(wilson(counts[-1], 3)))
-    assert result["difference_ci"] == list(newcombe((counts[0], 3), (counts[1], 3)))
+    expected = confint_proportions_2indep(counts[0], 3, counts[1], 3, method="newcomb")
+    assert result["difference_ci"] == pytest.approx(expected)
 
 
 def test_a_branch_of_a_branch_and_every_epoch_of_it(branch, trained_store, event):
@@ -265,10 +266,11 @@ def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trai
         assert arm["difference_ci"][0] < arm["difference"] < arm["difference_ci"][1]
     assert (tmp_path / "out" / "branches.png").exists()
 
-    prefix = first["run_id"].iloc[0][:3]  # A name that a run's id begins with is still the ensemble's.
-    pgmech.ensemble("0-7", name=prefix, store=trained_store, **RETREATING)
-    fixed = pgmech.branch(prefix, horizon=1, jobs=1, store=trained_store).report.values
-    assert (fixed["n_seeds"], fixed["rate_ci"], fixed["difference"]) == (len(first), None, None)
+    # A name that a run has too, or that its id begins with, is the ensemble's.
+    for name in (first["event"].iloc[0].removesuffix(":1"), first["run_id"].iloc[0][:3]):
+        pgmech.ensemble(first.index[:2].tolist(), name=name, store=trained_store, **RETREATING)
+        fixed = pgmech.branch(name, horizon=1, jobs=1, store=trained_store).report.values
+        assert (fixed["n_seeds"], fixed["rate_ci"], fixed["difference"]) == (2, None, None)
 
     alone = pgmech.branch(first["run_id"].iloc[0], **asked, store=trained_store).branches
     assert set(alone["run_id"]) < {row["run_id"] for row in found["branches"]}
@@ -278,29 +280,39 @@ def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trai
     )
 
 
-def pooled_verdict(seeds, chosen, control, reshuffles=1, uneven=()):
-    rows = [
-        {"arm": arm, "seed": seed, "branches": reshuffles, "failed": 0, "retreats": count}
-        | {"rate": count / reshuffles}
-        for seed in range(seeds)
-        for arm, count in [("chosen", chosen), ("control", control)]
-    ]
-    return list(pooled_findings(pooled_rows(rows, reshuffles, uneven), "epoch 1", 1))[-1]
+def last_finding(units, chosen, control, *, paired=True, uneven=()):
+    """In each arm, all branches retreat or none does."""
+    arms = {
+        "chosen": {unit: [chosen] for unit in range(units)},
+        "control": {unit if paired else units + unit: [control] for unit in range(units)},
+    }
+    starts = {"chosen": "epoch 1", "control": "the control epoch"}
+    return list(branch_findings(*compare_arms(arms, True, uneven), starts, 1))[-1]
 
 
-def test_what_is_said_of_pooled_branches():
-    assert "can't tell" in pooled_verdict(2, 1, 0)
-    assert pooled_verdict(6, 1, 0).startswith("A retreat is more likely")
-    assert "within 2 percentage points" in pooled_verdict(2000, 0, 0)
-    assert "likely" not in pooled_verdict(6, 1, 0, uneven={"control"})
+@pytest.mark.parametrize("paired", [True, False], ids=["of an ensemble", "of a run"])
+def test_what_is_said_of_branches(paired):
+    assert "can't tell" in last_finding(2, True, False, paired=paired)
+    assert last_finding(6, True, False, paired=paired).startswith("A retreat is more likely from epoch 1")
+    assert last_finding(6, False, True, paired=paired).startswith("A retreat is less likely from epoch 1")
+    assert "within 2 percentage points" in last_finding(2000, False, False, paired=paired)
+    assert "likely" not in last_finding(6, True, False, paired=paired, uneven={"control"})
+    assert "6 of 6 branches failed" in last_finding(6, True, None, paired=paired)
+
+
+def test_a_seed_without_a_control_counts_in_neither_side_of_that_difference():
+    arms = {"chosen": {0: [True, True], 1: [False, True], 2: [True, True]}, "control": {1: [False, False]}}
+    (chosen, control), _ = compare_arms(arms, True)
+    assert (chosen["rate"], control["difference"]) == (pytest.approx(5 / 6), 0.5)
 
 
 def test_arms_with_different_numbers_of_evaluations_are_not_compared():
-    def arm(*updates):
+    def fan(arm, *updates):
         history = np.array([(update,) for update in updates], [("update", int)])
-        return Arm("arm", history[0], updates[-1], [Branch(Spec(), "branch", None, history, None)])
+        return Fan(arm, None, None, history[0], updates[-1], [Branch(Spec(), "branch", None, history, None)])
 
-    assert evaluated_alike(arm(0, 2, 4), arm(8, 10, 12)) and not evaluated_alike(arm(0, 2, 4), arm(8, 12))
+    fans = [fan("chosen", 0, 2, 4), fan("unchanged", 8, 10, 12), fan("control", 8, 12)]
+    assert uneven_arms(fans) == {"control"}
 
 
 def test_a_replica_that_diverged_later_is_branched_too(store):

@@ -11,18 +11,15 @@ from conftest import made_once
 
 import pgmech
 from pgmech.analyses.compare.call import common_grid, on_grid
-from pgmech.analyses.compare.maths import differences
-from pgmech.analyses.compare.report import compare_findings
+from pgmech.analyses.compare.report import Comparison, compare_findings
 from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.call import class_findings
-from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.options.ensembles import EnsembleOptions
+from pgmech.analyses.retreats import WAITS, retreat_arm
 from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
 from pgmech.results import style
-from pgmech.stats.by_seed import rate_ratio
-from pgmech.stats.estimate import Estimate
-from pgmech.stats.paired import Difference, Events
+from pgmech.stats.paired import Difference
 from pgmech.store.client import open_store
 from pgmech.thresholds import Thresholds
 
@@ -161,12 +158,16 @@ def test_compare_counts_as_a_walk_along_each_curve_does(cli, arms_store, tmp_pat
     for key in ("median_duration", "median_duration_updates", "rate_per_update"):
         assert (plain[key], tuple(plain[f"{key}_ci"])) == (summary[key], summary[f"{key}_ci"])
     assert plain["median_duration_updates"] == pytest.approx(6 * plain["median_duration"])
+    assert first["duration_updates_difference"] == pytest.approx(6 * first["duration_difference"])
+    assert plain["rate_per_epoch"] == pytest.approx(6 * plain["rate_per_update"])
     reaches = events.events.query("number == 1")["reach_epoch"]
     if len(reaches) == 8:
         assert second["time_to_learn_difference"] == pytest.approx(6 * (60 - reaches.mean()))
 
     assert (frozen["n_learned"], frozen["rate_per_update"], second["rate_ratio"]) == (0, None, None)
-    assert any("no sign of safety: for frozen" in sentence for sentence in found["findings"])
+    assert any(
+        "no sign of safety. In frozen, no replica trains on" in sentence for sentence in found["findings"]
+    )
     assert second["share_learned_difference_ci"][1] < 0
     assert {"forest.pdf", "survival.png", "differences.csv"} <= {p.name for p in (tmp_path / "out").iterdir()}
 
@@ -239,15 +240,39 @@ def test_compare_judges_arms_at_the_same_evaluations_and_levels(store, undrawn):
     ],
 )
 def test_arms_at_unlike_cadences_keep_equally_many_evaluations(dense, sparse, kept):
-    curves = [np.array([(update,) for update in own], [("update", int)]) for own in (dense, sparse)]
-    grid = common_grid([one["update"] for one in curves], [[dense[-1]], [sparse[-1]]])
-    assert tuple(on_grid(one, grid)["update"].tolist() for one in curves) == kept
+    curves = [np.array(dense), np.array(sparse)]
+    grid = common_grid(curves, [[dense[-1]], [sparse[-1]]])
+    assert tuple(times[on_grid(times, grid)].tolist() for times in curves) == kept
 
 
-def test_a_few_seeds_with_one_retreat_each_do_not_show_equal_rates():
-    ours, theirs = (Events(np.ones(5), 100 + sign * np.arange(5.0)) for sign in (1, -1))
-    (low, high), (least, most) = rate_ratio(ours, theirs)[0].ci, ours.rate.ci
-    assert low < 0.6 and high > 1.5 and most > 2 * least
+def test_a_recording_is_compared_with_trained_replicas_by_the_epoch(trained_store_template, trained_store):
+    """The recording repeats what each trained replica showed at every second epoch."""
+    [cell] = select_cells(open_store(trained_store_template), "small")
+    counted = []
+    for member in cell.members:
+        history = member.history[::2]
+        high, low = history["block_acc"] >= 0.8, history["block_acc"] < 0.5
+        right = np.where(high, 4, np.where(low, 0, 3))  # Of four inputs.
+        with pgmech.record(
+            "twin", seed=member.seed, labels=[0, 1, 0, 1], reach=0.8, fall=0.5, store=trained_store
+        ) as run:
+            for row in range(1, len(history)):
+                run.log(
+                    2 * row, logits=np.where(np.arange(4) < right[row], 1, -1) * np.array([-2.0, 2, -2, 2])
+                )
+        counted.append(by_hand(history))
+    count, updates = np.sum(counted, 0)
+
+    found = pgmech.compare("small", "twin", store=trained_store)
+    assert count and found.report.values["time_unit"] == "epoch"
+    assert found.arms[["n_events", "epochs_at_risk"]].values.tolist() == [[count, updates / 6]] * 2
+    assert found.arms["rate_per_epoch"].tolist() == pytest.approx([6 * count / updates] * 2)
+    assert found.arms[["rate_per_update", "updates_at_risk"]].isna().all(axis=None)
+    [row] = found.differences.to_dict("records")
+    assert (row["n_pairs"], row["rate_ratio"]) == (8, pytest.approx(1))
+    assert [row[f"{wait}_difference"] for wait in WAITS] == pytest.approx([0, 0, 0])
+    assert "up to epoch 60, at 30 evaluations" in found.report.findings[0]
+    assert any("compared by the epoch" in note for note in found.report.printed()[1])
 
 
 def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_far_as_it_got(store, undrawn):
@@ -260,7 +285,7 @@ def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_f
     found = pgmech.compare("calm", "wild", "lost", store=store)
     counts = found.arms[["n_replicas", "n_failed", "n_learned", "n_events", "updates_at_risk"]]
     assert counts.values.tolist() == [[1, 0, 1, 0, 3], [4, 3, 3, 1, 3 + 2 + 1], [1, 1, 1, 1, 1]]
-    assert "failed: 3 of 4 in wild; 1 of 1 in lost." in found.report.findings[1]
+    assert "failed: 3 of 4 in wild and 1 of 1 in lost." in found.report.findings[1]
     notes = " ".join(found.report.notes)
     assert "(diverged): seeds 1-2" in notes and "(failed): seeds 3" in notes and "Left out" not in notes
 
@@ -274,29 +299,32 @@ def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_f
 def arm_of(name, learned):
     history = np.array([(0, 0), (1, 1), (2, 1)], [("update", int), ("block_acc", float)])
     curves = {seed: (history if one else history[:1], Thresholds()) for seed, one in enumerate(learned)}
-    return ArmRecord.of(name, curves, range(len(learned)))
+    return retreat_arm(name, curves)
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "seeds", "words"),
     [
         (2, 0, 2, "too few seeds"),
-        (6, 0, 6, "learns differs"),
-        (1500, 1485, 1500, "within 2 points"),
+        (6, 0, 6, "Fewer replicas learn the rule in b than in a"),
+        (1500, 1485, 1500, "within 2 percentage points"),
     ],
 )
 def test_what_is_said_of_the_share_that_learns(ours, theirs, seeds, words):
     arms = arm_of("a", np.arange(seeds) < ours), arm_of("b", np.arange(seeds) < theirs)
-    assert words in compare_findings(arms[0], differences(arms, arms[0]), "update")[-1]
+    assert words in compare_findings(Comparison(arms, arms[0]))[-1]
 
 
 @pytest.mark.parametrize(
     ("interval", "p", "words"),
     [((0.4, 0.9), 0.14, "may be chance"), ((0.4, 0.9), 0.02, "rarer"), ((0.96, 0.99), 0.001, "within 10%")],
 )
-def test_what_is_said_of_a_rate_ratio(interval, p, words):
-    arm, ratio = arm_of("a", [True]), Estimate(np.mean(interval), ci=interval)
-    [_, sentence] = compare_findings(arm, [Difference(arm, arm, ratio, 0.001, p, Estimate(0), 1)], "update")
+def test_what_is_said_of_a_rate_ratio(monkeypatch, interval, p, words):
+    arms = arm_of("a", [True]), arm_of("b", [True])
+    monkeypatch.setattr(
+        Comparison, "rate_ratios", [Difference(np.mean(interval), ci=interval, p=0.001, p_adjusted=p)]
+    )
+    [_, sentence] = compare_findings(Comparison(arms, arms[0]))
     assert words in sentence
 
 

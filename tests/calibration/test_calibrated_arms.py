@@ -8,23 +8,21 @@ import pytest
 from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.compare.call import common_grid, on_grid
-from pgmech.analyses.compare.maths import differences
-from pgmech.analyses.compare.report import compare_findings
+from pgmech.analyses.compare.report import Comparison, compare_findings
 from pgmech.analyses.ensemble.call import class_sentence
-from pgmech.analyses.events.maths import ArmRecord
 from pgmech.analyses.events.report import event_findings, summary_row
-from pgmech.analyses.retreats import WAITS
+from pgmech.analyses.retreats import WAITS, measured_arm, retreat_arm
 from pgmech.observables.classes import CLASSES
-from pgmech.stats.by_seed import rate_ratio, share_difference
-from pgmech.stats.paired import Events, Shares
+from pgmech.stats.paired import Events, Means, Shares, difference
 from pgmech.stats.survival import Waits
 from pgmech.thresholds import PAPER_THRESHOLDS
 
 BUDGET, POPULATION = 150, 50_000
+RATE = "rate_per_update"
 
 
 @dataclass(frozen=True)
-class Arm:
+class Laws:
     """The means over seeds. A seed's own differ from them by about half, as a lognormal's with σ = 0.5 do."""
 
     rate: float = 0.03  # About two retreats for each replica.
@@ -58,20 +56,20 @@ class Arm:
         def record(seeds):
             start, fell = learned_at[seeds, None], falls[seeds]
             spans = (np.zeros_like(start), start), (start, fell), (fell, fell + lengths[seeds])
-            return ArmRecord(
+            at_risk, happened = np.flatnonzero(exposure[seeds]), fell < BUDGET
+            return measured_arm(
                 "arm",
-                np.ones(len(start), bool),
-                start[:, 0] < BUDGET,
-                Events((fell < BUDGET).sum(1).astype(float), exposure[seeds]),
-                depths[seeds].sum(1),
+                Shares(np.arange(len(start)), 1.0 * (start[:, 0] < BUDGET)),
+                Events(at_risk, 1.0 * happened.sum(1)[at_risk], exposure[seeds][at_risk]),
+                Means(np.nonzero(happened)[0], depths[seeds][happened], least=0, most=1, clumped=True),
                 {kind: waits(*span) for kind, span in zip(WAITS, spans, strict=True)},
             )
 
         return record
 
 
-USUAL, CALMER = Arm(), Arm(rate=0.02, time_to_learn=30, duration=10, depth=0.5)
-RARE = Arm(rate=0.008, learns=0.75)  # Under half of the replicas retreat.
+USUAL, CALMER = Laws(), Laws(rate=0.02, time_to_learn=30, duration=10, depth=0.5)
+RARE = Laws(rate=0.008, learns=0.75)  # Under half of the replicas retreat.
 
 
 def trials(arms, skew, replicas, count, *, alike=0.5):
@@ -104,12 +102,17 @@ def truth(arm, skew):
     from scipy import stats
 
     [[record]], curves = trials((arm,), skew, POPULATION, 1), {}
-    for kind, waits in record.waits.items():
+    for kind in WAITS:
+        waits = record.waits(kind)
         curve = stats.ecdf(stats.CensoredData.right_censored(waits.times, waits.censored)).sf
         times, shares = np.r_[0, curve.quantiles], np.r_[1, curve.probabilities]
         curves[kind] = times, shares, np.r_[0, np.cumsum(shares[:-1] * np.diff(times))]
-    count = record.retreats.counts.sum()
-    return Truth(count / record.retreats.exposure.sum(), record.depths.sum() / count, curves)
+    events = record.measures[RATE]
+    return Truth(events.counts.sum() / events.exposure.sum(), record.measures["depth"].values.mean(), curves)
+
+
+def differs(arm, baseline, measure):
+    return difference(arm.measures[measure], baseline.measures[measure])
 
 
 def words(kind):
@@ -126,18 +129,18 @@ def test_the_intervals_of_an_arm(measured, skew, replicas):
             what, skew, replicas, (one.ci for one in estimates), value, promised=skew in PROMISED
         )
 
-    covers("events, compare: rate of retreat", (arm.retreats.rate for arm in arms), true.rate)
-    covers("compare: mean depth", (arm.depth for arm in arms), true.depth)
+    covers("events, compare: rate of retreat", (arm.measures[RATE].estimate for arm in arms), true.rate)
+    covers("compare: mean depth", (arm.measures["depth"].estimate for arm in arms), true.depth)
     for kind in WAITS:
         # A median's interval is where the curve's band holds one half, so this measures the band there too.
         what = f"{'events, ' if kind == 'duration' else ''}compare: median {words(kind)}"
-        covers(what, (arm.waits[kind].median for arm in arms), true.median(kind))
+        covers(what, (arm.waits(kind).estimate for arm in arms), true.median(kind))
 
 
 @by_skew
 @by_replicas
 def test_the_intervals_of_a_difference(measured, skew, replicas):
-    found = [differences(arms, arms[0])[0] for arms in trials((USUAL, CALMER), skew, replicas, 400)]
+    found = [(arm, baseline) for baseline, arm in trials((USUAL, CALMER), skew, replicas, 400)]
     ours, theirs = truth(CALMER, skew), truth(USUAL, skew)
 
     def covers(what, intervals, value):
@@ -145,13 +148,14 @@ def test_the_intervals_of_a_difference(measured, skew, replicas):
 
     def error(one, kind):
         """The interval less the truth, which depends on the trial's own horizon."""
-        estimate, horizon = one.wait(kind)
+        estimate = differs(*one, kind)
+        horizon = estimate.horizon
         return estimate.ci and tuple(
             np.array(estimate.ci) - ours.mean(kind, horizon) + theirs.mean(kind, horizon)
         )
 
-    covers("rate ratio", (one.rate_ratio.ci for one in found), ours.rate / theirs.rate)
-    covers("difference in depth", (one.depth.ci for one in found), ours.depth - theirs.depth)
+    covers("rate ratio", (differs(*one, RATE).ci for one in found), ours.rate / theirs.rate)
+    covers("difference in depth", (differs(*one, "depth").ci for one in found), ours.depth - theirs.depth)
     for kind in WAITS:
         covers(f"difference in {words(kind)}", (error(one, kind) for one in found), 0)
 
@@ -160,20 +164,16 @@ def test_the_intervals_of_a_difference(measured, skew, replicas):
 def test_the_intervals_of_rare_retreats(measured, replicas):
     skew, world = "lognormal 0.5", "lognormal 0.5, rare retreats"
     pairs, rate = list(trials((RARE, USUAL), skew, replicas, 600)), truth(RARE, skew).rate
-    rates = (arm.retreats.rate.ci for arm, _ in pairs)
+    rates = (arm.measures[RATE].estimate.ci for arm, _ in pairs)
     measured.coverage("events, compare: rate of retreat", world, replicas, rates, rate)
-    ratios = (rate_ratio(arm.retreats, other.retreats)[0].ci for arm, other in pairs)
+    ratios = (differs(arm, other, RATE).ci for arm, other in pairs)
     measured.coverage("compare: rate ratio", world, replicas, ratios, rate / truth(USUAL, skew).rate)
 
 
-def placed(arm, before, after):
-    """The arm among more seeds, which it lacks."""
-    present, learned, counts, exposure, depths = (
-        np.pad(own, (before, after))
-        for own in (arm.present, arm.learned, arm.retreats.counts, arm.retreats.exposure, arm.depths)
+def of_other_seeds(arm):
+    return replace(
+        arm, measures={name: replace(own, seed=own.seed + 40) for name, own in arm.measures.items()}
     )
-    waits = {kind: replace(own, seed=own.seed + before) for kind, own in arm.waits.items()}
-    return ArmRecord(arm.name, present, learned, Events(counts, exposure), depths, waits)
 
 
 @pytest.mark.parametrize("replicas", [5, 10])
@@ -182,15 +182,14 @@ def test_a_small_arm_against_a_large_one(measured, replicas):
     for [small], [large] in zip(
         *(trials((USUAL,), "lognormal 0.5", n, 500) for n in (replicas, 40)), strict=True
     ):
-        arms = placed(large, 0, replicas), placed(small, 40, 0)
-        found += differences(arms, arms[0])
+        found.append((of_other_seeds(small), large))
     for what, estimates, true in [
-        ("rate ratio", [one.rate_ratio for one in found], 1),
-        ("difference in depth", [one.depth for one in found], 0),
-        ("difference in time to learn", [one.wait("time_to_learn")[0] for one in found], 0),
+        ("rate ratio", [differs(*one, RATE) for one in found], 1),
+        ("difference in depth", [differs(*one, "depth") for one in found], 0),
+        ("difference in time to learn", [differs(*one, "time_to_learn") for one in found], 0),
     ]:
         measured.coverage(f"compare: {what}", world, replicas, (one.ci for one in estimates), true)
-    claims = (finds_any(" ".join(compare_findings(one.baseline, [one], "update"))) for one in found)
+    claims = (finds_any(said([large, small])) for small, large in found)
     measured.false_findings("compare: any difference", "an equal arm of 40 other seeds", replicas, claims)
 
 
@@ -234,16 +233,16 @@ def test_the_difference_in_the_share_that_learns(measured, world, alike, replica
     rng, errors = generator("learning", world, replicas), []
     for chances in rng.uniform(0.05, 0.95, (800, 2, 1)):
         luck = np.where(rng.random(replicas) < alike, rng.random(replicas), rng.random((2, replicas)))
-        arm, baseline = (Shares(own * 1.0, np.ones(replicas, bool)) for own in luck < chances)
-        errors.append(tuple(share_difference(arm, baseline)[0].ci - (chances[0] - chances[1])))
+        arm, baseline = (Shares(np.arange(replicas), own * 1.0) for own in luck < chances)
+        errors.append(tuple(difference(arm, baseline).ci - (chances[0] - chances[1])))
     measured.coverage("compare: difference in the share that learns", world, replicas, errors, 0)
 
 
 def said(arms):
-    return " ".join(compare_findings(arms[0], differences(arms, arms[0]), "update"))
+    return " ".join(compare_findings(Comparison(arms, arms[0])))
 
 
-RARER, MORE, DIFFERS = "Retreats are rarer", "Retreats are more frequent", "share that learns differs"
+RARER, MORE, DIFFERS = "Retreats are rarer", "Retreats are more frequent", "replicas learn the rule in"
 WITHIN = "rate of retreat is within"
 
 
@@ -278,8 +277,8 @@ def at_cadences(rng, replicas, steps, budgets, *, chances=(0.02, 0.02)):
         curves["block_acc"] = [np.searchsorted(own, updates, "right") % 2 for own in switches]
         arms.append(curves[:, : budget + 1 : step])
     grid = common_grid([arm[0]["update"] for arm in arms], [[budget] for budget in budgets])
-    judged = [{seed: (on_grid(arm[seed], grid), PAPER_THRESHOLDS) for seed in seeds} for arm in arms]
-    return [ArmRecord.of("arm", arm, seeds) for arm in judged]
+    judged = [arm[:, on_grid(arm[0]["update"], grid)] for arm in arms]
+    return [retreat_arm("arm", {seed: (arm[seed], PAPER_THRESHOLDS) for seed in seeds}) for arm in judged]
 
 
 @pytest.mark.parametrize("steps", [(1, 12), (8, 12)], ids=str)
@@ -288,7 +287,7 @@ def test_equal_training_at_other_cadences_and_budgets(measured, steps, replicas)
     rng, world = generator("cadences", steps, replicas), "evaluated every {} and {} updates".format(*steps)
     pairs = [at_cadences(rng, replicas, steps, (480, 240)) for _ in range(500)]
     measured.false_findings("compare: any difference", world, replicas, map(finds_any, map(said, pairs)))
-    ratios = (rate_ratio(arm.retreats, other.retreats)[0].ci for arm, other in pairs)
+    ratios = (differs(arm, other, RATE).ci for arm, other in pairs)
     measured.coverage("compare: rate ratio", world, replicas, ratios, 1)
     unequal = (at_cadences(rng, replicas, steps, (480, 240), chances=(0.06, 0.006)) for _ in range(40))
     found, least = (RARER in said(pair) for pair in unequal), 0.8 if replicas > 5 else 0.25
@@ -303,10 +302,12 @@ def test_the_intervals_where_counts_tie(measured, replicas):
     rng, world = generator("ties", replicas), "one retreat or none"
 
     def arm(chance):
-        return Events(1.0 * (rng.random(replicas) < chance), rng.uniform(98, 102, replicas))
+        return Events(
+            np.arange(replicas), 1.0 * (rng.random(replicas) < chance), rng.uniform(98, 102, replicas)
+        )
 
     pairs = [(arm(0.85), arm(1)) for _ in range(400)]
-    rates, ratios = (one.rate.ci for one, _ in pairs), (rate_ratio(*pair)[0].ci for pair in pairs)
+    rates, ratios = (one.estimate.ci for one, _ in pairs), (difference(*pair).ci for pair in pairs)
     measured.coverage("events, compare: rate of retreat", world, replicas, rates, 0.0085)
     measured.coverage("compare: rate ratio", world, replicas, ratios, 0.85)
 

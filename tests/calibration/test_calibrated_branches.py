@@ -4,15 +4,15 @@ from functools import cache
 
 import numpy as np
 import pytest
+from scipy import stats
 from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
-from pgmech.analyses.branch.pooled import pooled_findings, pooled_rows
+from pgmech.analyses.branch.rates import compare_arms
+from pgmech.analyses.branch.report import branch_findings
 from pgmech.analyses.intervention import paired_difference
-from pgmech.analyses.intervention.maths import Rate
-from pgmech.stats.estimate import Estimate
-from pgmech.stats.intervals import newcombe
-from pgmech.studies.page import _findings
+from pgmech.stats.paired import Shares
 
+STARTS = {"chosen": "epoch 1", "control": "the control epoch"}
 RESHUFFLES = 4
 MORE, LESS = "retreat is more likely", "retreat is less likely"
 
@@ -28,9 +28,21 @@ def claims(sentences):
 
 @cache
 def of_one_run(ours, theirs, branches):
-    rates = [{"epoch": 1, "retreats": count, "branches": branches, "failed": 0} for count in (ours, theirs)]
-    difference = Estimate((ours - theirs) / branches, ci=newcombe((ours, branches), (theirs, branches)))
-    return difference.ci, claims(_findings(rates, difference, True, None))
+    arms = {
+        "chosen": {order: [order < ours] for order in range(branches)},
+        "control": {branches + order: [order < theirs] for order in range(branches)},
+    }
+    rates, differences = compare_arms(arms, reshuffled=True)
+    return differences["control"].ci, claims(branch_findings(rates, differences, STARTS, 10))
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4, 5, 10, 20, 30])
+def test_one_runs_test_keeps_its_level_at_every_chance(replicas):
+    """Summed over all outcomes, and so exact."""
+    counts = np.arange(replicas + 1)
+    said = np.array([[bool(of_one_run(a, b, replicas)[1]) for a in counts] for b in counts])
+    chances = stats.binom.pmf(counts, replicas, np.linspace(0.01, 0.99, 99)[:, None])
+    assert ((chances @ said) * chances).sum(1).max() <= 0.05
 
 
 @by_replicas
@@ -63,17 +75,15 @@ def pooled(means, skew, seeds, trials, reshuffles=RESHUFFLES, spread=0.2):
     rng = generator(means, skew, seeds, reshuffles)
     counts = rng.binomial(reshuffles, chances_of(means, skew, rng, (trials, seeds), spread))
     for trial in counts.swapaxes(0, 1).tolist():
-        rows = [
-            {"arm": arm, "seed": seed, "branches": reshuffles, "failed": 0, "retreats": count}
-            | {"rate": count / reshuffles}
+        arms = {
+            arm: {seed: [True] * count + [False] * (reshuffles - count) for seed, count in enumerate(own)}
             for arm, own in zip(("chosen", "control", "unchanged"), trial, strict=False)
-            for seed, count in enumerate(own)
-        ]
-        yield pooled_rows(rows, reshuffles)
+        }
+        yield compare_arms(arms, reshuffled=True)
 
 
 def pooled_claims(*world, **options):
-    return [claims(pooled_findings(rows, "epoch 1", 10)) for rows in pooled(*world, **options)]
+    return [claims(branch_findings(*found, STARTS, 10)) for found in pooled(*world, **options)]
 
 
 @by_skew
@@ -81,7 +91,7 @@ def pooled_claims(*world, **options):
 def test_the_pooled_intervals(measured, skew, replicas):
     means, promised = (0.4, 0.2), skew in PROMISED
     ours, theirs = chances_of(means, skew, generator(skew), (200_000,)).mean(1)
-    controls = [rows[1] for rows in pooled(means, skew, replicas, 600)]
+    controls = [rows[1] for rows, _ in pooled(means, skew, replicas, 600)]
     for key, true in [("rate", theirs), ("difference", ours - theirs)]:
         intervals = (row[f"{key}_ci"] for row in controls)
         measured.coverage(f"branch of an ensemble: {key}", skew, replicas, intervals, true, promised=promised)
@@ -119,7 +129,9 @@ def interventions(means, skew, splits, trials):
     rng = generator("intervention", means, skew, splits)
     outcomes = rng.random((2, trials, splits, 6)) < chances_of(means, skew, rng, (trials, splits))[..., None]
     labels = np.repeat(np.arange(splits), 6)
-    return [paired_difference(change.ravel(), labels) for change in outcomes[1] * 1.0 - outcomes[0]]
+    return [
+        paired_difference(one.ravel(), other.ravel(), labels) for one, other in zip(*outcomes, strict=True)
+    ]
 
 
 @by_skew
@@ -140,5 +152,6 @@ def test_the_interventions_bars(measured, world, spread, replicas):
     rng, errors = generator("bars", world, replicas), []
     for mean in rng.uniform(0.3, 0.7, 1000):
         count = rng.binomial(6, mean + spread * rng.choice([-1, 1], replicas)).sum()
-        errors.append(np.subtract(Rate(1, "retreats", "constant", count, 6 * replicas).share.ci, mean))
+        pairs = np.arange(6 * replicas)
+        errors.append(np.subtract(Shares(pairs, 1.0 * (pairs < count)).estimate.ci, mean))
     measured.coverage("intervention: share, as in the paper", world, replicas, errors, 0, promised=not spread)

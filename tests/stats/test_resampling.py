@@ -7,8 +7,9 @@ from scipy import stats
 from pgmech.stats.intervals import mean_of
 from pgmech.stats.resampling import (
     bootstrap_weights,
-    grouped_jackknife,
     jackknife_se,
+    jackknife_test,
+    jackknifed,
     masked,
     percentile_interval,
     replica_mean,
@@ -21,8 +22,25 @@ def test_the_jackknife_of_a_mean_is_its_standard_error():
     deleted = (VALUES.sum(0) - VALUES) / 29
     assert jackknife_se(deleted) == pytest.approx(stats.sem(VALUES))
     assert jackknife_se(deleted[:, 0]) == pytest.approx(stats.sem(VALUES[:, 0]))
-    grouped = grouped_jackknife(lambda kept: VALUES[kept, 0].mean(), np.arange(30))
+    grouped = jackknifed(lambda kept: VALUES[kept, 0].mean(), np.arange(30))
     assert grouped.se == pytest.approx(stats.sem(VALUES[:, 0]))
+
+
+def test_the_jackknife_leaves_out_whole_seeds_or_groups_and_widens_for_fewer():
+    values, seeds = VALUES.ravel(), np.repeat(np.arange(30) * 7, 4)
+
+    def mean(kept):
+        return values[kept].mean()
+
+    assert jackknifed(mean, seeds).se == pytest.approx(stats.sem(VALUES.mean(1)))
+    assert jackknifed(mean, seeds, groups=5).se == pytest.approx(
+        stats.sem(VALUES.reshape(6, 5, 4).mean((0, 2)))
+    )
+    fewer, _ = jackknife_test(mean, seeds, carried_by=4)
+    assert np.ptp(fewer.ci) / np.ptp(jackknifed(mean, seeds).ci) == pytest.approx(
+        stats.t.isf(0.025, 3) / stats.t.isf(0.025, 29)
+    )
+    assert jackknifed(mean, np.zeros(120)).reason == "needs more seeds"
 
 
 @pytest.mark.filterwarnings("error")

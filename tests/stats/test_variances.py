@@ -3,11 +3,11 @@ import pytest
 from scipy import stats
 
 from pgmech.stats.resampling import jackknife_se
-from pgmech.stats.variances import difference_interval, half_distances, share_interval, variance
+from pgmech.stats.variances import difference_interval, share_interval, variance_from_products
 
 
 def variance_of(points, **options):
-    return variance(half_distances(points @ points.T), **options)
+    return variance_from_products(points @ points.T, **options)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -31,6 +31,9 @@ def test_few_or_equal_replicas_give_no_interval_and_a_far_tail_a_finite_one():
     assert variance_of(np.array([[0.0], [1.0]])).ci is None
     assert variance_of(np.eye(4)).ci is None
     assert variance_of(np.ones((5, 2))).value == 0
+    for scale in (1e-6, 1, 1e6):  # Rounding is judged against the size of the vectors.
+        assert variance_of(scale * (1 + 1e-7 * np.arange(5.0)[:, None])).value == 0
+        assert variance_of(scale * (1 + 1e-3 * np.arange(5.0)[:, None])).ci
     assert np.isfinite(variance_of(np.array([[0.0], [0.1], [9.0]]), tail=1e-5).ci).all()
 
 

@@ -202,10 +202,11 @@ def _train(
     jobs = 1 if requests[0].spec.device == "cuda" and options.jobs is None else options.jobs
     with open_pool(jobs, options.scheduler, tasks=len(requests)) as pool:
         outcomes = dict(zip(requests, train_requests(store, requests, pool, progress=progress), strict=True))
+        replicas = [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id]
+        show_replicas(store, replicas, pool.map)
     reused = sum(outcome.started_at is None and not outcome.error for outcome in outcomes.values())
     if reused:
         log.info("Reused %d of %d branches from the store.", reused, len(outcomes))
-    show_replicas(store, [Replica(store, store.get(one.run_id)) for one in outcomes.values() if one.run_id])
 
     def finished(parent: Member, name: str, own: Sequence[Request]) -> Fan:
         origin = parent.at(f"u{own[0].spec.branch_at}").history[-1]
