@@ -26,8 +26,7 @@ from pgmech.results import style
 from pgmech.results.report import Figures, Report
 from pgmech.runner.branches import branch_requests
 from pgmech.runner.coordinator import train_requests
-from pgmech.runner.local import open_pool
-from pgmech.runner.pool import Pool
+from pgmech.runner.pool import Pool, open_pool
 from pgmech.runner.request import Request
 from pgmech.stats.estimate import Estimate
 from pgmech.stats.paired import Means, Shares, difference

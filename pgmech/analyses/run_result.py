@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgmech.analyses.events.report import event_rows
 from pgmech.analyses.optimum import Optimum, optimum_of
+from pgmech.analyses.retreats import event_rows
 from pgmech.cells import Member, cadence_notes
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.options import flag

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from pgmech.analyses.measuring import Prober
 from pgmech.analyses.options.retreats import MAX_WINDOW, ZoomOptions
-from pgmech.analyses.probing.sweep import Prober
 from pgmech.analyses.publish import publish
 from pgmech.analyses.retreats import find_event
 from pgmech.cells import Member
@@ -22,9 +22,8 @@ from pgmech.files import PathLike
 from pgmech.models.build import build_model
 from pgmech.observables.retreats import Retreat
 from pgmech.options import as_name
-from pgmech.probes.layers import layer_norms, layer_slices
-from pgmech.probes.sharpness.measure import GUIDE_ONLY
-from pgmech.probes.sharpness.options import SharpnessOptions
+from pgmech.probes.sharpness import GUIDE_ONLY, SharpnessOptions
+from pgmech.probes.sites import layer_norms, layer_slices
 from pgmech.progress import Progress, as_progress, silent
 from pgmech.public import Name, public
 from pgmech.results import style
@@ -36,9 +35,8 @@ from pgmech.store.replicas import Replica
 from pgmech.text import counted, spans
 from pgmech.thresholds import CURVES, EVALUATED, UNSEEN, Thresholds
 from pgmech.training.history import History, retreats
-from pgmech.training.loop import advance
 from pgmech.training.replay import Replay, Witness
-from pgmech.training.replica import evaluate, minibatch_gradient
+from pgmech.training.replica import advance, evaluate, minibatch_gradient
 from pgmech.training.state import State
 
 _PRINTED = 6  # Updates on either side of the one that broke the rule.

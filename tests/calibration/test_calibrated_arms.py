@@ -12,7 +12,7 @@ from pgmech.analyses.compare.report import Comparison, compare_findings
 from pgmech.analyses.ensemble.call import class_sentence
 from pgmech.analyses.events.report import event_findings, summary_row
 from pgmech.analyses.retreats import WAITS, measured_arm, retreat_arm
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.stats.paired import Events, Means, Shares, difference
 from pgmech.stats.survival import Waits
 from pgmech.thresholds import PAPER_THRESHOLDS

@@ -14,7 +14,7 @@ from scipy import special
 
 from pgmech.observables.retreats import find_retreats
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
-from pgmech.stats.intervals import mean_of, student, tested_mean
+from pgmech.stats.intervals import mean_of, mean_test, student
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 MIN_SEEDS = 3
@@ -163,7 +163,7 @@ def _mean_change(changes: Array, size: float) -> Change:
     """The mean of one change for each seed."""
     if len(changes) < MIN_SEEDS:
         return Change(float(changes.mean()), reason=_TOO_FEW)
-    mean, p = tested_mean(changes)
+    mean, p = mean_test(changes)
     if p is None or mean.se is None or mean.se <= TOLERANCE * size:
         return Change(mean.value, reason=_TIED)
     return Change(mean.value, mean.se, mean.ci, p=p, size=size)

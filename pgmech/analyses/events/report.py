@@ -16,7 +16,7 @@ from pgmech.analyses.failures import diverged, failure_notes
 from pgmech.analyses.options.retreats import COLUMNS, SIZES
 from pgmech.analyses.retreats import Unit, retreat_arm, retreat_row, thresholds_note
 from pgmech.cells import Cell
-from pgmech.observables.classes import CLASSES
+from pgmech.observables.choices import CLASSES
 from pgmech.recording import Recording
 from pgmech.results import style
 from pgmech.results.report import Excerpt, Figures, Report
