@@ -185,7 +185,3 @@ def _recorded_value(entries: Sequence[Entry], name: str, asked: Any) -> Any:
 
 def _sort_key(value: Any) -> tuple[bool, Any]:
     return (False, value) if isinstance(value, int | float) else (True, str(value))
-
-
-def observed_at(member: Member, epoch: Epochs, thresholds: Levels = OWN_LEVELS) -> Member:
-    return member.at(epoch, thresholds)

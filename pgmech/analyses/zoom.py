@@ -22,7 +22,8 @@ from pgmech.files import PathLike
 from pgmech.models.build import build_model
 from pgmech.observables.retreats import Retreat
 from pgmech.options import as_name
-from pgmech.probes.sharpness import GUIDE_ONLY, SharpnessOptions
+from pgmech.probes.kinds import probe_named
+from pgmech.probes.sharpness import GUIDE_ONLY
 from pgmech.probes.sites import layer_norms, layer_slices
 from pgmech.progress import Progress, as_progress, silent
 from pgmech.public import Name, public
@@ -115,13 +116,10 @@ def zoom(
     high, low = first + chosen.last_high, first + chosen.retreat
     swaps = pd.DataFrame(swap_layers(spec, *Replay(spec, (high, low), {first: start}, witness).states()))
 
-    table, prober = (
-        update_table(spec, trace),
-        Prober(SharpnessOptions(), None, "cpu", options.jobs, None, progress),
-    )
+    table = update_table(spec, trace)
     if options.sharpness:
         points = {high, low, *(update for update in range(first, last + 1) if update % every == 0)}
-        table = table.merge(_sharpness(prober, replica, points), on="update", how="left")
+        table = table.merge(_sharpness(replica, points, options.jobs, progress), on="update", how="left")
     wide = {
         "acc_by_position": pd.DataFrame(trace.history["acc_by_position"], table["update"]),
         "layer_grad_norm": pd.DataFrame(trace.layer_grad_norm, table["update"][1:], trace.layers),
@@ -150,7 +148,8 @@ def _window(member: Member, event: Retreat, before: int, after: int) -> tuple[in
     return first, last
 
 
-def _sharpness(prober: Prober, replica: Replica, updates: set[int]) -> pd.DataFrame:
+def _sharpness(replica: Replica, updates: set[int], jobs: int | None, progress: Progress) -> pd.DataFrame:
+    prober = Prober(probe_named("sharpness"), jobs=jobs, progress=progress)
     return pd.DataFrame(
         {
             "update": update,

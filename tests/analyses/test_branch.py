@@ -24,10 +24,10 @@ from pgmech.store.client import Store
 from pgmech.store.replicas import Replica, find_replica
 from pgmech.training import simd
 from pgmech.training.batches import Batches
+from pgmech.training.engines import SimdEngine
 from pgmech.training.replica import advance
 from pgmech.training.schedules import learning_rate
 from pgmech.training.state import initial_state
-from pgmech.training.trainer import Trainer
 
 PER_EPOCH = 6
 
@@ -201,10 +201,12 @@ def test_branching_from_another_engine_version(branch, cli, store, monkeypatch):
     def grow(run, epoch):
         return branch(run["run_id"], "--store", store, "--epoch", epoch, "--horizon", 1)
 
-    gradient = simd.Kernel.gradient
     with monkeypatch.context() as old:
         old.setattr(simd, "VERSION", 0)
-        old.setattr(simd.Kernel, "gradient", lambda *given: (0.5, gradient(*given)[1] * np.float32(1.01)))
+        old.setattr(
+            "pgmech.training.optimizers.learning_rates",
+            lambda spec, updates, _: np.full(len(updates), 1.01 * spec.lr),
+        )
         older = train()
     refused = grow(older, 2)
     assert refused.code == 1 and "Its stored epochs are 0, 3" in refused.err
@@ -317,13 +319,14 @@ def test_arms_with_different_numbers_of_evaluations_are_not_compared():
 
 def test_a_replica_that_diverged_later_is_branched_too(store):
     pgmech.ensemble("0-1", name="e", jobs=1, store=store, **RETREATING | {"epochs": 2})
-    original = Trainer._check_losses
+    train = SimdEngine._train
 
-    def diverging(self, losses, update):
-        original(self, losses * (1e9 if self.specs[0].init_seed == 2 and update > 8 else 1), update)
+    def diverging(self, stack, leg):
+        train(self, stack, leg)
+        leg.losses[[self.specs[one].init_seed == 2 and stack.update >= 6 for one in leg.replicas]] = np.inf
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "_check_losses", diverging)
+        patch.setattr(SimdEngine, "_train", diverging)
         grown = pgmech.ensemble("0-2", name="e", jobs=1, store=store, **RETREATING | {"epochs": 2})
     assert grown.failures["seed"].tolist() == [2] and set(grown.classes["of"]) - {0} == {3}
     found = pgmech.branch("e", 1, horizon=1, control=False, jobs=1, store=store)

@@ -8,7 +8,7 @@ from scipy import stats
 
 import pgmech
 from pgmech.analyses.intervention import intervention_report, matched_pairs, outcomes, paired_test
-from pgmech.analyses.selection import observed_at, select_cell
+from pgmech.analyses.selection import select_cell
 from pgmech.progress import silent
 from pgmech.runner.pool import Pool
 from pgmech.stats.intervals import mean_of
@@ -58,7 +58,7 @@ def test_the_arms_share_their_start_and_the_branch_is_the_scheduled_run(store):
 
     # A run that never reaches, or only at its last evaluation, is its own twin.
     pair, member = parted[0]
-    cut = [observed_at(member, epoch) for epoch in (1, member.replica.spec.epoch(pair.onset))]
+    cut = [member.at(epoch) for epoch in (1, member.replica.spec.epoch(pair.onset))]
     never, just = matched_pairs(opened, cut, Pool(), silent)
     assert (never.onset, just.onset, len(all_replicas(opened))) == (None, pair.onset, 3 + len(branches))
     assert [test.pairs for test in outcomes([never, just]).tests.values()] == [1, 1]
