@@ -32,7 +32,7 @@ _EXPORTS = {
     "contrast": "pgmech.analyses.contrast.call",
     "crossover": "pgmech.analyses.crossover.call",
     "ensemble": "pgmech.analyses.ensemble.call",
-    "ensembles": "pgmech.analyses.runs",
+    "ensembles": "pgmech.commands.store",
     "events": "pgmech.analyses.events.call",
     "export": "pgmech.analyses.export",
     "geometry": "pgmech.analyses.geometry.call",
@@ -48,7 +48,7 @@ _EXPORTS = {
     "show": "pgmech.analyses.runs",
     "similarity": "pgmech.analyses.similarity.call",
     "train": "pgmech.analyses.train",
-    "zoom": "pgmech.analyses.zoom.call",
+    "zoom": "pgmech.analyses.zoom",
 }
 __all__ = sorted(_EXPORTS)
 
