@@ -1,4 +1,4 @@
-"""The measurements of "Before a retreat" in docs/findings.md. Results are stored, so a second call is quick.
+"""The measurements of "Before a retreat" in docs/results/findings.md. A second call reuses its results.
 
 python benchmarks/retreats.py ENSEMBLE [--store STORE] [--jobs N] [--figure FILE.png]
 """
@@ -36,7 +36,7 @@ def first_of_each(members, candidates):
 
 
 def run_ups(member):
-    """The interval that ends at each retreat's last high epoch, and a stable one as long."""
+    """The interval that ends at each retreat's last high epoch, and its control interval."""
     updates = member.history["update"]
     for pairing in pairings(trained_accuracy(member.history), updates, offset=1):
         yield pairing and updates[list(astuple(pairing))].tolist()
@@ -53,7 +53,7 @@ def last_highs(member):
 
 
 def sharpness_ratios(members, **where):
-    """`[seed, point]`: sharpness over threshold at the run-up's start and end, then the stable interval's."""
+    """`[seed, point]`: sharpness over threshold at the run-up's start and end, then the control's."""
     ratios = []
     for member, updates in first_of_each(members, run_ups):
         run, epochs = member.replica.run_id, [f"u{update}" for update in updates]

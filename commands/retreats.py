@@ -80,6 +80,7 @@ def branch(session: Session, **options: Any) -> None:
 def compare(session: Session, ensembles: tuple[str, ...], **options: Any) -> None:
     """Compare arms, cells or ensembles by how often they retreat.
 
-    The measure is retreats per update at risk, against a baseline. Replicas of one seed are a pair.
+    Each arm's rate of retreat, while it has the rule, is set against the baseline's. Replicas of one seed are
+    paired. Rates are per update, or per epoch if any arm is recorded.
     """
     session.emit(pgmech.compare(*ensembles, **session.location, **given(options)).report)

@@ -7,7 +7,7 @@ replicas. An undefined entry of a curve is masked: a mean over no replica, or an
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -125,13 +125,9 @@ def bootstrap_weights(count: int, draws: int, seed: int) -> Array:
     return np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), draws).astype(np.float64)
 
 
-def percentile_interval(values: Array, *, discrete: bool = False) -> tuple[float, float]:
-    """The 95% interval from a statistic's value on each resample. NaN values are left out.
-
-    With `discrete`, each end is one of the values, which may be infinite, and is never interpolated.
-    """
-    method: Literal["inverted_cdf", "linear"] = "inverted_cdf" if discrete else "linear"
-    low, high = np.nanquantile(values, [0.025, 0.975], method=method)
+def percentile_interval(values: Array) -> tuple[float, float]:
+    """The 95% interval from a statistic's value on each resample. NaN values are left out."""
+    low, high = np.nanquantile(values, [0.025, 0.975])
     return float(low), float(high)
 
 

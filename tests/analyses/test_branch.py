@@ -16,6 +16,7 @@ from pgmech.analyses.retreats import control_time
 from pgmech.data import named_inputs
 from pgmech.probes.sharpness import sharpness
 from pgmech.probes.subject import Subject
+from pgmech.results.report import jsonable
 from pgmech.runner.branches import branch_spec
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
@@ -255,10 +256,14 @@ def test_only_what_leaves_the_state_meaningful_can_change():
             branch_spec(Spec(), 10, 20, {name: value})
 
 
-def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trained_store, tmp_path):
+def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trained_store):
     asked = {"horizon": 2, "reshuffles": 2, "average": 0.9, "jobs": 1}
-    found = cli("branch", "small", *flags(asked), "--store", trained_store, "--json", "--out", "out").json
-    first = pgmech.events("small", filters="number=1", store=trained_store).events.set_index("seed")
+    first = pgmech.events("small", filters="number=1", limit=2, store=trained_store).events.set_index("seed")
+    # An ensemble wins over a run of the same name, as in every command.
+    name = first["event"].iloc[0].removesuffix(":1")
+    pgmech.ensemble(first.index.tolist(), name=name, jobs=1, store=trained_store, **RETREATING)
+    result = pgmech.branch(name, **asked, store=trained_store)
+    found = jsonable(result.report.values)
     seeds = pd.DataFrame(found["seeds"])
     epochs, rates = (seeds.pivot(index="seed", columns="arm", values=name) for name in ("epoch", "rate"))
     assert epochs["chosen"].to_dict() == epochs["unchanged"].to_dict() == first["last_high_epoch"].to_dict()
@@ -266,13 +271,10 @@ def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trai
     for arm in found["arms"][1:]:
         assert arm["difference"] == pytest.approx((rates["chosen"] - rates[arm["arm"]]).mean())
         assert arm["difference_ci"][0] < arm["difference"] < arm["difference_ci"][1]
-    assert (tmp_path / "out" / "branches.png").exists()
+    assert len(result.report.figures["branches"].axes[0].collections) == len(found["arms"])
 
-    # A name that a run has too, or that its id begins with, is the ensemble's.
-    for name in (first["event"].iloc[0].removesuffix(":1"), first["run_id"].iloc[0][:3]):
-        pgmech.ensemble(first.index[:2].tolist(), name=name, store=trained_store, **RETREATING)
-        fixed = pgmech.branch(name, horizon=1, jobs=1, store=trained_store).report.values
-        assert (fixed["n_seeds"], fixed["rate_ci"], fixed["difference"]) == (2, None, None)
+    fixed = cli("branch", name, "--horizon", 1, "--jobs", 1, "--store", trained_store, "--json").json
+    assert (fixed["n_seeds"], fixed["rate_ci"], fixed["difference"]) == (2, None, None)
 
     alone = pgmech.branch(first["run_id"].iloc[0], **asked, store=trained_store).branches
     assert set(alone["run_id"]) < {row["run_id"] for row in found["branches"]}

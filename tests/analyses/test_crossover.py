@@ -149,23 +149,8 @@ def test_the_lag_and_appendix_b_by_brute_force():
 
 
 def test_the_command_trains_a_scan_and_counts_both_kinds_of_success(cli, store, tmp_path):
-    options = flags(train_size=None, epochs=25)
-    found = cli(
-        "crossover",
-        "scan",
-        "--sizes",
-        "6,24",
-        "--seeds",
-        "0-2",
-        "--jobs",
-        1,
-        *options,
-        "--store",
-        store,
-        "--json",
-        "--out",
-        "out",
-    ).json
+    words = ["scan", "--sizes", "6,24", "--seeds", "0-2", "--jobs", 1, *flags(train_size=None, epochs=25)]
+    found = cli("crossover", *words, "--store", store, "--json", "--out", "out").json
     cells = select_cells(open_store(store), "scan")
     assert [member.replica.spec.data_seed for member in cells[0].members] == [12345, 12346, 12347]
     for curve, column in zip(found["curves"], ("block_acc", "heldout_block_acc"), strict=True):

@@ -18,7 +18,6 @@ from pgmech.analyses.options.ensembles import EnsembleOptions
 from pgmech.analyses.retreats import WAITS, retreat_arm
 from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
-from pgmech.results import style
 from pgmech.stats.paired import Difference
 from pgmech.store.client import open_store
 from pgmech.thresholds import Thresholds
@@ -172,7 +171,7 @@ def test_compare_counts_as_a_walk_along_each_curve_does(cli, arms_store, tmp_pat
     assert {"forest.pdf", "survival.png", "differences.csv"} <= {p.name for p in (tmp_path / "out").iterdir()}
 
 
-def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store, undrawn):
+def test_compare_takes_ensembles_and_any_spelling_of_the_baseline(arms_store):
     def compared(*names, **options):
         return pgmech.compare(*names, store=arms_store, **options)
 
@@ -202,12 +201,7 @@ def record(store, name, seed, curve, **options):
             run.log(epoch, logits=(2 * right - 1) * (4.0 * labels - 2))
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    monkeypatch.setattr(style, "render", lambda *_, **__: b"")
-
-
-def test_compare_judges_arms_at_the_same_evaluations_and_levels(store, undrawn):
+def test_compare_judges_arms_at_the_same_evaluations_and_levels(store):
     curve = {1: 1, 2: 0, 3: 1, 4: 1, 5: 0, 6: 1, 7: 0}
     for name, epochs in [("dense", curve), ("sparse", (1, 3, 5)), ("between", (2, 4, 6)), ("brief", (1, 2))]:
         record(store, name, 0, {epoch: curve[epoch] for epoch in epochs})
@@ -245,37 +239,38 @@ def test_arms_at_unlike_cadences_keep_equally_many_evaluations(dense, sparse, ke
     assert tuple(times[on_grid(times, grid)].tolist() for times in curves) == kept
 
 
-def test_a_recording_is_compared_with_trained_replicas_by_the_epoch(trained_store_template, trained_store):
-    """The recording repeats what each trained replica showed at every second epoch."""
-    [cell] = select_cells(open_store(trained_store_template), "small")
-    counted = []
-    for member in cell.members:
-        history = member.history[::2]
-        high, low = history["block_acc"] >= 0.8, history["block_acc"] < 0.5
-        right = np.where(high, 4, np.where(low, 0, 3))  # Of four inputs.
+def test_a_recording_is_compared_with_trained_replicas_by_the_epoch(trained_store):
+    """The recording repeats what each trained replica showed at every third epoch."""
+    members = select_cells(open_store(trained_store), "small")[0].members
+    members = sorted(members, key=lambda member: by_hand(member.history[::3]))[-2:]
+    pgmech.ensemble(
+        [member.seed for member in members], name="few", jobs=1, store=trained_store, **RETREATING
+    )
+    labels, counted = np.arange(4) % 2, []
+    for member in members:
+        history = member.history[::3]
+        n_right = np.select([history["block_acc"] >= 0.8, history["block_acc"] >= 0.5], [4, 3], 0)
         with pgmech.record(
-            "twin", seed=member.seed, labels=[0, 1, 0, 1], reach=0.8, fall=0.5, store=trained_store
+            "twin", seed=member.seed, labels=labels, reach=0.8, fall=0.5, store=trained_store
         ) as run:
             for row in range(1, len(history)):
-                run.log(
-                    2 * row, logits=np.where(np.arange(4) < right[row], 1, -1) * np.array([-2.0, 2, -2, 2])
-                )
+                run.log(3 * row, logits=np.where(np.arange(4) < n_right[row], 1, -1) * (4.0 * labels - 2))
         counted.append(by_hand(history))
     count, updates = np.sum(counted, 0)
 
-    found = pgmech.compare("small", "twin", store=trained_store)
+    found = pgmech.compare("few", "twin", store=trained_store)
     assert count and found.report.values["time_unit"] == "epoch"
     assert found.arms[["n_events", "epochs_at_risk"]].values.tolist() == [[count, updates / 6]] * 2
     assert found.arms["rate_per_epoch"].tolist() == pytest.approx([6 * count / updates] * 2)
     assert found.arms[["rate_per_update", "updates_at_risk"]].isna().all(axis=None)
     [row] = found.differences.to_dict("records")
-    assert (row["n_pairs"], row["rate_ratio"]) == (8, pytest.approx(1))
+    assert (row["n_pairs"], row["rate_ratio"]) == (2, pytest.approx(1))
     assert [row[f"{wait}_difference"] for wait in WAITS] == pytest.approx([0, 0, 0])
-    assert "up to epoch 60, at 30 evaluations" in found.report.findings[0]
+    assert "up to epoch 60, at 20 evaluations" in found.report.findings[0]
     assert any("compared by the epoch" in note for note in found.report.printed()[1])
 
 
-def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_far_as_it_got(store, undrawn):
+def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_far_as_it_got(store):
     calm = {1: 1, 2: 1, 3: 1, 4: 1}
     record(store, "calm", 0, calm)
     for seed, curve in enumerate([calm, {1: 1, 2: 1, 3: np.nan}, {1: np.nan}, {1: 1, 2: 1, 3: None}]):

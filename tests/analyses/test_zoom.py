@@ -92,19 +92,7 @@ def test_a_layer_is_blamed_only_if_it_does_the_damage():
 
 def test_the_command_finds_the_update_that_broke_the_rule(cli, trained_store, tmp_path):
     event = pgmech.events("small", store=trained_store).events.sort_values("retreat_epoch").iloc[-1]
-    words = (
-        "--before",
-        3,
-        "--after",
-        1000,
-        "--sharpness",
-        "--every",
-        1000,
-        "--jobs",
-        1,
-        "--out",
-        tmp_path / "z",
-    )
+    words = ["--before", 3, "--after", 1000, "--sharpness", "--every", 1000, "--jobs", 1, "--out", "z"]
     result = cli("zoom", event["event"], "--store", trained_store, "--json", *words).json
     updates, replica = result["updates"], find_replica(Store(trained_store), event["run_id"])
     first, onset = 6 * event["last_high_epoch"] - 3, 6 * event["retreat_epoch"]

@@ -66,7 +66,3 @@ def test_the_bootstrap_agrees_with_scipys_on_a_mean():
     ours = percentile_interval(bootstrap_weights(30, 10_000, seed=0) @ values / 30)
     theirs = stats.bootstrap([values], np.mean, method="percentile", random_state=0).confidence_interval
     assert ours == pytest.approx(tuple(theirs), abs=0.15 * stats.sem(values))
-
-
-def test_a_discrete_interval_ends_on_values_and_may_be_open():
-    assert percentile_interval(np.array([np.nan, 10, 20, np.inf]), discrete=True) == (10, np.inf)

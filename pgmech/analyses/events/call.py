@@ -4,8 +4,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -33,6 +31,7 @@ from pgmech.store.ensembles import LABEL_TAG, has_label, shared_settings
 from pgmech.store.format1 import set_name
 from pgmech.store.replicas import Replica, all_replicas, standing
 from pgmech.text import counted
+from pgmech.thresholds import Levels
 
 log = logging.getLogger("pgmech")
 
@@ -81,16 +80,7 @@ def events(
         cells = _cells(opened, subject, whole, options)
         tidy(opened)
 
-    tables = [
-        # A varied `depth` is the model's, not the retreat's.
-        event_rows(sorted(cell.members + cell.failed, key=lambda member: member.seed), thresholds).assign(
-            **{
-                f"model_{name}" if name in COLUMNS else name: partial(_repeated, value)
-                for name, value in cell.values.items()
-            }
-        )
-        for cell in cells
-    ]
+    tables = [_rows_of(cell, thresholds) for cell in cells]
     table = pd.concat([part for part in tables if len(part)] or [event_rows([])], ignore_index=True)
     for column, test, value in map(parse_filter, options.filters):
         table = table[test(table[column], value).fillna(False).astype(bool)]
@@ -128,61 +118,63 @@ def _cells(store: Store, subject: str | None, whole: bool, options: EventsOption
             return [Cell(name, {}, spec, (), {}, (member,))]
         member = member if epoch is None else member.at(epoch, thresholds)
         return [Cell(name, {}, spec, (member,), {})]
+    return [_cell_of(name, runs, options) for name, runs in _sets_of(all_replicas(store)).items()]
 
-    cells = []
-    for one in sets_of(all_replicas(store)):
-        members, left_out, failed = [], {}, []
-        if one.replaced:
-            log.info("Passing over %s that --new replaced.", counted(one.replaced, "run"))
-        for replica in one.replicas:
-            try:
-                if not replica.endpoints and not _failed(replica):
-                    left_out[replica.seed] = "unfinished"
-                    continue
-                member = Member(replica.seed, replica, replica.history(max(replica.endpoints, default=None)))
-                if epoch is None and _failed(replica):
-                    failed.append(member)
-                else:
-                    members.append(member if epoch is None else member.at(epoch, thresholds))
-            except MissingEpochError:
-                left_out[replica.seed] = f"no epoch {epoch}"
-                if _failed(replica):
-                    failed.append(member)
-            except DamagedError as error:
-                left_out[replica.seed] = str(error).rstrip(".")
-        cells.append(Cell(one.name, {}, one.replicas[0].spec, tuple(members), left_out, tuple(failed)))
-    return cells
+
+def _rows_of(cell: Cell, thresholds: Levels) -> pd.DataFrame:
+    """Its retreats, with a column for each varied option. A varied `depth` is `model_depth`."""
+    table = event_rows(sorted(cell.members + cell.failed, key=lambda member: member.seed), thresholds)
+    for name, value in cell.values.items():
+        table[f"model_{name}" if name in COLUMNS else name] = [value] * len(table)
+    return table
 
 
 def _failed(replica: Replica) -> bool:
     return replica.status == "FAILED" and not replica.endpoints
 
 
-def _repeated(value: Any, table: pd.DataFrame) -> list[Any]:
-    """As a column. pandas would spread a tuple over the rows."""
-    return [value] * len(table)
+def _cell_of(name: str, runs: Sequence[Replica], options: EventsOptions) -> Cell:
+    """Of runs that differ in their seeds alone. Where a seed has several, the current one counts."""
+    by_seeds = defaultdict(list)
+    for run in runs:
+        by_seeds[run.spec.init_seed, None if run.is_recorded else run.trained.order_seed].append(run)
+    current = [max(repeats, key=standing) for repeats in by_seeds.values()]
+    if len(current) < len(runs):
+        log.info("Passing over %s that --new replaced.", counted(len(runs) - len(current), "run"))
+
+    members, left_out, failed, epoch = [], {}, [], options.epoch
+    for replica in current:
+        if not replica.endpoints and not _failed(replica):
+            left_out[replica.seed] = "unfinished"
+            continue
+        try:
+            member = Member(replica.seed, replica, replica.history(max(replica.endpoints, default=None)))
+            if epoch is not None:
+                members.append(member.at(epoch, options.thresholds))
+            elif _failed(replica):
+                failed.append(member)
+            else:
+                members.append(member)
+        except MissingEpochError:
+            left_out[replica.seed] = f"no epoch {epoch}"
+            if _failed(replica):
+                failed.append(member)
+        except DamagedError as error:
+            left_out[replica.seed] = str(error).rstrip(".")
+    return Cell(name, {}, current[0].spec, tuple(members), left_out, tuple(failed))
 
 
-@dataclass(frozen=True)
-class ReplicaSet:
-    name: str
-    replicas: list[Replica]  # The current run of each seed.
-    replaced: int  # How many more runs it has.
+def _sets_of(replicas: Sequence[Replica]) -> dict[str, list[Replica]]:
+    """Runs that differ in their seeds alone, in the order of the oldest of each set.
 
-
-def sets_of(replicas: Sequence[Replica]) -> list[ReplicaSet]:
-    """In the order of their oldest runs. Those of a plugin that has changed are numbered as `--new` does."""
+    The sets of a plugin that has changed are numbered, as `--new` numbers runs.
+    """
     named = [*_recorded_sets(replicas), *_trained_sets(replicas)]
     named.sort(key=lambda one: one[1][0].run.info.start_time)
-    sets, seen = [], Counter[str]()
+    sets, seen = {}, Counter[str]()
     for name, runs in named:
-        by_seeds = defaultdict(list)
-        for run in runs:
-            by_seeds[run.spec.init_seed, None if run.is_recorded else run.trained.order_seed].append(run)
-        current = [max(repeats, key=standing) for repeats in by_seeds.values()]
         seen[name] += 1
-        label = name if seen[name] == 1 else f"{name}-v{seen[name]}"
-        sets.append(ReplicaSet(label, current, len(runs) - len(current)))
+        sets[name if seen[name] == 1 else f"{name}-v{seen[name]}"] = runs
     return sets
 
 

@@ -113,8 +113,7 @@ def events_report(
     listed = table[[name for name in (*_SHOWN, *table.columns[len(COLUMNS) :]) if name != "duration_updates"]]
     listed = listed.rename(columns=lambda name: name.removesuffix("_epoch"))
     rows = pd.DataFrame(summary)
-    other_unit = "update" if unit == "epoch" else "epoch"
-    repeated = rows.filter(regex=f"classes|_seed_ci|duration_updates|{other_unit}")
+    repeated = rows.filter(regex="classes|_seed_ci|duration_updates")
     main: dict[str, Excerpt] = {
         "retreats": [name for name in listed.columns if name not in ("peak", "delta_n_peak", "frontier_loss")]
     }

@@ -71,13 +71,19 @@ class EventsOptions(Options):
     where: Where = where_option()
     by: Sequence[str] = by_option()
     filters: Sequence[str] = option(
-        (), several(TEXT), "Such as 'depth>0.5' or open=yes.", spelling="filter", metavar="TEST"
+        (),
+        several(TEXT),
+        "List only retreats that pass this test, such as 'depth>0.5' or open=yes.",
+        spelling="filter",
+        metavar="TEST",
     )
-    sort: str | None = option(None, WORDS, "Such as depth, duration or retreat.", metavar="COLUMN")
-    descending: bool = option(False, SWITCH, "Largest first.")
-    limit: int | None = option(None, whole(0, sys.maxsize), "At most this many rows.")
+    sort: str | None = option(
+        None, WORDS, "Sort by this column, such as depth, duration or retreat.", metavar="COLUMN"
+    )
+    descending: bool = option(False, SWITCH, "Sort the largest first.")
+    limit: int | None = option(None, whole(0, sys.maxsize), "List at most this many retreats.")
     out: Path | None = option(
-        None, PATH, "Write the events, or all the tables, as CSV.", metavar="FILE.csv|DIR"
+        None, PATH, "Write the retreats to a CSV file, or all the tables to a folder.", metavar="FILE.csv|DIR"
     )
 
     def __post_init__(self) -> None:
@@ -108,7 +114,7 @@ class ZoomOptions(Options):
     every: int | None = option(
         None,
         whole(1, MAX_WINDOW),
-        "With --sharpness: at every K-th update.",
+        "With --sharpness, measure it at every K-th update.",
         metavar="K",
         shown="5",
         logged=False,
@@ -131,14 +137,14 @@ class BranchOptions(Options):
     epoch: Epochs = option("last-high", EPOCHS, "Where to branch: such as 110, u1105, last or last-high:2.")
     horizon: int = option(10, whole(1, MAX_UPDATES), "Epochs that each branch trains for.")
     reshuffles: int | None = option(
-        None, whole(1, 10_000), "N branches, each with a minibatch order of its own.", metavar="N"
+        None, whole(1, 10_000), "Make N branches, each with a minibatch order of its own.", metavar="N"
     )
     control: bool = option(
         True, SWITCH, "Also branch from a control epoch: one after which the run stays high."
     )
     thresholds: Levels = group(Levels())
     where: Where = where_option()
-    keep: str = option("last", KEEP, "Checkpoints to store.", logged=False)
+    keep: str = option("last", KEEP, "Which checkpoints of a branch to store.", logged=False)
     new: bool = new_option("Train afresh, even if the store has these branches.")
     jobs: int | None = jobs_option()
     scheduler: str | None = scheduler_option()
