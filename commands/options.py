@@ -60,11 +60,6 @@ def flags(options: type[Options] | Iterable[Option]) -> Decorator:
     return decorate
 
 
-def setting_flags(names: Iterable[str]) -> Decorator:
-    """A flag for each of these options of `train`."""
-    return flags(TRAINING_OPTIONS[name] for name in names)
-
-
 _SET = Option("set", None, ASSIGNMENTS, "An option of the task or the model.", metavar="task.NAME=VALUE")
 
 

@@ -26,11 +26,7 @@ class NoInputsError(UsageError):
 
 
 class DivergedError(PgmechError):
-    """Training blew up. `replica` is the place in the stack of the one that did."""
-
-    def __init__(self, message: str, replica: int = 0) -> None:
-        super().__init__(message)
-        self.replica = replica
+    """Training blew up."""
 
 
 class ReplayError(PgmechError):

@@ -1,7 +1,6 @@
 """The caller's settings and streams change no result, stop no work, and are as they were afterwards."""
 
 import contextlib
-import importlib
 import json
 import os
 import subprocess
@@ -20,12 +19,13 @@ from processes import BIN
 import pgmech
 from pgmech.analyses.bench.stock import _StockModel
 from pgmech.context import own_context
-from pgmech.probes.kinds import probe_named
+from pgmech.probes.kinds import built_in_kinds, probe_named
 from pgmech.probes.subject import Subject
 from pgmech.results import style
 from pgmech.runner import worker
 from pgmech.runner.pool import open_pool
-from pgmech.spec import KINDS, Spec
+from pgmech.spec import Spec
+from pgmech.store.mirror import figures
 from pgmech.training import torch_engine
 from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
@@ -112,14 +112,14 @@ def test_a_spec_gives_one_replica(changes):
         assert trained(spec).digest == expected
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", built_in_kinds())
 def test_a_probe_that_is_called_directly_gives_one_result(kind):
-    function, state = getattr(importlib.import_module(f"pgmech.probes.{kind}.measure"), kind), trained()
+    state = trained()
     quick = {"attribution": {"samples": 2, "steps": 2}, "hessian": {"tol": 0.1}}
-    options = probe_named(kind, quick.get(kind, {}))
-    expected = function(Subject.of(SPEC, state, "all"), options)
+    probe = probe_named(kind, quick.get(kind, {}))
+    expected = probe.measure(Subject.of(SPEC, state, "all"))
     with every_setting():
-        assert function(Subject.of(SPEC, state, "all"), options) == expected
+        assert probe.measure(Subject.of(SPEC, state, "all")) == expected
 
 
 def test_a_pools_task_has_our_settings():
@@ -171,7 +171,7 @@ def test_a_figure_ignores_settings_that_matplotlib_reads_on_import(tmp_path):
     assert printed.decode().split() == ["True", expected.hex()]
 
 
-def test_a_run_finishes_without_its_figures(store, monkeypatch, caplog):
+def test_a_run_finishes_without_its_figures(store, drawn, monkeypatch, caplog):
     def fail(*_):
         raise RuntimeError("no fonts")
 
