@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pgmech.errors import UsageError
 from pgmech.options import option, whole, word
-from pgmech.probes.kinds import TOLERANCE, register_probe, restarts_option, seed_option, tol_option
+from pgmech.probes.kinds import register_probe, restarts_option, seed_option, tol_option
 from pgmech.probes.result import Result, largest_share, layers_height, loss_sentence, with_error
 
 if TYPE_CHECKING:
@@ -170,7 +170,3 @@ def hessian(
         undefined=undefined,
         notes=notes,
     )
-
-
-class HessianOptions:
-    tol = TOLERANCE

@@ -218,7 +218,7 @@ class Prober:
             labels = _without_sole_position(stored["given_labels" if "loss" in data else "labels"])
             data = {"inputs": stored["inputs"], "labels": labels, "groups": stored.get("groups")} | data
         for update in updates:
-            recorded = recorded_checkpoint(replica, update, stored)
+            recorded = _recorded(replica, update, stored)
             reading = measure_module(self.probe, self.model, **data, recorded=recorded, device=self.device)
             numbers = reading.result.to_dict()
             if recorded.inputs is None:
@@ -291,7 +291,7 @@ def _without_sole_position(labels: Any) -> Any:
     return labels[:, 0] if labels.shape[1] == 1 else labels
 
 
-def recorded_checkpoint(replica: Replica, update: int, stored: Mapping[str, Any]) -> Recorded:
+def _recorded(replica: Replica, update: int, stored: Mapping[str, Any]) -> Recorded:
     """`stored` is the run's evaluation set. Where the inputs were too large, it has only the first."""
     from pgmech.probes.modules import Recorded
 
@@ -319,7 +319,7 @@ def subjects_of(
         labels = _without_sole_position(stored["labels"])
 
         def recorded_subject(place: int) -> Subject:
-            recorded = recorded_checkpoint(members[place].replica, members[place].update, stored)
+            recorded = _recorded(members[place].replica, members[place].update, stored)
             return module_subject(model, stored["inputs"], labels, recorded=recorded)[0]
 
         return recorded_subject

@@ -25,7 +25,7 @@ from pgmech.probes.stepping import as_trained, stepping_of_state
 from pgmech.probes.subject import Subject
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
-from pgmech.training.optimizers import OPTIMIZERS, moment_names
+from pgmech.training.optimizers import Factors, apply_update, factor_table, moment_names
 from pgmech.training.state import State
 
 TINY = replace(SMALL, depth=1)
@@ -324,8 +324,8 @@ def test_the_threshold_is_where_the_optimizer_starts_to_diverge(optimizer, ratio
     weights = np.array([1e-60])
     curvature = ratio * stepping_of_state(spec, State(0, weights), None).threshold
     moments = {name: np.zeros(1) for name in moment_names(spec)}
-    for count in range(10**5, 10**5 + 200):
-        OPTIMIZERS[optimizer](spec, count, spec.lr, weights, moments, curvature * weights)
+    for row in factor_table(replace(spec, dtype="float64"), range(10**5, 10**5 + 200), None):
+        apply_update(spec, Factors(*row), weights, moments, curvature * weights)
     assert (abs(weights[0]) > 1e-60) == (ratio > 1)
 
 
