@@ -15,19 +15,14 @@ SAME_LEVEL = 0.025  # One task's levels differ by less, with the inputs that a c
 _REACH, _FALL = 0.8, 0.5  # The paper's.
 
 
-class _Usual(float):
-    """A level that the user did not give, and for which a run's own therefore stands."""
-
-
 class HasThresholds(Protocol):
     @property
     def thresholds(self) -> Thresholds: ...
 
 
-def _level(default: float | None, share: float, help: str) -> Any:
-    rule = replace(LEVEL, check=lambda name, x: x if isinstance(x, _Usual) else LEVEL.check(name, x))
+def _given(share: float, help: str) -> Any:
     shown = f"the run's own, or {share} of the way from a constant answer's score to 1"
-    return option(default, rule, help, shown=shown)
+    return option(None, LEVEL, help, shown=shown)
 
 
 def _between(low: float, high: float, share: float) -> float:
@@ -40,13 +35,11 @@ def _between(low: float, high: float, share: float) -> float:
 class Levels(Options):
     """The thresholds that a user or a task gives. None leaves one to the run."""
 
-    reach: float | None = _level(None, _REACH, "Block accuracy that counts as high.")
-    fall: float | None = _level(None, _FALL, "Block accuracy below which it has fallen.")
+    reach: float | None = _given(_REACH, "Block accuracy that counts as high.")
+    fall: float | None = _given(_FALL, "Block accuracy below which it has fallen.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.reach, _Usual) or isinstance(self.fall, _Usual):
-            return
         if self.reach is not None and self.fall is not None and self.fall > self.reach:
             raise UsageError(f"Thresholds need 0 < --fall <= --reach <= 1, not {self.fall} and {self.reach}.")
 
@@ -66,10 +59,6 @@ class Levels(Options):
         >>> print(Levels(reach=0.66).over(Thresholds.above(0.5)))
         --reach 0.66 --fall 0.6
         """
-        if isinstance(self.reach, _Usual):
-            return Levels(None, self.fall).over(own)
-        if isinstance(self.fall, _Usual):
-            return Levels(self.reach, None).over(own)
         reach = own.reach if self.reach is None else self.reach
         fall = own.fall if self.fall is None else self.fall
         if own.constant and fall >= reach:
@@ -85,22 +74,10 @@ class Levels(Options):
 class Thresholds(Levels):
     """The column `curve` of a history is high at or above `reach`, and low below `fall`."""
 
-    reach: float = _level(_REACH, _REACH, "Block accuracy that counts as high.")
-    fall: float = _level(_FALL, _FALL, "Block accuracy below which it has fallen.")
+    reach: float = option(_REACH, LEVEL, "Block accuracy that counts as high.")
+    fall: float = option(_FALL, LEVEL, "Block accuracy below which it has fallen.")
     curve: str = EVALUATED
     constant: float = field(default=0.0, compare=False)  # The score from which the usual levels start.
-
-    @classmethod
-    def given(cls, reach: float | None, fall: float | None) -> Thresholds:
-        """Levels of which either may be left to `of`."""
-        return cls(_Usual(_REACH) if reach is None else reach, _Usual(_FALL) if fall is None else fall)
-
-    def for_a_key(self) -> Thresholds:
-        """These, with the paper's level for one that was not given, as far as the other leaves room."""
-        reach, fall = float(self.reach), float(self.fall)
-        if isinstance(self.reach, _Usual):
-            return Thresholds(max(reach, fall), fall)
-        return Thresholds(reach, min(reach, fall))
 
     @classmethod
     def above(cls, constant: float, curve: str = EVALUATED) -> Thresholds:
@@ -130,5 +107,4 @@ class Thresholds(Levels):
 
 
 PAPER_THRESHOLDS = Thresholds()
-USUAL_THRESHOLDS = Thresholds.given(None, None)
 OWN_LEVELS = Levels()  # Each run is judged by its own.

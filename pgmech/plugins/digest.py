@@ -326,7 +326,7 @@ class Reach:
 
 
 class ReleasedReach(Reach):
-    """As the first release read a source. Its runs have these digests in their keys."""
+    """A shallower reading of a source, whose digest the keys of some runs of format 1 hold."""
 
     def _describe(self, value: Any) -> Any:
         return self._content(value)

@@ -11,11 +11,11 @@ from common import TINY, mlflow_runs
 from torch import nn
 
 import pgmech
-from pgmech.analyses.run_result import curves
 from pgmech.analyses.upkeep import tidy
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.store.client import Store
+from pgmech.store.mirror.metrics import _curves
 from pgmech.store.replica_tags import NOTE_TAG
 from pgmech.thresholds import PAPER_THRESHOLDS, UNSEEN, Thresholds
 from pgmech.training.history import blank_history
@@ -64,7 +64,7 @@ def plugins():
 
 
 @pytest.fixture
-def as_first_released(monkeypatch):
+def untagged(monkeypatch):
     """Makes runs as a store of format 1 may hold them: judged by the levels in their key, and with no tag."""
 
     def make(call):
@@ -87,6 +87,7 @@ def shown_classes(store):
     return {run.data.tags["endpoint_class"] for run in mlflow_runs(store, "replicas")[1]}
 
 
+@pytest.mark.usefixtures("mirrored")
 def test_a_fall_on_unseen_inputs_is_seen_by_every_command(store, tmp_path):
     group = pgmech.ensemble("0-1", name="e", jobs=1, store=store, **RECALLING)
     run = pgmech.show(group.replicas["run_id"][0], store=store)
@@ -123,8 +124,9 @@ def test_the_decay_starts_at_the_reach_on_unseen_inputs():
     assert [advance(one, initial_state(one), 3)[0].reached_at for one in (spec, earlier)] == [2, 1]
 
 
-def test_a_stored_run_without_thresholds_is_judged_by_its_data_and_reused(store, as_first_released):
-    old = as_first_released(lambda: pgmech.train(store=store, **RECALLING))
+@pytest.mark.usefixtures("mirrored")
+def test_a_stored_run_without_thresholds_is_judged_by_its_data_and_reused(store, untagged):
+    old = untagged(lambda: pgmech.train(store=store, **RECALLING))
     assert {old.endpoint_class, *shown_classes(store)} == {"stable"}
     assert pgmech.show(old, store=store).endpoint_class == "recovery"
     assert pgmech.runs(store=store)[["endpoint_class", "retreats"]].to_numpy().tolist() == [["recovery", 1]]
@@ -133,26 +135,27 @@ def test_a_stored_run_without_thresholds_is_judged_by_its_data_and_reused(store,
     assert [run.data.metrics["retreat_epoch"] for run in mlflow_runs(store, "events")[1]] == [4]
 
 
-def test_a_task_that_gives_the_papers_levels_keeps_them(store, as_first_released):
+def test_a_task_that_gives_the_papers_levels_keeps_them(store, untagged):
     def train():
         return pgmech.train(store=store, **RECALLING | {"task": "odd-as-parity"})
 
-    old = as_first_released(train)
+    old = untagged(train)
     assert train().run_id == old.run_id
     assert pgmech.show(old, store=store).spec.thresholds == Thresholds(0.8, 0.5, UNSEEN)
 
 
-def test_a_stored_decay_is_reused_and_extended_as_it_began(store, as_first_released):
+def test_a_stored_decay_is_reused_and_extended_as_it_began(store, untagged):
     settings = RECALLING | {"schedule": "cosine-after-reach", "store": store}
-    old = as_first_released(lambda: pgmech.ensemble(0, name="e", jobs=1, **settings)).replicas["run_id"][0]
+    old = untagged(lambda: pgmech.ensemble(0, name="e", jobs=1, **settings)).replicas["run_id"][0]
     assert pgmech.train(0, **settings).run_id == old
     runs = pgmech.ensemble("0-1", name="e", jobs=1, **settings).replicas["run_id"]
     assert runs[0] == old and not pgmech.show(runs[1], store=store).spec.decay_from
 
 
-def test_a_recording_that_falls_to_a_coins_accuracy_retreats(store, as_first_released):
+@pytest.mark.usefixtures("mirrored")
+def test_a_recording_that_falls_to_a_coins_accuracy_retreats(store, untagged):
     curve = [0.95, 0.7, 0.95, 0.45, 0.5]
-    old = as_first_released(lambda: record(store, 0, curve))
+    old = untagged(lambda: record(store, 0, curve))
     new = record(store, 1, curve)
     assert [pgmech.show(run, store=store).endpoint_class for run in (old, new)] == ["retreat"] * 2
     tidy(Store(store))
@@ -164,20 +167,21 @@ def test_a_recording_that_falls_to_a_coins_accuracy_retreats(store, as_first_rel
     assert sorted(shown) == [("1", 2), ("1", 2), ("2", 4), ("2", 4)]
 
 
-def test_a_recordings_own_levels_win(store, as_first_released):
-    old = as_first_released(lambda: record(store, 0, [0.95, 0.5], reach=0.8, fall=0.5))
+def test_a_recordings_own_levels_win(store, untagged):
+    old = untagged(lambda: record(store, 0, [0.95, 0.5], reach=0.8, fall=0.5))
     new = record(store, 1, [0.95, 0.5], reach=0.8, fall=0.5)
     silent = record(store, 2, [0.95, 0.5])
     assert [pgmech.show(run, store=store).endpoint_class for run in (old, new, silent)] == ["stable"] * 3
 
 
-def test_levels_that_were_given_after_all_bring_back_the_retreats(store, as_first_released, caplog):
+@pytest.mark.usefixtures("mirrored")
+def test_levels_that_were_given_after_all_bring_back_the_retreats(store, untagged, caplog):
     def shown():
         runs = mlflow_runs(store, "events")[1]
         return {run.info.run_name: run for run in runs if run.data.tags["replica_run_id"] == old.run_id}
 
     curve, levels = [0.95, 0.7, 0.95, 0.45, 0.85], {"reach": 0.8, "fall": 0.5}
-    old = as_first_released(lambda: record(store, 0, curve, **levels))
+    old = untagged(lambda: record(store, 0, curve, **levels))
     [event] = shown().values()
     Store(store).log(event.info.run_id, tags={NOTE_TAG: f"A note.\n\n{event.data.tags[NOTE_TAG]}"})
     tidy(Store(store))
@@ -189,13 +193,12 @@ def test_levels_that_were_given_after_all_bring_back_the_retreats(store, as_firs
     assert [run.info.run_id for run in shown().values()] == [event.info.run_id]
 
 
-def test_a_stored_run_is_judged_and_reused_where_nothing_can_be_written(
-    store, as_first_released, monkeypatch
-):
+@pytest.mark.usefixtures("mirrored")
+def test_a_stored_run_is_judged_and_reused_where_nothing_can_be_written(store, untagged, monkeypatch):
     def refuse(*_, **__):
         raise pgmech.errors.StoreError("Permission denied.")
 
-    old = as_first_released(lambda: pgmech.train(store=store, **RECALLING))
+    old = untagged(lambda: pgmech.train(store=store, **RECALLING))
     monkeypatch.setattr(Store, "log", refuse)
     again = pgmech.train(store=store, **RECALLING)
     assert (again.run_id, again.endpoint_class) == (old.run_id, "recovery")
@@ -249,7 +252,7 @@ def test_past_epoch_1000_the_ui_gets_every_point_of_the_judged_curve_alone():
     history = blank_history(12, 13)
     history["update"] = 10 * np.arange(999, 1012)
     steps = defaultdict(list)
-    for name, _, step, _ in curves(Spec(), history):
+    for name, _, step, _ in _curves(Spec(), history):
         steps[name].append(step)
     assert (steps["block_acc"], steps["loss"]) == (list(range(999, 1012)), [999, 1000, 1010])
 

@@ -98,7 +98,7 @@ def change(tmp_path, monkeypatch):
 
 @pytest.fixture
 def as_released(monkeypatch):
-    """Calls a function so that the runs that it makes hold no sketch, as a store of format 1 may have them."""
+    """Calls a function so that the runs that it makes hold no sketch, which format 1 allows."""
 
     with_data = request._with_data
 

@@ -124,7 +124,7 @@ def test_of_a_module_that_is_passed_on_the_named_parts_count(body, tmp_path):
     assert first == other_rest != other_width
 
 
-def test_runs_are_found_by_the_digest_of_the_first_release(tmp_path, store, monkeypatch):
+def test_runs_are_found_by_the_other_digest_of_their_source(tmp_path, store, monkeypatch):
     def trained():
         return pgmech.train(task="sparse-parity", model="tiny", train_size=8, epochs=1, store=store)
 

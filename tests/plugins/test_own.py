@@ -102,7 +102,9 @@ def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeyp
     )
     result = cli("--plugin", mine, "ensemble", *sweep.split(), "--json")
     assert [row["model.hidden"] for row in result.json["replicas"]] == [4, 4, 4, 6, 6, 6]
-    assert "torch engine: the simd kernel is for the Transformer only" in " ".join(result.json["notes"])
+    assert "torch engine, because the simd engine is for the Transformer only" in " ".join(
+        result.json["notes"]
+    )
     client, runs = mlflow_runs(store, "replicas")
     assert {(run.data.params["task.size"], "length" in run.data.params) for run in runs} == {("3", False)}
     assert "pgmech_plugin" not in json.dumps([run.data.tags for run in runs])
