@@ -187,5 +187,5 @@ def convert(given: Sequence[NDArray[Any]], form: str, labels: Indices, n_classes
     answers = np.empty(alignment.shape, np.min_scalar_type(n_classes))
     for replica, one in enumerate(given):
         alignment[replica], answers[replica] = _reduced(one, form, labels, n_classes)
-    scores = given if given[0].ndim == 3 else ()
+    scores = list(given) if given[0].ndim == 3 else []
     return Outputs(labels, n_classes, alignment, answers, form, scores, np.arange(len(labels)))

@@ -126,8 +126,9 @@ class SetOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeometryOptions(ReadOptions):
+class GeometryOptions(Options):
     endpoint_class: Sequence[str] = class_option()
+    reading: ReadOptions = group(ReadOptions())
     by: Sequence[str] = by_option()
     matched: int | None = option(
         None,
@@ -145,10 +146,6 @@ class GeometryOptions(ReadOptions):
         super().__post_init__()
         if not self.endpoint_class:
             raise UsageError("--class needs at least one class.")
-
-    @property
-    def reading(self) -> ReadOptions:
-        return self
 
 
 @dataclass(frozen=True, kw_only=True)

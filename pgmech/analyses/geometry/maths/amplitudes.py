@@ -68,7 +68,9 @@ def gaps(overlaps: Decomposition, *, draws: int, seed: int) -> dict[str, Estimat
         }
 
     whole = variance_from_products(raw)
-    scalar, profile, residual = map(variance_from_products, terms)
+    scalar, profile, residual = (
+        variance_from_products(term, halves=halves) for term, halves in zip(terms, pair_gaps, strict=True)
+    )
     individual = None
     if residual.ci:
         individual = tuple((np.array(residual.ci) * (count - 1) / count).tolist())
