@@ -10,7 +10,7 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, replace
+from dataclasses import Field, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgmech.context import own_context
@@ -171,43 +171,29 @@ class Probe:
             return result.to_dict()
         with seeded_streams(0), plugin.blamed():
             given = plugin.code(subject, **self.settings)
-        if self.traits.result is OwnResult:
-            return self._checked_dict(given, len(subject.inputs))
-        return self._checked_result(given)
+        return self._checked(given, len(subject.inputs))
 
-    def _checked_dict(self, given: Any, n_inputs: int) -> dict[str, Any]:
-        if not isinstance(given, Mapping) or not given:
-            raise PluginError(
-                f"The probe {self.kind} must give a dict of numbers, or name its class of result in "
-                f"`register_probe`. It gave {reprlib.repr(given)}."
-            )
-        for key in given:
-            if (
-                not isinstance(key, str)
-                or not re.fullmatch(r"\w[\w.-]{0,59}", key, re.ASCII)
-                or key in _TAKEN
-            ):
+    def _checked(self, given: Any, n_inputs: int) -> dict[str, Any]:
+        """What a user's function gave, as plain data."""
+        wanted = self.traits.result
+        if wanted is OwnResult and isinstance(given, Mapping) and given:
+            own, shared = dict(given), Result(n_inputs=n_inputs).to_dict()
+        elif wanted is not OwnResult and isinstance(given, wanted):
+            own = dict(vars(given))
+            shared = {one.name: own.pop(one.name) for one in fields(Result)}
+        else:
+            expected = "dict of numbers" if wanted is OwnResult else wanted.__name__
+            raise PluginError(f"The probe {self.kind} must give a {expected}, not {reprlib.repr(given)}.")
+        for key in own:
+            is_plain = isinstance(key, str) and re.fullmatch(r"\w[\w.-]{0,59}", key, re.ASCII)
+            if not is_plain or key in _TAKEN:
                 raise PluginError(
                     f"The probe {self.kind} can't call a number {key!r}. Use letters, digits, _, . and -, "
                     f"and none of {', '.join(_TAKEN)}."
                 )
-        values = {key: self._plain_data(key, value, text=False) for key, value in given.items()}
-        return {"n_inputs": n_inputs, "undefined": _without_value(values), "notes": [], **values}
-
-    def _checked_result(self, given: Any) -> dict[str, Any]:
-        wanted = self.traits.result
-        if not isinstance(given, wanted):
-            raise PluginError(
-                f"The probe {self.kind} must give a {wanted.__name__}, not {reprlib.repr(given)}."
-            )
-        own = {
-            key: value for key, value in vars(given).items() if key not in ("n_inputs", "undefined", "notes")
-        }
-        for key in sorted((own.keys() - {"converged"}) & set(_TAKEN)):
-            raise PluginError(f"The probe {self.kind} can't call a field {key!r}. Give it another name.")
-        values = {key: self._plain_data(key, value, text=True) for key, value in own.items()}
-        undefined = _without_value({name: values.get(name, 0) for name in wanted.SCALARS}) | given.undefined
-        return {"n_inputs": int(given.n_inputs), "undefined": undefined, "notes": list(given.notes), **values}
+        values = {key: self._plain_data(key, one, text=wanted is not OwnResult) for key, one in own.items()}
+        missing = {key: "the probe gave no finite number" for key, one in values.items() if one is None}
+        return shared | {"undefined": missing | shared["undefined"]} | values
 
     def _plain_data(self, key: str, value: Any, *, text: bool) -> Any:
         """What JSON can hold, with None for NaN and infinities. Without `text`, all are floats."""
@@ -222,10 +208,6 @@ class Probe:
                 f"{reprlib.repr(value)}."
             )
         return float(value) if value is not None and math.isfinite(value) else None
-
-
-def _without_value(values: Mapping[str, Any]) -> dict[str, str]:
-    return {key: "the probe gave no finite number" for key, value in values.items() if value is None}
 
 
 def probe_named(kind: str, values: Mapping[str, Any] | None = None) -> Probe:
@@ -276,9 +258,7 @@ def restarts_option(default: int) -> Any:
 
 
 def layer_option() -> Any:
-    help = (
-        "A linear layer's name, or the number of the block whose FFN is meant (0 is the first, -1 the last)."
-    )
+    help = "A linear layer's name, or the block whose FFN is meant (0 is the first, -1 the last)."
     return option(-1, Rule(_block_or_name, metavar="K|NAME"), help)
 
 

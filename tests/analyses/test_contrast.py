@@ -92,6 +92,14 @@ def test_peak_and_retreat_are_paired():
     assert result.peak.se == pytest.approx(np.std([10, 20, 60], ddof=1) / 3**0.5)
 
 
+@pytest.mark.parametrize("unit", [1e-15, 1, 1e15])
+def test_a_change_does_not_depend_on_the_unit_of_the_quantity(unit):
+    change = peak_contrast((unit * np.array([(3, 1), (2, 1), (4, 3), (1, 1)])).tolist()).change
+    expected = stats.ttest_1samp([-2, -1, -1, 0], 0)
+    assert np.divide(change.ci, unit) == pytest.approx(tuple(expected.confidence_interval()))
+    assert change.p == pytest.approx(expected.pvalue)
+
+
 def test_nothing_to_compare_gives_a_reason_and_no_number():
     one_class = class_contrast({"retreat": [], "stable": [1.0]})
     for estimate in (event_contrast([]).delta_delta, peak_contrast([]).change, one_class.difference):

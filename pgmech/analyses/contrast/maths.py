@@ -14,7 +14,8 @@ from scipy import special
 
 from pgmech.observables.retreats import find_retreats
 from pgmech.stats.estimate import TOLERANCE, Array, Estimate
-from pgmech.stats.intervals import mean_of, mean_test, student
+from pgmech.stats.intervals import mean_of, student
+from pgmech.stats.paired import Difference, Means, difference
 from pgmech.thresholds import PAPER_THRESHOLDS, Thresholds
 
 MIN_SEEDS = 3
@@ -28,10 +29,9 @@ _TOO_FEW, _TIED = f"needs at least {MIN_SEEDS} seeds", "the seeds all give the s
 
 
 @dataclass(frozen=True)
-class Change(Estimate):
-    """An estimated difference, with what it takes to say whether it is real, and whether it is large."""
+class Change(Difference):
+    """A difference, with what it takes to say whether it is large."""
 
-    p: float | None = None  # Two-sided, for a true difference of 0.
     size: float = 0.0  # The median magnitude of the values that are compared.
 
 
@@ -126,11 +126,13 @@ def event_contrast(events: Sequence[tuple[int, Sequence[float | None]]]) -> Even
         none = Change(None, reason="no retreat has a control interval and a value")
         return EventContrast({}, none, none, none)
     own = [np.array(values, np.float64) for values in by_seed.values()]
-    retreat, stable = np.array([(one[:, 1::2] - one[:, ::2]).mean(0) for one in own]).T
+    start, end, stable_start, stable_end = np.array([one.mean(0) for one in own]).T
     size = _size(np.concatenate(own))
     return EventContrast(
         {seed: len(values) for seed, values in by_seed.items()},
-        *(_mean_change(changes, size) for changes in (retreat, stable, retreat - stable)),
+        _paired_change(end, start, size),
+        _paired_change(stable_end, stable_start, size),
+        _paired_change(end - start, stable_end - stable_start, size),
     )
 
 
@@ -151,7 +153,7 @@ def peak_contrast(pairs: Sequence[Sequence[float | None]]) -> PeakContrast:
         none = Change(None, reason="no seed has a value at both its peak and its retreat")
         return PeakContrast(0, none, none, none)
     peak, retreat = (mean_of(column, "seeds") for column in values.T)
-    change = _mean_change(values[:, 1] - values[:, 0], _size(values))
+    change = _paired_change(values[:, 1], values[:, 0], _size(values))
     return PeakContrast(len(values), peak, retreat, change)
 
 
@@ -159,14 +161,20 @@ def _size(values: ArrayLike) -> float:
     return float(np.median(np.abs(values)))
 
 
-def _mean_change(changes: Array, size: float) -> Change:
-    """The mean of one change for each seed."""
-    if len(changes) < MIN_SEEDS:
-        return Change(float(changes.mean()), reason=_TOO_FEW)
-    mean, p = mean_test(changes)
-    if p is None or mean.se is None or mean.se <= TOLERANCE * size:
-        return Change(mean.value, reason=_TIED)
-    return Change(mean.value, mean.se, mean.ci, p=p, size=size)
+def _paired_change(values: Array, baseline: Array, size: float) -> Change:
+    """The mean of each seed's value less its own baseline."""
+    seeds = np.arange(len(values))
+    unit = (
+        2.0 ** math.frexp(size)[1]
+    )  # `difference` takes a tiny error for a tie. A power of 2 rounds nothing.
+    found = difference(Means(seeds, values / unit), Means(seeds, baseline / unit))
+    assert found.value is not None
+    if len(seeds) < MIN_SEEDS:
+        return Change(found.value * unit, reason=_TOO_FEW)
+    if found.se is None or found.ci is None:
+        return Change(found.value * unit, reason=_TIED)
+    low, high = (None if end is None else end * unit for end in found.ci)
+    return Change(found.value * unit, found.se * unit, (low, high), p=found.p, size=size)
 
 
 def _median(values: Sequence[float], name: str) -> Estimate:
@@ -197,13 +205,13 @@ def _median_difference(first: Sequence[float], second: Sequence[float]) -> Chang
     """Bonett and Price's 95% interval, with Welch's t in place of z, which is too short for a small class."""
     if not first or not second:
         return Change(None, reason="one of the two classes has no value")
-    difference, counts = float(np.median(first) - np.median(second)), np.array([len(first), len(second)])
+    value, counts = float(np.median(first) - np.median(second)), np.array([len(first), len(second)])
     if counts.min() < MIN_SEEDS:
-        return Change(difference, reason=_TOO_FEW)
+        return Change(value, reason=_TOO_FEW)
     errors, size = np.array([_median_se(first), _median_se(second)]), _size([*first, *second])
     se = math.hypot(*errors)
     if se <= TOLERANCE * size:  # An interval of zero width would claim too much.
-        return Change(difference, reason=_TIED)
+        return Change(value, reason=_TIED)
     degrees_of_freedom = 1 / ((errors / se) ** 4 / (counts - 1)).sum()
-    p = float(2 * special.stdtr(degrees_of_freedom, -abs(difference) / se))
-    return Change(difference, se, student(difference, se, degrees_of_freedom), p=p, size=size)
+    p = float(2 * special.stdtr(degrees_of_freedom, -abs(value) / se))
+    return Change(value, se, student(value, se, degrees_of_freedom), p=p, size=size)

@@ -133,10 +133,8 @@ def probe_file(
             shelf = prober.shelf(opened, file_run(opened, path.name, spec, state), spec)
     stored = shelf and shelf.read(state.update, state.digest)
     numbers = stored[1] if stored else measure_state(probe, spec, state, inputs, prober.device, str(path))
-    result, epoch = (
-        probe.traits.result.from_dict(numbers),
-        spec.epoch(state.update) if state.moments else None,
-    )
+    result = probe.traits.result.from_dict(numbers)
+    epoch = spec.epoch(state.update) if state.moments else None
     reading = Reading(
         path.name, inputs, state.digest, result, bool(stored), shelf.run_id if shelf else None, epoch=epoch
     )
