@@ -164,9 +164,7 @@ def _size(values: ArrayLike) -> float:
 def _paired_change(values: Array, baseline: Array, size: float) -> Change:
     """The mean of each seed's value less its own baseline."""
     seeds = np.arange(len(values))
-    unit = (
-        2.0 ** math.frexp(size)[1]
-    )  # `difference` takes a tiny error for a tie. A power of 2 rounds nothing.
+    unit = 2.0 ** math.frexp(size)[1]  # `difference` takes a tiny error for a tie. This scale is exact.
     found = difference(Means(seeds, values / unit), Means(seeds, baseline / unit))
     assert found.value is not None
     if len(seeds) < MIN_SEEDS:
