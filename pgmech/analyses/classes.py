@@ -1,4 +1,4 @@
-"""How many replicas of a cell end in each class of Table C1: as a table, a figure, and in the MLflow UI."""
+"""How many replicas of a cell end in each class of Table C1, as a table and as a figure."""
 
 from __future__ import annotations
 

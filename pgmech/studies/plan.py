@@ -55,9 +55,13 @@ class Planner:
         """Each seed's run, with a key that is the same in every ensemble that shares the run."""
         first = grid.cell_requests(cell, [0])[0]
         spec, key, cost = first.spec, first.spec.key, (replica_seconds(first), replica_bytes(first))
-        for seed, request in zip(grid.seeds, grid.cell_requests(cell, grid.seeds), strict=True):
-            found = self._stored.get(request.spec.key) if self._stored else None
-            missing = 1 - min(max(found.done, 0) / first.budget, 1) if found else 1
+        done = dict.fromkeys(grid.seeds, 0)
+        if self._stored:  # Making every seed's spec takes seconds at the paper's scale.
+            for seed, request in zip(grid.seeds, grid.cell_requests(cell, grid.seeds), strict=True):
+                if request.spec.key in self._stored:
+                    done[seed] = max(self._stored[request.spec.key].done, 0)
+        for seed in grid.seeds:
+            missing = 1 - min(done[seed] / first.budget, 1)
             yield (key, seed, grid.own_data and seed > 0), _Run(spec, seed, first.budget, *cost, missing)
 
     def _runs(self, ensemble: Ensemble) -> dict[Hashable, _Run]:

@@ -153,7 +153,7 @@ def test_gpu_checkpoints_are_read_without_a_gpu(trained_store):
     replica = select_cell(open_store(trained_store), "small").members[0].replica
     order = replace(replica.replay([360]), spec=replace(replica.spec, engine="torch", device="cuda"))
     stretch = replay_stretch(order, np.arange(16), np.array([True]))
-    np.testing.assert_allclose(stretch.spins[0], -np.tanh(replica.endpoint_logits(360) / 2), atol=1e-4)
+    np.testing.assert_allclose(stretch.spins[0], -np.tanh(replica.logits(360) / 2), atol=1e-4)
     assert stretch.memorizing[0] == (replica.endpoint(360)["train_bit_acc"][0] == 1)
 
 
@@ -223,7 +223,7 @@ def test_a_large_evaluation_set_is_sampled(trained_store, monkeypatch):
     cell = select_cell(open_store(trained_store), "small")
     outputs = cell_dynamics(cell, DynamicsOptions(replicas=1)).outputs
     rows = np.sort(np.random.default_rng(0).choice(16, 6, replace=False))
-    spins = -np.tanh(cell.members[0].replica.endpoint_logits(360)[rows] / 2)
+    spins = -np.tanh(cell.members[0].replica.logits(360)[rows] / 2)
     truth = cell.spec.problem.truth(named_inputs(cell.spec, "eval"))[rows]
     assert (outputs.n_inputs, outputs.overlaps["all"]["m"].value[-1]) == pytest.approx(
         (6, (spins * truth).mean())
