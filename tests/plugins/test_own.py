@@ -139,7 +139,8 @@ def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeyp
 def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
     run = pgmech.ensemble("0-2", task="thirds", name="e", epochs=30, jobs=1).replicas["run_id"][0]
-    asked = [["runs"], ["show", run], ["events", "e"], ["events"], ["geometry", "e", "--group-by", "side"]]
+    asked = [["runs"], ["show", run], ["events", "e"], ["events"]]
+    asked.append(["geometry", "e", "--group-by", "side", "--bootstrap", 0])
     before = [cli(*words, "--json").json for words in asked]
     assert [row["group"] for row in before[-1]["by_group"]] == ["left", "right"]
     forget()
@@ -163,17 +164,14 @@ def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store):
     def layers(shape, sizes=(4, 4)):
         return torch.nn.Sequential(torch.nn.Linear(*shape.inputs, sum(sizes)), torch.nn.Linear(sum(sizes), 1))
 
+    small = {"task": "surface-code", "model": "layers", "eval_inputs": "draws:64:1", "updates": 2, "jobs": 1}
     vary = {"model.sizes": [(4, 4), (4, 6)], "task.noise": [0.02, 0.15]}
-    pgmech.ensemble(
-        0, task="surface-code", model="layers", vary=vary, updates=2, name="v", jobs=1, store=store
-    )
+    pgmech.ensemble(0, vary=vary, train_size=8, name="v", store=store, **small)
     assert len(pgmech.events("v", store=store).summary) == 4
     probed = pgmech.probe("gradient", "v", where={"model.sizes": "4,6"}, store=store)
     assert set(probed.report.data["by_layer"]["model.sizes"]) == {(4, 6)}
     scans = {"train_size": [8], "task.noise": [0.02, 0.15]}
-    pgmech.ensemble(
-        0, task="surface-code", model="layers", vary=scans, updates=2, name="s", jobs=1, store=store
-    )
+    pgmech.ensemble(0, vary=scans, name="s", store=store, **small)
     with pytest.raises(pgmech.UsageError, match="different levels"):
         pgmech.crossover("s", store=store)
 
