@@ -106,7 +106,7 @@ def test_a_setting_is_off_inside_and_back_after_an_error(name):
 
 @pytest.mark.parametrize("changes", [{}, {"model": "cnn"}, {"dtype": "float64"}])
 def test_a_spec_gives_one_replica(changes):
-    spec = replace(SPEC, **changes)
+    spec = Spec(**TINY | changes, engine="torch")
     expected = trained(spec).digest
     with every_setting():
         assert trained(spec).digest == expected

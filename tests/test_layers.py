@@ -1,9 +1,8 @@
 """The shape of the package. Who may import whom is checked by `make lint`."""
 
-import ast
+import re
 import subprocess
 import sys
-from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -31,17 +30,12 @@ sys.exit(str({"torch", "numpy", "mlflow", "pandas", "matplotlib", "tqdm"} & sys.
 @pytest.mark.parametrize("name", pgmech.__all__)
 def test_the_public_api_is_documented(name):
     assert getattr(pgmech, name).__doc__
-    assert f"`pgmech.{name}" in (ROOT / "docs" / "python.md").read_text()
+    assert f"`pgmech.{name}" in (ROOT / "docs" / "reference.md").read_text()
 
 
-def test_no_class_name_has_two_meanings():
-    classes = (
-        node
-        for path in SOURCES
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.ClassDef)
-    )
-    assert [name for name, count in Counter(node.name for node in classes).items() if count > 1] == []
+def test_no_private_part_of_torch_is_used():
+    private = re.compile(r'(?<!")torch(\.\w+)*\._[a-zA-Z]|(?<!self)\._(modules|parameters|buffers|\w+_hooks)\b')
+    assert [path.name for path in SOURCES if private.search(path.read_text())] == []
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ from pgmech.options import (
     whole_numbers,
     word,
 )
+from pgmech.predictions.arrays import EXTRAS
+from pgmech.predictions.forms import FORMS
 from pgmech.public import public
 from pgmech.thresholds import Thresholds
 
@@ -102,6 +104,8 @@ def test_every_keyword_has_a_flag(name):
     objects = {"progress", "preview", "arms"}  # No command line can give these.
     objects |= {"model"} if name in ("contrast", "similarity") else set()
     objects |= {"task_options", "model_options"} if "set" in of_the_command else set()
+    if name == "geometry":  # Arrays, which the command reads from files.
+        objects |= {"truth", *FORMS, *EXTRAS}
     assert {one.name for one in parameters if one.kind != one.VAR_KEYWORD} - objects <= of_the_command
 
 

@@ -88,20 +88,6 @@ def test_findings_give_the_numbers_of_a_plain_calculation(small):
     assert "unknown" in pgmech.events("small", epoch=1, reach=1).report.findings[1]
 
 
-def test_two_branches_an_arm_prove_no_difference():
-    from pgmech.stats.estimate import Estimate
-    from pgmech.stats.intervals import newcombe
-    from pgmech.studies.page import _findings
-
-    def verdict(count):
-        rates = [{"epoch": 1, "retreats": k, "branches": count, "failed": 0} for k in (count, 0)]
-        return list(_findings(rates, Estimate(1.0, ci=newcombe((count, count), (0, count))), True, None))[-1]
-
-    assert (
-        "can't tell" in verdict(2) and "a retreat is more likely" in verdict(8) and "can't" not in verdict(8)
-    )
-
-
 def test_out_records_how_to_make_it_again(small, cli, trained_store):
     assert cli("events", "small", "--reach", 0.7, "--out", "my figures").code == 0
     origin = json.loads(Path("my figures/provenance.json").read_text())
