@@ -130,7 +130,7 @@ class Cell:
 
     ensemble: str
     values: dict[str, Any]
-    spec: Spec  # SETUP
+    spec: Setup
     members: tuple[Member, ...]
     left_out: dict[int, str]  # The reason, by seed.
     failed: tuple[Member, ...] = ()  # Those of `left_out` whose training failed, as far as they got.

@@ -14,6 +14,7 @@ from pgmech.thresholds import Thresholds
 if TYPE_CHECKING:
     from pgmech.tasks.task import Task
 
+NESTED_SEED = r"'seed': |[(,] ?seed="  # What precedes a seed in the text of a recorded dict or dataclass.
 _STORED_AS = {"positions": "length"}
 
 
@@ -88,26 +89,6 @@ class Recording:
     @property
     def key(self) -> str:
         return hashlib.sha256(json.dumps(self.to_dict(), sort_keys=True).encode()).hexdigest()[:24]
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            """For callers that still take a recording for a spec."""
-            if name == "length":
-                return self.positions
-            if name == "order_seed":
-                return self.init_seed + 1
-            if name in ("task", "model", "engine"):
-                return "recorded"
-            usual = {"seal": None, "is_parity": False, "is_released": False, "track_train": True}
-            usual |= {"eval_every": "epoch", "device": "cpu", "train_size": 1, "data_seed": 12345}
-            if name in usual:
-                return usual[name]
-            if name == "reseeded":
-                return lambda **seeds: replace(self, init_seed=seeds["init_seed"])
-            if name.startswith("_"):
-                raise AttributeError(name)
-            return getattr(Spec(train_size=1, batch_size=1), name)
 
 
 # What decided a stored replica's weights, as far as pgmech knows it.

@@ -11,7 +11,7 @@ from typing import Any
 
 from pgmech.errors import UsageError
 from pgmech.options import plain
-from pgmech.spec import NESTED_SEED
+from pgmech.recording import NESTED_SEED
 
 _LONGEST, BRIEF = 500, 80  # Characters of one value: as a rule, and where all would not fit otherwise.
 _ROOM = 7400  # For all of them. They are part of the spec, whose tag MLflow cuts off at 8,000 characters.

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from pgmech.errors import DamagedError, UsageError
 from pgmech.locks import Lock
 from pgmech.options import flag, frozen
-from pgmech.recording import Recording, Setup
-from pgmech.spec import NESTED_SEED, Spec
+from pgmech.recording import NESTED_SEED, Recording, Setup
 from pgmech.store import format1, formats
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store, fingerprint
@@ -38,7 +37,7 @@ class Entry:
 
     seed: int
     cell: dict[str, Any]  # The values of the varied options.
-    spec: Spec  # SETUP
+    spec: Setup
     update: int
     generation: int = 1
     run_id: str | None = None  # Until it is set, the entry stands for the current run of its spec.

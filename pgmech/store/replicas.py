@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlflow.entities import Run
 from numpy.typing import NDArray
@@ -94,7 +94,7 @@ class Replica:
         self.name: str = run.info.run_name
         self.status: str = run.info.status
         read = ReplicaTags(store, run)
-        self.spec: Spec = cast(Spec, read.spec)  # SETUP
+        self.spec = read.spec
         self.seed, self.parent_run_id = read.seed, read.parent_run_id
         self.generation = read.generation  # Raised by each --new.
         self.done, self.endpoints = read.done, read.endpoints

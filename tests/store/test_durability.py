@@ -105,8 +105,7 @@ def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, m
 def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
     long = {"eval_every": 500, "epochs": None, "keep": "last"}
     with started("pgmech", "train", "--store", store, *flags(**long, updates=10**7)) as process:
-        wait_for(lambda: count(store, "tags WHERE key = 'pgmech.progress'"))
-        assert count(store, "metrics WHERE key = 'block_acc'") > 1  # The curves are there while it trains.
+        wait_for(lambda: count(store, "metrics WHERE key = 'block_acc'") > 1)  # While it trains.
         assert pgmech.runs(store=store)["status"].tolist() == ["RUNNING"]
         process.send_signal(stop)
         out, err = process.communicate(timeout=30)

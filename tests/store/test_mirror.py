@@ -234,8 +234,7 @@ def test_a_run_that_is_taken_up_while_it_is_drawn_is_left_to_that_command(store,
     assert drawings and not list(store.rglob("*.png")) and not all_replicas(opened)[0].is_drawn
 
 
-@pytest.mark.usefixtures("drawn")
-def test_an_ensemble_gets_its_real_figures_once_they_are_wanted(early, store):
+def test_an_ensemble_gets_its_real_figures_once_they_are_wanted(early, store, drawn):
     def pictures():
         files = [path for path in store.rglob("*.png") if path.parent.name == "artifacts"]
         assert all(path.read_bytes().startswith(b"\x89PNG") for path in files)
@@ -247,12 +246,12 @@ def test_an_ensemble_gets_its_real_figures_once_they_are_wanted(early, store):
     first = train(Store(store).without_figures())
     assert not pictures() and "png" not in mlflow_runs(store, "ensembles")[1][0].data.tags[NOTE]
     assert train(store).report.run_id == first.report.run_id
-    drawn = pictures()
-    for kind, name in drawn:
+    made = pictures()
+    for kind, name in made:
         assert all(name in run.data.tags[NOTE] for run in mlflow_runs(store, kind)[1])
-    assert {kind for kind, _ in drawn} == {"replicas", "events", "ensembles", "analyses"}
+    assert {kind for kind, _ in made} == {"replicas", "events", "ensembles", "analyses"}
     train(store)
-    assert pictures() == drawn
+    assert pictures() == made
 
 
 def test_a_figure_that_fails_costs_only_a_warning(store, drawings, monkeypatch, caplog):

@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 from pgmech.analyses.rejudging import judge_alike, with_given_levels
 from pgmech.errors import UsageError
 from pgmech.recording import Recording
-from pgmech.spec import Spec
 from pgmech.store.client import Run, Store
 from pgmech.store.ensembles import (
     SHAPE_TAG,
@@ -104,7 +102,7 @@ def _finished_before(store: Store, roster: Roster, replica: Replica) -> Replica 
 
 def _is_vacant(store: Store, roster: Roster, spec: Recording) -> bool:
     """Whether the ensemble holds only recordings that logged nothing, or failed attempts at this one."""
-    place = Entry(spec.init_seed, {}, cast(Spec, spec), 0).place
+    place = Entry(spec.init_seed, {}, spec, 0).place
     for entry, found in zip(roster.entries, entry_runs(store, roster.entries), strict=True):
         if not isinstance(found, Replica) or not found.is_recorded or found.endpoints:
             return False
