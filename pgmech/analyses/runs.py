@@ -1,221 +1,33 @@
-"""Listing runs, and one run in detail."""
+"""What a store holds: its runs, its ensembles, and one run in detail."""
 
-import json
 import logging
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from pgmech.analyses.optimum import Optimum, optimum_of
 from pgmech.analyses.options.store import RunsOptions
-from pgmech.analyses.retreats import event_rows
-from pgmech.cells import Member, cadence_notes
+from pgmech.analyses.run_result import RunResult, run_result, status_of
 from pgmech.errors import DamagedError
-from pgmech.observables.retreats import endpoint_class, first_reach, trained_accuracy
-from pgmech.options import as_name, flag
+from pgmech.observables.retreats import endpoint_class
+from pgmech.options import as_name
 from pgmech.public import Name, public
-from pgmech.recording import Recording
-from pgmech.results.display import Displayed
-from pgmech.results.report import Brief, Figures, Report
-from pgmech.spec import DERIVED, Spec
+from pgmech.recording import Setup
+from pgmech.store.artifacts import bytes_of
 from pgmech.store.client import Store, StoreLike, open_store
-from pgmech.store.ensembles import entry_runs, require_roster
-from pgmech.store.format1 import changed_settings
-from pgmech.store.mirror.figures import trajectory_figure
-from pgmech.store.replica_tags import logged_by
-from pgmech.store.replicas import Replica, all_replicas, find_replica
-from pgmech.text import counted, spans
-from pgmech.thresholds import UNSEEN
-from pgmech.training.engines import engine_note
-from pgmech.training.history import PROFILES, SCALARS, History, class_of, ending_with, own_retreats
+from pgmech.store.ensembles import Roster, entry_runs, labelled_runs, require_roster, roster_of
+from pgmech.store.mirror.events import events_by_replica
+from pgmech.store.replica_tags import CLASS_TAG, logged_by
+from pgmech.store.replicas import Replica, all_replicas, find_replica, readable
+from pgmech.text import spans
+from pgmech.training.history import class_of, own_retreats
 
 log = logging.getLogger("pgmech")
 
 _RUN_COLUMNS = "run_id name seed status epochs endpoint_class block_acc heldout_block_acc retreats ensembles"
-_FACTS = ("engine_version", "hardware", "parent_run_id", "failure")
-_EVENT_COLUMNS = "event peak_epoch last_high_epoch retreat_epoch recovery_epoch depth duration open"
-
-
-@dataclass(frozen=True)
-class RunResult(Displayed):
-    """A run, read at one budget."""
-
-    run_id: str
-    name: str
-    seed: int
-    status: str
-    spec: Spec
-    epochs: float
-    engine: str
-    endpoint_class: str | None  # None while the budget is not complete.
-    weights_digest: str | None
-    history: pd.DataFrame  # A row for each evaluation, from epoch 0.
-    profiles: dict[str, np.ndarray[Any, Any]]  # Accuracy, m and q_self, each `[evaluation, position]`.
-    events: pd.DataFrame
-    stored_epochs: tuple[float, ...]
-    provenance: dict[str, Any]
-    optimum: Optimum | None = None  # Where the task knows the best possible answers.
-
-    @property
-    def report(self) -> Report:
-        history = self.history[self.history["update"] > 0]
-        last = history.iloc[-1] if len(history) else pd.Series(dtype=float)
-        values = {
-            name: getattr(self, name) for name in ("run_id", "name", "seed", "status", "epochs", "engine")
-        }
-        values |= {
-            "endpoint_class": self.endpoint_class,
-            "thresholds": vars(self.spec.thresholds),
-            "weights_digest": self.weights_digest,
-            "final": last.to_dict(),
-            "history": history.to_dict("list"),
-            "events": self.events,
-            "stored_epochs": self.stored_epochs,
-            "spec": self.spec.to_dict(),
-            **self.provenance,
-        }
-        scores = pd.DataFrame(
-            {"inputs": label} | {name: last.get(prefix + name) for name in ("block_acc", "bit_acc", "loss")}
-            for label, prefix in [
-                (f"evaluation ({self.spec.eval_inputs})", ""),
-                ("its unseen part", "heldout_"),
-                ("training", "train_"),
-            ]
-        )
-        if self.optimum:
-            values["optimum"] = self.optimum.values()
-            scores.loc[len(scores)] = {"inputs": "evaluation, best possible", **self.optimum.sampled}
-        tables = {
-            "scores": scores,
-            "overlaps": pd.DataFrame([{k: last.get(k) for k in ("m", "q_self", "delta_n")}]),
-        }
-        if len(self.events):
-            tables["retreats"] = self.events[_EVENT_COLUMNS.split()].rename(
-                columns=lambda name: name.removesuffix("_epoch")
-            )
-        notes = [
-            *map(str, filter(None, [self.optimum])),
-            *self._origin(),
-            *self._judging(),
-            f"Stored epochs: {spans(self.stored_epochs)}.",
-            *cadence_notes("It", self.spec),
-        ]
-        if self.spec.parent:
-            notes.append(
-                f"A branch of run {self.provenance['parent_run_id']} from epoch "
-                f"{self.spec.epoch(self.spec.branch_at):g}. Up to there its curves are that run's, and the "
-                "retreats in them are not listed."
-            )
-        if isinstance(self.spec, Recording):
-            values["undefined"] = {"heldout_block_acc": "the training inputs are not known"}
-            scores = tables["scores"] = scores.dropna(how="all", subset=["block_acc", "loss"])
-        elif len(history) and np.isnan(last["heldout_block_acc"]):
-            values["undefined"] = {"heldout_block_acc": "every evaluation input is in the training set"}
-            notes.append("Every evaluation input is in the training set, so there are no held-out scores.")
-        if self.status == "FAILED":
-            notes.append(f"It failed: {self.provenance['failure']}.")
-        state = f"class {self.endpoint_class} (Table C1)" if self.endpoint_class else self.status.lower()
-        main = {"scores": scores} | (
-            {"retreats": tables["retreats"].drop(columns="peak")} if len(self.events) else {}
-        )
-        figure = partial(trajectory_figure, self.spec, self.history.to_records(), self.name)
-        return Report(
-            f"{self.name} at epoch {self.epochs:g}: {state}",
-            values,
-            tables,
-            figures=Figures({"trajectory": figure} if len(history) else {}),
-            notes=notes,
-            findings=self._findings(),
-            brief=Brief(main, notes),
-            subject=self.run_id,
-        )
-
-    def _origin(self) -> list[str]:
-        if isinstance(self.spec, Recording):
-            settings = " ".join(f"{name}={value}" for name, value in self.spec.used().items())
-            return [
-                f"Run {self.run_id}, on {counted(self.spec.n_inputs, 'input')}. Settings: "
-                f"{settings or 'none'}."
-            ]
-        changed = changed_settings(self.spec, Spec(init_seed=self.seed, order_seed=self.seed + 1))
-        settings = " ".join(
-            f"{flag(name)}{'=' if '.' in name else ' '}{shlex.quote(str(value))}"
-            for name, value in changed.items()
-            if name not in DERIVED
-        )
-        return [
-            f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
-            f"Settings apart from --seed {self.seed} and the paper's: {settings or 'none'}.",
-            *[engine_note(self.spec)] * bool(self.spec.seal),
-        ]
-
-    def _judging(self) -> list[str]:
-        if self.spec.is_parity:
-            return []
-        own = self.spec.thresholds
-        inputs = "the evaluation inputs" + (" that it was not trained on" if own.curve == UNSEEN else "")
-        note = f"It is judged on {inputs}: high from {own.reach:g}, and low below {own.fall:g}."
-        return [f"{note} A constant answer scores {own.constant:.3g}." if own.constant else note]
-
-    def _findings(self) -> list[str]:
-        if not len(self.history):
-            return []
-        own = self.spec.thresholds
-        reach = first_reach(trained_accuracy(self.history.to_records(), own.curve), own)
-        level, last = f"a {own.curve_name} of {own.reach:g}", self.history[own.curve].iloc[-1]
-        if reach is None:
-            return [f"It has not reached {level}, and stands at {last:.3f}."]
-        return [
-            f"It first reached {level} at epoch {self.history['epoch'].iloc[reach]:g}, has "
-            f"{counted(len(self.events), 'retreat')}, and stands at {last:.3f}."
-        ]
-
-
-def _status(replica: Replica) -> str:
-    """MLflow's, except that a run whose process died is KILLED. Only on this machine can that be told."""
-    if replica.status == "RUNNING" and replica.store.location.database:
-        with suppress(OSError):
-            return "KILLED" if replica.store.lock(replica.key).is_free() else "RUNNING"
-    return replica.status
-
-
-def curves(spec: Spec, history: History) -> pd.DataFrame:
-    columns = {"epoch": [spec.epoch(update) for update in history["update"]], "update": history["update"]}
-    return pd.DataFrame(columns | {name: history[name] for name in SCALARS})
-
-
-def run_result(replica: Replica, update: int) -> RunResult:
-    spec, history, complete = replica.spec, replica.history(update), update in replica.endpoints
-    if complete:
-        history = ending_with(history, replica.endpoint(update))
-    update = int(history["update"][-1]) if len(history) else 0
-    provenance: dict[str, Any] = {name: replica.tags.get(name) for name in _FACTS} | {"versions": None}
-    with suppress(KeyError, ValueError):  # The tag was deleted or edited.
-        provenance["versions"] = json.loads(replica.tags["versions"])
-    return RunResult(
-        run_id=replica.run_id,
-        name=replica.name,
-        seed=replica.seed,
-        status=_status(replica),
-        spec=spec,
-        epochs=spec.epoch(update),
-        engine=spec.engine,
-        endpoint_class=class_of(spec, history) if complete else None,
-        weights_digest=history["digest"][-1].decode() if len(history) else None,
-        history=curves(spec, history),
-        profiles={name: history[name] for name in PROFILES},
-        events=event_rows([Member(replica.seed, replica, history)]),
-        stored_epochs=tuple(map(spec.epoch, replica.stored_updates())),
-        provenance=provenance,
-        optimum=optimum_of(replica),
-    )
+_ENSEMBLE_COLUMNS = ("name", "n_replicas", "n_complete", "seeds", "epochs", "varies", "bytes")
 
 
 @public()
@@ -255,8 +67,8 @@ def runs(
         listed = [(replica, replica.done) for replica in all_replicas(opened)]
     rows = []
     for replica, update in listed:
-        row = {name: getattr(replica, name) for name in ("run_id", "name", "seed")}
-        row |= {"status": _status(replica), "epochs": replica.spec.epoch(max(update, 0))}
+        row: dict[str, Any] = {"run_id": replica.run_id, "name": replica.name, "seed": replica.seed}
+        row |= {"status": status_of(replica), "epochs": replica.spec.epoch(max(update, 0))}
         try:
             row |= _scores(replica, update) if update in replica.endpoints else {}
         except DamagedError as error:
@@ -281,10 +93,10 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
     """At a completed budget. The longest one's are in the run's metrics, which saves reading a file."""
     metrics = replica.run.data.metrics.items()
     end = {name.removeprefix("end/"): value for name, value in metrics if name.startswith("end/")}
-    tagged = replica.tags.get("endpoint_class")
-    is_current = update == replica.done and not replica.unshown.ends
-    is_current = is_current and logged_by(replica.tags, replica.spec) == replica.spec.thresholds
-    if is_current and tagged and tagged == _implied_class(end, replica.spec):
+    tagged = replica.tags.get(CLASS_TAG)
+    is_shown = update == replica.done and not replica.unshown.ends
+    is_judged_alike = logged_by(replica.tags, replica.spec) == replica.spec.thresholds
+    if is_shown and is_judged_alike and tagged and tagged == _implied_class(end, replica.spec):
         return end | {"endpoint_class": tagged}
     history = replica.history(update)
     return {name: history[name][-1] for name in ("block_acc", "heldout_block_acc")} | {
@@ -293,9 +105,62 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
     }
 
 
-def _implied_class(end: dict[str, float], spec: Spec) -> str | None:
+def _implied_class(end: dict[str, float], spec: Setup) -> str | None:
     """The class that the metrics imply, as a check on the tag, which anyone can edit."""
     if not {spec.thresholds.curve, "retreats"} <= end.keys() or end.get("first_reach_epoch") == 0:
         return None
-    reached, fell = "first_reach_epoch" in end, end["retreats"] > 0
-    return endpoint_class([*[1.0] * reached, *[0.0] * fell, end[spec.thresholds.curve]], spec.thresholds)
+    curve = []  # The shortest that has these metrics.
+    if "first_reach_epoch" in end:
+        curve.append(1.0)
+    if end["retreats"] > 0:
+        curve.append(0.0)
+    return endpoint_class([*curve, end[spec.thresholds.curve]], spec.thresholds)
+
+
+@public()
+def ensembles(*, store: StoreLike = None, project: str | None = None) -> pd.DataFrame:
+    """A table with a row for each ensemble, oldest first.
+
+    `n_replicas` counts the replicas that have a run, and `n_complete` those that have reached the ensemble's
+    epoch. `bytes` is the size of their files, so a run that two ensembles share counts in both.
+
+    Example:
+        >>> pgmech.ensembles()[["name", "n_replicas", "epochs"]].values.tolist()
+        [['small', 8, 60]]
+    """
+    opened = open_store(store, project)
+    opened.require_active("ensembles")
+    events, stored = events_by_replica(opened), {run.info.run_id: run for run in opened.search("replicas")}
+
+    @cache
+    def size(run_id: str) -> int:
+        return bytes_of(opened, [stored[run_id], *events[run_id]])
+
+    rows, replicas = [], readable(opened, stored.values())
+    for run in opened.search("ensembles"):
+        try:
+            row, run_ids = _described(opened, roster_of(opened, run), replicas)
+        except DamagedError as error:
+            log.warning("%s", error)
+            run_ids = [one.info.run_id for one in labelled_runs(opened, run)]
+            row = {"n_replicas": len(run_ids)}
+        total = bytes_of(opened, [run]) + sum(map(size, stored.keys() & run_ids))
+        rows.append({"name": run.info.run_name, **row, "bytes": total})
+    return pd.DataFrame(rows, columns=_ENSEMBLE_COLUMNS).astype({"n_complete": "Int64"})
+
+
+def _described(store: Store, roster: Roster, replicas: list[Replica]) -> tuple[dict[str, Any], list[str]]:
+    """An ensemble's row, and the ids of its runs."""
+    pairs = zip(roster.entries, entry_runs(store, roster.entries, replicas), strict=True)
+    present = [(entry, replica) for entry, replica in pairs if not isinstance(replica, str)]
+    row = {
+        "n_replicas": len(present),
+        "n_complete": sum(entry.update in replica.endpoints for entry, replica in present),
+        "seeds": spans(entry.seed for entry, _ in present),
+        "epochs": max(entry.spec.epoch(entry.update) for entry in roster.entries),
+        "varies": {
+            name: list(dict.fromkeys(entry.cell[name] for entry in roster.entries))
+            for name in roster.entries[0].cell
+        },
+    }
+    return row, [replica.run_id for _, replica in present]
