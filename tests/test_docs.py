@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -14,7 +16,10 @@ from common import RETREATING, flags
 import pgmech
 from pgmech.commands.main import cli as root
 from pgmech.data import named_inputs
+from pgmech.plugins import registry
 from pgmech.runner.request import make_request
+from pgmech.store.client import open_store
+from pgmech.studies.lab import Lab, Scale
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -111,7 +116,7 @@ def test_the_readme_leads_to_every_page():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse(page):
     for words in commands(page.read_text()):
-        if "--plugin" in words:  # The test of the plugin runs these.
+        if "--plugin" in words or page.name == "architecture.md":  # These need their page's files.
             continue
         command = root
         while isinstance(command, click.Group):
@@ -301,3 +306,63 @@ def test_one_file_gives_a_task_a_model_and_a_probe(cli, default_store):
     assert "majority" in [task["name"] for task in listed["tasks"]]
     assert len(trained["replicas"]) == 10 and len(probed["results"]) == 20
     assert geometry["by_group"][0]["chi_sg"] > geometry["by_group"][-1]["chi_sg"]
+
+
+@pytest.fixture
+def add_example(tmp_path, monkeypatch):
+    """Puts a section's one file where its first line says, as far as imports can tell. Gives its name."""
+    added = []
+
+    def add(text):
+        [code] = blocks(text, "python")
+        path = Path(code.splitlines()[0].removeprefix("# ").removeprefix("pgmech/"))
+        package = import_module(".".join(["pgmech", *path.parent.parts]))
+        (tmp_path / "added").mkdir()
+        (tmp_path / "added" / path.name).write_text(code)
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path / "added")])
+        added.append(f"{package.__name__}.{path.stem}")
+        return added[-1]
+
+    yield add
+    for name in added:
+        sys.modules.pop(name, None)
+    for key, plugin in list(registry._registered.items()):
+        if plugin.code.__module__ in added:
+            del registry._registered[key]
+
+
+def final_norms(store):
+    runs = pgmech.runs(ensemble="small", store=store)["run_id"]
+    return [pgmech.show(run, store=store).history["weight_norm"].iloc[-1] for run in runs]
+
+
+def test_a_new_task_is_one_file(add_example, cli, default_store):
+    text = section("developing/architecture.md", "A task or a model")
+    add_example(text)
+    [task] = [task for task in cli("tasks", "--json").json["tasks"] if task["name"] == "first-bit"]
+    assert task["built_in"] and task["options"] == {"bits": 6}
+    assert cli(*commands(text)[0], "--json").json["endpoint_class"] == "stable"
+
+
+def test_a_new_probe_is_one_file(add_example, cli, trained_store):
+    text = section("developing/architecture.md", "A probe")
+    add_example(text)
+    results = cli(*commands(text)[0], "--store", trained_store, "--jobs", 1, "--json").json["results"]
+    assert [result["norm"] for result in results] == pytest.approx(final_norms(trained_store), rel=1e-5)
+
+
+def test_a_new_analysis_is_one_file(add_example, trained_store, tmp_path):
+    module = import_module(add_example(section("developing/architecture.md", "An analysis")))
+    result = module.norms("small", store=trained_store, out=tmp_path / "out")
+    assert result.norm.value == pytest.approx(np.mean(final_norms(trained_store)))
+    assert "The mean norm of the weights is" in str(result) and result.report.run_id
+    assert (tmp_path / "out" / "norms.csv").exists()
+
+
+@pytest.mark.slow
+def test_the_example_study_reads_its_value(add_example, store):
+    study = import_module(add_example(section("developing/architecture.md", "A study"))).STUDY
+    findings = study.read(Lab(open_store(store), Scale("quick"), jobs=1, scheduler=None))
+    runs = pgmech.runs(store=store)["run_id"]
+    final = [pgmech.show(run, store=store).history["m"].iloc[-1] for run in runs]
+    assert findings.values["final_m"].value == pytest.approx(np.mean(final))
