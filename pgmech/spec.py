@@ -37,7 +37,6 @@ MAX_INPUTS = 10_000_000
 MAX_UPDATES = 10**9
 
 SEED = whole(0, MAX_SEED)
-NESTED_SEED = r"'seed': |[(,] ?seed="  # What precedes a seed in a recorded dict's or dataclass's text.
 KEEP = pattern("all|every:K|log|events|last", r"all|log|events|last|every:[1-9]\d{0,8}")
 _SHARE = real(least=0, below=1)
 

@@ -245,10 +245,10 @@ def _changed(spec: Spec, usual: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in _settings(spec).items() if value != usual.get(name, ...)}
 
 
-def name_suffix(spec: Spec, other: Spec) -> str:
+def _name_suffix(spec: Spec, other: Spec) -> str:
     """The end of a name, which lists the settings that are not the other's: `-L16-N2048-lr=0.001`."""
     if spec.parent:
-        return name_suffix(spec.parent, other) + branch_suffix(spec)
+        return _name_suffix(spec.parent, other) + branch_suffix(spec)
     return _suffix(changed_settings(spec, other))
 
 
@@ -274,7 +274,7 @@ def _suffix(changes: Mapping[str, Any]) -> str:
 def set_name(spec: Spec) -> str:
     """For the runs of a spec that are in no ensemble. It needs no plugin."""
     if is_plain(spec):
-        return name_suffix(spec, Spec()).lstrip("-") or "default"
+        return _name_suffix(spec, Spec()).lstrip("-") or "default"
     return f"{spec.task}-{spec.model}-{spec.key[:6]}"
 
 
