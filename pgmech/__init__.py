@@ -32,7 +32,7 @@ _EXPORTS = {
     "contrast": "pgmech.analyses.contrast.call",
     "crossover": "pgmech.analyses.crossover.call",
     "ensemble": "pgmech.analyses.ensemble.call",
-    "ensembles": "pgmech.commands.store",
+    "ensembles": "pgmech.analyses.runs",
     "events": "pgmech.analyses.events.call",
     "export": "pgmech.analyses.export",
     "geometry": "pgmech.analyses.geometry.call",
@@ -70,12 +70,12 @@ if TYPE_CHECKING:
     from pgmech.analyses.probing.call import probe as probe
     from pgmech.analyses.record.call import record as record
     from pgmech.analyses.registered import registered as registered
+    from pgmech.analyses.runs import ensembles as ensembles
     from pgmech.analyses.runs import runs as runs
     from pgmech.analyses.runs import show as show
     from pgmech.analyses.similarity.call import similarity as similarity
     from pgmech.analyses.train import train as train
     from pgmech.analyses.zoom import zoom as zoom
-    from pgmech.commands.store import ensembles as ensembles
     from pgmech.errors import PgmechError as PgmechError
     from pgmech.errors import UsageError as UsageError
     from pgmech.plugins.registry import register_model as register_model
