@@ -30,7 +30,7 @@ def worker(address, folder, *arguments):
 
 
 @pytest.mark.slow
-def test_an_ensemble_on_a_cluster(store, tmp_path, cli):
+def test_an_ensemble_on_a_cluster(mirrored, store, tmp_path, cli):
     port = free_port(0)
     address = f"tcp://{HOST}:{port}"
     scheduler = (
