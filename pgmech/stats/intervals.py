@@ -70,7 +70,8 @@ def skewed_p(difference: float, se: float, units: NDArray[Any]) -> float:
     count, t = len(units), abs(difference) / se
     towards = -math.copysign(1, difference) * skewness(units) / (6 * math.sqrt(count))
     if towards > 0:  # The level lies on the lengthened side, so solve `margins` for its quantile.
-        t = max((math.sqrt(max(1 + 8 * towards * (t - towards), 0)) - 1) / (4 * towards), 0)
+        # This form of the root does not cancel where the skewness is only rounding error.
+        t = max(2 * (t - towards) / (math.sqrt(max(1 + 8 * towards * (t - towards), 0)) + 1), 0)
     return float(2 * scipy.special.stdtr(count - 1, -t))
 
 
@@ -80,17 +81,6 @@ def mean_of(values: Array, unit: str = "replicas") -> Estimate:
         return Estimate(float(values.mean()), reason=f"needs at least 2 {unit}")
     mean, se = float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values)))
     return Estimate(mean, se, skewed_interval(mean, se, values) if se > TOLERANCE * abs(mean) else None)
-
-
-def mean_test(changes: Array) -> tuple[Estimate, float | None]:
-    """The mean of one change for each seed, and the two-sided p-value for its being 0.
-
-    There is no p-value where there is no interval.
-    """
-    mean = mean_of(changes, "seeds")
-    if mean.value is None or mean.se is None or mean.ci is None:
-        return mean, None
-    return mean, skewed_p(mean.value, mean.se, changes)
 
 
 def to_fisher(correlations: ArrayLike, step: float = TOLERANCE) -> Array:

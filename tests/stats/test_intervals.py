@@ -65,5 +65,12 @@ def test_only_the_end_on_the_side_of_the_skew_moves_and_p_is_a_twentieth_at_both
     assert by_deletion.ci == pytest.approx(found.ci)
 
 
+@pytest.mark.parametrize("rounding", [1e-15, -1e-15])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_skewness_that_is_only_rounding_leaves_students_p(rounding, sign):
+    values = np.array([0, 1, 2, 3, 4 + rounding])
+    assert skewed_p(sign * 2.5, 1, values) == pytest.approx(2 * stats.t.sf(2.5, 4))
+
+
 def test_equal_values_give_no_interval():
     assert mean_of(np.full(7, 0.1)).ci is None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgmech.stats.intervals import mean_of, mean_test, wilson
+from pgmech.stats.intervals import mean_of, skewed_p, wilson
 from pgmech.stats.paired import Events, Means, Shares, adjusted, difference
 
 
@@ -113,7 +113,8 @@ def test_a_few_seeds_with_one_retreat_each_do_not_show_equal_rates():
 def test_means_of_shared_seeds_are_compared_as_one_change_for_each():
     seeds, (ours, theirs) = np.array([9, 2, 40, 7, 5, 11]), np.random.default_rng(0).lognormal(size=(2, 6))
     found = difference(Means(seeds, ours), Means(seeds[::-1], theirs[::-1]))
-    expected, p = mean_test(ours - theirs)
+    expected = mean_of(ours - theirs)
+    p = skewed_p(expected.value, expected.se, ours - theirs)
     assert (found.value, found.se, found.n_pairs) == pytest.approx(
         ((ours - theirs).mean(), stats.sem(ours - theirs), 6)
     )

@@ -7,9 +7,9 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+import pgmech
 from pgmech.analyses.crossover.report import crossover_report
 from pgmech.analyses.crossover.tail import TailPoint, tail_point, tail_report
-from pgmech.analyses.ensemble.call import ensemble
 from pgmech.analyses.learning_curves import INPUTS, Curve, learning_curve, scan_run
 from pgmech.analyses.options import Assignments, Numbers, Where
 from pgmech.analyses.options.ensembles import SCAN, SCAN_SETTINGS, SMALL_DATA, CrossoverOptions
@@ -76,7 +76,7 @@ def crossover(
     if options.sizes is not None:
         if len(names) > 1:
             raise UsageError("--sizes trains one scan, so give at most one name.")
-        trained = ensemble(
+        trained = pgmech.ensemble(
             ("0-5" if tail else "0-19") if seeds is None else seeds,
             name=names[0] if names else None,
             vary={"train_size": options.sizes},
