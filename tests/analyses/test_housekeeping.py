@@ -206,25 +206,27 @@ def test_a_copy_that_is_cut_short_can_be_finished(trained_store, other, through_
 
 
 @pytest.mark.usefixtures("mirrored")
-def test_ensembles_of_one_spec_merge_and_others_are_refused(store, other, caplog):
+def test_ensembles_of_one_spec_merge(store, other, caplog):
     tiny(other, "1,3", "e")
-    tiny(store, "0-2", "e")
+    tiny(store, "0-1", "e")
     result = pgmech.copy("e", other, store=store)
-    assert (len(result.copied), len(result.present), seeds_of(other, "e")) == (2, 1, [0, 1, 2, 3])
+    assert (len(result.copied), len(result.present), seeds_of(other, "e")) == (1, 1, [0, 1, 3])
 
-    tiny(store, "0-2", "e", epochs=3)
+    tiny(store, "0-1", "e", epochs=3)
     pgmech.copy("e", other, store=store)
     assert "brings the seeds 3" in caplog.text
-    assert pgmech.runs(ensemble="e", store=other)["epochs"].tolist() == [3, 3, 3, 2]
-    assert tiny(other, "0", "e", epochs=3).replicas["epochs"].tolist() == [3] * 4
-    assert_tidy(other, 4)
+    assert pgmech.runs(ensemble="e", store=other)["epochs"].tolist() == [3, 3, 2]
+    assert tiny(other, "0", "e", epochs=3).replicas["epochs"].tolist() == [3] * 3
+    assert_tidy(other, 3)
 
+
+def test_ensembles_of_other_specs_are_refused(store, other):
     for name, options, cause in [("a", {"lr": 0.1}, "--lr"), ("b", {"own_data": True}, "--data-seed")]:
         tiny(other, "0-1", name)
         tiny(store, "2", name, **options)
         with pytest.raises(pgmech.UsageError, match=cause):
             pgmech.copy(name, other, store=store)
-    assert len(pgmech.runs(store=other)) == 4
+    assert len(pgmech.runs(store=other)) == 2
 
 
 def test_damage_is_not_copied(store, other):

@@ -153,10 +153,10 @@ def drawings(monkeypatch):
 
 @pytest.fixture
 def early(trained_store_template):
-    """A seed whose first retreat ends early, and an epoch well after that."""
+    """The seed that retreats first, and the last epoch of that retreat's heatmap."""
     _, events = mlflow_runs(trained_store_template, "events")
-    first = min(events, key=lambda run: run.data.metrics.get("recovery_epoch", 1e9))
-    return int(first.data.params["seed"]), int(first.data.metrics["recovery_epoch"]) + 12
+    first = min(events, key=lambda run: run.data.metrics["retreat_epoch"])
+    return int(first.data.params["seed"]), int(first.data.metrics["retreat_epoch"]) + 30
 
 
 def mirror_of(path):
@@ -176,7 +176,8 @@ def test_a_repeat_makes_up_what_was_left_out(left_out, early, store, tmp_path, d
     def train(where):
         return pgmech.train(seed, store=where, keep="last", **RETREATING | {"epochs": epochs})
 
-    (seed, epochs), later = early, shutil.copytree(store, tmp_path / "later")
+    seed, epochs = early[0], early[1] - 29
+    later = shutil.copytree(store, tmp_path / "later")
     monkeypatch.setenv("PGMECH_MIRROR", left_out)
     train(later)
     [run], events = (mlflow_runs(later, kind)[1] for kind in ("replicas", "events"))
@@ -241,7 +242,7 @@ def test_an_ensemble_gets_its_real_figures_once_they_are_wanted(early, store, dr
         return {(path.parts[-4], path.name): path.stat().st_mtime_ns for path in files}
 
     def train(where):
-        return pgmech.ensemble([early[0]], name="e", jobs=1, store=where, **RETREATING | {"epochs": early[1]})
+        return pgmech.ensemble([early[0]], name="e", jobs=1, store=where, **RETREATING | {"epochs": early[1] - 29})
 
     first = train(Store(store).without_figures())
     assert not pictures() and "png" not in mlflow_runs(store, "ensembles")[1][0].data.tags[NOTE]
