@@ -10,11 +10,10 @@ import pgmech
 
 FUNCTIONS = [name for name in pgmech.__all__ if name.islower()]
 PACKAGE = Path(pgmech.__file__).parent
-# The examples in the other modules need no store.
 MODULES = [
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
     for path in sorted(PACKAGE.rglob("*.py"))
-    if path.stem not in ("call", "__init__", "registering", "registry", "task") and ">>> " in path.read_text()
+    if path.stem != "__init__" and ">>> " in path.read_text()
 ]
 
 
@@ -35,6 +34,11 @@ def test_the_example_runs(name, trained_store, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_a_modules_examples_run(name):
-    failed, attempted = doctest.testmod(import_module(name), verbose=False)
-    assert attempted and not failed
+def test_a_modules_other_examples_run(name):
+    """These need no store."""
+    public = {f"{getattr(pgmech, function).__module__}.{function}" for function in FUNCTIONS}
+    examples = doctest.DocTestFinder().find(import_module(name))
+    assert any(example.examples for example in examples)
+    for example in examples:
+        if example.name not in public:
+            assert not doctest.DocTestRunner(verbose=False).run(example).failed, example.name
