@@ -91,7 +91,7 @@ class Session:
 
         width = max(40, shutil.get_terminal_size().columns)
         (title, *findings), tables, notes = report_parts(report, width, full=self.full)
-        if final and (report.brief or report.main is not None) and not self.full:
+        if final and report.main is not None and not self.full:
             notes = f"{notes}\n--full prints every table and note.".strip()
         findings = [finding for finding in findings if finding not in self._printed]
         for part in [title, "\n".join(findings), *tables, notes if final else ""]:

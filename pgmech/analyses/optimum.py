@@ -58,8 +58,5 @@ def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
     if not found:
         return report
     notes = [f"{label}: {optimum}" for label, optimum in found.items()]
-    brief = replace(report.brief, notes=[*notes, *report.brief.notes]) if report.brief else None
     listed = [{"cell": label, **optimum.values()} for label, optimum in found.items()]
-    return replace(
-        report, values={**report.values, "optimum": listed}, cautions=[*notes, *report.cautions], brief=brief
-    )
+    return replace(report, values={**report.values, "optimum": listed}, cautions=[*notes, *report.cautions])

@@ -34,14 +34,6 @@ Excerpt = Sequence[str] | Callable[[pd.DataFrame], pd.DataFrame] | None
 
 
 @dataclass(frozen=True)
-class Brief:
-    """What is printed of a report without `--full`: a table or two, and the notes that can't wait."""
-
-    tables: Mapping[str, pd.DataFrame]
-    notes: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
 class Report(Displayed):
     """A result as findings, JSON values, tables and figures. Keys of tables and figures become file names."""
 
@@ -54,7 +46,6 @@ class Report(Displayed):
     run_id: str | None = None  # The MLflow run that holds it, once it is logged.
     _: KW_ONLY
     findings: Sequence[str] = ()  # The answer, in a few sentences.
-    brief: Brief | None = None  # None if the whole report is short enough.
     # The tables that are printed without `--full`, each with what is shown of it. None prints everything.
     main: Mapping[str, Excerpt] | None = None
     cautions: Sequence[str] = ()  # Notes that are printed without `--full` too. They join `notes`.
@@ -73,8 +64,6 @@ class Report(Displayed):
 
     def printed(self, *, full: bool = False) -> tuple[Mapping[str, pd.DataFrame], Sequence[str]]:
         """The tables and notes that are printed, with `--full` or without."""
-        if self.brief and not full:
-            return self.brief.tables, self.brief.notes
         if full or self.main is None:
             return self.tables, self.notes
         every = {**self.data, **self.tables}
