@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pgmech.probes.kinds import Probe, probe_named, register_probe, restarts_option, seed_option, tol_option
+from pgmech.probes.kinds import register_probe, restarts_option, seed_option, tol_option
 from pgmech.probes.result import Result, largest_share, layers_height
 
 if TYPE_CHECKING:
@@ -126,7 +126,3 @@ def sharpness(
         undefined=undefined,
         notes=notes,
     )
-
-
-def SharpnessOptions() -> Probe:
-    return probe_named("sharpness")
