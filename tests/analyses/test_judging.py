@@ -12,6 +12,7 @@ from torch import nn
 
 import pgmech
 from pgmech.analyses.upkeep import tidy
+from pgmech.recording import Recording
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
 from pgmech.store.client import Store
@@ -69,7 +70,8 @@ def untagged(monkeypatch):
 
     def make(call):
         with monkeypatch.context() as patch:
-            patch.setattr(Spec, "judged_by", lambda spec, _: spec)
+            for kind in (Spec, Recording):
+                patch.setattr(kind, "judged_by", lambda spec, _: spec)
             patch.setattr("pgmech.store.writing.thresholds_tags", lambda _: {})
             return call()
 
@@ -104,7 +106,7 @@ def test_a_fall_on_unseen_inputs_is_seen_by_every_command(store, tmp_path):
     zoomed = pgmech.zoom(run.name, before=1, after=1, store=store)
     assert zoomed.break_update == 4
     assert (
-        f"Held-out block accuracy fell from 1.000 after update 3 to {unseen[4]:.3f}"
+        f"Held-out block accuracy fell in 1 update, from 1.000 after update 3 to {unseen[4]:.3f}"
         in zoomed.report.findings[0]
     )
     assert zoomed.swaps["restored_block_acc"].tolist() == [unseen[4]]

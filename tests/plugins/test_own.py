@@ -172,7 +172,7 @@ def test_a_sweep_over_a_tuple_and_scans_with_levels_of_their_own(store):
     assert set(probed.report.data["by_layer"]["model.sizes"]) == {(4, 6)}
     scans = {"train_size": [8], "task.noise": [0.02, 0.15]}
     pgmech.ensemble(0, vary=scans, name="s", store=store, **small)
-    with pytest.raises(pgmech.UsageError, match="different levels"):
+    with pytest.raises(pgmech.UsageError, match="different thresholds"):
         pgmech.crossover("s", store=store)
 
 
