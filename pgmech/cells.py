@@ -80,7 +80,7 @@ class Member:
         update = self.update_at(epoch, thresholds)
         last = self.history[self.history["update"] == update]
         if not len(last):
-            _, last = _replayed_outputs(self.replica.replay([update]))
+            last = evaluate(self.replica.trained, self.replica.state(update), score_training_set=True)
         return replace(self, history=ending_with(self.history, last))
 
     def _updates_of(self, text: str, epoch: Epoch, thresholds: Levels) -> Iterable[int]:

@@ -40,23 +40,19 @@ def optimum_of(replica: Replica) -> Optimum | None:
     return Optimum({name: float(found[name]) for name in _SHOWN}, json.loads(stored["optimum"].item()))
 
 
-def _optima(cells: Sequence[Cell]) -> dict[str, Optimum]:
-    """By the label of each cell that has one, and one evaluation set for all its replicas."""
-    found = {}
+def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
+    """The report with the optimum of each cell whose replicas share an evaluation set that has one.
+
+    It is given as a note, and under `optimum` in the JSON.
+    """
+    notes, listed = [], []
     for cell in cells:
         specs = (member.replica.spec for member in cell.members)
         sets = {spec.evaluation_digest for spec in specs if isinstance(spec, Spec)}
         optimum = optimum_of(cell.members[0].replica) if len(sets) == 1 else None
         if optimum:
-            found[cell.label] = optimum
-    return found
-
-
-def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
-    """The report with each cell's optimum, as a note and under `optimum` in its JSON."""
-    found = _optima(cells)
-    if not found:
+            notes.append(f"{cell.label}: {optimum}")
+            listed.append({"cell": cell.label, **optimum.values()})
+    if not listed:
         return report
-    notes = [f"{label}: {optimum}" for label, optimum in found.items()]
-    listed = [{"cell": label, **optimum.values()} for label, optimum in found.items()]
     return replace(report, values={**report.values, "optimum": listed}, cautions=[*notes, *report.cautions])

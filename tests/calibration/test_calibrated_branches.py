@@ -9,8 +9,8 @@ from worlds import PROMISED, by_replicas, by_skew, generator, standard
 
 from pgmech.analyses.branch.rates import compare_arms
 from pgmech.analyses.branch.report import branch_findings
-from pgmech.analyses.intervention import paired_difference
 from pgmech.stats.paired import Shares
+from pgmech.studies.paper.intervention import paired_difference
 
 STARTS = {"chosen": "epoch 1", "control": "the control epoch"}
 RESHUFFLES = 4

@@ -7,13 +7,13 @@ from common import RETREATING
 from scipy import stats
 
 import pgmech
-from pgmech.analyses.intervention import intervention_report, matched_pairs, outcomes, paired_test
 from pgmech.analyses.selection import select_cell
 from pgmech.progress import silent
 from pgmech.runner.pool import Pool
 from pgmech.stats.intervals import mean_of
 from pgmech.store.client import open_store
 from pgmech.store.replicas import all_replicas
+from pgmech.studies.paper.intervention import matched_pairs, paired_test, paired_tests
 from pgmech.training.replica import advance
 from pgmech.training.state import initial_state
 
@@ -61,5 +61,5 @@ def test_the_arms_share_their_start_and_the_branch_is_the_scheduled_run(store):
     cut = [member.at(epoch) for epoch in (1, member.replica.spec.epoch(pair.onset))]
     never, just = matched_pairs(opened, cut, Pool(), silent)
     assert (never.onset, just.onset, len(all_replicas(opened))) == (None, pair.onset, 3 + len(branches))
-    assert [test.pairs for test in outcomes([never, just]).tests.values()] == [1, 1]
-    assert intervention_report(outcomes([never])).values["tests"] == []
+    assert [test.pairs for test in paired_tests([never, just]).values()] == [1, 1]
+    assert paired_tests([never]) == {}
