@@ -31,8 +31,8 @@ from pgmech.text import counted, first_line, spans
 from pgmech.training.engines import replayable
 from pgmech.training.history import History, blank_history, ending_with
 from pgmech.training.replay import Replay, Witness
+from pgmech.training.replica import logits_of
 from pgmech.training.state import State, initial_state
-from pgmech.training.trainer import evaluator_for
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -249,10 +249,7 @@ class Replica:
     def logits(self, update: int) -> NDArray[Any]:
         """`[input, position]` on the evaluation set, with a class axis if there are more than two."""
         stored = self.stored_logits(update)
-        if stored is not None:
-            return stored
-        computed: NDArray[Any] = evaluator_for(self.trained).logits([self.state(update)])[0]
-        return computed
+        return logits_of(self.trained, self.state(update)) if stored is None else stored
 
     def model(self, update: int, module: "Module | None" = None) -> "Module":
         """The network in evaluation mode. A recording's weights are loaded into a copy of `module`."""

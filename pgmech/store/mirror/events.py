@@ -1,28 +1,21 @@
 """Each retreat as an MLflow run of its own, at its replica's own thresholds."""
 
-import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from mlflow.entities import Run
 
 from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import Retreat, retreat_size
 from pgmech.recording import Setup
-from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Point, Store, now_ms
 from pgmech.store.replica_tags import NOTE_TAG, parameters_of
 from pgmech.store.replicas import Replica, metric_step
 from pgmech.training.history import History, own_retreats
 
 REPLICA_TAG, UPDATE_TAG, SEEN_TAG = "replica_run_id", "pgmech.retreat_update", "pgmech.seen_to"
-HEATMAP = "heatmap.png"
 _HIDDEN_TAG = "pgmech.hidden"  # Tells a run that went with its replica from one that the user deleted.
 _OUTDATED_TAG = "pgmech.outdated"  # Likewise, of one that is no retreat at its replica's present thresholds.
-# As `MlflowClient.log_image` names an image for the UI's charts, but always the same, so that it is replaced.
-_CHARTED = "images/heatmap+step+0+timestamp+0+00000000-0000-0000-0000-000000000000"
-_PREVIEW_PIXELS = 340, 340  # The UI shows a preview at its own size, and this lets three share a row.
 _CURVES = ("block_acc", "heldout_block_acc", "m", "q_self", "delta_n", "grad_norm")
 
 
@@ -106,20 +99,6 @@ def show_retreats(replica: Replica, history: History) -> None:
     for run in found:
         if run.info.run_id not in current:
             hide(store, run, _OUTDATED_TAG)
-
-
-def write_heatmap(store: Store, event: Run, png: bytes | None) -> None:
-    """Store a retreat's heatmap as a file, and as an image that the UI can set beside other runs'."""
-    from PIL import Image, UnidentifiedImageError
-
-    if png:
-        with suppress(UnidentifiedImageError):
-            small, preview = Image.open(io.BytesIO(png)), io.BytesIO()
-            small.thumbnail(_PREVIEW_PIXELS)
-            small.save(preview, "png")
-            files = {HEATMAP: png, f"{_CHARTED}.png": png, f"{_CHARTED}+compressed.png": preview.getvalue()}
-            Artifacts(store, event).write(files)
-            store.log(event.info.run_id, tags={"mlflow.loggedImages": "True"})
 
 
 def hide(store: Store, event: Run, reason: str = _HIDDEN_TAG) -> Run:

@@ -5,6 +5,7 @@ Margins are fixed, since automatic layout doubles the time to draw.
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,12 @@ from pgmech.training.history import History, own_retreats, retreats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+HEATMAP = "heatmap.png"
+# As `MlflowClient.log_image` names an image for the UI's charts, but always the same, so that it is replaced.
+_CHARTED = "images/heatmap+step+0+timestamp+0+00000000-0000-0000-0000-000000000000"
+_PREVIEW_PIXELS = 340, 340  # The UI shows a preview at its own size, and this lets three share a row.
 
 
 def trajectory_figure(spec: Setup, history: History, title: str) -> Figure:
@@ -90,12 +97,27 @@ def retreat_figure(spec: Setup, history: History, event: Retreat, title: str) ->
     return figure
 
 
+def heatmap_files(png: bytes) -> dict[str, bytes]:
+    """A retreat's heatmap as a file, and as an image that the UI can set beside other runs'."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        small, preview = Image.open(io.BytesIO(png)), io.BytesIO()
+    except UnidentifiedImageError:  # A stored one may be damaged.
+        return {}
+    small.thumbnail(_PREVIEW_PIXELS)
+    small.save(preview, "png")
+    return {HEATMAP: png, f"{_CHARTED}.png": png, f"{_CHARTED}+compressed.png": preview.getvalue()}
+
+
 @dataclass(frozen=True)
 class RunFigures:
     """PNG files. One that can't be drawn is left out, and `failure` says why."""
 
     trajectory: bytes | None
-    heatmaps: dict[str, bytes]  # By the update of the retreat, as the tag of its run spells it.
+    heatmaps: dict[
+        str, dict[str, bytes]
+    ]  # Each retreat's files, by its update as the tag of its run spells it.
     failure: str | None
 
 
@@ -116,5 +138,5 @@ def draw_run(spec: Setup, history: History, title: str, drawn_to: int) -> RunFig
         if history["update"][event.window][-1] > drawn_to:
             heatmap = drawn(retreat_figure, event, f"{title}, retreat {number}", dpi=150)
             if heatmap:
-                heatmaps[str(history["update"][event.retreat])] = heatmap
+                heatmaps[str(history["update"][event.retreat])] = heatmap_files(heatmap)
     return RunFigures(trajectory, heatmaps, failures[0] if failures else None)

@@ -13,7 +13,8 @@ from mlflow.entities import Run
 from pgmech.store import format1, template
 from pgmech.store.client import Store, fingerprint
 from pgmech.store.ensembles import EXACT_TAG
-from pgmech.store.mirror.events import HEATMAP, UPDATE_TAG, event_number
+from pgmech.store.mirror.events import UPDATE_TAG, event_number
+from pgmech.store.mirror.figures import HEATMAP
 from pgmech.store.mirror.probes import probe_files
 from pgmech.store.replica_tags import NOTE_TAG, PARENT_TAG
 from pgmech.store.replicas import TRAJECTORY, Replica

@@ -19,16 +19,14 @@ from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
 from pgmech.store.ensembles import EXACT_PREFIX, EXACT_TAG, LABEL_TAG, entry_runs, exact_tag, roster_of
 from pgmech.store.mirror.events import (
-    HEATMAP,
     UPDATE_TAG,
     event_number,
     events_by_replica,
     events_of,
     hide,
     unhide,
-    write_heatmap,
 )
-from pgmech.store.mirror.figures import RunFigures, draw_run
+from pgmech.store.mirror.figures import HEATMAP, RunFigures, draw_run, heatmap_files
 from pgmech.store.mirror.metrics import show_progress
 from pgmech.store.mirror.pages import Pages, is_described
 from pgmech.store.mirror.probes import attach_probes, is_attached, was_probed
@@ -37,6 +35,8 @@ from pgmech.store.replicas import LIST_ALL_FROM, TRAJECTORY, Replica, all_replic
 from pgmech.training.history import ending_with
 
 log = logging.getLogger("pgmech")
+
+_IMAGES_TAG = "mlflow.loggedImages"
 
 # Calls a function with each tuple of arguments, and yields the place and result of each call as it ends.
 Map = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterable[tuple[int, Any]]]
@@ -147,13 +147,25 @@ def _drawn(replicas: Iterable[Replica], map: Map) -> Iterator[tuple[Replica, Run
     return ((sent[place], figures) for place, figures in map(draw_run, calls()))
 
 
-def _write_figures(replica: Replica, events: Sequence[Run], figures: RunFigures) -> None:
-    if figures.failure:
+def _write_figures(
+    replica: Replica, events: Sequence[Run], figures: RunFigures | None
+) -> dict[str, dict[str, str]]:
+    """Gives the tags that then belong on its retreats, by run id, to be written with their others."""
+    if figures and figures.failure:
         log.warning("A figure of a run can't be drawn: %s.", figures.failure)
-    if figures.trajectory:
+    if figures and figures.trajectory:
         replica.artifacts.write({TRAJECTORY: figures.trajectory})
+    tags = {}
     for event in events:
-        write_heatmap(replica.store, event, figures.heatmaps.get(event.data.tags.get(UPDATE_TAG, "")))
+        artifacts = Artifacts(replica.store, event)
+        files = figures.heatmaps.get(event.data.tags.get(UPDATE_TAG, "")) if figures else None
+        if not files and not is_described(event) and _IMAGES_TAG not in event.data.tags:
+            stored = artifacts.read(HEATMAP)  # An older run has only the file.
+            files = heatmap_files(stored) if stored else None
+        if files:
+            artifacts.write(files)
+            tags[event.info.run_id] = {_IMAGES_TAG: "True"}
+    return tags
 
 
 class _Links:
@@ -181,10 +193,10 @@ class _Links:
         if figures or replica in self._current:
             own = [unhide(store, event) for event in own]
         shown = [event for event in own if event.info.lifecycle_stage == "active"]
-        if figures:
-            _write_figures(replica, shown, figures)
+        pictured = _write_figures(replica, shown, figures)
         if replica not in self._current:
             for event in shown:
+                _set(store, event, pictured.get(event.info.run_id, {}))
                 hide(store, event)
             shown = []
         for event in shown:
@@ -199,16 +211,16 @@ class _Links:
         if replica.generation > 1:
             members = {**_inherited(replica, self._replicas, self._observed), **members}
         for event in shown:
-            self._follow_event(event, replica, members)
+            _set(store, event, self._tags_of(event, replica, members) | pictured.get(event.info.run_id, {}))
 
-    def _follow_event(self, event: Run, replica: Replica, members: Mapping[str, int]) -> None:
+    def _tags_of(self, event: Run, replica: Replica, members: Mapping[str, int]) -> dict[str, str]:
         """A retreat belongs to those ensembles of its replica that observe it late enough to see it."""
         onset = event.data.tags.get(UPDATE_TAG, "")
         names = [name for name, end in members.items() if onset.isdecimal() and int(onset) <= end]
         tags = _labels(self._store, event, names, self._complete) | self._pages.of_event(event, replica)
         if self._complete:
             tags[LABEL_TAG] = ", ".join(names)
-        _set(self._store, event, tags)
+        return tags
 
 
 def link_results(store: Store, replicas: Sequence[Replica], *, analysed: bool = False) -> None:
@@ -308,7 +320,7 @@ def _labels(store: Store, run: Run, ensembles: Iterable[str], complete: bool) ->
 
 
 def _rename_and_complete(event: Run, replica: Replica) -> None:
-    """Follow the replica's name, unless the user gave the retreat its own, and add what older runs lack."""
+    """Follow the replica's name, unless the user gave the retreat its own, and add any missing parameter."""
     store, number = replica.store, event_number(event)
     if event.info.run_name.endswith(f":{number}") and event.info.run_name != f"{replica.name}:{number}":
         store.rename(event.info.run_id, f"{replica.name}:{number}")
@@ -317,5 +329,3 @@ def _rename_and_complete(event: Run, replica: Replica) -> None:
     }
     if missing:
         store.log(event.info.run_id, params=missing)
-    if not is_described(event) and "mlflow.loggedImages" not in event.data.tags:
-        write_heatmap(store, event, Artifacts(store, event).read(HEATMAP))
