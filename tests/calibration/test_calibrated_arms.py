@@ -22,7 +22,7 @@ RATE = "rate_per_update"
 
 
 @dataclass(frozen=True)
-class Laws:
+class Arm:
     """The means over seeds. A seed's own differ from them by about half, as a lognormal's with σ = 0.5 do."""
 
     rate: float = 0.03  # About two retreats for each replica.
@@ -68,8 +68,8 @@ class Laws:
         return record
 
 
-USUAL, CALMER = Laws(), Laws(rate=0.02, time_to_learn=30, duration=10, depth=0.5)
-RARE = Laws(rate=0.008, learns=0.75)  # Under half of the replicas retreat.
+USUAL, CALMER = Arm(), Arm(rate=0.02, time_to_learn=30, duration=10, depth=0.5)
+RARE = Arm(rate=0.008, learns=0.75)  # Under half of the replicas retreat.
 
 
 def trials(arms, skew, replicas, count, *, alike=0.5):

@@ -52,7 +52,7 @@ def test_the_fit(measured, world, shared, replicas):
     ]
     measured.coverage("crossover: share that learns", world, replicas, shares, 0, promised=promised)
     if world == "normal":
-        said = ["at N_c =" in half_way(curve) for curve in curves]
+        said = ["of N_c =" in half_way(curve) for curve in curves]
         measured.power("crossover: gives N_c", "N_c inside the scan", replicas, said)
 
 

@@ -206,7 +206,7 @@ def run_report(fans: Sequence[Fan], reshuffled: bool, no_control: str | None) ->
     }
     tables = {"rates": pd.DataFrame(rates)}
     main: dict[str, Excerpt] = {
-        "rates": ["arm", "epoch", "block_acc", "parent_retreats", "branches", "retreats", "rate"]
+        "rates": ["arm", "epoch", "block_acc", "parent_retreats", "branches", "retreats", "rate", "rate_ci"]
     }
     if len(branches) <= _MOST_PRINTED:
         tables["outcomes"] = branches.drop(columns=["run_id", "weights_digest", "order_seed", "error"])
@@ -286,7 +286,18 @@ def ensemble_report(
         Figures({"branches": partial(pooled_figure, rates, seeds, title)}),
         notes,
         findings=list(branch_findings(rows, differences, starts, options.horizon)),
-        main={"rates": ["arm", "seeds", "branches", "retreats", "rate", "difference"]},
+        main={
+            "rates": [
+                "arm",
+                "seeds",
+                "branches",
+                "retreats",
+                "rate",
+                "rate_ci",
+                "difference",
+                "difference_ci",
+            ]
+        },
         cautions=notes,
     )
 

@@ -118,7 +118,8 @@ def events_report(
         "retreats": [name for name in listed.columns if name not in ("peak", "delta_n_peak", "frontier_loss")]
     }
     if len(summary) > 1:  # One row is all in the findings.
-        main["summary"] = ["set", "replicas", "retreats", "median_duration", f"rate_per_{unit}"]
+        rate = f"rate_per_{unit}"
+        main["summary"] = ["set", "replicas", "retreats", "median_duration", rate, f"{rate}_ci"]
     return Report(
         title,
         {"thresholds": vars(first), "events": table, "summary": rows, "notes": notes},
