@@ -119,7 +119,7 @@ def test_an_unchanged_branch_equals_its_parent_and_stays_out_of_its_ensemble(
     listed = pgmech.runs(store=store).set_index("name").loc[[row["name"] for row in result["branches"]]]
     assert (list(listed["retreats"]), list(listed["ensembles"])) == ([1, 0], ["", ""])
     name = result["branches"][0]["name"]
-    assert f"A branch of run {parent.run_id}" in cli("show", name, "--store", trained_store).out
+    assert f"branches from the run {parent.run_id}" in cli("show", name, "--store", trained_store).out
     everything = pgmech.events(store=store)
     assert list(everything.events["event"][len(before["events"]) :]) == [f"{name}:{event.number}"]
     assert not any("Spec(" in label for label in everything.summary["set"])

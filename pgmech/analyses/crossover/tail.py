@@ -110,7 +110,7 @@ def _tail_row(point: TailPoint) -> dict[str, Any]:
         "train_size": point.train_size,
         "replicas": point.n_replicas,
         "updates": point.updates,
-        "inputs": point.n_unseen_inputs,
+        "n_inputs": point.n_unseen_inputs,
     }
     for name, estimate in point.unseen.items():
         row |= estimate.columns(name, ci=name in ("m", "chi_sg"))
