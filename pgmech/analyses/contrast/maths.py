@@ -126,13 +126,13 @@ def event_contrast(events: Sequence[tuple[int, Sequence[float | None]]]) -> Even
         none = Change(None, reason="no retreat has a control interval and a value")
         return EventContrast({}, none, none, none)
     own = [np.array(values, np.float64) for values in by_seed.values()]
-    start, end, stable_start, stable_end = np.array([one.mean(0) for one in own]).T
-    size = _size(np.concatenate(own))
+    retreat, stable = np.array([(one[:, 1::2] - one[:, ::2]).mean(0) for one in own]).T
+    size, no_change = _size(np.concatenate(own)), np.zeros(len(own))
     return EventContrast(
         {seed: len(values) for seed, values in by_seed.items()},
-        _paired_change(end, start, size),
-        _paired_change(stable_end, stable_start, size),
-        _paired_change(end - start, stable_end - stable_start, size),
+        _paired_change(retreat, no_change, size),
+        _paired_change(stable, no_change, size),
+        _paired_change(retreat, stable, size),
     )
 
 
