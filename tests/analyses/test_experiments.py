@@ -280,6 +280,7 @@ def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_f
     found = pgmech.compare("calm", "wild", "lost", store=store)
     counts = found.arms[["n_replicas", "n_failed", "n_learned", "n_events", "updates_at_risk"]]
     assert counts.values.tolist() == [[1, 0, 1, 0, 3], [4, 3, 3, 1, 3 + 2 + 1], [1, 1, 1, 1, 1]]
+    assert "retreats 0 (no interval) times in 1,000 epochs" in found.report.findings[0]
     assert "failed: 3 of 4 in wild and 1 of 1 in lost." in found.report.findings[1]
     notes = " ".join(found.report.notes)
     assert "(diverged): seeds 1-2" in notes and "(failed): seeds 3" in notes and "Left out" not in notes

@@ -15,7 +15,7 @@ from pgmech.analyses.retreats import WAITS, Unit, retreat_row
 from pgmech.results import style
 from pgmech.results.report import Figures, Report
 from pgmech.results.wording import side, stated
-from pgmech.stats.estimate import SMALL_RATIO, SMALL_SHARE
+from pgmech.stats.estimate import SMALL_RATIO, SMALL_SHARE, Estimate
 from pgmech.stats.paired import FEW_SEEDS, Difference
 from pgmech.text import counted
 
@@ -90,7 +90,8 @@ def _opening(baseline: Arm, unit: Unit) -> str:
     text = f"In the baseline, {baseline.name}, {_of_its_replicas(baseline, 'n_learned')} learn the rule"
     if not counts["updates_at_risk"]:
         return f"{text}."
-    rate = stated(baseline.measures[f"rate_per_{unit}"].estimate, scale=1000)
+    found = baseline.measures[f"rate_per_{unit}"].estimate
+    rate = stated(found if counts["n_replicas"] > 1 else Estimate(found.value), scale=1000)
     return (
         f"{text} and {counts['n_retreated']:,} retreat. While it has the rule, a replica retreats {rate} "
         f"times in 1,000 {unit}s."
