@@ -2,7 +2,6 @@
 
 import os
 import resource
-import shutil
 import signal
 import socket
 import sqlite3
@@ -140,14 +139,14 @@ def test_two_commands_on_an_empty_store(tmp_path):
 @pytest.mark.slow
 def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli):
     before = cli("events", "small", "--store", trained_store, "--json").json
-    moved = shutil.move(trained_store, tmp_path / "mes réplicas 2")
+    moved = trained_store.rename(tmp_path / "mes réplicas 2")
     run_id = before["events"][0]["run_id"]
     with (
         socket.create_server((server.HOST, 0)) as busy,
         ui_links(moved, "--port", busy.getsockname()[1]) as (process, ui),
     ):
         assert not ui["url"].endswith(f":{busy.getsockname()[1]}")
-        wait_for(lambda: not count(moved, "tags WHERE key = 'pgmech.unshown'"))  # It draws what is missing.
+        wait_for(lambda: list(moved.glob(f"artifacts/replicas/{run_id}/*/trajectory.png")))  # `ui` draws it.
         with urlopen(f"{ui['url']}/get-artifact?run_uuid={run_id}&path=trajectory.png") as response:
             assert response.read(4) == b"\x89PNG"
         servers = descendants(process)
