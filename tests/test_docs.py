@@ -201,9 +201,9 @@ def test_the_readme_runs_at_a_small_size(cli, default_store):
 def test_the_tutorial_describes_seed_7(default_store):
     page = " ".join((DOCS / "tutorial.md").read_text().split())
     run = pgmech.train(7, threads=1)
-    moments = ["peak_epoch", "last_high_epoch", "retreat_epoch", "recovery_epoch"]
-    events = pgmech.events(run).events[["event", *moments]]
-    assert events.astype(str).values.tolist() == rows(section("tutorial.md", "Find a retreat"))
+    events = pgmech.events(run)
+    assert blocks(section("tutorial.md", "Find a retreat"), "text")[0] in str(events)
+    assert f"here {events.events['peak_epoch'][0]} for the first" in page
     before, after = run.history.set_index("epoch").loc[[88, 89], "block_acc"]
     assert f"falls from {before:.2f} to {after:.2f}" in page
 
