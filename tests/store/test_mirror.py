@@ -242,7 +242,8 @@ def test_an_ensemble_gets_its_real_figures_once_they_are_wanted(early, store, dr
         return {(path.parts[-4], path.name): path.stat().st_mtime_ns for path in files}
 
     def train(where):
-        return pgmech.ensemble([early[0]], name="e", jobs=1, store=where, **RETREATING | {"epochs": early[1] - 29})
+        options = RETREATING | {"epochs": early[1] - 29}
+        return pgmech.ensemble([early[0]], name="e", jobs=1, store=where, **options)
 
     first = train(Store(store).without_figures())
     assert not pictures() and "png" not in mlflow_runs(store, "ensembles")[1][0].data.tags[NOTE]
