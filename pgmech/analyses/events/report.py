@@ -152,8 +152,9 @@ def _retreated(row: Row) -> str:
 
 
 def _of_one_set(row: Row, unit: Unit) -> Iterator[str]:
-    def estimate(name: str) -> Estimate:
-        return Estimate(row[name], ci=row[f"{name}_ci"])
+    def number(name: str, scale: float = 1) -> str:
+        text = stated(Estimate(row[name], ci=row[f"{name}_ci"]), scale=scale)
+        return text.removesuffix(" (no interval)")
 
     opening, count, exposure = _retreated(row), row["retreats"], row[f"{unit}s_at_risk"]
     yield f"{opening[0].upper()}{opening[1:]}."
@@ -161,14 +162,16 @@ def _of_one_set(row: Row, unit: Unit) -> Iterator[str]:
         yield "No replica trained on after learning the rule, so the rate of retreat is unknown."
         return
     yield (
-        f"While it has the rule, a replica retreats {stated(estimate(f'rate_per_{unit}'), scale=1000)} times "
+        f"While it has the rule, a replica retreats {number(f'rate_per_{unit}', scale=1000)} times "
         f"in 1,000 {unit}s. That is from {counted(count, 'retreat')} in {counted(round(exposure), unit)}."
     )
     unfinished = f"{row['open']:,} of the {counted(count, 'retreat')} had not ended when training stopped"
     if row["median_duration"] is not None:
-        yield f"The median retreat lasts {stated(estimate('median_duration'))} epochs; {unfinished}."
+        yield f"The median retreat lasts {number('median_duration')} epochs; {unfinished}."
     elif count:
         yield f"The data can't tell how long the median retreat lasts, because {unfinished}."
+    if row["replicas"] == 1:
+        yield "One run gives no interval."
 
 
 def survival_figure(survival: pd.DataFrame) -> Figure:
