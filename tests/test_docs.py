@@ -188,7 +188,7 @@ def test_the_readme_runs_at_a_small_size(cli, default_store):
         cli(*words, *small.get(words[0], []), "--json").json for words in examples
     )
     assert run["seed"] == 7 and hessian["lambda_min"] < hessian["lambda_max"]
-    assert sum(ensemble["classes"].values()) == len(geometry["seeds"]) == 4
+    assert sum(ensemble["classes"].values()) == 4 and geometry["reading"].startswith("4 replicas")
     depths = [event["depth"] for event in events["events"]]
     assert 0 < len(depths) <= 5 and depths == sorted(depths, reverse=True)
 
@@ -198,11 +198,11 @@ def test_the_readme_runs_at_a_small_size(cli, default_store):
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
     reason="Other processors draw other initial weights, as the tutorial says.",
 )
-def test_the_tutorial_describes_seed_7(default_store):
+def test_the_tutorial_describes_seed_7(cli, default_store):
     page = " ".join((DOCS / "tutorial.md").read_text().split())
     run = pgmech.train(7, threads=1)
     events = pgmech.events(run)
-    assert blocks(section("tutorial.md", "Find a retreat"), "text")[0] in str(events)
+    assert blocks(section("tutorial.md", "Find a retreat"), "text")[0] in cli("events", "seed-7").out
     assert f"here {events.events['peak_epoch'][0]} for the first" in page
     before, after = run.history.set_index("epoch").loc[[88, 89], "block_acc"]
     assert f"falls from {before:.2f} to {after:.2f}" in page
@@ -291,15 +291,16 @@ def test_your_own_loop_gives_the_findings_that_the_page_reports(cli, default_sto
     result = names["result"]
     assert result.bit_acc == pytest.approx(0.94, abs=0.01)
     assert result.error_consistency == pytest.approx(0.8, abs=0.05)
-    assert any("nearly as well" in finding for finding in result.report.findings)
+    shown, printed = (re.sub(r"[\d\s]", "", text) for text in (blocks(loop, "text")[0], str(result)))
+    assert shown in printed  # The last digits depend on the processor.
     disagreement = result.report.tables["by_group"].set_index("group")["chi_sg"]
     assert set(map(int, disagreement.nlargest(2).index)) == {3, 8} and int(disagreement.idxmin()) == 6
 
     assert names["noisy"].n_classes == 10
     assert names["last"].lambda_min < names["last"].lambda_max and names["sharp"].sharpness > 0
     assert len(names["every_seed"].table) == 8
-    shown, dynamics, events = (cli(*words, "--json").json for words in commands(loop))
-    assert shown["epochs"] == 20 and dynamics["findings"] and events["thresholds"]["reach"] == 0.92
+    run, dynamics, events = (cli(*words, "--json").json for words in commands(loop))
+    assert run["epochs"] == 20 and dynamics["findings"] and events["thresholds"]["reach"] == 0.92
 
 
 @pytest.mark.slow
