@@ -1,6 +1,7 @@
 """Pools that run tasks: in this process, in worker processes on this machine, or on a Dask cluster."""
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -24,6 +25,7 @@ from pgmech.errors import ClusterError, PgmechError, UsageError
 from pgmech.plugins.shipping import Parcel, pack, unpacked
 from pgmech.text import first_line
 from pgmech.training import simd
+from pgmech.training.memory import cgroup_numbers
 
 log = logging.getLogger("pgmech")
 
@@ -104,7 +106,9 @@ class Pool:
 
 def allowed_cores() -> int:
     """The cores this process may use: the least of its affinity mask, cgroup quota and Slurm grant."""
-    counts = [int(loky.cpu_count())]
+    counts = [int(loky.cpu_count())]  # loky reads the mask, but the quota of the topmost group alone.
+    quotas = cgroup_numbers("cpu", "cpu.max") + cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    counts += [math.ceil(quota / period) for quota, period in quotas]
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):  # Not every site enforces them.
         granted = os.environ.get(name, "")
         if granted.isdecimal() and int(granted):

@@ -1,4 +1,4 @@
-"""The memory that this process may use, and the memory that a replica needs."""
+"""The limits of this process's control groups, the memory that it may use, and what a replica needs."""
 
 import math
 from contextlib import suppress
@@ -15,31 +15,31 @@ PAPER_MODELS = ("transformer", "cnn")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _cgroup_limits() -> list[int]:
-    """The limits on memory of this process's Linux control groups.
+def cgroup_numbers(controller: str, *files: str) -> list[list[int]]:
+    """The numbers in these files, for each control group of this process that sets a limit in them.
 
     The groups above its own count too: Slurm and systemd limit a job or a slice, and run it further down.
     """
-    files = []
+    folders = []
     with suppress(OSError, ValueError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
-                if not controllers:  # Version 2 names none.
-                    files.append(_CGROUP_ROOT / level / "memory.max")
-                elif "memory" in controllers.split(","):
-                    files.append(_CGROUP_ROOT / "memory" / level / "memory.limit_in_bytes")
-    limits = []
-    for file in files:
+            if not controllers or controller in controllers.split(","):  # Version 2 names no controller.
+                mount, group = _CGROUP_ROOT / (controller if controllers else ""), Path(path.lstrip("/"))
+                folders += [mount / level for level in (group, *group.parents)]
+    found = []
+    for folder in folders:
         with suppress(OSError, ValueError):  # "No limit" is an absent file, "max" or -1.
-            limits.append(int(file.read_text()))
-    return [limit for limit in limits if limit > 0]
+            numbers = [int(word) for name in files for word in (folder / name).read_text().split()]
+            if min(numbers) > 0:
+                found.append(numbers)
+    return found
 
 
 def memory_limit() -> int:
     """Bytes of memory on this machine, or in this container or job."""
-    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+    limits = cgroup_numbers("memory", "memory.max") + cgroup_numbers("memory", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(limit for [limit] in limits)])
 
 
 def token_widths(spec: Spec) -> tuple[int, int, int]:

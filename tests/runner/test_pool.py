@@ -100,26 +100,34 @@ def machine(tmp_path, monkeypatch):
 CGROUPS = {
     "v2, limited above its own group": {
         "own": "0::/slurm/job/step",
-        "slurm/memory.max": 10**9,
+        "slurm/cpu.max": "800000 100000",
+        "slurm/job/cpu.max": "250000 100000",
         "slurm/job/memory.max": 10**8,
+        "slurm/job/step/cpu.max": "max 100000",
         "slurm/job/step/memory.max": "max",
-        "slurm/other/memory.max": 10**7,
+        "slurm/other/cpu.max": "100000 100000",
     },
     "v1, with a group for each controller": {
         "own": "4:memory:/job/step\n3:cpuset:/other\n2:cpu,cpuacct:/job\n0::/",
-        "memory/memory.limit_in_bytes": -1,
+        "cpu/cpu.cfs_quota_us": -1,
+        "cpu/cpu.cfs_period_us": 100000,
+        "cpu/job/cpu.cfs_quota_us": 150000,
+        "cpu/job/cpu.cfs_period_us": 50000,
         "memory/job/memory.limit_in_bytes": 10**8,
         "memory/job/step/memory.limit_in_bytes": 2**63 - 4096,
-        "memory/other/memory.limit_in_bytes": 10**7,
     },
-    "a container that sees its group as the root": {"own": "0::/docker/abc", "memory.max": 10**8},
+    "a container that sees its group as the root": {
+        "own": "0::/docker/abc",
+        "cpu.max": "300000 100000",
+        "memory.max": 10**8,
+    },
 }
 
 
 @pytest.mark.parametrize("layout", CGROUPS)
-def test_control_groups_limit_memory(machine, layout):
+def test_control_groups_limit_cores_and_memory(machine, layout):
     machine(CGROUPS[layout])
-    assert memory.memory_limit() == 10**8
+    assert (allowed_cores(), memory.memory_limit()) == (3, 10**8)
 
 
 @pytest.mark.parametrize(
