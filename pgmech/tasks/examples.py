@@ -24,7 +24,7 @@ _MOST_CLASSES = 100_000
 
 @dataclass(frozen=True)
 class Examples:
-    inputs: NDArray[Any]  # `[input, ...]`, before encoding.
+    inputs: NDArray[Any]  # `[input, ...]`, before encoding, except in a `TrainingTable`.
     labels: NDArray[Any]  # `[input, position]`
 
     def __len__(self) -> int:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from pgmech.data import encode, named_examples
 from pgmech.spec import Spec
 from pgmech.streams import Stream
-from pgmech.tasks.examples import Examples
+from pgmech.tasks.examples import ENCODED_AT_ONCE, Examples
 
 Rows = NDArray[np.int64]
 # Draws so many permutations of so many rows from a stream, and gives them as `[epoch, row]`.
 Shuffler = Callable[[Stream, int, int], Rows]
 
-_ENCODED_AT_ONCE = 4096
+_DRAWS_A_LEG = 1 << 20
 
 
 def shuffles(stream: Stream, epochs: int, count: int) -> Rows:
@@ -77,24 +77,39 @@ class Batches:
 class TrainingTable:
     """A stack's training data: one table of examples, and each replica's rows in it.
 
-    Replicas with the same training set share its rows.
+    Replicas with the same training set share its rows. pgmech's own tasks are encoded once. A user's `encode`
+    gets each minibatch by itself, since it may depend on the rest of the batch, if only in its rounding.
     """
 
     def __init__(self, specs: Sequence[Spec], shuffler: Shuffler) -> None:
-        spec, owners = specs[0], {own.data_seed: own for own in specs}
-        first_row = {seed: place * spec.train_size for place, seed in enumerate(owners)}
+        self._spec, owners = specs[0], {own.data_seed: own for own in specs}
+        first_row = {seed: place * self._spec.train_size for place, seed in enumerate(owners)}
         self._first_rows = [first_row[own.data_seed] for own in specs]
         self._batches = [Batches(own, shuffler) for own in specs]
+        sets = [named_examples(own, "train") for own in owners.values()]
+        self._inputs = np.concatenate([one.inputs for one in sets])
+        self._labels = np.ascontiguousarray(np.concatenate([one.labels for one in sets]))
 
-        encoded, labels = [], []
-        for own in owners.values():
-            examples = named_examples(own, "train")
-            labels.append(examples.labels)
-            for start in range(0, len(examples), _ENCODED_AT_ONCE):
-                encoded.append(encode(own, examples.inputs[start : start + _ENCODED_AT_ONCE]))
-        self.encoded = np.ascontiguousarray(np.concatenate(encoded))  # `[row, ...]`
-        self.labels = np.ascontiguousarray(np.concatenate(labels))  # `[row, position]`
+        encoder = getattr(self._spec.problem.encode, "__module__", None)
+        self._is_encoded_once = str(encoder).startswith("pgmech.")
+        # Over all replicas. It bounds the memory of a leg, and has no effect on the bits.
+        self.most_draws = _DRAWS_A_LEG if self._is_encoded_once else ENCODED_AT_ONCE
 
-    def rows(self, replica: int, start: int, stop: int) -> Rows:
-        """The rows of one replica's draws from number `start` up to number `stop`."""
-        return self._first_rows[replica] + self._batches[replica].rows(start, stop)
+    def draws(self, replicas: Sequence[int], bounds: Rows) -> tuple[Examples, Rows]:
+        """Encoded examples, and the rows `[replica, draw]` in them of the minibatches between `bounds`."""
+        start, stop = int(bounds[0]), int(bounds[-1])
+        rows = np.array([self._first_rows[one] + self._batches[one].rows(start, stop) for one in replicas])
+        if self._is_encoded_once:
+            return self._whole, rows
+        minibatches = [batch for own in rows for batch in np.split(own, bounds[1:-1] - start)]
+        encoded = np.concatenate([encode(self._spec, self._inputs[batch]) for batch in minibatches])
+        drawn = Examples(np.ascontiguousarray(encoded), self._labels[rows.ravel()])
+        return drawn, np.arange(rows.size).reshape(rows.shape)
+
+    @cached_property
+    def _whole(self) -> Examples:
+        encoded = np.empty((len(self._inputs), *self._spec.shape.inputs), self._spec.dtype)
+        for start in range(0, len(encoded), ENCODED_AT_ONCE):
+            some = slice(start, start + ENCODED_AT_ONCE)
+            encoded[some] = encode(self._spec, self._inputs[some])
+        return Examples(encoded, self._labels)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmech.spec import Spec
+from pgmech.tasks.examples import Examples
 from pgmech.training import simd
 from pgmech.training.loop import Engine
 from pgmech.training.stack import Leg, Stack
@@ -28,8 +29,8 @@ class SimdEngine(Engine):
     def gradient(self, state: State, encoded: NDArray[Any], labels: NDArray[Any]) -> tuple[float, Vector]:
         return self._kernel.gradient(state.weights, encoded, labels, self.specs[0].label_smoothing)
 
-    def _train(self, stack: Stack, leg: Leg) -> None:
-        self._kernel.train(stack, leg, self._table.encoded, self._table.labels)
+    def _train(self, stack: Stack, leg: Leg, table: Examples) -> None:
+        self._kernel.train(stack, leg, table.inputs, table.labels)
 
 
 def make_engine(specs: Sequence[Spec], threads: int = 1) -> Engine:

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 
 from pgmech.errors import DivergedError
 from pgmech.spec import Spec
-from pgmech.training.batches import Shuffler, TrainingTable, batch_bounds
+from pgmech.tasks.examples import Examples
+from pgmech.training.batches import Rows, Shuffler, TrainingTable, batch_bounds
 from pgmech.training.evaluation import InputSet
 from pgmech.training.history import TRAIN_SCORES, History, blank_history
 from pgmech.training.optimizers import factor_table, moment_names
 from pgmech.training.schedules import is_evaluated, learning_rate, next_evaluation
 from pgmech.training.stack import DIVERGED_LOSS, Leg, Stack, stack_key
 from pgmech.training.state import State, Vector
-
-_DRAWS_A_LEG = 1 << 20  # Over all replicas. It bounds the memory of a leg, and has no effect on the bits.
 
 
 def norm(vector: Vector) -> float:
@@ -51,8 +50,8 @@ class Engine(ABC):
         """The first spec's loss (Eq. 15) and gradient on a minibatch, as its next update would have them."""
 
     @abstractmethod
-    def _train(self, stack: Stack, leg: Leg) -> None:
-        """Apply the leg's updates to the weights, moments and buffers of the stack."""
+    def _train(self, stack: Stack, leg: Leg, table: Examples) -> None:
+        """Apply the leg's updates, on rows of the table, to the stack's weights, moments and buffers."""
 
     @cached_property
     def _table(self) -> TrainingTable:
@@ -60,9 +59,8 @@ class Engine(ABC):
 
     def minibatch(self, replica: int, update: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """The encoded inputs and the labels that a replica trains on after `update` updates."""
-        start, stop = batch_bounds(self.specs[0], range(update, update + 1)).tolist()
-        rows = self._table.rows(replica, start, stop)
-        return self._table.encoded[rows], self._table.labels[rows]
+        table, [rows] = self._table.draws([replica], batch_bounds(self.specs[0], range(update, update + 1)))
+        return table.inputs[rows], table.labels[rows]
 
     def input_set(self, replica: int, name: str) -> InputSet:
         spec = self.specs[replica]
@@ -74,7 +72,7 @@ class Engine(ABC):
     def advance(self, stack: Stack, until: int) -> History:
         """Train the stack to update `until`. Returns the evaluations on the way, `[replica, evaluation]`."""
         spec = self.specs[0]
-        longest = max(1, _DRAWS_A_LEG // (len(self.specs) * max(spec.batch_size, 16)))
+        longest = max(1, self._table.most_draws // (len(self.specs) * max(spec.batch_size, 16)))
         evaluations = []
         while stack.update < until and stack.live:
             stop = min(until, next_evaluation(spec, stack.update), stack.update + longest)
@@ -90,8 +88,10 @@ class Engine(ABC):
 
     def _run_leg(self, stack: Stack, updates: range) -> None:
         stack.carry(moment_names(self.specs[0]))
-        leg = self._leg(stack, updates)
-        self._train(stack, leg)
+        bounds = batch_bounds(self.specs[0], updates)
+        table, rows = self._table.draws(stack.live, bounds)
+        leg = self._leg(stack, updates, rows, bounds - bounds[0])
+        self._train(stack, leg, table)
         stack.update = updates.stop
         for replica, grad_norm in zip(stack.live, leg.grad_norms.tolist(), strict=True):
             stack.grad_norms[replica] = grad_norm
@@ -100,15 +100,14 @@ class Engine(ABC):
             first = int(diverged[place].argmax())
             self._freeze(stack, int(leg.replicas[place]), updates[first], leg.losses[place, first])
 
-    def _leg(self, stack: Stack, updates: range) -> Leg:
-        live, bounds = stack.live, batch_bounds(self.specs[0], updates)
-        start, stop = int(bounds[0]), int(bounds[-1])
+    def _leg(self, stack: Stack, updates: range, rows: Rows, bounds: Rows) -> Leg:
+        live = stack.live
         kinds = [(self._kinds[replica], stack.reached_at[replica]) for replica in live]
         tables = {(kind, at): factor_table(self.specs[kind], updates, at) for kind, at in set(kinds)}
         return Leg(
             replicas=np.array(live),
-            rows=np.array([self._table.rows(replica, start, stop) for replica in live]),
-            bounds=bounds - start,
+            rows=rows,
+            bounds=bounds,
             factors=np.array([tables[kind] for kind in kinds]),
             clips=np.array([self.specs[replica].clip or math.inf for replica in live], np.float64),
             smoothings=np.array([self.specs[replica].label_smoothing for replica in live], np.float64),

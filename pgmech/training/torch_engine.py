@@ -6,7 +6,6 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from pgmech.models.flat import (
 )
 from pgmech.models.foreign import logits_in
 from pgmech.spec import Spec
+from pgmech.tasks.examples import Examples
 from pgmech.training.batches import shuffles
 from pgmech.training.loop import Engine, norm
 from pgmech.training.memory import PAPER_MODELS, token_widths
@@ -117,6 +117,7 @@ class TorchEngine(Engine):
         self.stacked = stacked and self._can_stack()
         self._loads = not (self._is_papers or self.stacked)  # Or else it calls the model as a function.
         self.unreached: list[str] = []  # The weights that the last gradient of a loaded model did not reach.
+        self._placed: Examples | None = None  # The table that `_data` holds on the device.
         self._graphs: dict[tuple[torch.Size, ...], tuple[Any, list[Tensor], tuple[Tensor, Tensor]]] = {}
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
@@ -144,10 +145,6 @@ class TorchEngine(Engine):
                 return False
             return (random.random(), np.random.random()) == first_draws
 
-    @cached_property
-    def _data(self) -> tuple[Tensor, Tensor]:
-        return self._tensor(self._table.encoded), self._tensor(self._table.labels)
-
     def _groups(self, count: int) -> list[list[int]]:
         """The replicas that are computed together."""
         return [list(range(count))] if self.stacked else [[replica] for replica in range(count)]
@@ -157,7 +154,9 @@ class TorchEngine(Engine):
 
     @own_context()
     @one_thread()
-    def _train(self, stack: Stack, leg: Leg) -> None:
+    def _train(self, stack: Stack, leg: Leg, table: Examples) -> None:
+        if table is not self._placed:
+            self._placed, self._data = table, (self._tensor(table.inputs), self._tensor(table.labels))
         for group in self._groups(len(leg.replicas)):
             self._train_group(stack, leg, group)
 

@@ -8,13 +8,15 @@ import pytest
 from numpy.lib.recfunctions import drop_fields
 from torch import nn
 
+import pgmech
 from pgmech.errors import DivergedError
 from pgmech.spec import Spec
 from pgmech.training import torch_engine
+from pgmech.training.batches import Batches
 from pgmech.training.engines import make_engine
 from pgmech.training.replica import advance
 from pgmech.training.stack import Stack, stack_key
-from pgmech.training.state import initial_state
+from pgmech.training.state import State, initial_state
 from pgmech.training.torch_engine import TorchEngine
 
 SMALL = {"length": 3, "depth": 1, "train_size": 50, "batch_size": 20, "eval_inputs": "draws:60:777"}
@@ -141,3 +143,38 @@ def test_a_replica_that_diverges_stops_alone(engine, lr):
 )
 def test_what_changes_the_arrays_or_the_stops_needs_another_stack(change):
     assert stack_key(Spec(**SMALL | change)) != stack_key(Spec(**SMALL))
+
+
+@pytest.mark.parametrize("engine", ["simd", "torch"])
+def test_a_users_encode_gets_each_minibatch_by_itself(engine):
+    @pgmech.register_task("centred")
+    class Centred(pgmech.Task):
+        def sample(self, count, rng):
+            inputs = rng.normal(size=(count, 3))
+            return inputs, inputs[:, 0] > 0
+
+        def encode(self, inputs):
+            return inputs - inputs.mean(0)
+
+    settings = {"depth": 1, "train_size": 50, "batch_size": 20, "eval_inputs": "draws:60:777"}
+    spec = Spec(task="centred", engine=engine, optimizer="sgd", momentum=0, weight_decay=0, **settings)
+    specs = [spec, spec.reseeded(data_seed=1, order_seed=2)]
+    together, stack = make_engine(specs), Stack.of([initial_state(spec)] * 2)
+    together.advance(stack, 5)
+    for replica, own in enumerate(specs):
+        weights, batches = initial_state(own).weights, Batches(own)
+        for update in range(5):
+            batch = batches[update]
+            encoded = (batch.inputs - batch.inputs.mean(0)).astype(np.float32)
+            _, gradient = together.gradient(State(update, weights), encoded, batch.labels)
+            weights = weights - gradient * np.float32(own.lr)
+        np.testing.assert_array_equal(stack.weights[replica], weights)
+
+
+def test_infinite_activations_leave_nothing_in_the_kernels_padding():
+    spec = Spec(**SMALL, width=9, heads=3, ffn=5)
+    healthy = initial_state(spec)
+    stack = Stack.of([State(0, healthy.weights * np.float32(1e30)), healthy])
+    make_engine([spec, spec], threads=2).advance(stack, UPDATES)
+    assert stack.live == [1]
+    assert stack.state(1).digest == alone(spec)[0].digest

@@ -146,7 +146,7 @@ def test_stretches_and_threads_do_not_change_the_bits(options):
 def test_the_length_of_a_leg_does_not_change_the_bits(draws, monkeypatch):
     spec = replace(SMALL, eval_every="100")
     expected, _ = advance(spec, initial_state(spec), 8)
-    monkeypatch.setattr("pgmech.training.loop._DRAWS_A_LEG", draws)
+    monkeypatch.setattr("pgmech.training.batches._DRAWS_A_LEG", draws)
     assert advance(spec, initial_state(spec), 8)[0].digest == expected.digest
 
 
