@@ -30,7 +30,7 @@ log = logging.getLogger("pgmech")
 # Seconds between saves: often enough to watch one run in the UI, seldom enough for many not to queue.
 SAVE_ALONE, SAVE_TOGETHER = 3.0, 20.0
 STACK_SIZE = {"cpu": 16, "cuda": 200}  # The most replicas in a stack.
-_STACK_BYTES = 6 * 10**9  # On a GPU. It fits a small one.
+_STACK_BYTES = {"cpu": 5 * 10**8, "cuda": 6 * 10**9}  # For one of many workers, and for a small GPU.
 _STACK_SECONDS = 2.0  # On a CPU. A longer stack would be no faster, and would delay its replicas' results.
 
 
@@ -144,13 +144,13 @@ class _Coordinator:
         """How many replicas like this one are to train as one stack."""
         request, key = self.requests[index], self.stack_keys(index)
         if key.device != "cpu":
-            return max(1, min(STACK_SIZE[key.device], _STACK_BYTES // _bytes_for(key)))
+            return _largest_stack(key)
         # Torch would take them in turn, and an error in one replica's model would stop the others.
         if key.engine == "torch" or key not in self.seconds_an_update:
             return 1
         in_time = int(_STACK_SECONDS / (self.seconds_an_update[key] * request.budget))
         fair_share = (len(self.waiting) + len(self.ready)) // self.pool.capacity
-        return max(1, min(STACK_SIZE["cpu"], in_time, fair_share))
+        return max(1, min(_largest_stack(key), in_time, fair_share))
 
     def _submit(self) -> None:
         """Submit the first ready job, stacked with the others that can train in step with it."""
@@ -226,6 +226,10 @@ class _Coordinator:
         finally:
             for lock in self.locks.values():
                 lock.release()
+
+
+def _largest_stack(spec: Spec) -> int:
+    return max(1, min(STACK_SIZE[spec.device], _STACK_BYTES[spec.device] // _bytes_for(spec)))
 
 
 @cache

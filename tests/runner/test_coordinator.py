@@ -42,11 +42,14 @@ def test_a_sweep_is_one_stack_in_which_a_replica_diverges_alone(store, stacks):
     assert digests.tolist() == [expected_digest(seed, epochs=3) for seed in range(3)]
 
 
-def test_long_replicas_and_those_of_torch_go_singly(store, stacks, monkeypatch):
+def test_long_or_large_replicas_and_those_of_torch_go_singly(store, stacks, monkeypatch):
     pgmech.ensemble("0-2", name="torch", engine="torch", jobs=1, store=store, **SHORT)
+    with monkeypatch.context() as patch:
+        patch.setitem(coordinator._STACK_BYTES, "cpu", 1)
+        pgmech.ensemble("3-5", name="large", jobs=1, store=store, **SHORT)
     monkeypatch.setattr(coordinator, "_STACK_SECONDS", 0)
     pgmech.ensemble("0-2", name="long", jobs=1, store=store, **SHORT)
-    assert stacks == [1] * 6
+    assert stacks == [1] * 9
 
 
 def test_stacked_replicas_that_cannot_be_replayed(store, stacks, monkeypatch):
