@@ -1,7 +1,8 @@
 """From the options of `train`, and the task's own defaults, to a spec."""
 
+import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import Any, TypedDict
 
 from pgmech.errors import PluginError, UsageError
@@ -18,7 +19,7 @@ from pgmech.options import (
     whole,
     word,
 )
-from pgmech.plugins.registry import SHORTHAND, Plugin, find
+from pgmech.plugins.registry import SHORTHAND, Plugin, find, setting_name
 from pgmech.plugins.seal import Seal
 from pgmech.spec import (
     DERIVED,
@@ -259,6 +260,45 @@ def split_completed(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
 def split_settings(settings: Mapping[str, Any]) -> tuple[Training, Spec]:
     """As `split_completed`, from the options of `train` as a user gives them."""
     return split_completed(completed(settings))
+
+
+def _defaults_in_force(spec: Spec, seed: int) -> list[dict[str, Any]]:
+    """The values that `train` may choose for the settings that it is not given. No user's code is run."""
+    found = [Spec(init_seed=seed, order_seed=seed + 1).settings(), dotted(spec.problem.defaults)]
+    if spec.has_own_model:
+        found.append({setting_name("model", name): MISSING for name in spec.model_options})
+    else:
+        found.append({one.name: one.default for one in spec.plugin("model").options.values()})
+    if spec.test_size:
+        found.append({"eval_inputs": "test"})
+    return found
+
+
+def flags_of(spec: Spec, seed: int) -> str:
+    """The flags that give this spec, beside `--seed` and the budget.
+
+    >>> flags_of(Spec(model="cnn", depth=8, amsgrad=True), 0)
+    '--model cnn --depth 8 --amsgrad'
+    """
+    used = {name: value for name, value in spec.used().items() if name not in DERIVED}
+    if spec.has_own_task:  # Only its code knows its defaults, so all is given but the switches that are off.
+        needed = {name: value for name, value in used.items() if value is not False or "." in name}
+    else:
+        paper, *others = _defaults_in_force(spec, seed)
+        needed = {
+            name: value
+            for name, value in used.items()
+            if value != paper.get(name, MISSING) or any(value != one.get(name, value) for one in others)
+        }
+    return " ".join(_as_flag(name, value) for name, value in needed.items())
+
+
+def _as_flag(name: str, value: Any) -> str:
+    if name.startswith(PLUGIN_PREFIXES):
+        return f"{flag(name)}={shlex.quote(str(value))}"
+    if value is False:  # No flag turns a switch off.
+        return f"(in Python, {name}=False)"
+    return flag(name) if value is True else f"{flag(name)} {shlex.quote(str(value))}"
 
 
 def parse_option(name: str, value: Any) -> tuple[str, Any]:

@@ -1,5 +1,6 @@
 """`train`, `runs`, `show` and `export` against a real store."""
 
+import shlex
 import sqlite3
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from common import RETREATING, assert_tidy, expected_digest, flags, mlflow_runs
 from stock import stock_batch, stock_model
 
 import pgmech
-from pgmech.errors import StoreError
+from pgmech.errors import StoreError, UsageError
 from pgmech.runner import coordinator
+from pgmech.runner.request import make_request
+from pgmech.settings import flags_of
+from pgmech.spec import Spec
 from pgmech.store import format1
 from pgmech.store.client import Store
 from pgmech.store.weights_files import read_weights
@@ -290,3 +294,37 @@ def test_profiles_are_kept_by_position(store):
     result = pgmech.train(store=store, **RETREATING | {"epochs": 3})
     assert result.profiles["m_by_position"].shape == (4, 5)
     np.testing.assert_allclose(result.profiles["acc_by_position"].mean(1), result.history["bit_acc"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"amsgrad": True, "length": 5},
+        {"model": "cnn", "depth": 8},
+        {"model": "mlp", "width": 16, "depth": 8},
+        {"split": "disjoint:8", "train_size": 8, "eval_inputs": Spec.eval_inputs},
+        {"task": "surface-code", "depth": 8, "lr": Spec.lr, "train_size": Spec.train_size},
+        {"task": "modular-addition", "task_options": {"modulus": 7}, "model": "transformer", "beta2": 0.999},
+        {"task": "halves", "lr": Spec.lr, "task_options": {"flipped": False}},
+    ],
+    ids=str,
+)
+def test_the_flags_that_are_shown_give_the_run_again(settings, cli, store, monkeypatch):
+    @pgmech.register_task("halves")
+    class Halves(pgmech.Task):
+        flipped: bool = True
+
+        @property
+        def defaults(self):
+            return {"lr": 0.1}
+
+        def sample(self, count, rng):
+            inputs = rng.normal(size=(count, 2))
+            return inputs, (inputs[:, 0] > 0) != self.flipped
+
+    def stop(spec):
+        raise UsageError(spec.key)
+
+    spec = make_request(3, **settings).spec
+    monkeypatch.setattr("pgmech.analyses.train.check_feasible", stop)
+    assert spec.key in cli("train", "--store", store, "--seed", 3, *shlex.split(flags_of(spec, 3))).err
