@@ -90,23 +90,10 @@ def _require_free_name(store: Store, request: Request) -> None:
 
 def _as_stored(store: Store, request: Request, settings: dict[str, Any]) -> tuple[Request, Replica | None]:
     """The request for a run of the same command that has an earlier form of the spec, and that run."""
-    spec = request.spec
-    for form in format1.earlier_forms(spec, request.budget):
+    for form in format1.earlier_forms(request.spec, request.budget):
         [earlier] = make_requests([request.seed], settings, like=form)
-        found = stored_run(store, earlier)
-        if not found:
-            continue
-        if earlier.spec.eval_every != spec.eval_every:
-            log.warning(
-                "%s has --eval-every %s, which decides the retreats that it shows. --eval-every %s "
-                "trains it anew.",
-                *(found.name, earlier.spec.eval_every, spec.eval_every),
-            )
-        if spec.decay_from:
-            log.warning(
-                "%s starts its decay at a block accuracy of %g, not at its first crossing. --new trains it "
-                "anew.",
-                *(found.name, spec.keyed_thresholds.reach),
-            )
-        return earlier, found
+        if found := stored_run(store, earlier):
+            for note in format1.earlier_form_notes(found.name, earlier.spec, request.spec):
+                log.warning(note)
+            return earlier, found
     return request, None

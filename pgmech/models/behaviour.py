@@ -95,10 +95,8 @@ def tried(
 ) -> Behaviour:
     """What the model that `build` makes does. `for_storing` also measures how much it amplifies rounding."""
     model = build()
-    trial, twin = (
-        _TriedModel(plugin, model, encoded),
-        _TriedModel(plugin, build(), encoded) if for_storing else None,
-    )
+    trial = _TriedModel(plugin, model, encoded)
+    twin = _TriedModel(plugin, build(), encoded) if for_storing else None
 
     def run(at: Callable[[NDArray[Any]], list[Sketch]], weights: NDArray[Any]) -> list[Sketch]:
         return allowing_for_rounding(at, weights) if for_storing else at(weights)

@@ -275,7 +275,8 @@ class Reach:
                 name = resolve_name(written, function.__globals__.get("__package__"))
                 if is_users(name, self._home):
                     module = import_module(name)
-                    found |= {written: module} if level.argval else {}
+                    if level.argval:
+                        found[written] = module
                     __import__(name, fromlist=listed.argval or ())
         return found
 

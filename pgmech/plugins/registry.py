@@ -111,12 +111,10 @@ class Plugin:
                 continue
             if "option" in one.metadata:
                 yield one.name, one, one.type
+            elif one.default_factory is MISSING:
+                yield one.name, one.default, one.type
             else:
-                yield (
-                    one.name,
-                    one.default if one.default_factory is MISSING else one.default_factory(),
-                    one.type,
-                )
+                yield one.name, one.default_factory(), one.type
 
     def _parameters(self) -> Iterator[tuple[str, Any, Any]]:
         is_code = inspect.isfunction(self.code) or inspect.isclass(self.code)
@@ -241,10 +239,8 @@ def check_name(kind: str, name: Any) -> None:
 
 def add(kind: str, name: str, code: Any, check: Callable[..., None] | None = None) -> None:
     """Of a user's two plugins of one name the later counts, unless only the earlier was asked for."""
-    plugin, earlier = (
-        Plugin(kind, name, code, origin=_origin(code), check=check),
-        _registered.get((kind, name)),
-    )
+    plugin = Plugin(kind, name, code, origin=_origin(code), check=check)
+    earlier = _registered.get((kind, name))
     if not plugin.is_built_in:
         if name == "recorded" or _built_in(kind, name):
             raise UsageError(f"The name {name} is pgmech's own. Give your {kind} another.")

@@ -268,7 +268,7 @@ class Claim:
             history = history[history["update"] <= max(state.update, replica.done)]
             witness = replace(witness, digests={})
         if replica.status != "RUNNING":
-            self.set_status("RUNNING")
+            self._set_status("RUNNING")
         return Job(
             spec=self.spec,
             engine_version=engine_version(self.spec),
@@ -302,7 +302,7 @@ class Claim:
         show_progress(self.replica)
         self._latest, self._held = job.state, job.held
 
-    def set_status(self, status: str) -> None:
+    def _set_status(self, status: str) -> None:
         self.replica.store.set_status(self.replica.run_id, status)
         self.replica.status = status
 
@@ -320,4 +320,4 @@ class Claim:
         elif failure:
             replica.store.log(replica.run_id, tags={"failure": failure})
         if status != replica.status:
-            self.set_status(status)
+            self._set_status(status)

@@ -101,9 +101,8 @@ def run_stretch(
         )
     engine, stack = engine_for([job.spec for job in jobs], threads), Stack.of([job.state for job in jobs])
     start, started = stack.update, time.monotonic()
-    _hand_out(
-        jobs, stack, engine.evaluate(stack)[:, None] if start == 0 else [job.history[:0] for job in jobs]
-    )
+    evaluations = engine.evaluate(stack)[:, None] if start == 0 else [job.history[:0] for job in jobs]
+    _hand_out(jobs, stack, evaluations)
     while stack.update < first.until and not all(job.failure for job in jobs):
         stop = min(first.until, keep.next_stop(first.policy, first.spec, stack.update))
         _hand_out(jobs, stack, engine.advance(stack, stop))

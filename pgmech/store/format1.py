@@ -28,19 +28,9 @@ _FLAT = {"task": ("prefix-parity",), "model": ("transformer", "cnn")}
 # The settings that are written at their defaults too. Any other is left out then, so that one can be added.
 _ALWAYS_WRITTEN = {
     *("task", "length", "train_size", "data_seed", "split", "model", "depth", "width", "heads", "ffn"),
-    *(
-        "init_seed",
-        "batch_size",
-        "sampling",
-        "order_seed",
-        "optimizer",
-        "lr",
-        "weight_decay",
-        "beta1",
-        "beta2",
-    ),
-    *("eps", "amsgrad", "momentum", "schedule", "lr_floor", "horizon", "eval_inputs", "eval_every"),
-    *("track_train", "engine", "dtype", "device", "branch_at"),
+    *("init_seed", "batch_size", "sampling", "order_seed", "optimizer", "lr", "weight_decay"),
+    *("beta1", "beta2", "eps", "amsgrad", "momentum", "schedule", "lr_floor", "horizon"),
+    *("eval_inputs", "eval_every", "track_train", "engine", "dtype", "device", "branch_at"),
 }
 _SEAL_IN_KEY = ("task_code", "model_code", "shape", "reach", "fall", "data")
 _DEFAULTS = {name: one.default for name, one in SETTINGS.items()}
@@ -204,6 +194,20 @@ def earlier_forms(spec: Spec, budget: int) -> Iterator[Spec]:
         has_other_cadence = eval_every != spec.eval_every and not spec.eval_every.isdigit()
         if has_other_cadence or spec.decay_from:
             yield replace(spec, eval_every=eval_every, decay_from="")
+
+
+def earlier_form_notes(name: str, stored: Spec, asked: Spec) -> Iterator[str]:
+    """How the run of this name, which has one of the `earlier_forms`, differs from what was asked for."""
+    if stored.eval_every != asked.eval_every:
+        yield (
+            f"{name} has --eval-every {stored.eval_every}, which decides the retreats that it shows. "
+            f"--eval-every {asked.eval_every} trains it anew."
+        )
+    if asked.decay_from:
+        yield (
+            f"{name} starts its decay at a block accuracy of {asked.keyed_thresholds.reach:g}, not at its "
+            "first crossing. --new trains it anew."
+        )
 
 
 # Names

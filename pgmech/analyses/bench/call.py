@@ -90,7 +90,9 @@ def bench(
     obstacle = simd.unsupported(Spec()) or simd.slow_here()
     with_simd, fastest = device == "cpu" and not obstacle, "torch" if obstacle else "simd"
     threaded = with_simd and threads > 1
-    steps = len(loads) * (repeats + 1) * (1 + threaded) + (repeats + 3) * ("hessian" in names)
+    steps = len(loads) * (repeats + 1) * (2 if threaded else 1)
+    if "hessian" in names:
+        steps += repeats + 3
     done = itertools.count(1)
 
     def ticker(label: str) -> Callable[[], None]:
@@ -103,18 +105,17 @@ def bench(
         for load in loads:
             state = races.trained(load.spec, load.start, fastest)
             field = [races.stock(load, state)]
-            field += [races.stock(load, state, compiled=True)] if options.compiled else []
+            if options.compiled:
+                field.append(races.stock(load, state, compiled=True))
             field += [races.ours(load, state, "torch", stack=size) for size in sorted({1, stack})]
-            field += [races.ours(load, state, "simd")] if with_simd else []
+            if with_simd:
+                field.append(races.ours(load, state, "simd"))
             seconds = races.race(field, repeats, races.clock_for(device), ticker(load.label))
             engines += [_engine_row(load, *entry, seconds[0]) for entry in zip(field, seconds, strict=True)]
             if threaded:
                 field = [races.ours(load, state, "simd", threads=count) for count in (1, threads)]
-                cores.append(
-                    _thread_row(
-                        load, threads, *races.race(field, repeats, time.perf_counter, ticker(load.label))
-                    )
-                )
+                alone, shared = races.race(field, repeats, time.perf_counter, ticker(load.label))
+                cores.append(_thread_row(load, threads, alone, shared))
         if "hessian" in names:
             state = races.trained(HESSIAN.spec, HESSIAN.start, fastest)
             spec = replace(HESSIAN.spec, device=device)
@@ -127,7 +128,7 @@ def bench(
         "hessian": pd.DataFrame(hessian),
         "products": pd.DataFrame(products),
     }
-    return BenchResult(**tables, report=_report(tables, device, repeats, obstacle, HESSIAN.start))
+    return BenchResult(**tables, report=_report(tables, device, repeats, obstacle))
 
 
 @contextmanager
@@ -154,9 +155,7 @@ def _thread_row(load: Workload, threads: int, alone: list[float], shared: list[f
     return {"work": load.label, "threads": threads, **times, **races.speedup(alone, shared)}
 
 
-def _report(
-    tables: dict[str, pd.DataFrame], device: str, repeats: int, obstacle: str | None, hessian_at: int
-) -> Report:
+def _report(tables: dict[str, pd.DataFrame], device: str, repeats: int, obstacle: str | None) -> Report:
     machine = hardware(Spec(device=device))
     versions = {name: metadata.version(name) for name in ("torch", "numba", "numpy")}
     clock = "processor time on one core" if device == "cpu" else "wall time on the card"
@@ -169,7 +168,7 @@ def _report(
         ],
         "threads": ["Threads: the simd engine on one replica, in wall time, which needs an idle machine."],
         "hessian": [
-            f"Hessian: {clock}, once each, on the held-out inputs after {hessian_at:,} updates.",
+            f"Hessian: {clock}, once each, on the held-out inputs after {HESSIAN.start:,} updates.",
             "The plain method is two ARPACK solves, with the graph rebuilt for each product.",
         ],
         "products": [
