@@ -187,9 +187,8 @@ def _mix(*terms: tuple[Tensor, Tensor]) -> Tensor:
 
 def _contract(terms: list[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]) -> Tensor:
     """A sum of products, kept in one small array. That beats `bmm` on matrices as small as 12 × 4."""
-    left = [factor for factors, _ in terms for factor in factors]
-    right = [factor for _, factors in terms for factor in factors]
-    total = (left[0] * right[0]).contiguous()
-    if len(left) > 1:  # One call, since threads would wait for Python's lock between the steps of a loop.
-        torch._foreach_addcmul_([total] * (len(left) - 1), left[1:], right[1:])
+    (first, other), *rest = (pair for term in terms for pair in zip(*term, strict=True))
+    total = (first * other).contiguous()
+    for left, right in rest:
+        total.addcmul_(left, right)
     return total
