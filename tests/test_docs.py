@@ -181,9 +181,10 @@ def test_the_readme_runs_at_a_small_size(cli, default_store):
     small = {
         "train": [*flags(epochs=150, batch_size=24), "--name", "seed-7"],
         "ensemble": [*flags(), "--seeds", "0-3", "--jobs", 1],
-        "geometry": ["--class", "all"],  # So few replicas may have none in retreat.
     }
-    examples = [words for words in commands((ROOT / "README.md").read_text()) if words != ["ui"]]
+    # So few replicas may have none in retreat.
+    readme = (ROOT / "README.md").read_text().replace("--class retreat", "--class all")
+    examples = [words for words in commands(readme) if words != ["ui"]]
     run, hessian, ensemble, events, geometry = (
         cli(*words, *small.get(words[0], []), "--json").json for words in examples
     )
@@ -218,7 +219,7 @@ def test_the_tutorial_describes_seed_7(cli, default_store):
     accuracy = zoomed.updates.set_index("update")["block_acc"]
     assert f"update {zoomed.break_update} takes it below 0.5" in page
     assert f"{accuracy.min():.2f} at update {accuracy.idxmin()}" in page
-    assert zoomed.damaging_layer is None
+    assert zoomed.report.values["damaging_layer"] is None
 
 
 @pytest.mark.slow
