@@ -39,6 +39,9 @@ class Recording:
 
     updates_per_epoch: ClassVar[int] = 1  # Its updates are not seen, so each epoch counts as one.
     eval_inputs: ClassVar[str] = "recorded"  # The name of its evaluation set.
+    eval_every: ClassVar[str] = "recorded"  # It is evaluated whenever the user logs.
+    track_train: ClassVar[bool] = True  # Any evaluation may have the training set's scores.
+    engine: ClassVar[str] = "recorded"
     parent: ClassVar[None] = None  # It is no branch.
     branch_at: ClassVar[int] = 0
 

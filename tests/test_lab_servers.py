@@ -20,9 +20,10 @@ from processes import BIN, result_of, started, ui_links
 
 import pgmech
 from pgmech.errors import StoreError
+from pgmech.locks import Lock
 from pgmech.runner import coordinator
 from pgmech.store.client import Store
-from pgmech.store.replicas import Replica
+from pgmech.store.replicas import Replica, find_replica, held
 from pgmech.store.server import HOST, free_port
 
 pytestmark = [pytest.mark.servers, pytest.mark.usefixtures("drawn")]
@@ -321,6 +322,18 @@ def test_threads_do_not_grow_with_the_replicas(tracking, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", counting_start)
     assert list(pgmech.events("crowd", **where).summary.replicas) == [6]
     assert max(counts, default=0) <= 2
+
+
+def test_a_run_that_another_machine_is_writing_is_left_to_it(postgres, tmp_path, monkeypatch):
+    uri = postgres.new_database("busy")
+    with pgmech.record("mine", seed=0, labels=[0, 1], store=uri) as run:
+        run.log(1, logits=[-1.0, 1.0])
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(Store, "lock", lambda _, name: Lock(tmp_path / "locks", name, False))
+            with held(find_replica(Store(uri), run.run_id)) as fresh:
+                assert fresh is None
+    with held(find_replica(Store(uri), run.run_id)) as fresh:
+        assert fresh.is_drawn
 
 
 def test_debug_shows_no_password(tracking, postgres, published, impatient, cli):

@@ -17,7 +17,6 @@ from pgmech.public import Name, public
 from pgmech.results.display import Displayed
 from pgmech.results.report import Report
 from pgmech.runner.claim import lineage
-from pgmech.spec import Spec
 from pgmech.store.artifacts import bytes_of, has_remains, remove
 from pgmech.store.client import Run, Store, StoreLike, fingerprint, open_store
 from pgmech.store.ensembles import (
@@ -241,11 +240,9 @@ def _of_ensemble(store: Store, ensemble: Run, seeds: set[int] | None, where: Whe
     run_ids = {entry.run_id for entry in chosen}
     run_ids |= {run.info.run_id for run in labelled if run.data.tags.get(KEY_TAG) in keys}
     # The runs of a user's task or model may have other keys.
-    lineages = {lineage(entry.spec) for entry in chosen if isinstance(entry.spec, Spec)} - keys
+    lineages = {lineage(entry.spec) for entry in chosen} - keys
     if lineages:
-        for one in readable(store, labelled):
-            if isinstance(one.spec, Spec) and lineage(one.spec) in lineages:
-                run_ids.add(one.run_id)
+        run_ids |= {one.run_id for one in readable(store, labelled) if lineage(one.spec) in lineages}
     stored = store.search("replicas", deleted_too=True)
     runs = [run for run in stored if run.info.run_id in run_ids and has_remains(store, run)]
     still_ours = dict.fromkeys(_run_ids(store, staying), f"the rest of {name} needs it")

@@ -48,10 +48,8 @@ def shortened(text: str, longest: int) -> str:
     """Text that is too long keeps its two ends, and a digest that tells it from any other."""
     if len(json.dumps(text)) <= longest:
         return text
-    end = longest // 2
-    while len(json.dumps(short := f"{text[:end]}...{text[-end:]} #{_digest(text)}")) > longest:
-        end -= 1
-    return short
+    candidates = (f"{text[:end]}...{text[-end:]} #{_digest(text)}" for end in range(longest // 2, 0, -1))
+    return next(short for short in candidates if len(json.dumps(short)) <= longest)
 
 
 def _digest(text: str) -> str:

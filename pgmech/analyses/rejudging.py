@@ -8,7 +8,7 @@ from pgmech.errors import DamagedError
 from pgmech.recording import Setup
 from pgmech.store.mirror.show import show_replicas, upkeep
 from pgmech.store.replica_tags import PARENT_TAG, logged_by
-from pgmech.store.replicas import Replica, readable
+from pgmech.store.replicas import Replica, held, readable
 from pgmech.store.writing import record_judgement
 from pgmech.text import counted
 from pgmech.thresholds import Levels, Thresholds
@@ -23,17 +23,19 @@ def rejudge(replicas: Iterable[Replica], asked: Mapping[str | None, Thresholds] 
         stored = replica.spec.thresholds
         now = (asked or {}).get(replica.run_id, stored)
         if not now == stored == logged_by(replica.tags, replica.spec):
-            due += [(one, now) for one in [*(_branches(replica) if now != stored else ()), replica]]
+            branches = _branches(replica) if now != stored else []
+            due += [(one, now) for one in [*branches, replica]]
     for replica, now in due:  # Before any write, which a read-only store refuses.
         replica.spec = replica.spec.judged_by(now)
     if not due:
         return
-    with upkeep(due[0][0].store):
+    store = due[0][0].store
+    with upkeep(store):
         for replica, now in due:
             then = logged_by(replica.tags, replica.spec)
-            if replica.done in replica.endpoints and _log_anew(replica) and str(then) != str(now):
+            if _log_anew(replica) and str(then) != str(now):
                 changed.append((replica.name, then, now))
-        show_replicas(due[0][0].store, [replica for replica, _ in due])
+        show_replicas(store, [replica for replica, _ in due])
     if changed and not asked:
         log.warning(
             "Judged %s anew, such as %s: it was logged at %s, and its labels give %s. If you did give the "
@@ -64,13 +66,11 @@ def _branches(replica: Replica) -> list[Replica]:
 
 
 def _log_anew(replica: Replica) -> bool:
-    """False if it is being trained, or is damaged."""
-    lock = replica.store.lock(replica.key)
-    with replica.store.failures(), suppress(DamagedError):
-        if lock.try_acquire():
-            try:
-                record_judgement(replica)
-                return True
-            finally:
-                lock.release()
+    """False if it is unfinished, being trained or damaged."""
+    with suppress(DamagedError), held(replica) as fresh:
+        if fresh and fresh.done in fresh.endpoints:
+            fresh.spec = replica.spec
+            record_judgement(fresh)
+            replica.tags = fresh.tags
+            return True
     return False

@@ -206,7 +206,7 @@ def run_result(replica: Replica, update: int) -> RunResult:
         status=status_of(replica),
         spec=spec,
         epochs=spec.epoch(update),
-        engine="recorded" if isinstance(spec, Recording) else spec.engine,
+        engine=spec.engine,
         endpoint_class=class_of(spec, history) if complete else None,
         weights_digest=history["digest"][-1].decode() if len(history) else None,
         history=curves(spec, history),

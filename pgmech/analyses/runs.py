@@ -94,7 +94,7 @@ def _scores(replica: Replica, update: int) -> dict[str, Any]:
     metrics = replica.run.data.metrics.items()
     end = {name.removeprefix("end/"): value for name, value in metrics if name.startswith("end/")}
     tagged = replica.tags.get(CLASS_TAG)
-    is_shown = update == replica.done and not replica.unshown.ends
+    is_shown = end.get("epoch") == replica.spec.epoch(update) and not replica.unshown.ends
     is_judged_alike = logged_by(replica.tags, replica.spec) == replica.spec.thresholds
     if is_shown and is_judged_alike and tagged and tagged == _implied_class(end, replica.spec):
         return end | {"endpoint_class": tagged}

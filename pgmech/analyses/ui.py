@@ -59,7 +59,7 @@ def ui(
 
     A store that is a tracking server has a UI already, so only `ready` is called.
     """
-    opened = open_store(store, project)
+    opened = _showing_all(open_store(store, project))
     with upkeep(opened):
         opened.add_views()
     if opened.location.is_server:
@@ -79,11 +79,15 @@ def ui(
         _follow_edits(opened, process)
 
 
+def _showing_all(store: Store) -> Store:
+    """Whoever starts the UI wants to see the runs, whatever PGMECH_MIRROR says."""
+    store.mirror = "all"
+    return store
+
+
 def _draw_missing(store: Store, is_serving: Callable[[], bool]) -> None:
     """Draw the figures of the runs that were saved without any, the newest first."""
-    if not store.draws:
-        return
-    undrawn = [one for one in reversed(all_replicas(store)) if one.endpoints and not one.is_drawn]
+    undrawn = [one for one in reversed(all_replicas(store)) if one.awaits_figures]
     if undrawn:
         log.info("Drawing the figures of %s, which the UI still lacks.", counted(len(undrawn), "run"))
     for start in range(0, len(undrawn), _DRAWN_TOGETHER):
@@ -100,6 +104,8 @@ def _follow_edits(store: Store, process: subprocess.Popen[bytes]) -> None:
             return
         start = time.monotonic()
         with suppress(StoreError, OSError):  # The UI itself will say what is wrong with the store.
-            if file is None or seen != (seen := file.stat().st_mtime_ns):
-                tidy(Store(store.location.uri, store.location.project))
+            modified = file.stat().st_mtime_ns if file else None
+            if modified is None or modified != seen:
+                seen = modified
+                tidy(_showing_all(Store(store.location.uri, store.location.project)))
         pause = max(_PAUSE_SECONDS, _IDLE_FACTOR * (time.monotonic() - start))

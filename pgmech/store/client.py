@@ -242,7 +242,9 @@ class Store:
     @contextmanager
     def one_listing(self) -> Iterator[None]:
         """Within this block all runs of a kind are listed once, which on a large store takes seconds."""
-        outer, self._listings = self._listings, {} if self._listings is None else self._listings
+        outer = self._listings
+        if outer is None:
+            self._listings = {}
         try:
             yield
         finally:

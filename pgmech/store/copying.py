@@ -29,10 +29,21 @@ from pgmech.store.replica_tags import (
     described,
     progress_tags,
 )
-from pgmech.store.replicas import RESUME, TRAJECTORY, Replica, find_runs, replicas_of
+from pgmech.store.replicas import RESUME, TRAJECTORY, Replica, find_runs, replicas_of, run_by_id
+
+log = logging.getLogger("pgmech")
 
 _GROWING = (HISTORY, RESUME, TRAJECTORY)  # Files that are written anew as a run trains on.
 _STATE_TAGS = (CLASS_TAG, "failure")  # Written last, together with the progress tag.
+
+# Of a copy: a hash of each value as it was last brought over, which tells on which side it has changed since.
+COPIED_TAG = "pgmech.copied"
+
+_OWN_PREFIXES = ("pgmech.", "mlflow.", EXACT_PREFIX)
+_OWN_TAGS = (
+    *(LABEL_TAG, PARENT_TAG, REPLICA_TAG, SHARES_TAG, "replicas", "open", "stable_epochs"),
+    *("endpoint_class", "failure", "engine_version", "versions", "hardware"),
+)
 
 
 class ConflictError(PgmechError):
@@ -107,8 +118,9 @@ def _create(source: Replica, target: Store, parent: Replica | None) -> Replica:
 def _complete(source: Replica, twin: Replica) -> bool:
     """Add to the copy `twin` what it lacks of `source`, and say whether it lacked anything."""
     # A recording counts as done up to where its history goes, which is the first thing to be copied.
-    target, ahead = twin.store, (source.done, bool(source.endpoints)) > (twin.done, bool(twin.endpoints))
-    ahead = ahead or (source.is_recorded and source.done == twin.done and twin.status == "RUNNING")
+    was_cut_short = source.is_recorded and source.done == twin.done and twin.status == "RUNNING"
+    ahead = was_cut_short or (source.done, bool(source.endpoints)) > (twin.done, bool(twin.endpoints))
+    target = twin.store
     done, endpoints = max(source.done, twin.done), twin.endpoints | source.endpoints
     paths = _files_to_copy(source, twin, ahead)
     if not (paths or ahead or endpoints != twin.endpoints or twin.status == "RUNNING"):
@@ -118,7 +130,7 @@ def _complete(source: Replica, twin: Replica) -> bool:
     target.set_status(twin.run_id, "RUNNING")
     _copy_files(source, twin, [path for path in paths if path == HISTORY])
     _copy_numbers(source.store, source.run, target, twin.run)
-    if ahead and "events" not in target.deleted_experiments:
+    if ahead:
         _copy_events(source, twin)
     _copy_files(source, twin, [path for path in paths if path != HISTORY])
     _require_not_deleted(source)
@@ -146,9 +158,8 @@ def _unshown(source: Replica, twin: Replica, ahead: bool) -> Unshown:
 
 def _require_not_deleted(source: Replica) -> None:
     """`delete` marks a run before it removes a file, so one that is not marked yet was copied whole."""
-    query = f"attributes.run_id = '{source.run_id}'"
-    found = source.store.search("replicas", query, deleted_too=source.run.info.lifecycle_stage != "active")
-    if not found:
+    was_deleted = source.run.info.lifecycle_stage != "active"  # A branch's parent is copied even so.
+    if run_by_id(source.store, source.run_id, deleted_too=was_deleted) is None:
         raise DamagedError(
             f"{source.name} was deleted from {source.store.location} while it was being copied."
         )
@@ -158,6 +169,8 @@ def _annotate(source: Replica, twin: Replica) -> bool:
     """Bring over what a user wrote on the run and on its retreats, and say whether any of it was new."""
     changed = [copy_annotations(source.run, twin.store, twin.run)]
     if source.run.data.metrics.get("end/retreats"):
+        if twin.unshown.ends and twin.done == source.done:  # The notes need the retreats' runs.
+            _copy_events(source, twin)
         copies = {event.data.tags.get(UPDATE_TAG): event for event in events_of(twin)}
         for event in events_of(source):
             if copy := copies.get(event.data.tags.get(UPDATE_TAG)):
@@ -210,6 +223,8 @@ def _copy_numbers(source: Store, run: Run, target: Store, twin: Run) -> None:
 
 def _copy_events(source: Replica, twin: Replica) -> None:
     target = twin.store
+    if "events" in target.deleted_experiments:
+        return
     by_onset = {run.data.tags.get(UPDATE_TAG): run for run in events_of(twin, deleted_too=True)}
     for event in events_of(source):
         tags = {key: one for key, one in event.data.tags.items() if key not in (COPIED_TAG, "mlflow.runName")}
@@ -239,16 +254,7 @@ def copy_page(source: Store, ensemble: Run, target: Store, twin: Run) -> None:
             theirs.write({path: content})
 
 
-log = logging.getLogger("pgmech")
-
-# Of a copy: a hash of each value as it was last brought over, which tells on which side it has changed since.
-COPIED_TAG = "pgmech.copied"
-
-_OWN_PREFIXES = ("pgmech.", "mlflow.", EXACT_PREFIX)
-_OWN_TAGS = (
-    *(LABEL_TAG, PARENT_TAG, REPLICA_TAG, SHARES_TAG, "replicas", "open", "stable_epochs"),
-    *("endpoint_class", "failure", "engine_version", "versions", "hardware"),
-)
+# What a user wrote on a run: their tags, and their part of its description
 
 
 def _written(run: Run) -> dict[str, str]:

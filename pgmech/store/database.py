@@ -104,7 +104,8 @@ def _moved(places: dict[int, str | None], folder: Path) -> dict[int, Path]:
         for key, path in paths.items():
             if key not in moved and path.is_relative_to(old_folder):
                 new = folder / path.relative_to(old_folder)
-                moved |= {key: new} if new.exists() else {}
+                if new.exists():
+                    moved[key] = new
     return {key: new for key, new in moved.items() if new != paths[key]}
 
 

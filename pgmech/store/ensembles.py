@@ -23,6 +23,8 @@ from pgmech.store.replicas import Replica, readable, standing
 from pgmech.store.unchanged import alike
 from pgmech.text import counted
 
+log = logging.getLogger("pgmech")
+
 ROSTER_FILE, _NAME_TAG, LABEL_TAG = "ensemble.json", "pgmech.name", "ensembles"
 EXACT_PREFIX = "ensemble."  # Of the tags by which the UI picks one ensemble's runs.
 EXACT_TAG = "pgmech.filter"  # Of an ensemble's own run: the key of that tag.
@@ -170,7 +172,8 @@ def write_roster(store: Store, roster: Roster, run: Run | None) -> Run:
     rows = [{**vars(entry), "spec": _listed(entry.spec)} for entry in roster.entries]
     rows = [{name: value for name, value in row.items() if name != "before" or value} for row in rows]
     document = {"name": roster.name, "budget": roster.budget, "finished": roster.finished, "replicas": rows}
-    document |= {"arms": roster.arms} if roster.arms else {}
+    if roster.arms:
+        document["arms"] = roster.arms
     try:
         Artifacts(store, run).write({ROSTER_FILE: json.dumps(document).encode()})
         store.log(
@@ -264,9 +267,6 @@ def entry_runs(
         return max(complete or begun, key=standing) if complete or begun else "not started"
 
     return list(map(run_of, entries))
-
-
-log = logging.getLogger("pgmech")
 
 
 class KeptReplay:

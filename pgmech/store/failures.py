@@ -36,9 +36,10 @@ _SERVER_REMEDIES = {
 
 def cause(error: BaseException) -> str:
     """The message of the innermost failure, on one line and without a password."""
-    while not isinstance(error, DBAPIError) and isinstance(
-        inner := error.__cause__ or error.__context__, FAILURES
-    ):
+    while not isinstance(error, DBAPIError):
+        inner = error.__cause__ or error.__context__
+        if not isinstance(inner, FAILURES):
+            break
         error = inner
     if isinstance(error, DBAPIError):
         text = str(error.orig)

@@ -69,7 +69,8 @@ def encode_state(spec: Spec, state: State) -> bytes:
         "order": list(tensors),
         "spec": format1.spec_to_dict(spec),
     }
-    facts |= {"buffers": list(state.buffers)} if state.buffers else {}
+    if state.buffers:
+        facts["buffers"] = list(state.buffers)
     tensors |= state.buffers
     tensors |= {OPTIMIZER_PREFIX + name: vector for name, vector in state.moments.items()}
     return safetensors.numpy.save(tensors, {"pgmech": json.dumps(facts)})

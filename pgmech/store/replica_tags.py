@@ -193,7 +193,7 @@ class ReplicaTags:
 
     def _progress(self) -> tuple[int, dict[int, str]]:
         finished = self._run.info.status == "FINISHED"
-        if PROGRESS_TAG not in self._tags and not finished and CLASS_TAG not in self._tags:
+        if not finished and self._tags.keys().isdisjoint({PROGRESS_TAG, UNSHOWN_TAG, CLASS_TAG}):
             return -1, {}
         with suppress(*_UNREADABLE):
             progress = json.loads(self._tags[PROGRESS_TAG])

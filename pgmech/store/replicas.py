@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -73,7 +74,7 @@ def metric_step(spec: Setup, update: int) -> int | None:
 
     None if steps are epochs and the update lies within one.
     """
-    if isinstance(spec, Spec) and spec.eval_every.isdigit():
+    if spec.eval_every.isdigit():
         return update
     epoch, rest = divmod(update, spec.updates_per_epoch)
     return None if rest else epoch
@@ -130,6 +131,11 @@ class Replica:
     def is_drawn(self) -> bool:
         """Whether the UI has its figures."""
         return bool(self.endpoints) and self.unshown.figures_after is None
+
+    @property
+    def awaits_figures(self) -> bool:
+        """Whether the UI lacks its figures, and has the retreats' runs that they go into."""
+        return self.unshown.figures_after is not None and not self.unshown.ends
 
     @cached_property
     def artifacts(self) -> Artifacts:
@@ -325,10 +331,10 @@ class Replica:
         """The run that this one branched from, or None if it is no branch."""
         if self.parent_run_id is None:
             return None
-        runs = self.store.search("replicas", f"attributes.run_id = '{self.parent_run_id}'", deleted_too=True)
-        if not runs:
+        run = run_by_id(self.store, self.parent_run_id, deleted_too=True)
+        if run is None:
             raise DamagedError(f"{self.name} is a branch of the run {self.parent_run_id}, which is gone.")
-        return Replica(self.store, runs[0])
+        return Replica(self.store, run)
 
     def _nearest_state(self, update: int, stored: list[int]) -> State:
         earlier = [candidate for candidate in stored if candidate <= update]
@@ -371,6 +377,26 @@ class Replica:
 
     def state(self, update: int) -> State:
         return next(self.replay([update]).states())
+
+
+def run_by_id(store: Store, run_id: str, *, deleted_too: bool = False) -> Run | None:
+    found = store.search("replicas", f"attributes.run_id = '{run_id}'", deleted_too=deleted_too)
+    return found[0] if found else None
+
+
+@contextmanager
+def held(replica: Replica) -> Iterator[Replica | None]:
+    """The run as it is now, under its lock. None if it was deleted, or another command is at work on it."""
+    store, lock = replica.store, replica.store.lock(replica.key)
+    with store.failures():
+        is_free = lock.try_acquire()
+    try:
+        run = run_by_id(store, replica.run_id) if is_free else None
+        # Only a folder's locks are seen from other machines.
+        may_run_elsewhere = run and run.info.status == "RUNNING" and not store.location.database
+        yield Replica(store, run) if run and not may_run_elsewhere else None
+    finally:
+        lock.release()
 
 
 def readable(store: Store, runs: Iterable[Run]) -> list[Replica]:

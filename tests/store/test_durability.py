@@ -137,7 +137,8 @@ def test_two_commands_on_an_empty_store(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli):
+def test_a_moved_store_works_in_the_cli_and_the_ui(trained_store, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("PGMECH_MIRROR", "off")
     before = cli("events", "small", "--store", trained_store, "--json").json
     moved = trained_store.rename(tmp_path / "mes réplicas 2")
     run_id = before["events"][0]["run_id"]

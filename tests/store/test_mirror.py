@@ -212,6 +212,69 @@ def test_no_figure_is_drawn_twice_and_no_listing_trusts_a_stale_mirror(early, st
     assert (drawings["one"], drawings["one, retreat 1"]) == (2, 1)
 
 
+@pytest.mark.parametrize("tag", ["pgmech.unshown", "pgmech.progress"])
+def test_a_listing_is_right_without_a_tag_of_a_run_that_is_not_shown(tag, store, monkeypatch):
+    pgmech.train(0, store=store, **TINY)
+    monkeypatch.setenv("PGMECH_MIRROR", "off")
+    runs = [pgmech.train(seed, store=store, **TINY | {"epochs": 5}) for seed in (0, 1)]
+    client, _ = mlflow_runs(store, "replicas")
+    client.log_metric(runs[0].run_id, "end/block_acc", 0.123, step=10**6)  # Tells the mirror from the record.
+    for run in runs:
+        client.delete_tag(run.run_id, tag)
+        client.set_terminated(run.run_id, "KILLED")
+    listed = pgmech.runs(store=store)[["epochs", "block_acc"]].to_numpy().tolist()
+    assert listed == [[5, run.history["block_acc"].iloc[-1]] for run in runs]
+
+
+def test_a_branch_is_drawn_and_linked_to_its_parent(store, drawings):
+    parent = pgmech.train(0, store=store, **TINY)
+    made = pgmech.branch(parent, 1, horizon=1, lr=0.1, control=False, jobs=1, store=store)
+    client, _ = mlflow_runs(store, "replicas")
+    page = client.get_run(made.branches["run_id"][0]).data.tags[NOTE]
+    assert parent.run_id in page and "trajectory.png" in page and sum(drawings.values()) == 2
+
+
+def falling(store, seed):
+    """A recorded seed with two retreats."""
+    with pgmech.record("mine", seed=seed, labels=[0, 1], store=store) as run:
+        for epoch, sign in enumerate([1, -1, 1, -1], 1):
+            run.log(epoch, logits=[-sign * 2.0, sign * 2.0])
+    return run
+
+
+def test_what_a_user_does_while_figures_are_drawn_stays_so(store, drawings, caplog):
+    def meanwhile(function, calls):
+        client.delete_run(gone.run_id)
+        client.set_tag(events[f"{kept.name}:1"].info.run_id, NOTE, "Mine.")
+        client.delete_run(events[f"{kept.name}:2"].info.run_id)
+        return enumerate(function(*arguments) for arguments in calls)
+
+    opened = Store(store)
+    gone, kept = (falling(opened.without_figures(), seed) for seed in (0, 1))
+    client, _ = mlflow_runs(store, "events")
+    events = shown(client, "events")
+    show_replicas(opened, all_replicas(opened), meanwhile)
+    after = shown(client, "events")
+    note = after[f"{kept.name}:1"].data.tags[NOTE]
+    assert note.startswith("Mine.") and "heatmap.png" in note and f"{kept.name}:2" not in after
+    assert all_replicas(opened)[0].is_drawn and "not brought up to date" not in caplog.text
+
+
+def test_a_note_on_a_retreat_reaches_a_copy_that_was_not_shown(store, tmp_path, monkeypatch):
+    other = shutil.copytree(store, tmp_path / "other")
+    with monkeypatch.context() as patch:
+        patch.setenv("PGMECH_MIRROR", "off")
+        run = falling(store, 0)
+        pgmech.copy("mine", other, store=store)
+    tidy(Store(store))
+    client, [event, _] = mlflow_runs(store, "events")
+    client.set_tag(event.info.run_id, "seen", "yes")
+    pgmech.copy("mine", other, store=store)
+    copies = shown(mlflow_runs(other, "events")[0], "events")
+    assert sorted(copies) == [f"{run.name}:1", f"{run.name}:2"]
+    assert copies[event.info.run_name].data.tags["seen"] == "yes"
+
+
 def test_a_copy_is_shown_whole_though_its_source_is_not(store, tmp_path, drawings, monkeypatch):
     direct, copied = (shutil.copytree(store, tmp_path / name) for name in ("direct", "copied"))
     recorded(direct, 0)

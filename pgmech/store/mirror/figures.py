@@ -17,7 +17,6 @@ from pgmech.observables.overlaps import frontier
 from pgmech.observables.retreats import Retreat
 from pgmech.recording import Setup
 from pgmech.results import style
-from pgmech.spec import Spec
 from pgmech.text import first_line
 from pgmech.thresholds import EVALUATED, UNSEEN
 from pgmech.training.history import History, own_retreats, retreats
@@ -45,8 +44,7 @@ def trajectory_figure(spec: Setup, history: History, title: str) -> Figure:
         colour, width = (style.BLACK, 1.4) if curve == spec.thresholds.curve else (style.SKY, 1)
         if np.isfinite(history[curve]).any():
             top.plot(epochs, history[curve], color=colour, lw=width, label=label)
-    is_tracked = not isinstance(spec, Spec) or spec.track_train
-    if is_tracked and np.isfinite(history["train_block_acc"]).any():
+    if spec.track_train and np.isfinite(history["train_block_acc"]).any():
         top.plot(epochs, history["train_block_acc"], color=style.GREEN, lw=1, label="training set")
     for level in (spec.thresholds.reach, spec.thresholds.fall):
         top.axhline(level, color=style.LIGHT_GREY, lw=0.8, ls="--", zorder=0)
@@ -60,7 +58,7 @@ def trajectory_figure(spec: Setup, history: History, title: str) -> Figure:
         colour, label = style.OBSERVABLE_COLOURS[name], style.SYMBOLS[name]
         bottom.plot(epochs, history[name], color=colour, lw=1.2, label=label)
     bottom.set(xlabel="epoch", ylabel="overlap")
-    if isinstance(spec, Spec) and spec.eval_every == "log":
+    if spec.eval_every == "log":
         bottom.set_xscale("symlog", linthresh=1)
     bottom.set_xlim(0, epochs[-1] or 1)
     for axis in (top, bottom):
@@ -75,12 +73,9 @@ def retreat_figure(spec: Setup, history: History, event: Retreat, title: str) ->
     figure.subplots_adjust(left=0.13, right=0.8, top=0.88, bottom=0.18)
     tau = (history["update"][event.window] - history["update"][event.retreat]) / spec.updates_per_epoch
     profiles = history["m_by_position"][event.window]
-    # A single position fills the height, behind the accuracy.
-    rows, colours = (
-        (np.arange(spec.positions), profiles.T)
-        if spec.positions > 1
-        else ([0.25, 0.75], profiles.T.repeat(2, 0))
-    )
+    rows, colours = np.arange(spec.positions, dtype=float), profiles.T
+    if spec.positions == 1:  # It fills the height, behind the accuracy.
+        rows, colours = np.array([0.25, 0.75]), colours.repeat(2, 0)
     mesh = axis.pcolormesh(tau, rows, colours, vmin=0, vmax=1, cmap=style.SEQUENTIAL)
     if spec.positions > 1:
         # A profile that never falls has its frontier at L, which is drawn just inside the top edge.
@@ -115,9 +110,7 @@ class RunFigures:
     """PNG files. One that can't be drawn is left out, and `failure` says why."""
 
     trajectory: bytes | None
-    heatmaps: dict[
-        str, dict[str, bytes]
-    ]  # Each retreat's files, by its update as the tag of its run spells it.
+    heatmaps: dict[str, dict[str, bytes]]  # Each retreat's files, by the value of its `UPDATE_TAG`.
     failure: str | None
 
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from pgmech.observables.retreats import first_reach, trained_accuracy
 from pgmech.recording import Setup
-from pgmech.spec import Spec
 from pgmech.store.client import Point, now_ms
 from pgmech.store.mirror.events import show_retreats
 from pgmech.store.replica_tags import CLASS_TAG
@@ -56,14 +55,12 @@ def _show_retreats(replica: Replica, history: History) -> None:
 
 def _is_thinned(spec: Setup, step: int) -> bool:
     """Past epoch 1,000, logging every curve at every epoch costs more than a small network's training."""
-    is_dense = isinstance(spec, Spec) and spec.eval_every == "epoch"
-    return is_dense and step % 10 ** max(0, len(str(step)) - 3) != 0
+    return spec.eval_every == "epoch" and step % 10 ** max(0, len(str(step)) - 3) != 0
 
 
 def _curves(spec: Setup, history: History, *, whole: bool = False) -> Iterator[Point]:
     """The judged curve has every evaluation, as the others have with `whole`. NaN is not logged."""
-    only_at_the_end = TRAIN_SCORES if isinstance(spec, Spec) and not spec.track_train else ()
-    names = [name for name in SCALARS if name not in only_at_the_end]
+    names = [name for name in SCALARS if spec.track_train or name not in TRAIN_SCORES]
     for row in history[history["update"] >= spec.branch_at]:
         step = metric_step(spec, int(row["update"]))
         if step is not None:

@@ -62,8 +62,9 @@ def image(run: Run, artifact: str, version: str = "") -> str:
 def listing(title: str, links: Iterable[str]) -> str:
     """A line of links, or nothing if there are none. Of too many, the last are left out."""
     links = list(links)
-    more = [f"and {len(links) - _MOST_LINKS:,} more"] if len(links) > _MOST_LINKS else []
-    return f"**{title}:** {', '.join(links[:_MOST_LINKS] + more)}" if links else ""
+    if len(links) > _MOST_LINKS:
+        links[_MOST_LINKS:] = [f"and {len(links) - _MOST_LINKS:,} more"]
+    return f"**{title}:** {', '.join(links)}" if links else ""
 
 
 def is_described(run: Run) -> bool:

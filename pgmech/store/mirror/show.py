@@ -7,7 +7,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
@@ -31,7 +31,16 @@ from pgmech.store.mirror.metrics import show_progress
 from pgmech.store.mirror.pages import Pages, is_described
 from pgmech.store.mirror.probes import attach_probes, is_attached, was_probed
 from pgmech.store.replica_tags import KEY_TAG, UNSHOWN_TAG, parameters_of
-from pgmech.store.replicas import LIST_ALL_FROM, TRAJECTORY, Replica, all_replicas, current_runs, readable
+from pgmech.store.replicas import (
+    LIST_ALL_FROM,
+    TRAJECTORY,
+    Replica,
+    all_replicas,
+    current_runs,
+    held,
+    readable,
+    run_by_id,
+)
 from pgmech.training.history import ending_with
 
 log = logging.getLogger("pgmech")
@@ -59,16 +68,17 @@ def show_replicas(store: Store, replicas: Sequence[Replica], map: Map | None = N
         related = _with_numbers_shown(_with_their_specs(store, replicas))
         links = _Links(store, related, _events_of(store, related), probed_anew=True)
         asked = {replica.run_id for replica in replicas} if store.draws else set()
-        undrawn = [one for one in related if one.run_id in asked and one.endpoints and not one.is_drawn]
+        undrawn = []
+        for replica in related:
+            if replica.run_id in asked and replica.awaits_figures:
+                undrawn.append(replica)
+            else:
+                links.follow(replica)
         for replica, figures in _drawn(undrawn, map or _map_here):
-            with _held(replica) as fresh:
-                # Another command may have taken the run up while its figures were drawn.
+            # Drawing takes long. Meanwhile the user may edit the run, and another command may take it up.
+            with held(replica) as fresh:
                 if fresh and (fresh.unshown, fresh.endpoints) == (replica.unshown, replica.endpoints):
-                    replica.run = fresh.run  # The user may have written in its description.
-                    replica.unshown = replace(replica.unshown, figures_after=None)
-                    links.follow(replica, figures)
-                    fresh.note(replica.unshown, {})
-        links.follow_the_rest()
+                    links.add_figures(fresh, figures)
 
 
 def show_store(store: Store) -> None:
@@ -78,7 +88,9 @@ def show_store(store: Store) -> None:
     with upkeep(store):
         replicas = _with_numbers_shown(all_replicas(store))
         events = events_by_replica(store)
-        _Links(store, replicas, events, probed_anew=False).follow_the_rest()
+        links = _Links(store, replicas, events, probed_anew=False)
+        for replica in replicas:
+            links.follow(replica)
         for run_id in events.keys() - {replica.run_id for replica in replicas}:
             shown = [one for one in events[run_id] if one.info.lifecycle_stage == "active"]
             # Its replica may be unreadable, or newer than the listing.
@@ -96,23 +108,11 @@ def restore_lost_retreats(store: Store) -> None:
         for replica in current_runs(all_replicas(store)):
             lacks_some = replica.run.data.metrics.get("end/retreats", 0) > len(events[replica.run_id])
             if lacks_some and replica.done in replica.endpoints:
-                with suppress(DamagedError), _held(replica) as fresh:
+                with suppress(DamagedError), held(replica) as fresh:
                     if fresh:
                         fresh.note(replace(fresh.unshown.with_end(replica.done), figures_after=-1), {})
                         lacking.append(fresh)
         show_replicas(store, lacking)
-
-
-@contextmanager
-def _held(replica: Replica) -> Iterator[Replica | None]:
-    """The run as it is now, under its lock. None if another command holds that, which then shows the run."""
-    store, lock = replica.store, replica.store.lock(replica.key)
-    with store.failures():
-        is_free = lock.try_acquire()
-    try:
-        yield Replica(store, store.get(replica.run_id)) if is_free else None
-    finally:
-        lock.release()
 
 
 def _with_numbers_shown(replicas: Iterable[Replica]) -> list[Replica]:
@@ -120,7 +120,7 @@ def _with_numbers_shown(replicas: Iterable[Replica]) -> list[Replica]:
     for replica in replicas:
         fresh = None
         if UNSHOWN_TAG in replica.tags and replica.unshown.has_numbers(replica.done):
-            with suppress(DamagedError), _held(replica) as fresh:  # Whoever needs a damaged file reports it.
+            with suppress(DamagedError), held(replica) as fresh:  # Whoever needs a damaged file reports it.
                 if fresh:
                     show_progress(fresh)
                     fresh.note(fresh.unshown, {})
@@ -138,11 +138,10 @@ def _drawn(replicas: Iterable[Replica], map: Map) -> Iterator[tuple[Replica, Run
 
     def calls() -> Iterator[tuple[Any, ...]]:
         for replica in replicas:
-            if not replica.unshown.ends:  # Or else its retreats have no runs yet.
-                with suppress(DamagedError):
-                    history = ending_with(replica.evaluations(), replica.endpoint(max(replica.endpoints)))
-                    sent.append(replica)
-                    yield replica.spec, history, replica.name, replica.unshown.figures_after
+            with suppress(DamagedError):
+                history = ending_with(replica.evaluations(), replica.endpoint(max(replica.endpoints)))
+                sent.append(replica)
+                yield replica.spec, history, replica.name, replica.unshown.figures_after
 
     return ((sent[place], figures) for place, figures in map(draw_run, calls()))
 
@@ -178,23 +177,26 @@ class _Links:
         self, store: Store, replicas: Sequence[Replica], events: Mapping[str, list[Run]], *, probed_anew: bool
     ) -> None:
         self._store, self._replicas, self._events, self._probed_anew = store, replicas, events, probed_anew
-        self._current, self._pages = current_runs(replicas), Pages(store)
+        self._current = {replica.run_id for replica in current_runs(replicas)}
         self._observed, self._complete = _observed(store, replicas)
-        self._followed: set[Replica] = set()
+        self._pages = Pages(store)
 
-    def follow_the_rest(self) -> None:
-        for replica in self._replicas:
-            if replica not in self._followed:
-                self.follow(replica)
+    def follow(self, replica: Replica) -> None:
+        self._follow(replica, self._events.get(replica.run_id, []), None)
 
-    def follow(self, replica: Replica, figures: RunFigures | None = None) -> None:
-        store, own = self._store, self._events.get(replica.run_id, [])
-        self._followed.add(replica)
-        if figures or replica in self._current:
+    def add_figures(self, replica: Replica, figures: RunFigures) -> None:
+        """Store them, and follow the run as it is now. The caller holds its lock."""
+        replica.unshown = replace(replica.unshown, figures_after=None)
+        self._follow(replica, events_of(replica, deleted_too=True), figures)
+        replica.note(replica.unshown, {})
+
+    def _follow(self, replica: Replica, own: Sequence[Run], figures: RunFigures | None) -> None:
+        store, is_current = self._store, replica.run_id in self._current
+        if figures or is_current:
             own = [unhide(store, event) for event in own]
         shown = [event for event in own if event.info.lifecycle_stage == "active"]
         pictured = _write_figures(replica, shown, figures)
-        if replica not in self._current:
+        if not is_current:
             for event in shown:
                 _set(store, event, pictured.get(event.info.run_id, {}))
                 hide(store, event)
@@ -276,9 +278,7 @@ def _events_of(store: Store, replicas: Sequence[Replica]) -> dict[str, list[Run]
 
 def _is_active(store: Store, run_id: str) -> bool:
     """A retreat that names no replica is not ours, and counts as having one."""
-    return not re.fullmatch("[0-9a-f]{32}", run_id) or bool(
-        store.search("replicas", f"attributes.run_id = '{run_id}'")
-    )
+    return not re.fullmatch("[0-9a-f]{32}", run_id) or run_by_id(store, run_id) is not None
 
 
 def _observed(store: Store, replicas: Sequence[Replica]) -> tuple[Observed, bool]:
