@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ log = logging.getLogger("pgmech")
 # An evaluation goes in chunks: of so many values in one layer for the paper's models, else of so many inputs.
 _ACTIVATIONS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
 _INPUTS_AT_ONCE = 1024
+_TAPE_BYTES = 2 * 10**9  # The most that a stack of any other model may keep for its backward pass.
 
 
 @contextmanager
@@ -145,9 +147,26 @@ class TorchEngine(Engine):
                 return False
             return (random.random(), np.random.random()) == first_draws
 
+    @cached_property
+    def _room(self) -> int:
+        """How many inputs of a stacked model fit at once, by what one replica keeps for its backward pass."""
+        sizes = []
+
+        def keep(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.numel() * tensor.element_size())
+            return tensor.detach()
+
+        encoded, labels = (self._tensor(part[None]) for part in self.minibatch(0, 0))
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), self._plugin.blamed():
+            self._differentiate(self._tensor(flat_weights(self.model)[None]), encoded, labels)
+        return _TAPE_BYTES * encoded.shape[1] // sum(sizes)
+
     def _groups(self, count: int) -> list[list[int]]:
-        """The replicas that are computed together."""
-        return [list(range(count))] if self.stacked else [[replica] for replica in range(count)]
+        """The replicas that are computed together. The runner sizes a stack for pgmech's own models only."""
+        size = count if self.stacked else 1
+        if size > 1 and not self._plugin.is_built_in:
+            size = max(1, self._room // self.specs[0].batch_size)
+        return [list(range(first, min(first + size, count))) for first in range(0, count, size)]
 
     def _smoothings(self, values: NDArray[np.float64]) -> Tensor | None:
         return self._tensor(values)[:, None, None] if values.any() else None
@@ -243,7 +262,8 @@ class TorchEngine(Engine):
             size = max(1, _ACTIVATIONS_AT_ONCE[self._device.type] // (widest * replicas))
             yield from torch.split(self._tensor(encoded), size)
         else:
-            for chunk in np.array_split(encoded, math.ceil(len(encoded) / _INPUTS_AT_ONCE)):
+            size = _INPUTS_AT_ONCE if replicas == 1 else max(1, min(_INPUTS_AT_ONCE, self._room // replicas))
+            for chunk in np.array_split(encoded, math.ceil(len(encoded) / size)):
                 yield torch.tensor(chunk, device=self._device)  # A copy, since a model may work in place.
 
     def _forward(self, encoded: Tensor, weights: Tensor | None = None) -> Tensor:

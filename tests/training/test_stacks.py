@@ -94,6 +94,27 @@ def test_the_gpus_way_of_stacking_follows_the_loop(shared):
             np.testing.assert_allclose(histories[replica][name], history[name], rtol=1e-8)
 
 
+def test_a_users_model_is_stacked_only_as_far_as_its_activations_fit(monkeypatch):
+    @pgmech.register_model("wide")
+    def wide(shape):
+        return nn.Sequential(nn.Linear(2, 500), nn.Tanh(), nn.Flatten(), nn.Linear(1500, shape.outputs))
+
+    # One input keeps 1,500 values after the tanh, twice. So there is room for two minibatches, not three.
+    monkeypatch.setattr(torch_engine, "_TAPE_BYTES", 55 * 2 * 1500 * 8)
+    specs = sweep(engine="torch", model="wide", depth=None, dtype="float64", eps=1e-6)
+    engine, inputs_at_once, forwards = TorchEngine(specs, stacked=True), [], TorchEngine._forwards
+
+    def counted(weights, encoded):
+        inputs_at_once.append(encoded.shape[0] * encoded.shape[1])
+        return forwards(engine, weights, encoded)
+
+    engine._forwards = counted
+    stack, _ = trained_together(engine)
+    assert max(inputs_at_once) == 2 * SMALL["batch_size"]
+    for replica, spec in enumerate(specs):
+        np.testing.assert_allclose(stack.state(replica).evaluated, alone(spec)[0].evaluated, atol=1e-9)
+
+
 class Skipping(nn.Module):
     def forward(self, hidden):
         return hidden * (random.random() < 0.9)
