@@ -29,7 +29,7 @@ log = logging.getLogger("pgmech")
 
 # Seconds between saves: often enough to watch one run in the UI, seldom enough for many not to queue.
 SAVE_ALONE, SAVE_TOGETHER = 3.0, 20.0
-STACK_SIZE = {"cpu": 16, "cuda": 200}  # The most replicas in a stack.
+_STACK_SIZE = {"cpu": 16, "cuda": 200}  # The most replicas in a stack.
 _STACK_BYTES = {"cpu": 5 * 10**8, "cuda": 6 * 10**9}  # For one of many workers, and for a small GPU.
 _STACK_SECONDS = 2.0  # On a CPU. A longer stack would be no faster, and would delay its replicas' results.
 
@@ -229,7 +229,7 @@ class _Coordinator:
 
 
 def _largest_stack(spec: Spec) -> int:
-    return max(1, min(STACK_SIZE[spec.device], _STACK_BYTES[spec.device] // _bytes_for(spec)))
+    return max(1, min(_STACK_SIZE[spec.device], _STACK_BYTES[spec.device] // _bytes_for(spec)))
 
 
 @cache

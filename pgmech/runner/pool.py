@@ -45,8 +45,7 @@ def _in_own_context(plugins: Parcel | None, function: Callable[..., T], *argumen
 @dataclass
 class _Task:
     tag: Any
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # Of `_in_own_context`.
     attempts: int = 0
 
 
@@ -72,13 +71,13 @@ class Pool:
 
     def submit(self, tag: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """Start `function(*arguments)`. `take` returns the `tag` with the result."""
-        task = _Task(tag, _in_own_context, (self._plugins, function, *arguments))
+        task = _Task(tag, (self._plugins, function, *arguments))
         self._tasks[self._start(task)] = task
 
     def _start(self, task: _Task) -> Future[Any]:
         future: Future[Any] = Future()
         try:
-            future.set_result(task.function(*task.arguments))
+            future.set_result(_in_own_context(*task.arguments))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -158,7 +157,7 @@ class LocalPool(Pool):
                 self._jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
             )
         try:
-            future: Future[Any] = self._executor.submit(task.function, *task.arguments)
+            future: Future[Any] = self._executor.submit(_in_own_context, *task.arguments)
         except BrokenExecutor:
             self.close()
             return self._hand_over(task)
@@ -261,7 +260,7 @@ class ClusterPool(Pool):
 
     def _start(self, task: _Task) -> Future[Any]:
         try:
-            future: Future[Any] = self._executor.submit(self._guarded, task.function, *task.arguments)
+            future: Future[Any] = self._executor.submit(self._guarded, _in_own_context, *task.arguments)
         except self._lost as error:
             raise self._gone() from error
         return future
