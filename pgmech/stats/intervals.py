@@ -99,7 +99,9 @@ def from_fisher(interval: Interval | None, step: float = TOLERANCE) -> Interval 
     """
     if interval is None:
         return None
-    low, high = (None if end is None else min(max(math.tanh(end) / (1 - step), -1), 1) for end in interval)
+    low, high = (
+        None if end is None else min(max(math.tanh(end) / (1 - step), -1.0), 1.0) for end in interval
+    )
     return low, high
 
 

@@ -115,8 +115,13 @@ def fit_logistic(sizes: ArrayLike, success: ArrayLike, seeds: ArrayLike) -> Logi
         def descent(log_w: float) -> float:
             return float(signed @ special.expit(-signed / math.exp(log_w)))
 
-        flat, steep = descent(_WIDTHS[1]) <= 0, descent(_WIDTHS[0]) >= 0
-        log_w = _WIDTHS[flat] if flat or steep else optimize.brentq(descent, *_WIDTHS, xtol=1e-6)
+        steepest, flattest = _WIDTHS
+        if descent(flattest) <= 0:
+            log_w = flattest
+        elif descent(steepest) >= 0:
+            log_w = steepest
+        else:
+            log_w = optimize.brentq(descent, steepest, flattest, xtol=1e-6)
         return deviance((x - centre) / math.exp(log_w))
 
     best = optimize.minimize_scalar(lambda log_w: at_width(log_w)[0], bounds=_WIDTHS, options={"xatol": 1e-8})

@@ -45,11 +45,16 @@ class Means:
         per_seed = np.unique(self.seed, return_counts=True)[1]
         return len(self.seed) / clump_size(per_seed) if self.clumped else len(per_seed)
 
+    @property
+    def scale(self) -> float:
+        return float(np.abs(self.values).max(initial=0))
+
     @cached_property
     def estimate(self) -> Estimate:
-        found, _ = jackknife_test(
-            lambda kept: self.values[kept].sum() / kept.sum(), self.seed, carried_by=self.n_seeds
-        )
+        def mean(kept: Mask) -> float:
+            return float(self.values[kept].sum() / kept.sum())
+
+        found, _ = jackknife_test(mean, self.seed, scale=self.scale, carried_by=self.n_seeds)
         return found.within(self.least, self.most)
 
 
@@ -83,6 +88,7 @@ class Events:
     exposure: Array
 
     def log_rate(self, kept: Mask) -> float:
+        """Its errors are relative ones of the rate, so their scale is 1 in any unit of time."""
         return float(np.log(kept @ self.counts / (kept @ self.exposure)))
 
     @property
@@ -99,7 +105,7 @@ class Events:
         """Where events are sparse, the interval is Garwood's, for clumps of them."""
         total, exposure = float(self.counts.sum()), float(self.exposure.sum())
         if not self.is_sparse:
-            log, _ = jackknife_test(self.log_rate, self.seed, least_error=self.least_error)
+            log, _ = jackknife_test(self.log_rate, self.seed, scale=1, least_error=self.least_error)
             if log.ci:
                 return Estimate(total / exposure, ci=_exponential(log.ci))
         size = clump_size(self.counts)
@@ -151,6 +157,8 @@ def _by_seed(
     statistic: Callable[[Mask, Mask], float],
     arm: Measure,
     baseline: Measure,
+    *,
+    scale: float,
     carried_by: float,
     least_error: float = 0.0,
 ) -> Difference:
@@ -161,6 +169,7 @@ def _by_seed(
     found, p = jackknife_test(
         lambda kept: statistic(kept[:count], kept[count:]),
         np.concatenate([arm.seed, baseline.seed]),
+        scale=scale,
         carried_by=carried_by,
         least_error=least_error,
     )
@@ -175,7 +184,8 @@ def _of_means(arm: Means, baseline: Means) -> Difference:
         n, m = ours.sum(), theirs.sum()
         return float((arm.values[ours].sum() * m - baseline.values[theirs].sum() * n) / (n * m))
 
-    found = _by_seed(statistic, arm, baseline, min(arm.n_seeds, baseline.n_seeds))
+    scale, n_seeds = max(arm.scale, baseline.scale), min(arm.n_seeds, baseline.n_seeds)
+    found = _by_seed(statistic, arm, baseline, scale=scale, carried_by=n_seeds)
     return found.within(arm.least - baseline.most, arm.most - baseline.least)
 
 
@@ -188,7 +198,8 @@ def _of_waits(arm: Waits, baseline: Waits) -> Difference:
     def statistic(ours: Mask, theirs: Mask) -> float:
         return arm.restricted_mean(ours, horizon) - baseline.restricted_mean(theirs, horizon)
 
-    found = _by_seed(statistic, arm, baseline, min(len(np.unique(one.seed)) for one in (arm, baseline)))
+    n_seeds = min(len(np.unique(one.seed)) for one in (arm, baseline))
+    found = _by_seed(statistic, arm, baseline, scale=horizon, carried_by=n_seeds)
     return replace(found.within(-horizon, horizon), horizon=horizon)
 
 
@@ -203,8 +214,9 @@ def _of_rates(arm: Events, baseline: Events) -> Difference:
             lambda ours, theirs: arm.log_rate(ours) - baseline.log_rate(theirs),
             arm,
             baseline,
-            min(len(arm.seed), len(baseline.seed)),
-            max(arm.least_error, baseline.least_error),
+            scale=1,
+            carried_by=min(len(arm.seed), len(baseline.seed)),
+            least_error=max(arm.least_error, baseline.least_error),
         )
         if log.ci and log.value is not None:
             return Difference(math.exp(log.value), ci=_exponential(log.ci), p=log.p)
@@ -243,8 +255,9 @@ def _conditional_ratio(arm: Events, baseline: Events) -> Difference:
 def _of_shares(arm: Shares, baseline: Shares) -> Difference:
     """The interval joins the two Wilson intervals: method 10 of Newcombe (1998), for paired data.
 
-    It leaves out 0 too readily for a handful of seeds, so the test is the score test, with half of Yates's
-    correction. That is close to Barnard's exact one.
+    It leaves out 0 too readily for a handful of seeds, so the test is the score test, with the difference
+    reduced by half a trial of the smaller arm. For equal arms that is half of Yates's correction, and close
+    to Barnard's exact test.
     """
     (ours, our_low, our_high), (theirs, their_low, their_high) = (
         np.array([one.value, *(one.ci or ())]).tolist() for one in (arm.estimate, baseline.estimate)
@@ -256,9 +269,8 @@ def _of_shares(arm: Shares, baseline: Shares) -> Difference:
 
     below, above = margin(ours - our_low, their_high - theirs), margin(our_high - ours, theirs - their_low)
     pooled = (ours * arm.size + theirs * baseline.size) / (arm.size + baseline.size)
-    step = 1 / arm.size + 1 / baseline.size
-    variance = pooled * (1 - pooled) * step * (1 - correlation)
-    excess = abs(value) - step / 4
+    variance = pooled * (1 - pooled) * (1 / arm.size + 1 / baseline.size) * (1 - correlation)
+    excess = abs(value) - 1 / (2 * min(arm.size, baseline.size))
     p = float(2 * scipy.special.ndtr(-excess / math.sqrt(variance))) if excess > 0 else 1.0
     return Difference(value, ci=(value - below, value + above), p=p)
 

@@ -76,10 +76,14 @@ def jackknife_test(
     seeds: ArrayLike,
     *,
     groups: int = MOST_GROUPS,
+    scale: float = 0.0,
     carried_by: float = math.inf,
     least_error: float = 0.0,
 ) -> tuple[Estimate, float | None]:
     """As `jackknifed`, with the two-sided p-value for the statistic being 0.
+
+    An error that is only rounding beside the value means that the seeds tie, and gives no interval. A sum
+    whose terms may cancel is rounded as they are, so give their size as `scale`.
 
     If the error is mostly `carried_by` fewer seeds, such as the smaller of two arms, Student's t is theirs.
     The interval and the test take the error to be at least `least_error`.
@@ -90,7 +94,7 @@ def jackknife_test(
     with np.errstate(invalid="ignore"):
         error = jackknife_se(deleted) if carried_by > 1 else np.nan
     found = checked(value, error, no_value="the observations do not vary", no_error="needs more seeds")
-    if found.value is None or found.se is None or found.se <= TOLERANCE * max(abs(found.value), 1):
+    if found.value is None or found.se is None or found.se <= TOLERANCE * max(abs(found.value), scale):
         return found, None
     longer = max(student_over_normal(max(carried_by, 2)) / student_over_normal(len(deleted)), 1)
     widened = max(found.se, least_error) * longer

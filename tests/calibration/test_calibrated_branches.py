@@ -36,7 +36,7 @@ def of_one_run(ours, theirs, branches):
     return differences["control"].ci, claims(branch_findings(rates, differences, STARTS, 10))
 
 
-@pytest.mark.parametrize("replicas", [2, 3, 4, 5, 10, 20, 30])
+@pytest.mark.parametrize("replicas", [2, 3, 4, 5, 10, 20, 30, 50])
 def test_one_runs_test_keeps_its_level_at_every_chance(replicas):
     """Summed over all outcomes, and so exact."""
     counts = np.arange(replicas + 1)

@@ -104,6 +104,17 @@ def test_the_test_of_two_shares_is_near_barnards(seeds, first, second):
     assert exact <= p <= 6 * exact
 
 
+@pytest.mark.parametrize(("ours", "theirs"), [(3, 3), (10, 10), (2, 86), (5, 60), (10, 100)])
+def test_the_test_of_two_shares_keeps_its_level_for_arms_of_any_size(ours, theirs):
+    """Summed over all outcomes, and so exact."""
+    arms = [shares(np.arange(ours) < count) for count in range(ours + 1)]
+    baselines = [shares(np.arange(theirs) < count, first_seed=ours) for count in range(theirs + 1)]
+    rejected = np.array([[difference(arm, baseline).p < 0.05 for baseline in baselines] for arm in arms])
+    chances = np.geomspace(0.001, 0.5, 200)[:, None]
+    first, second = (stats.binom.pmf(np.arange(size + 1), size, chances) for size in (ours, theirs))
+    assert 0 < ((first @ rejected) * second).sum(1).max() <= 0.05
+
+
 def test_a_few_seeds_with_one_retreat_each_do_not_show_equal_rates():
     ours, theirs = (events(np.ones(5), 100 + sign * np.arange(5.0)) for sign in (1, -1))
     (low, high), (least, most) = difference(ours, theirs).ci, ours.estimate.ci
@@ -120,6 +131,20 @@ def test_means_of_shared_seeds_are_compared_as_one_change_for_each():
     )
     assert (*found.ci, found.p) == pytest.approx((*expected.ci, p))
     assert Means(seeds, ours).estimate.ci == pytest.approx(mean_of(ours).ci)
+
+
+@pytest.mark.parametrize("unit", [1e-15, 1, 1e15])
+def test_what_ties_does_not_depend_on_the_unit(unit):
+    seeds, (values, changes) = np.arange(6), np.random.default_rng(1).lognormal(size=(2, 6))
+
+    def compared(ours, theirs, unit):
+        return difference(Means(seeds, ours * unit), Means(seeds, theirs * unit))
+
+    found, expected = compared(values + changes, values, unit), compared(values + changes, values, 1)
+    assert (*np.divide(found.ci, unit), found.p) == pytest.approx((*expected.ci, expected.p))
+    assert np.divide(Means(seeds, values * unit).estimate.ci, unit) == pytest.approx(mean_of(values).ci)
+    for same in (values + 1e-6, values / 3 * 3 * (1 + 1e-15)):  # Only their rounding differs by the seed.
+        assert compared(same, values, unit).reason == "the seeds do not differ"
 
 
 def test_means_that_tie_or_are_missing_give_a_reason_and_no_test():
