@@ -1,7 +1,7 @@
 """Scans over the training-set size: the learning probability (Sec. 3.1, Fig. 1), and App. B (Fig. B1)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -237,9 +237,7 @@ def learning_probability(
 
 def fit_row(curve: Probability) -> dict[str, Any]:
     """Without a fit, `n_c_ci` still holds any bounds."""
-    row = {
-        name: curve.fit and getattr(curve.fit, name) for name in ("n_c", "n_c_ci", "w", "w_ci", "inflation")
-    }
+    row = asdict(curve.fit) if curve.fit else dict.fromkeys(field.name for field in fields(Logistic))
     if any(curve.n_c_ci):
         row["n_c_ci"] = curve.n_c_ci
     if curve.n_seeds < 2:
@@ -319,7 +317,8 @@ def examples_figure(runs: Mapping[str, ScanRun]) -> Figure:
     reach = PAPER_THRESHOLDS.reach
     for colour, (label, run) in zip(style.CYCLE, runs.items(), strict=False):
         curves.plot(run.epochs, run.history["block_acc"], color=colour, lw=1, label=label)
-        if (crossing := run.crossing("block_acc", reach)) is not None:
+        crossing = run.crossing("block_acc", reach)
+        if crossing is not None:
             curves.plot(crossing, reach, "o", color=colour, mfc="white")
     curves.set(title="circles: first crossings", xlabel="epoch", ylabel="block accuracy")
 

@@ -1,5 +1,6 @@
 """One retreat, replayed update by update: when the rule broke, and in which layer."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -56,7 +57,7 @@ class ZoomResult(Displayed):
     layer_grad_norm: pd.DataFrame
     layer_step_norm: pd.DataFrame
     report: Report
-    event: str = ""  # As `RUN:K`.
+    event: str  # As `RUN:K`.
 
     @property
     def updates(self) -> pd.DataFrame:
@@ -245,10 +246,8 @@ def update_table(spec: Spec, trace: Trace) -> pd.DataFrame:
 
 def damaging_layer(swaps: pd.DataFrame, high: float, low: float) -> tuple[str | None, str]:
     """The layer, if any, whose insertion alone does half of the fall from `high` to `low`; and why."""
-    worst, best = (
-        swaps.iloc[swaps["inserted_block_acc"].argmin()],
-        swaps.iloc[swaps["restored_block_acc"].argmax()],
-    )
+    worst = swaps.iloc[swaps["inserted_block_acc"].argmin()]
+    best = swaps.iloc[swaps["restored_block_acc"].argmax()]
     left, mended = worst["inserted_block_acc"], best["restored_block_acc"]
     mends = f"Giving {best['layer']} its earlier weights back mends the most, to {mended:.3f}."
     if left > (high + low) / 2:
@@ -289,13 +288,16 @@ def zoom_report(
     findings = [
         f"{thresholds.curve_name.capitalize()} fell in {counted(len(drops), 'update')}, from "
         f"{high[curve]:.3f} after update {high['update']:.0f} to {low[curve]:.3f} after update {update}, on "
-        f"{inputs}.",
-        f"The largest drop in one update, {drops.max():.3f}, came at update {steepest}.",
+        f"{inputs}."
+    ]
+    if len(drops) > 1:
+        findings.append(f"The largest drop in one update, {drops.max():.3f}, came at update {steepest}.")
+    if others:
+        findings.append(f"Within the window it also falls from high to low at update {spans(others)}.")
+    findings += [
         verdict,
         "This is an exact replay of one retreat. It has no interval, and says nothing of other retreats.",
     ]
-    if others:
-        findings.insert(2, f"Within the window it also falls from high to low at update {spans(others)}.")
     if "sharpness" in table:
         notes.append(f"Sharpness is that of `probe sharpness`, on the training set. {GUIDE_ONLY}")
         unsure = table["update"][table["converged"].eq(False)].tolist()
@@ -420,7 +422,7 @@ def _heatmap(axis: Any, table: pd.DataFrame, label: str, **scale: Any) -> None:
 
 
 def _label_layers(axis: Any, layers: list[str]) -> None:
-    stride = -(-len(layers) // _MOST_LAYER_LABELS)
+    stride = math.ceil(len(layers) / _MOST_LAYER_LABELS)
     axis.set_yticks(range(0, len(layers), stride), layers[::stride], fontsize=style.SMALL)
 
 
@@ -445,23 +447,15 @@ def _losses(axis: Any, updates: pd.DataFrame) -> None:
 def _swaps(axis: Any, swaps: pd.DataFrame, high: Any, low: Any, thresholds: Thresholds) -> None:
     """Draw the swaps. A bar runs from a state's accuracy to its accuracy with one layer exchanged."""
     rows = np.arange(len(swaps))
+    inserted = f"update {high['update']:.0f} with a layer of {low['update']:.0f}"
     for name, host, offset, colour, label in [
-        (
-            "inserted",
-            high,
-            0.2,
-            style.VERMILION,
-            f"update {high['update']:.0f} with a layer of {low['update']:.0f}",
-        ),
+        ("inserted", high, 0.2, style.VERMILION, inserted),
         ("restored", low, -0.2, style.BLUE, "the reverse"),
     ]:
         base = host[thresholds.curve]
         axis.barh(rows + offset, swaps[f"{name}_block_acc"] - base, 0.4, left=base, color=colour, label=label)
         axis.axvline(base, color=colour, lw=0.8)
     _label_layers(axis, list(swaps["layer"]))
-    axis.set(
-        xlabel=f"{thresholds.curve_name} with one layer swapped",
-        xlim=(0, 1.01),
-        ylim=(-0.5, len(swaps) - 0.5),
-    )
+    axis.set(xlim=(0, 1.01), ylim=(-0.5, len(swaps) - 0.5))
+    axis.set_xlabel(f"{thresholds.curve_name} with one layer swapped")
     _legend_above(axis)

@@ -124,15 +124,9 @@ def crossover(
         report = crossover_report(curves, scans, reach, inputs)
     asked = options.question() | {"reach": reach}
     members = members_of(cell for cells in scans.values() for cell in cells)
+    subject = ", ".join(names)
     report = publish(
-        report,
-        opened,
-        "crossover",
-        ", ".join(names),
-        asked,
-        options.out,
-        members=members,
-        ensembles=names,
+        report, opened, "crossover", subject, asked, options.out, members=members, ensembles=names
     )
     return CrossoverResult(curves, report, points)
 

@@ -1,5 +1,6 @@
 """What `crossover` prints and draws about the learning probability."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -26,11 +27,9 @@ from pgmech.text import counted
 _INPUTS = {"test": "on all test draws", "unseen": "on unseen inputs"}
 _REST = "The tables have {} more, and no difference between scans is tested."
 _NEGLIGIBLE_LAG = 0.05  # Of the time that it takes to learn the training set.
-
+_DATA = ("bit_block_points", "bit_block_bins")
 
 Row = dict[str, Any]
-
-_DATA = ("bit_block_points", "bit_block_bins")
 
 
 def half_way(curve: Probability) -> str:
@@ -154,18 +153,19 @@ def crossover_report(
     """The findings and the top of the JSON lead with the curves on these `inputs`."""
     notes = [
         f"A run succeeds if its block accuracy is ever at least {reach:g}: on all its test draws (`test`), "
-        "or on those outside its training set (`unseen`). `seen` is the share of the draws inside it.",
+        "or on those outside its training set (`unseen`).",
+        "`seen` is the share of the test draws that are training inputs.",
         "Intervals are 95%: Wilson's for a probability, and profile likelihood for N_c and w, with the seed "
         "as the unit. `lag` is how many epochs after the training set a run learns the test set. Errors "
         "are by jackknife over seeds.",
     ]
-    rows: dict[str, list[Row]] = {}
+    rows: dict[str, list[Row]] = defaultdict(list)
     documents, cautions = [], notes[:1]
     for curve in curves:
         own, undefined = _rows(curve, scans[curve.label]), _undefined(curve)
         about = {"scan": curve.label, "inputs": curve.inputs}
         for name, some in own.items():
-            rows[name] = [*rows.get(name, []), *(about | row for row in some)]
+            rows[name] += [about | row for row in some]
         single = {name: own[name][0] for name in ("lag", "bit_block")}
         documents.append(
             {**about, **own["fit"][0], "points": own["points"], **single, "undefined": undefined}
@@ -175,7 +175,8 @@ def crossover_report(
             notes.append(f"{curve.label}, {curve.inputs}: no {names}: {reason}.")
         if curve.inputs == "unseen":
             context = list(_context(curve.label, scans[curve.label], curve.n_runs))
-            notes, cautions = notes + context, cautions + context
+            notes += context
+            cautions += context
 
     tables = {name: pd.DataFrame(some) for name, some in rows.items()}
     data = {name: tables.pop(name) for name in _DATA}

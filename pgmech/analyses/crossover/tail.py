@@ -87,7 +87,7 @@ def tail_point(scan: str, cell: Cell, jobs: int | None, progress: Progress) -> T
 def tail_findings(points: Sequence[TailPoint]) -> list[str]:
     """The smallest and the largest size of each scan."""
     scans = {point.scan: [one for one in points if one.scan == point.scan] for point in points}
-    ends = [point for own in scans.values() for point in (own[:1] + own[1:][-1:])]
+    ends = [point for point in points if point is scans[point.scan][0] or point is scans[point.scan][-1]]
 
     def sentence(point: TailPoint) -> str:
         numbers = [
@@ -110,7 +110,7 @@ def _tail_row(point: TailPoint) -> dict[str, Any]:
         "train_size": point.train_size,
         "replicas": point.n_replicas,
         "updates": point.updates,
-        "n_inputs": point.n_unseen_inputs,
+        "inputs": point.n_unseen_inputs,
     }
     for name, estimate in point.unseen.items():
         row |= estimate.columns(name, ci=name in ("m", "chi_sg"))
@@ -121,17 +121,17 @@ def _tail_row(point: TailPoint) -> dict[str, Any]:
 
 def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]) -> Report:
     figures: dict[str, Drawing] = {}
-    notes = [
-        "Every number is a mean over the tail, the positions j ≥ 2L/3. Those that begin with `train_` are on "
-        "the training set, and the others on the inputs outside it. Errors are by jackknife, and need 2 "
-        "replicas, or 3 for q_cross and χ_SG."
+    cautions = [
+        "Every number is a mean over the tail, the positions j ≥ 2L/3, of the inputs outside the training "
+        "set. Errors are by jackknife, and need 2 replicas, or 3 for q_cross and χ_SG."
     ]
     several = len(scans) > 1
     for number, (label, cells) in enumerate(scans.items(), 1):
         title = "{}: positions {} to {}".format(label, *window_of("tail", cells[0].spec.positions))
         own = [point for point in points if point.scan == label]
         figures[f"tail-{number}" if several else "tail"] = partial(tail_figure, own, title)
-        notes += [note for cell in cells for note in cell.notes()]
+        cautions += [note for cell in cells for note in cell.notes()]
+    notes = [*cautions, "The columns that begin with `train_` are measured on the training set instead."]
     rows = list(map(_tail_row, points))
     table = pd.DataFrame(rows)
     accuracies = [name for name in rows[0] if name.startswith(("bit_acc", "train_bit", "train_q"))]
@@ -146,7 +146,7 @@ def tail_report(points: Sequence[TailPoint], scans: Mapping[str, Sequence[Cell]]
         notes=notes,
         findings=tail_findings(points),
         main={"overlaps": ["scan", *_MAIN] if several else _MAIN},
-        cautions=notes,
+        cautions=cautions,
     )
 
 
