@@ -28,8 +28,9 @@ def events(session: Session, **options: Any) -> None:
     """
     result = pgmech.events(**session.location, **given(options))
     session.emit(result.report)
-    if len(result.events):
-        first = result.events.iloc[0]
+    replayable = result.events.dropna(subset="duration_updates")  # A recorded run has no updates.
+    if len(replayable):
+        first = replayable.iloc[0]
         run, number = first["run_id"][:8], first["number"]
         thresholds = [f"--{name}={options[name]}" for name in ("reach", "fall") if options[name] is not None]
         moments = ["--epoch", f"last-high:{number},retreat:{number}"]

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from pgmech.analyses.arms import Arm
 from pgmech.analyses.options.retreats import COLUMNS
 from pgmech.analyses.selection import run_member
-from pgmech.cells import Member
+from pgmech.cells import Cell, Member
 from pgmech.errors import UsageError
 from pgmech.observables.retreats import Retreat, find_retreats, first_reach, retreat_size, trained_accuracy
+from pgmech.recording import Recording
 from pgmech.stats.paired import Events, Means, Measure, Shares
 from pgmech.stats.survival import Waits
 from pgmech.store.client import Store
@@ -24,11 +25,26 @@ from pgmech.text import counted
 from pgmech.thresholds import OWN_LEVELS, PAPER_THRESHOLDS, Levels, Thresholds
 from pgmech.training.history import History, own_retreats, retreats
 
-# What time is counted in. Only epochs serve for a recording, whose updates are not seen.
 Unit = Literal["update", "epoch"]
 
 # To the first crossing; from there to the first retreat; and from each retreat to its recovery.
 WAITS = ("time_to_learn", "time_to_retreat", "duration")
+# Their names in each unit.
+WAIT_KEYS: dict[Unit, tuple[str, ...]] = {
+    "update": ("time_to_learn", "time_to_retreat", "duration_updates"),
+    "epoch": ("time_to_learn_epochs", "time_to_retreat_epochs", "duration"),
+}
+
+
+def shared_unit(cells: Iterable[Cell]) -> Unit:
+    """What time is counted in for all of them. The updates of a recording are not seen."""
+    return "epoch" if any(isinstance(cell.spec, Recording) for cell in cells) else "update"
+
+
+def unseen_updates(keys: Iterable[str]) -> dict[str, str]:
+    """Those of the keys that count updates, each with the reason that it is null for a recording."""
+    counting = [key for key in keys if "update" in key or ("time_to" in key and "epochs" not in key)]
+    return dict.fromkeys(counting, "the updates of a recorded run are not seen")
 
 
 def find_event(store: Store, text: str, thresholds: Levels = OWN_LEVELS) -> tuple[Member, Retreat]:
@@ -76,7 +92,8 @@ def event_rows(members: Iterable[Member], thresholds: Levels = OWN_LEVELS) -> pd
                 for row in (*points, *(event.stable or (None, None)))
             ]
             identity = (f"{member.replica.name}:{number}", member.replica.run_id, member.seed, number)
-            length = (spec.epoch(size.updates), size.updates, event.recovery is None)
+            in_updates = np.nan if isinstance(spec, Recording) else size.updates
+            length = (spec.epoch(size.updates), in_updates, event.recovery is None)
             sizes = (size.depth, *length, size.delta_n_peak, size.frontier_loss)
             rows.append((*identity, *epochs, *sizes, own.reach, own.fall))
     table = pd.DataFrame(rows, columns=COLUMNS)
@@ -130,6 +147,10 @@ def updates_at_risk(events: list[Retreat], updates: NDArray[Any], reach: int | N
     return int(updates[-1] - updates[reach] - in_retreat)
 
 
+def _columns(rows: Sequence[tuple[Any, ...]], *types: type) -> list[NDArray[Any]]:
+    return [np.array([row[place] for row in rows], kind) for place, kind in enumerate(types)]
+
+
 def retreat_arm(
     name: str,
     replicas: Mapping[int, tuple[History, Thresholds]],
@@ -137,7 +158,7 @@ def retreat_arm(
     since: int = 0,
     n_failed: int = 0,
     updates_per_epoch: int = 1,
-    unit: Unit = "update",
+    recorded: bool = False,
 ) -> Arm:
     """What became of each seed's history. Retreats and risk up to the update `since` are a parent run's."""
     learners, at_risk, depths = set(), [], []
@@ -162,19 +183,16 @@ def retreat_arm(
             length = updates[event.recovery or -1] - updates[event.retreat]
             waits["duration"].append((seed, length, event.recovery is None))
 
-    def columns(rows: Sequence[tuple[Any, ...]], *types: type) -> list[NDArray[Any]]:
-        return [np.array([row[place] for row in rows], kind) for place, kind in enumerate(types)]
-
-    seeds, values = columns(depths, int, float)
+    seeds, values = _columns(depths, int, float)
     return measured_arm(
         name,
         Shares(np.array(list(replicas), int), np.array([seed in learners for seed in replicas], float)),
-        Events(*columns(at_risk, int, float, float)),
+        Events(*_columns(at_risk, int, float, float)),
         Means(seeds, values, least=0, most=1, clumped=True),
-        {kind: Waits(*columns(rows, int, float, bool)) for kind, rows in waits.items()},
+        {kind: Waits(*_columns(rows, int, float, bool)) for kind, rows in waits.items()},
         n_failed=n_failed,
         updates_per_epoch=updates_per_epoch,
-        unit=unit,
+        recorded=recorded,
     )
 
 
@@ -187,28 +205,30 @@ def measured_arm(
     *,
     n_failed: int = 0,
     updates_per_epoch: int = 1,
-    unit: Unit = "update",
+    recorded: bool = False,
 ) -> Arm:
-    """Takes times in updates. The times to learn and to retreat come out in `unit`."""
-    in_epochs = {kind: replace(own, times=own.times / updates_per_epoch) for kind, own in waits.items()}
-    in_unit = in_epochs if unit == "epoch" else waits
+    """Takes times as histories count them. If the arm is `recorded`, its measures in updates are empty."""
+    per_epoch = replace(events, exposure=events.exposure / updates_per_epoch)
+    in_epochs = [replace(waits[kind], times=waits[kind].times / updates_per_epoch) for kind in WAITS]
+    per_update, in_updates = events, [waits[kind] for kind in WAITS]
+    if recorded:
+        per_update = Events(*_columns([], int, float, float))
+        in_updates = [Waits(*_columns([], int, float, bool)) for _ in WAITS]
     counts = {
         "n_replicas": len(learned.seed),
         "n_failed": n_failed,
         "n_learned": int(learned.shares.sum()),
         "n_retreated": int(np.count_nonzero(events.counts)),
         "n_events": int(events.counts.sum()),
-        "updates_at_risk": int(events.exposure.sum()),
+        "updates_at_risk": None if recorded else int(events.exposure.sum()),
         "epochs_at_risk": float(events.exposure.sum() / updates_per_epoch),
     }
     measures: dict[str, Measure] = {
-        "rate_per_update": events,
-        "rate_per_epoch": replace(events, exposure=events.exposure / updates_per_epoch),
+        "rate_per_update": per_update,
+        "rate_per_epoch": per_epoch,
         "share_learned": learned,
-        "time_to_learn": in_unit["time_to_learn"],
-        "time_to_retreat": in_unit["time_to_retreat"],
-        "duration": in_epochs["duration"],
-        "duration_updates": waits["duration"],
+        **dict(zip(WAIT_KEYS["update"], in_updates, strict=True)),
+        **dict(zip(WAIT_KEYS["epoch"], in_epochs, strict=True)),
         "depth": depths,
     }
     return Arm(name, counts, measures)

@@ -52,6 +52,10 @@ class Survival:
         longer, shorter = self._counts
         return least(longer, shorter), 1 - least(shorter, longer)
 
+    def columns(self) -> dict[str, Any]:
+        """Of a table with a row for each time."""
+        return {"longer": self.share, "longer_ci": list(zip(*self.band, strict=True))}
+
     @property
     def median(self) -> Estimate:
         """The time at which the share falls to one half. The interval is where the band's edges do."""

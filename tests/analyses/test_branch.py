@@ -275,6 +275,7 @@ def test_an_ensemble_is_branched_at_each_replicas_own_epoch_and_pooled(cli, trai
 
     fixed = cli("branch", name, "--horizon", 1, "--jobs", 1, "--store", trained_store, "--json").json
     assert (fixed["n_seeds"], fixed["rate_ci"], fixed["difference"]) == (2, None, None)
+    assert {"rate_ci", "difference"} <= fixed["undefined"].keys()
 
     alone = pgmech.branch(first["run_id"].iloc[0], **asked, store=trained_store).branches
     assert set(alone["run_id"]) < {row["run_id"] for row in found["branches"]}

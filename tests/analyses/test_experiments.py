@@ -15,7 +15,7 @@ from pgmech.analyses.compare.report import Comparison, compare_findings
 from pgmech.analyses.crossover.call import _protocol
 from pgmech.analyses.ensemble.call import class_findings
 from pgmech.analyses.options.ensembles import EnsembleOptions
-from pgmech.analyses.retreats import WAITS, retreat_arm
+from pgmech.analyses.retreats import WAIT_KEYS, retreat_arm
 from pgmech.analyses.selection import select_cells
 from pgmech.errors import UsageError
 from pgmech.stats.paired import Difference
@@ -206,10 +206,10 @@ def test_compare_judges_arms_at_the_same_evaluations_and_levels(store):
     for name, epochs in [("dense", curve), ("sparse", (1, 3, 5)), ("between", (2, 4, 6)), ("brief", (1, 2))]:
         record(store, name, 0, {epoch: curve[epoch] for epoch in epochs})
     found = pgmech.compare("dense", "sparse", store=store)
-    assert found.arms[["n_events", "updates_at_risk"]].values.tolist() == [[1, 4], [1, 4]]
+    assert found.arms[["n_events", "epochs_at_risk"]].values.tolist() == [[1, 4], [1, 4]]
     assert "epoch 5, at 3 evaluations. That leaves out some evaluations of dense." in found.report.findings[0]
     unshared = pgmech.compare("sparse", "between", store=store)
-    assert unshared.arms[["n_learned", "updates_at_risk"]].values.tolist() == [[1, 2], [1, 0]]
+    assert unshared.arms[["n_learned", "epochs_at_risk"]].values.tolist() == [[1, 2], [1, 0]]
     with pytest.raises(UsageError, match="ends before the others have been evaluated twice"):
         pgmech.compare("sparse", "brief", store=store)
 
@@ -239,7 +239,7 @@ def test_arms_at_unlike_cadences_keep_equally_many_evaluations(dense, sparse, ke
     assert tuple(times[on_grid(times, grid)].tolist() for times in curves) == kept
 
 
-def test_a_recording_is_compared_with_trained_replicas_by_the_epoch(trained_store):
+def test_a_recording_is_compared_with_trained_replicas_by_the_epoch(cli, trained_store):
     """The recording repeats what each trained replica showed at every third epoch."""
     members = select_cells(open_store(trained_store), "small")[0].members
     members = sorted(members, key=lambda member: by_hand(member.history[::3]))[-2:]
@@ -262,12 +262,32 @@ def test_a_recording_is_compared_with_trained_replicas_by_the_epoch(trained_stor
     assert count and found.report.values["time_unit"] == "epoch"
     assert found.arms[["n_events", "epochs_at_risk"]].values.tolist() == [[count, updates / 6]] * 2
     assert found.arms["rate_per_epoch"].tolist() == pytest.approx([6 * count / updates] * 2)
-    assert found.arms[["rate_per_update", "updates_at_risk"]].isna().all(axis=None)
+    trained, twin = (found.arms.iloc[row] for row in (0, 1))
+    in_updates = ["updates_at_risk", "rate_per_update", "median_time_to_learn", "median_duration_updates"]
+    assert twin[in_updates].isna().all() and set(in_updates) <= found.report.values["undefined"].keys()
+    assert trained["updates_at_risk"] == updates
+    assert trained["median_time_to_learn"] == 6 * twin["median_time_to_learn_epochs"]
+    curves = found.survival.set_index("arm")
+    assert curves.loc["few", "time"].tolist() == (6 * curves.loc["twin", "time_epochs"]).tolist()
+    assert curves.loc["twin", "time"].isna().all()
     [row] = found.differences.to_dict("records")
     assert (row["n_pairs"], row["rate_ratio"]) == (2, pytest.approx(1))
-    assert [row[f"{wait}_difference"] for wait in WAITS] == pytest.approx([0, 0, 0])
+    assert [row[f"{wait}_difference"] for wait in WAIT_KEYS["epoch"]] == pytest.approx([0, 0, 0])
+    assert [row[f"{wait}_difference"] for wait in WAIT_KEYS["update"]] == [None] * 3
     assert "up to epoch 60, at 20 evaluations" in found.report.findings[0]
     assert any("compared by the epoch" in note for note in found.report.printed()[1])
+
+    listed = cli("events", "twin", "--filter", "duration>0", "--store", trained_store, "--json").json
+    assert [event["duration_updates"] for event in listed["events"]] == [None] * count
+    assert listed["summary"][0]["rate_per_update"] is None and "rate_per_update" in listed["undefined"]
+    assert "pgmech zoom" not in str(cli("events", "twin", "--store", trained_store))
+
+
+def test_a_recording_that_diverges_between_a_trained_arms_evaluations_retreats(store):
+    pgmech.ensemble([0], name="sparse", jobs=1, store=store, **TINY | {"epochs": 9, "eval_every": 6})
+    record(store, "lost", 0, {1: 1, 2: 1, 3: 1, 4: np.nan})
+    found = pgmech.compare("sparse", "lost", reach=0.8, fall=0.5, store=store)
+    assert found.arms[["n_learned", "n_events"]].values.tolist()[1] == [1, 1]
 
 
 def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_far_as_it_got(store):
@@ -278,7 +298,7 @@ def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_f
     record(store, "lost", 0, {1: 1, 2: np.nan})
 
     found = pgmech.compare("calm", "wild", "lost", store=store)
-    counts = found.arms[["n_replicas", "n_failed", "n_learned", "n_events", "updates_at_risk"]]
+    counts = found.arms[["n_replicas", "n_failed", "n_learned", "n_events", "epochs_at_risk"]]
     assert counts.values.tolist() == [[1, 0, 1, 0, 3], [4, 3, 3, 1, 3 + 2 + 1], [1, 1, 1, 1, 1]]
     assert "retreats 0 (no interval) times in 1,000 epochs" in found.report.findings[0]
     assert "failed: 3 of 4 in wild and 1 of 1 in lost." in found.report.findings[1]
@@ -287,7 +307,7 @@ def test_a_replica_that_diverges_loses_the_rule_and_one_that_crashes_counts_as_f
 
     for subject in ("wild", None):
         row = pgmech.events(subject, store=store).summary.set_index("set").loc["wild"]
-        assert row[["replicas", "n_failed", "retreats", "updates_at_risk"]].tolist() == [4, 3, 1, 6]
+        assert row[["replicas", "n_failed", "retreats", "epochs_at_risk"]].tolist() == [4, 3, 1, 6]
     [sentence] = class_findings(select_cells(open_store(store), "wild"))
     assert "3 of 4 replicas learned" in sentence and "1 lost it" in sentence and "failed in 3" in sentence
 

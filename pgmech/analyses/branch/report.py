@@ -139,12 +139,13 @@ def _cautions(fans: Sequence[Fan], reshuffled: bool) -> Iterator[str]:
 def _undefined(
     rates: Sequence[Row], no_control: str | None, uneven: bool, reshuffled: bool
 ) -> dict[str, str]:
-    """Why each missing number of one run's headline is missing."""
+    """Why each missing number of the headline is missing."""
     reasons = dict.fromkeys(("control_rate", "difference"), no_control) if no_control else {}
     if uneven:
         reasons["difference"] = _UNEVEN
-    for row, key in zip(rates, ("rate", "control_rate"), strict=False):
-        if row["failed"]:
+    for row in rates:
+        key = {"chosen": "rate", "control": "control_rate"}.get(row["arm"])
+        if key and row["failed"]:
             reasons[key] = reasons["difference"] = f"{row['failed']} of {row['branches']} branches failed"
     for key in ("rate", "control_rate", "difference"):
         if key in reasons or not reshuffled:
@@ -254,6 +255,10 @@ def ensemble_report(
         *(f"{why}: seeds {spans(some, 40)}." for why, some in left_out.items()),
         *cell.notes(),
     ]
+    if differences:
+        notes.append(
+            "Each `difference` is the rate of `chosen` less that arm's, over the seeds that have both."
+        )
     if not reshuffled:
         notes.append(
             "Nothing is tested without --reshuffles N. The epochs were picked for what each run did next, so "
@@ -261,6 +266,13 @@ def ensemble_report(
         )
     cautions = Counter(text for own in runs for text in _cautions(own, reshuffled))
     notes += [f"For {counted(count, 'seed')}: {text}" for text, count in cautions.items()]
+
+    no_control = None
+    if "control" not in outcomes:
+        no_control = "no replica has a control epoch" if options.control else "none was asked for"
+    undefined = _undefined(rows, no_control, "control" in uneven, reshuffled)
+    if not reshuffled:
+        undefined.setdefault("difference", _ONE_ORDER)
 
     start = f"epoch {options.epoch}" if is_number(options.epoch) else f"each replica's {options.epoch}"
     title = f"{cell.label} from {start}: {_changed(changes, reshuffled)}"
@@ -275,6 +287,7 @@ def ensemble_report(
         "arms": rates,
         "seeds": seeds,
         "branches": branches,
+        "undefined": undefined,
         "notes": notes,
     }
     starts = {"chosen": start, "control": "the control epoch"}
@@ -286,18 +299,7 @@ def ensemble_report(
         Figures({"branches": partial(pooled_figure, rates, seeds, title)}),
         notes,
         findings=list(branch_findings(rows, differences, starts, options.horizon)),
-        main={
-            "rates": [
-                "arm",
-                "seeds",
-                "branches",
-                "retreats",
-                "rate",
-                "rate_ci",
-                "difference",
-                "difference_ci",
-            ]
-        },
+        main={"rates": [name for name in rates.columns if name not in ("failed", "p", "p_adjusted")]},
         cautions=notes,
     )
 

@@ -13,7 +13,7 @@ from pgmech.analyses.failures import diverged, failure_notes, with_failed
 from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.retreats import CompareOptions
 from pgmech.analyses.publish import publish
-from pgmech.analyses.retreats import Unit, retreat_arm, thresholds_note
+from pgmech.analyses.retreats import Unit, retreat_arm, shared_unit, thresholds_note
 from pgmech.analyses.selection import select_cells
 from pgmech.cells import Cell, Member, members_of
 from pgmech.epochs import Epochs
@@ -68,7 +68,7 @@ def compare(
 
     The seed is the unit, and replicas of one seed are compared as a pair. Beside the rate come the share that
     learns, the times to learn and to retreat, and the retreats' depth and duration. If any arm is recorded,
-    time is counted in epochs for all.
+    all are compared by their retreats per epoch.
 
     Arguments:
         *ensembles: Their names, or results of `ensemble`. Each cell of each is an arm.
@@ -99,8 +99,7 @@ def compare(
             )
         )
 
-    recorded = {isinstance(cell.spec, Recording) for cell in cells.values()}
-    unit: Unit = "epoch" if any(recorded) else "update"
+    unit = shared_unit(cells.values())
     thresholds, grid = _thresholds(cells, options.thresholds), _grid(cells, unit)
 
     def judged(member: Member) -> tuple[History, Thresholds]:
@@ -112,7 +111,7 @@ def compare(
             {member.seed: judged(member) for member in cell.members},
             n_failed=len(cell.failed),
             updates_per_epoch=cell.spec.updates_per_epoch,
-            unit=unit,
+            recorded=isinstance(cell.spec, Recording),
         )
         for name, cell in cells.items()
     }
@@ -120,7 +119,6 @@ def compare(
         Comparison(list(arms.values()), arms[against], unit),
         _thinning(cells, grid, unit),
         [thresholds_note(thresholds), *_notes(every)],
-        mixed=len(recorded) > 1,
     )
     question = options.question() | {"against": against}
     subject, members = " ".join(names), members_of(stored)
@@ -237,7 +235,11 @@ def _times(member: Member, unit: Unit) -> Array:
 
 
 def _judged(member: Member, grid: Array, unit: Unit) -> History:
-    return member.history[on_grid(_times(member, unit), grid)]
+    times = _times(member, unit)
+    rows = on_grid(times, grid)
+    if diverged(member) and times[-1] <= grid.max(initial=0):
+        rows = np.union1d(rows, len(times) - 1)  # It has lost the rule, though the grid may not see it.
+    return member.history[rows]
 
 
 def _grid(cells: Mapping[str, Cell], unit: Unit) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from pgmech.analyses.arms import Arm, against, verdict
-from pgmech.analyses.retreats import WAITS, Unit, retreat_row
+from pgmech.analyses.retreats import WAIT_KEYS, WAITS, Unit, retreat_row, unseen_updates
 from pgmech.results import style
 from pgmech.results.report import Figures, Report
 from pgmech.results.wording import side, stated
@@ -44,15 +45,13 @@ _SHARE_CLAIMS = {
     "{baseline}.",
 }
 _MOST_NAMED = 5
-_CURVES = {
-    "time_to_learn": ("{}s of training", "share that has not learned"),
-    "time_to_retreat": ("{}s since learning", "share without a retreat"),
-}
+# The axes of the curves of the first two `WAITS`.
+_AXES = (("{}s of training", "share that has not learned"), ("{}s since learning", "share without a retreat"))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Arms from `retreat_arm`, with their times in `unit`. The baseline is one of them."""
+    """Arms from `retreat_arm`, whose rates are compared per `unit`. The baseline is one of them."""
 
     arms: Sequence[Arm]
     baseline: Arm
@@ -88,7 +87,7 @@ def _of_its_replicas(arm: Arm, count: str) -> str:
 def _opening(baseline: Arm, unit: Unit) -> str:
     counts = baseline.counts
     text = f"In the baseline, {baseline.name}, {_of_its_replicas(baseline, 'n_learned')} learn the rule"
-    if not counts["updates_at_risk"]:
+    if not counts["epochs_at_risk"]:
         return f"{text}."
     found = baseline.measures[f"rate_per_{unit}"].estimate
     rate = stated(found if counts["n_replicas"] > 1 else Estimate(found.value), scale=1000)
@@ -101,7 +100,7 @@ def _opening(baseline: Arm, unit: Unit) -> str:
 def _rate_evidence(arm: Arm, baseline: Arm, ratio: Difference, p_name: str) -> str:
     if ratio.ci is None:
         for one in (arm, baseline):
-            if not one.counts["updates_at_risk"]:
+            if not one.counts["epochs_at_risk"]:
                 return f"In {one.name}, no replica trains on after learning the rule."
         return f"No replica retreats in {arm.name} or in {baseline.name}."
     counts = f"In {arm.name}, {_of_its_replicas(arm, 'n_retreated')} retreat"
@@ -165,7 +164,7 @@ def _differences_table(found: Comparison) -> pd.DataFrame:
         | {"share_learned_p_adjusted": change.p_adjusted}
         for arm, ratio, change in zip(found.others, found.rate_ratios, found.learning, strict=True)
     ]
-    for measure in ("depth", *WAITS, "duration_updates"):
+    for measure in ("depth", *WAIT_KEYS["update"], *WAIT_KEYS["epoch"]):
         for row, change in zip(rows, found.differences(measure), strict=True):
             row |= change.columns(f"{measure}_difference", se=False)
             if measure != "depth":
@@ -174,26 +173,20 @@ def _differences_table(found: Comparison) -> pd.DataFrame:
 
 
 def _survival_table(found: Comparison) -> pd.DataFrame:
-    """All its times are in the comparison's unit."""
-    rows = []
+    """`time` is in updates."""
+    tables = []
     for arm in found.arms:
-        for wait in WAITS:
-            in_updates = wait == "duration" and found.unit == "update"
-            curve = arm.waits("duration_updates" if in_updates else wait).survival
+        for wait, in_updates, in_epochs in zip(WAITS, WAIT_KEYS["update"], WAIT_KEYS["epoch"], strict=True):
+            by_update, curve = arm.waits(in_updates).survival, arm.waits(in_epochs).survival
             if curve is None:
                 continue
-            rows += [
-                {"arm": arm.name, "wait": wait, "time": time, "longer": longer, "longer_ci": (low, high)}
-                for time, longer, low, high in zip(curve.times, curve.share, *curve.band, strict=True)
-            ]
-    return pd.DataFrame(rows)
+            times = {"time": by_update.times if by_update else math.nan, "time_epochs": curve.times}
+            tables.append(pd.DataFrame({"arm": arm.name, "wait": wait, **times, **curve.columns()}))
+    return pd.concat(tables, ignore_index=True)
 
 
-def compare_report(found: Comparison, scope: Sequence[str], cautions: Sequence[str], mixed: bool) -> Report:
-    """`scope` says on which evaluations the arms were judged, if not on all.
-
-    If trained and recorded arms are `mixed`, nothing is given in updates.
-    """
+def compare_report(found: Comparison, scope: Sequence[str], cautions: Sequence[str]) -> Report:
+    """`scope` says on which evaluations the arms were judged, if not on all."""
     unit, baseline = found.unit, found.baseline
     arms = pd.DataFrame({"name": arm.name, **retreat_row(arm)} for arm in found.arms)
     differences = _differences_table(found)
@@ -210,25 +203,24 @@ def compare_report(found: Comparison, scope: Sequence[str], cautions: Sequence[s
     sparse = [
         arm.name
         for arm in found.arms
-        if arm.counts["n_retreated"] < FEW_SEEDS and arm.counts["updates_at_risk"]
+        if arm.counts["n_retreated"] < FEW_SEEDS and arm.counts["epochs_at_risk"]
     ]
     if sparse:
         cautions.append(
-            f"Fewer than {FEW_SEEDS} replicas retreat in {', '.join(sparse)}. There the retreats are "
+            f"Fewer than {FEW_SEEDS} replicas retreat in {_listed(sparse)}. There the retreats are "
             "compared as counts, without pairing, which gives wide intervals."
         )
-    if mixed:
-        for table in (arms, differences):
-            table[table.filter(like="update").columns] = None
-        undefined["rate_per_update"] = "the updates of a recorded arm are not seen"
+    if unit == "epoch":
+        undefined |= unseen_updates([*arms.columns, *differences.columns])
         cautions.append(
             "The updates of a recorded arm are not seen, so all arms are compared by the epoch. That is fair "
-            "only if an epoch is as much training in each, and if each is scored on like inputs."
+            "only if an epoch is as much training in each, and if all are scored on similar inputs."
         )
     notes = [
         *cautions,
-        f"Durations are in epochs. The times to learn and to retreat are in {unit}s, and the second counts "
-        "from the first crossing. Medians are Kaplan–Meier's, and are blank where half of the times outlast "
+        "Unless its name gives a unit, a duration is in epochs, and a time to learn or to retreat is in "
+        "updates. The time to retreat counts from the first crossing. "
+        "Medians are Kaplan–Meier's, and are blank where half of the times outlast "
         "their runs. A difference of times is that of their means, after cutting every time to the "
         "`_horizon` up to which both arms were observed. Only `p_adjusted` allows for the number of arms.",
     ]
@@ -247,15 +239,7 @@ def compare_report(found: Comparison, scope: Sequence[str], cautions: Sequence[s
         notes,
         findings=[*scope, *compare_findings(found)],
         main={
-            "arms": [
-                "name",
-                "n_replicas",
-                "n_failed",
-                "n_learned",
-                "n_retreated",
-                "n_events",
-                f"{unit}s_at_risk",
-            ],
+            "arms": ["name", *arms.filter(regex="^n_").columns, f"{unit}s_at_risk"],
             "differences": ["arm", "rate_ratio", "rate_ratio_ci", "p", "p_adjusted"],
         },
         cautions=cautions,
@@ -316,7 +300,7 @@ def survival_figure(found: Comparison, title: str) -> Figure:
         (arm, colours[i % len(colours)], ("-", "--", ":")[i // len(colours) % 3])
         for i, arm in enumerate(found.others)
     ]
-    for axis, (kind, (across, up)) in zip(axes, _CURVES.items(), strict=True):
+    for axis, kind, (across, up) in zip(axes, WAIT_KEYS[found.unit][:2], _AXES, strict=True):
         for arm, colour, dashes in looks:
             curve = arm.waits(kind).survival
             if curve is None:

@@ -91,7 +91,7 @@ def events(
     whole_cells = list(map(with_failed, cells))
     summaries = [summarize(cell, thresholds) for cell in whole_cells]
     rows = [row for row, _ in summaries]
-    survival = pd.DataFrame(row for _, curve in summaries for row in curve)
+    survival = pd.concat([curve for _, curve in summaries] or [pd.DataFrame()], ignore_index=True)
     ensembles = [subject] if whole and subject else []
     report = traced(
         events_report(table, rows, survival, whole_cells, thresholds), opened, members_of(cells), ensembles

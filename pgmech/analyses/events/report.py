@@ -14,7 +14,14 @@ import pandas as pd
 from pgmech.analyses.arms import Arm
 from pgmech.analyses.failures import diverged, failure_notes
 from pgmech.analyses.options.retreats import COLUMNS, SIZES
-from pgmech.analyses.retreats import Unit, retreat_arm, retreat_row, thresholds_note
+from pgmech.analyses.retreats import (
+    Unit,
+    retreat_arm,
+    retreat_row,
+    shared_unit,
+    thresholds_note,
+    unseen_updates,
+)
 from pgmech.cells import Cell
 from pgmech.observables.choices import CLASSES
 from pgmech.recording import Recording
@@ -35,8 +42,8 @@ _SHOWN = ("event", *(f"{name}_epoch" for name in ("peak", "last_high", "retreat"
 _ESTIMATES = ("median_duration", "median_duration_updates", "rate_per_update", "rate_per_epoch")
 
 
-def summarize(cell: Cell, thresholds: Levels) -> tuple[Row, list[Row]]:
-    """A cell's row of the summary, and the rows of its survival curve. Its members include the failed."""
+def summarize(cell: Cell, thresholds: Levels) -> tuple[Row, pd.DataFrame]:
+    """A cell's row of the summary, and its survival curve. Its members include the failed."""
     judged = [(member.history, thresholds.of(member.replica.spec)) for member in cell.members]
     arm = retreat_arm(
         cell.label,
@@ -44,6 +51,7 @@ def summarize(cell: Cell, thresholds: Levels) -> tuple[Row, list[Row]]:
         since=cell.spec.branch_at,
         n_failed=len(cell.failed),
         updates_per_epoch=cell.spec.updates_per_epoch,
+        recorded=isinstance(cell.spec, Recording),
     )
     classes = Counter(
         class_of(one.replica.spec, one.history, thresholds.of(one.replica.spec))
@@ -53,11 +61,8 @@ def summarize(cell: Cell, thresholds: Levels) -> tuple[Row, list[Row]]:
     row = summary_row(arm) | {"classes": {name: classes[name] for name in CLASSES}}
     curve = arm.waits("duration").survival
     if curve is None:
-        return row, []
-    return row, [
-        {"set": cell.label, "duration": time, "longer": longer, "longer_ci": (low, high)}
-        for time, longer, low, high in zip(curve.times, curve.share, *curve.band, strict=True)
-    ]
+        return row, pd.DataFrame()
+    return row, pd.DataFrame({"set": cell.label, "duration": curve.times, **curve.columns()})
 
 
 def summary_row(arm: Arm) -> dict[str, Any]:
@@ -86,7 +91,7 @@ def events_report(
     """`table` has the retreats that pass the filters, and `summary` a row for each cell."""
     by_cell = {cell.label: thresholds.of(cell.spec) for cell in cells}
     first = next(iter(by_cell.values()), thresholds.of(None))
-    unit: Unit = "epoch" if any(isinstance(cell.spec, Recording) for cell in cells) else "update"
+    unit = shared_unit(cells)
     cautions = [
         f"{thresholds_note(by_cell)} Durations are in epochs. A retreat is open if the run ended before it "
         "recovered, so its true duration is longer.",
@@ -120,9 +125,10 @@ def events_report(
     if len(summary) > 1:  # One row is all in the findings.
         rate = f"rate_per_{unit}"
         main["summary"] = ["set", "replicas", "retreats", "median_duration", rate, f"{rate}_ci"]
+    undefined = unseen_updates([*table.columns, *rows.columns]) if unit == "epoch" else {}
     return Report(
         title,
-        {"thresholds": vars(first), "events": table, "summary": rows, "notes": notes},
+        {"thresholds": vars(first), "events": table, "summary": rows, "undefined": undefined, "notes": notes},
         {"retreats": listed, "summary": rows.drop(columns=repeated.columns)},
         figures=Figures({"durations": partial(survival_figure, survival)} if len(survival) else {}),
         notes=notes,
@@ -167,7 +173,8 @@ def _of_one_set(row: Row, unit: Unit) -> Iterator[str]:
     )
     unfinished = f"{row['open']:,} of the {counted(count, 'retreat')} had not ended when training stopped"
     if row["median_duration"] is not None:
-        yield f"The median retreat lasts {number('median_duration')} epochs; {unfinished}."
+        median = f"The median retreat lasts {number('median_duration')} epochs"
+        yield f"{median}; {unfinished}." if row["open"] else f"{median}."
     elif count:
         yield f"The data can't tell how long the median retreat lasts, because {unfinished}."
     if row["replicas"] == 1:
