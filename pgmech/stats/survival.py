@@ -46,8 +46,11 @@ class Survival:
         from scipy.optimize.elementwise import find_root  # A slow import, which training does without.
 
         def least(successes: Array, failures: Array) -> Array:
-            root = find_root(lambda *given: _mid_p(*given) - _TAIL, (0.0, 1.0), args=(successes, failures))
-            return np.where(successes > 0, root.x, 0)
+            """It is 0 without a success, where a search would take a thousand steps to say so."""
+            ends, some = np.zeros(len(successes)), successes > 0
+            counts = successes[some], failures[some]
+            ends[some] = find_root(lambda *given: _mid_p(*given) - _TAIL, (0.0, 1.0), args=counts).x
+            return ends
 
         longer, shorter = self._counts
         return least(longer, shorter), 1 - least(shorter, longer)
