@@ -1,7 +1,6 @@
 """One run in detail, as `train` and `show` give it."""
 
 import json
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +13,11 @@ from pgmech.analyses.optimum import Optimum, optimum_of
 from pgmech.analyses.retreats import event_rows
 from pgmech.cells import Member, cadence_notes
 from pgmech.observables.retreats import first_reach, trained_accuracy
-from pgmech.options import flag
 from pgmech.recording import Recording, Setup
 from pgmech.results.display import Displayed
 from pgmech.results.report import Excerpt, Figures, Report
-from pgmech.spec import DERIVED, Spec
-from pgmech.store.format1 import changed_settings
+from pgmech.settings import flags_of
+from pgmech.spec import Spec
 from pgmech.store.mirror.figures import trajectory_figure
 from pgmech.store.replica_tags import setup_to_dict
 from pgmech.store.replicas import Replica
@@ -142,15 +140,9 @@ class RunResult(Displayed):
                 f"Run {self.run_id}, on {counted(self.spec.n_inputs, 'input')}. Settings: "
                 f"{settings or 'none'}."
             ]
-        changed = changed_settings(self.spec, Spec(init_seed=self.seed, order_seed=self.seed + 1))
-        settings = " ".join(
-            f"{flag(name)}{'=' if '.' in name else ' '}{shlex.quote(str(value))}"
-            for name, value in changed.items()
-            if name not in DERIVED
-        )
         notes = [
             f"Run {self.run_id}, {self.engine} engine, weights {self.weights_digest or 'not saved yet'}.",
-            f"Settings that are not the paper's, beside --seed {self.seed}: {settings or 'none'}.",
+            f"Its settings, beside --seed {self.seed}: {flags_of(self.spec, self.seed) or 'the defaults'}.",
         ]
         if self.engine != Spec.engine:
             notes.append(engine_note(self.spec))

@@ -8,6 +8,7 @@ import pytest
 from common import RETREATING, TINY, assert_tidy, expected_digest, mlflow_runs
 
 import pgmech
+from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
 from pgmech.training.state import initial_state
 
@@ -27,6 +28,15 @@ def seeds_of(store, name):
 def retreating(store):
     """The row of the replica with the most retreats."""
     return pgmech.runs(store=store).sort_values("retreats").iloc[-1]
+
+
+@pytest.fixture
+def trained_store(trained_store):
+    """Each retreat has a file, as it has where figures are drawn."""
+    opened = Store(trained_store)
+    for event in opened.search("events"):
+        Artifacts(opened, event).write({"heatmap.png": b"a picture"})
+    return trained_store
 
 
 @pytest.fixture
@@ -182,6 +192,7 @@ def test_a_copy_is_whole_and_trains_on(trained_store, tmp_path, cli):
     [reading] = pgmech.probe("gradient", worst["name"], "peak", inputs="all", store=to).readings
     assert (reading.reused, reading.result) == (True, probed.result)
     twin = pgmech.show(worst["name"], store=to).run_id
+    assert len(list(to.glob("artifacts/events/*/artifacts/heatmap.png"))) == len(events)
     assert any(twin in run.data.tags["mlflow.note.content"] for run in mlflow_runs(to, "events")[1])
 
     longer = pgmech.train(worst.seed, store=to, keep="last", **RETREATING | {"epochs": 62})

@@ -2,10 +2,12 @@
 
 import re
 import shutil
+import tarfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
-from common import RETREATING, TINY, mlflow_runs
+from common import RETREATING, TINY, assert_tidy, mlflow_runs
 from matplotlib.figure import Figure
 from recording import recorded
 
@@ -224,6 +226,21 @@ def test_a_listing_is_right_without_a_tag_of_a_run_that_is_not_shown(tag, store,
         client.set_terminated(run.run_id, "KILLED")
     listed = pgmech.runs(store=store)[["epochs", "block_acc"]].to_numpy().tolist()
     assert listed == [[5, run.history["block_acc"].iloc[-1]] for run in runs]
+
+
+def test_a_store_of_format_1_is_linked_and_extended_without_redrawing(tmp_path, drawings):
+    with tarfile.open(Path(__file__).parent / "data" / "store-format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    store = tmp_path / "store"
+    pgmech.events(store=store)
+    [run], [event] = (mlflow_runs(store, kind)[1] for kind in ("replicas", "events"))
+    assert event.info.run_id in run.data.tags[NOTE] and not drawings
+
+    settings = {"length": 5, "depth": 2, "train_size": 24, "batch_size": 4, "eval_inputs": "all"}
+    settings |= {"lr": 0.007, "beta1": 0.5, "beta2": 0.9, "weight_decay": 0.5, "epochs": 41}
+    assert pgmech.train(int(run.data.params["seed"]), store=store, **settings).run_id == run.info.run_id
+    assert drawings[run.info.run_name] == 1
+    assert_tidy(store, 1)
 
 
 def test_a_branch_is_drawn_and_linked_to_its_parent(store, drawings):
