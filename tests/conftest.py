@@ -1,12 +1,15 @@
+import gc
 import itertools
 import json
 import os
 import shutil
+import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
+import sqlalchemy
 from filelock import FileLock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The suite runs in two processes already.
@@ -20,6 +23,17 @@ from common import RETREATING
 import pgmech
 from pgmech.commands.main import run
 from pgmech.plugins import registry
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def skip_waiting_for_the_disk(connection, _):
+    """Scratch stores need not survive a power cut. Real processes that a test starts still wait."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous = OFF")
+
+
+os.fsync = lambda _: None
+gc.set_threshold(200_000, 20)  # As the command has it.
 
 
 def made_once(tmp_path_factory, name, make):

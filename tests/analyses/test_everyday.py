@@ -210,7 +210,7 @@ def test_signatures_list_the_settings_of_specs_and_probes():
         (pgmech.train, {"lr": 0.002, "depth": None, "keep": None}),
         (pgmech.ensemble, {"train_size": 1280, "keep": "events"}),
         (pgmech.branch, {"lr": None}),
-        (pgmech.crossover, {"length": 12}),
+        (pgmech.crossover, {"lr": 0.002}),
     ]:
         parameters = inspect.signature(function).parameters
         assert {name: parameters[name].default for name in names} == names
