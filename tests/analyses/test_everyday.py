@@ -148,8 +148,6 @@ print(*sys.modules)
 
 def test_a_wrong_option_is_refused_before_anything_slow_is_loaded():
     wrong = [
-        "train --task nope",
-        "train --heads 3",
         "ensemble --seeds 0-3 --vary lr=fast",
         "probe hessian run --epoch soon",
         "probe hessian run --top 0",
@@ -160,6 +158,8 @@ def test_a_wrong_option_is_refused_before_anything_slow_is_loaded():
         f"ensemble --file {__file__}",
     ]
     assert not {"numpy", "mlflow"} & modules_after(*map(str.split, wrong), code=2)
+    by_the_task = ["train --task nope", "train --heads 3"]  # A task's own file imports NumPy.
+    assert not {"torch", "pandas", "mlflow"} & modules_after(*map(str.split, by_the_task), code=2)
 
 
 @pytest.mark.slow
@@ -169,10 +169,17 @@ def test_a_finished_run_needs_no_torch(small):
     )
 
 
+@pytest.fixture(scope="module")
+def untouched(tmp_path_factory, trained_store_template):
+    """One store for the calls that are refused."""
+    return shutil.copytree(trained_store_template, tmp_path_factory.mktemp("refused") / "store")
+
+
 @pytest.mark.parametrize("name", [name for name in pgmech.__all__ if name.islower() and name != "bench"])
-def test_every_wrong_argument_gets_a_usage_error_that_names_it(name, small, tmp_path, monkeypatch):
+def test_every_wrong_argument_gets_a_usage_error_that_names_it(name, untouched, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    function, run = getattr(pgmech, name), small["run_id"]
+    monkeypatch.setenv("PGMECH_STORE", str(untouched))
+    function, run = getattr(pgmech, name), pgmech.events("small").events["run_id"][0]
     right = {
         "run": run,
         "event": run,
