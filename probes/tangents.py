@@ -6,6 +6,9 @@ A layer is made from its input x, and holds its `output`. Three passes follow, e
 - `push(dx)` takes the input's change to the output's, as the weights move along a direction.
 - `pull(dg)` takes the change of the gradient at the output to that at the input.
 
+These passes are limited by memory traffic, so they work in place where they can. The gradient that a
+`Normalization` pulls, and the change that `SelfAttention` pushes, are overwritten.
+
 Activations are `[channel, position × input]`, so that even a sum over 4 channels runs along long rows.
 """
 
@@ -17,6 +20,8 @@ from torch import Tensor
 
 # A floor on probabilities that is lost in any sum: subnormal numbers would slow every later pass.
 TINY = 1e-18
+
+Factors = tuple[Tensor, ...]
 
 
 @dataclass
@@ -63,8 +68,10 @@ class Normalization:
 
     def _jacobian(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """∂u/∂x, which is symmetric, times z; and the mean of u z."""
-        along = (self.u * z).mean(0)
-        return (z - z.mean(0)).addcmul_(self.u, along, value=-1).mul_(self.r), along
+        result = self.u * z
+        along = result.mean(0)
+        torch.sub(z, z.mean(0), out=result)
+        return result.addcmul_(self.u, along, value=-1).mul_(self.r), along
 
     def backward(self, g: Tensor) -> Tensor:
         self.gain.gradient, self.bias.gradient = (g * self.u).sum(1), g.sum(1)
@@ -77,15 +84,16 @@ class Normalization:
         g_du = self.g * du
         self.gain.product = g_du.sum(1)
         # The Jacobian itself changes with x. This is that change times the gradient, over −r.
-        self.bent = (self.gx * along).addcmul_(du, self.g_along)
-        self.bent.addcmul_(self.u, self.gain.value @ g_du, value=1 / len(du))
+        gain_g_du = self.gain.value @ g_du
+        self.bent = torch.mul(self.gx, along, out=g_du).addcmul_(du, self.g_along)
+        self.bent.addcmul_(self.u, gain_g_du, value=1 / len(du))
         dy = du.mul_(self.gain.value[:, None]).add_(self.bias.direction[:, None])
         return dy.addcmul_(self.gain.direction[:, None], self.u)
 
     def pull(self, dg: Tensor) -> Tensor:
         self.gain.product += (dg * self.u).sum(1)
         self.bias.product = dg.sum(1)
-        dgu = (dg * self.gain.value[:, None]).addcmul_(self.gain.direction[:, None], self.g)
+        dgu = dg.mul_(self.gain.value[:, None]).addcmul_(self.gain.direction[:, None], self.g)
         dgx = self._jacobian(dgu)[0].addcmul_(self.bent, self.r, value=-1)
         del self.bent
         return dgx
@@ -133,14 +141,21 @@ class SelfAttention:
         query, key, value = x.view(3, *self.shape)
         return query.mul_(self.scale), key, value
 
+    def _packed(self) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """An empty array like the input, and its parts for the queries, keys and values."""
+        packed = self.q.new_empty(3, *self.q.shape)
+        return _rows(packed.flatten(0, 1)), packed.unbind()
+
     def backward(self, g: Tensor) -> Tensor:
         self.g = g.view(self.shape)
         g_maps = _pair((self.g, self.v))
         self.g_centred = g_maps - (self.maps * g_maps).sum(2, keepdim=True)
         self.g_scores = self.maps * self.g_centred
-        gq = _mix((self.g_scores, self.k)) * self.scale
-        gk, gv = _mix((_turned(self.g_scores), self.q)), _mix((_turned(self.maps), self.g))
-        return _rows(torch.cat([gq, gk, gv]))
+        gx, (gq, gk, gv) = self._packed()
+        _mix((self.g_scores, self.k), out=gq).mul_(self.scale)
+        _mix((_turned(self.g_scores), self.q), out=gk)
+        _mix((_turned(self.maps), self.g), out=gv)
+        return gx
 
     def push(self, dx: Tensor) -> Tensor:
         dq, dk, dv = self._unpacked(dx)
@@ -153,10 +168,11 @@ class SelfAttention:
         del self.pushed
         weighted = _pair((dg, self.v), (self.g, dv)).mul_(self.maps).addcmul_(d_maps, self.g_centred)
         dg_scores = self._softmax_change(weighted)
-        dgq = _mix((dg_scores, self.k), (self.g_scores, dk)).mul_(self.scale)
-        dgk = _mix((_turned(dg_scores), self.q), (_turned(self.g_scores), dq))
-        dgv = _mix((_turned(d_maps), self.g), (_turned(self.maps), dg))
-        return _rows(torch.cat([dgq, dgk, dgv]))
+        dgx, (dgq, dgk, dgv) = self._packed()
+        _mix((dg_scores, self.k), (self.g_scores, dk), out=dgq).mul_(self.scale)
+        _mix((_turned(dg_scores), self.q), (_turned(self.g_scores), dq), out=dgk)
+        _mix((_turned(d_maps), self.g), (_turned(self.maps), dg), out=dgv)
+        return dgx
 
     def _softmax_change(self, weighted: Tensor) -> Tensor:
         """w − A Σ w over the keys, in place. For w = A z, that is the softmax's Jacobian times z."""
@@ -180,15 +196,15 @@ def _pair(*terms: tuple[Tensor, Tensor]) -> Tensor:
     return _contract([(a[:, :, :, None].unbind(1), b[:, :, None].unbind(1)) for a, b in terms])
 
 
-def _mix(*terms: tuple[Tensor, Tensor]) -> Tensor:
+def _mix(*terms: tuple[Tensor, Tensor], out: Tensor | None = None) -> Tensor:
     """The vectors Σ_key map[query, key] b[key], summed over the terms (map, b)."""
-    return _contract([(b[:, :, None].unbind(3), maps[:, None].unbind(3)) for maps, b in terms])
+    return _contract([(b[:, :, None].unbind(3), maps[:, None].unbind(3)) for maps, b in terms], out)
 
 
-def _contract(terms: list[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]) -> Tensor:
+def _contract(terms: list[tuple[Factors, Factors]], out: Tensor | None = None) -> Tensor:
     """A sum of products, kept in one small array. That beats `bmm` on matrices as small as 12 × 4."""
-    (first, other), *rest = (pair for term in terms for pair in zip(*term, strict=True))
-    total = (first * other).contiguous()
-    for left, right in rest:
+    pairs = [pair for lefts, rights in terms for pair in zip(lefts, rights, strict=True)]
+    total = torch.mul(*pairs[0], out=out).contiguous()
+    for left, right in pairs[1:]:
         total.addcmul_(left, right)
     return total
