@@ -164,15 +164,12 @@ def _size(values: ArrayLike) -> float:
 def _paired_change(values: Array, baseline: Array, size: float) -> Change:
     """The mean of each seed's value less its own baseline."""
     seeds = np.arange(len(values))
-    unit = 2.0 ** math.frexp(size)[1]  # `difference` takes a tiny error for a tie. This scale is exact.
-    found = difference(Means(seeds, values / unit), Means(seeds, baseline / unit))
-    assert found.value is not None
+    found = difference(Means(seeds, values), Means(seeds, baseline))
     if len(seeds) < MIN_SEEDS:
-        return Change(found.value * unit, reason=_TOO_FEW)
+        return Change(found.value, reason=_TOO_FEW)
     if found.se is None or found.ci is None:
-        return Change(found.value * unit, reason=_TIED)
-    low, high = (None if end is None else end * unit for end in found.ci)
-    return Change(found.value * unit, found.se * unit, (low, high), p=found.p, size=size)
+        return Change(found.value, reason=_TIED)
+    return Change(found.value, found.se, found.ci, p=found.p, size=size)
 
 
 def _median(values: Sequence[float], name: str) -> Estimate:
