@@ -195,7 +195,7 @@ def attribution(
     if subject.parities:
         result = _against_the_truth(result, np.abs(credit), subject.parities.dependence)
     else:
-        result = _by_feature(result, np.abs(credit).mean(1), subject.features.shape[1:])
+        result = _by_feature(result, np.abs(credit).mean(1), subject.inputs.shape[1:])
     if subject.parities and subject.network:
         by_chunk = [path.stage_credit(subject.network) for path in paths]
         stages = list(by_chunk[0])

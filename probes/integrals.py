@@ -19,27 +19,38 @@ Values = NDArray[np.float64]
 
 
 class Space:
-    """The space that paths run in: that of the subject's features or, for tokens, of their embeddings."""
+    """The space that paths run in: that of the subject's inputs or, for tokens, of their embeddings."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         takes_floats = subject.encode(subject.inputs[:1]).is_floating_point()
         self.embedding = None if takes_floats else _token_embedding(subject)
+        if subject.parities:
+            n_bits = subject.parities.n_bits
+            self._of_zeros = subject.encode(np.zeros((1, n_bits), np.uint8))
+            self._of_each_bit = subject.encode(np.eye(n_bits, dtype=np.uint8)) - self._of_zeros
+
+    def encode(self, points: Tensor) -> Tensor:
+        """An affine encoding of bits extends off the cube. A bit then gets the credit of all its channels."""
+        if not self.subject.parities:
+            return points
+        encoded: Tensor = self._of_zeros + torch.tensordot(points, self._of_each_bit, 1)
+        return encoded
 
     @torch.no_grad()
     def points(self, rows: Rows) -> Values:
-        features = self.subject.features[rows]
+        inputs = self.subject.inputs[rows]
         if self.embedding is None:
-            return features.astype(float)
-        return array(self.embedding(self.subject.native(features).long()))
+            return inputs.astype(float)
+        return array(self.embedding(self.subject.encode(inputs).long()))
 
     def centre(self) -> Values:
         """The middle of the cube for bits, and otherwise the mean input."""
-        features = self.subject.features
+        inputs = self.subject.inputs
         # From the centre, a 0 and a 1 are equally far; from all zeros, no 0 bit could get any credit.
         if self.subject.bits is not None and self.embedding is None:
-            return np.full(features.shape[1:], 0.0 if features.min() < 0 else 0.5)
-        return np.asarray(sum(self.points(rows).sum(0) for rows in self.subject.slices()) / len(features))
+            return np.full(inputs.shape[1:], 0.0 if inputs.min() < 0 else 0.5)
+        return np.asarray(sum(self.points(rows).sum(0) for rows in self.subject.slices()) / len(inputs))
 
     def random(self, count: int, generator: np.random.Generator) -> Values:
         """Some of the subject's inputs. In a task of parities, any string of bits is as likely an input."""
@@ -51,7 +62,7 @@ class Space:
         """`[point, position]`: the one logit, or the label's among several; without classes, every output."""
         subject, chosen = self.subject, rows.cpu().numpy()
         if self.embedding is None:
-            outputs = subject.outputs(subject.from_features(points).clone())
+            outputs = subject.outputs(self.encode(points).clone())
         else:
             with self.embedding.register_forward_hook(lambda *_: points.clone()):
                 outputs = subject.outputs_at(chosen)
@@ -112,7 +123,7 @@ class Paths:
 
     def feature_credit(self) -> Values:
         """`[input, position, feature]`, with an input's features flattened. A token is one feature."""
-        n_features = self._space.subject.features[:1].size
+        n_features = self._space.subject.inputs[:1].size
 
         def credit(position: int) -> Values:
             def output(points: Tensor, rows: Tensor) -> Tensor:
@@ -126,9 +137,7 @@ class Paths:
     def stage_credit(self, network: Network) -> dict[str, Values]:
         """`[input, position]` by stage: the readout sees the sum of what the embedding and blocks write."""
         with torch.no_grad():
-            start, end = (
-                stream(network, self._space.subject.from_features(x)) for x in (self._start, self._end)
-            )
+            start, end = (stream(network, self._space.encode(x)) for x in (self._start, self._end))
 
         def writes(states: dict[str, Tensor]) -> Tensor:
             stacked = torch.stack(list(states.values()), 1)
@@ -146,16 +155,15 @@ class Paths:
 def flip_influence(subject: Subject) -> Values:
     """`[position, bit]`: how often flipping the bit changes the answer, counted over all the inputs."""
 
-    def answers(features: NDArray[Any]) -> NDArray[Any]:
-        return subject.answers(subject.outputs(subject.from_features(subject.native(features))))
+    def answers(inputs: NDArray[Any]) -> NDArray[Any]:
+        return subject.answers(subject.outputs(subject.encode(inputs)))
 
-    spins, shape = subject.features.min() < 0, subject.features.shape[1:]
-    n_bits = subject.features[:1].size
+    spins, shape, n_bits = subject.inputs.min() < 0, subject.inputs.shape[1:], subject.inputs[:1].size
     flipped = np.zeros((subject.n_positions, n_bits))
-    for features in subject.chunks(subject.features):
-        before = answers(features)
-        opposite = -features if spins else (features == 0).astype(features.dtype)
+    for inputs in subject.chunks():
+        before = answers(inputs)
+        opposite = -inputs if spins else (inputs == 0).astype(inputs.dtype)
         for bit in range(n_bits):
-            changed = np.where((np.arange(n_bits) == bit).reshape(shape), opposite, features)
+            changed = np.where((np.arange(n_bits) == bit).reshape(shape), opposite, inputs)
             flipped[:, bit] += (answers(changed) != before).sum(0)
     return flipped / len(subject.inputs)

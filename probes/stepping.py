@@ -44,7 +44,7 @@ def as_trained(subject: Subject) -> Subject:
         return subject
     if state.evaluated is not state.weights:
         model = build_model(spec, state.weights, state.buffers).to(subject.weight.device)
-        subject = Subject(spec, model, subject.inputs, state, subject.labels)
+        subject = Subject(spec, model, subject.task_inputs, state, subject.labels)
     return subject.changed(smoothing=spec.at(state.update + 1).label_smoothing)
 
 

@@ -42,9 +42,13 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Subject:
     """A private copy of a model, in evaluation mode, with inputs `[input, ...]` and their labels.
 
-    With a `spec`, the inputs are its task's, which encodes them and gives any `labels` that are left out.
-    Without one, the model takes the inputs as they are; `modules.module_subject` checks a user's. A model is
-    copied here, unless it is a `Copy` already.
+    With a `spec`, it is given the task's inputs, and the task tells any `labels` that are left out. Without
+    one, the model takes the inputs as they are; `modules.module_subject` checks a user's. A model is copied
+    here, unless it is a `Copy` already.
+
+    `inputs` holds the numbers that a probe may flip or move between. They are the bits of a task of parities.
+    Any other task encodes the whole set at once, as in an evaluation, since its encoding of an input may
+    depend on the others.
     """
 
     stepping: Stepping | None = None  # For `sharpness` of a module, in place of `state`.
@@ -61,7 +65,7 @@ class Subject:
         labels: NDArray[Any] | None = None,
         loss: Loss | None = None,
     ) -> None:
-        self.spec, self.inputs, self.state, self.loss = spec, inputs, state, loss
+        self.spec, self.task_inputs, self.state, self.loss = spec, inputs, state, loss
         # The task, if it can tell which bits each output is the parity of. Probes compare with that.
         self.parities = parities_of(spec) if spec else None
         if labels is None:
@@ -70,12 +74,13 @@ class Subject:
             _check_inputs(spec, inputs)
             labels = labels_of(spec, inputs)
         self.labels = labels  # `[input]` or `[input, position]`.
+        self.inputs = encode(spec, inputs) if spec and not self.parities else inputs
         if isinstance(model, Copy):
             self.copy = model
         elif spec and _is_ours(model):
             self.copy = Copy(private_copy(model).eval().requires_grad_())
         else:
-            self.copy = faithful_copy(model, self._encoded(inputs[:SAMPLE]))
+            self.copy = faithful_copy(model, self._encoded(self.inputs[:SAMPLE]))
 
     @classmethod
     @own_context()
@@ -90,7 +95,7 @@ class Subject:
     def changed(self, **attributes: Any) -> Subject:
         """This subject with some attributes replaced. The two share the model, unless it is `copy`."""
         other = copy.copy(self)
-        for derived in ("features", "bits", "bytes_per_input"):
+        for derived in ("bits", "bytes_per_input"):
             vars(other).pop(derived, None)
         vars(other).update(attributes)
         return other
@@ -147,36 +152,16 @@ class Subject:
         return torch.tensor(array, device=self.weight.device)
 
     def encode(self, inputs: NDArray[Any]) -> Tensor:
-        """Inputs as the model takes them."""
+        """Rows like those of `inputs`, as the model takes them."""
         return self.native(self._encoded(inputs))
 
     def _encoded(self, inputs: NDArray[Any]) -> NDArray[Any]:
-        return encode(self.spec, inputs) if self.spec else inputs
-
-    @cached_property
-    def features(self) -> NDArray[Any]:
-        """The inputs as numbers that a probe may flip or move between. `from_features` feeds them in.
-
-        They are what the model takes. A task of parities encodes its bits linearly, so there the bits serve,
-        and one that feeds two channels is one feature.
-        """
-        return self.inputs if self.parities else self._encoded(self.inputs)
-
-    def from_features(self, features: Tensor) -> Tensor:
-        if not self.parities:
-            return features
-        dtype = self.weight.dtype
-        encoded: Tensor = torch.tensordot(features.to(dtype), self._bit_encodings.to(dtype), 1)
-        return encoded
-
-    @cached_property
-    def _bit_encodings(self) -> Tensor:
-        return self.encode(np.eye(self.inputs.shape[1], dtype=np.uint8))
+        return encode(self.spec, inputs) if self.spec and self.parities else inputs
 
     @cached_property
     def bits(self) -> Bits | None:
-        """The features as `[input, bit]`, if they are 0 and 1, or spins, where −1 is bit 1."""
-        flat = self.features.reshape(len(self.features), -1)
+        """The inputs as `[input, bit]`, if they are 0 and 1, or spins, where −1 is bit 1."""
+        flat = self.inputs.reshape(len(self.inputs), -1)
         for zero, one in ((0, 1), (1, -1)):
             if ((flat == zero) | (flat == one)).all():
                 return np.asarray(flat == one, np.uint8)
@@ -184,7 +169,7 @@ class Subject:
 
     def distinct_rows(self) -> NDArray[np.intp]:
         """The first row of each input that the model can tell from the others, in the inputs' own order."""
-        flat = self.features.reshape(len(self.features), -1)
+        flat = self.inputs.reshape(len(self.inputs), -1)
         keys = self.parities.index(flat) if self.parities else flat
         return np.unique(keys, return_index=True, axis=0)[1]
 
@@ -226,7 +211,7 @@ class Subject:
         """Ways to sort the inputs, by name."""
         if self.spec is None:
             return {}
-        return task_of(self.spec).groups(Examples(self.inputs, self.labels.reshape(len(self.labels), -1)))
+        return task_of(self.spec).groups(Examples(self.task_inputs, self.labels_at(slice(None))))
 
     # Outputs and losses.
 
@@ -281,12 +266,12 @@ class Subject:
     def loss_batches(self) -> list[tuple[Rows, NDArray[np.float64]]]:
         """Chunks of rows, with each row's share in the loss."""
         count = len(self.inputs)
-        if self.loss is None:
-            rows, repeats = _distinct_examples(self.inputs, self.labels)
-        elif self._own_loss_is_a_mean():
-            rows, repeats = np.arange(count), np.ones(count, np.intp)
-        else:
+        if self.loss is not None and not self._own_loss_is_a_mean():
             return [(slice(None), np.full(count, 1 / count))]
+        rows, repeats = np.arange(count), np.ones(count, np.intp)
+        # A module's inputs are not searched for repeats, which would take three more copies of them.
+        if self.spec and self.loss is None:
+            rows, repeats = _distinct_examples(self.inputs, self.labels)
         return [(rows[part], repeats[part] / count) for part in self.slices(len(rows))]
 
     def _own_loss_is_a_mean(self) -> bool:

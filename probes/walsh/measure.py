@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pgmech.context import own_context
 from pgmech.errors import UsageError
 from pgmech.options import option, whole, word
-from pgmech.probes.kinds import layer_option, register_probe
+from pgmech.probes.kinds import layer_option, probe_named, register_probe
 from pgmech.probes.walsh.result import Walsh
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ def walsh(
     from pgmech.probes.modes import Modes
     from pgmech.probes.walsh.power import expanded, logit_signal
 
+    # Users call this function directly too, so it checks its own options.
+    given = {"signal": signal, "layer": layer, "mode": mode, "subsets": subsets}
+    signal, layer, mode, subsets = probe_named("walsh", given).settings.values()
     if signal == "logits" and (layer, mode) != (-1, 1):
         raise UsageError("--layer and --mode apply only with --signal mode.")
     if subject.bits is None or subject.classes != 2:

@@ -9,7 +9,9 @@ import pytest
 import torch
 from probing import SMALL, ExactParity, exact_subject, rough_subject, rough_weights
 from stock import stock_batch, stock_model
+from torch.nn import functional as F
 
+import pgmech
 from pgmech.data import encode, named_examples
 from pgmech.errors import UsageError
 from pgmech.models.build import build_model
@@ -24,6 +26,7 @@ from pgmech.probes.walsh.measure import walsh
 from pgmech.probes.walsh.power import walsh_coefficients
 from pgmech.runner.request import make_request
 from pgmech.spec import Spec
+from pgmech.tasks.prefix_parity import PrefixParity
 from pgmech.training.state import State, initial_state
 
 CUBE = SMALL.problem.cube()
@@ -269,3 +272,52 @@ def test_a_subject_takes_the_inputs_of_any_task_and_asks_it_for_their_labels(tas
     assert probed.model is not model and probed.changed(smoothing=0.1).model is probed.model
     with pytest.raises(UsageError, match="must be rows of the shape"):
         Subject(spec, model, examples.inputs[:, 1:])
+
+
+def test_an_encoding_that_depends_on_its_batch_gets_the_whole_set_once(monkeypatch):
+    @pgmech.register_task("centred")
+    class Centred(pgmech.Task):
+        def sample(self, count, rng):
+            inputs = rng.integers(0, 4, (count, 3), np.uint8)
+            return inputs, inputs[:, 0] % 2
+
+        def encode(self, inputs):
+            return inputs - inputs.mean(0)
+
+        def groups(self, inputs, labels):
+            return {"first": inputs[:, 0]}
+
+    spec = make_request(task="centred", model="mlp", width=4, dtype="float64").spec
+    state, examples = initial_state(spec), named_examples(spec, "draws:40:1")
+    encoded = examples.inputs - examples.inputs.mean(0)
+    logits = build_model(spec, state.weights)(torch.tensor(encoded)).flatten()
+    loss = F.binary_cross_entropy_with_logits(logits, torch.tensor(examples.labels[:, 0]).double())
+
+    monkeypatch.setattr(Subject, "chunk_size", 4)
+    probed = Subject.of(spec, state, "draws:40:1")
+    assert gradient(probed).loss == pytest.approx(loss.item(), rel=1e-12)
+    assert probed.encode(-probed.inputs[:2]).tolist() == (-encoded[:2]).tolist()
+    assert probed.groups["first"].tolist() == examples.inputs[:, 0].tolist()
+
+
+def test_attribution_follows_bits_that_are_encoded_as_spins():
+    @pgmech.register_task("spin-walls")
+    class SpinWalls(PrefixParity):
+        def encode(self, inputs):
+            return 1 - 2 * super().encode(inputs)
+
+    class Unspun(ExactParity):
+        def embed(self, encoded):
+            return super().embed((1 - encoded) / 2)
+
+    spec = make_request(task="spin-walls", length=4, model="mlp", train_size=1, batch_size=1).spec
+    found = attribution(Subject(spec, Unspun(2), spec.problem.cube()), samples=3, steps=8)
+    wanted = attribution(exact_subject(4, 2), samples=3, steps=8)
+    assert (found.mean_flip_needed, found.mean_flip_spurious) == (1, 0)
+    np.testing.assert_allclose(found.ig, wanted.ig, atol=1e-12)
+
+
+@pytest.mark.parametrize("options", [{"signal": "logit"}, {"mode": 0}, {"subsets": 0}])
+def test_a_direct_call_of_walsh_checks_its_options(options):
+    with pytest.raises(UsageError, match=f"--{next(iter(options))}"):
+        walsh(rough_subject(), **options)
