@@ -10,21 +10,13 @@ from numpy.typing import NDArray
 from pgmech.arrays import bits, checked_groups, listed, numbers, shaped
 from pgmech.errors import UsageError
 from pgmech.observables.judging import usual_thresholds
-from pgmech.predictions.forms import (
-    FORMS,
-    check_one_hot,
-    checked_scores,
-    classify,
-    refuse_other_form,
-    refuse_other_order,
-)
+from pgmech.predictions.forms import FORMS, classify, classify_truth, refuse_other_form, refuse_other_order
 from pgmech.predictions.predictions import AccuracyHistory, ParityData, Predictions, inputs_with
 from pgmech.stats.estimate import Array, Indices, Mask
 from pgmech.tasks.prefix_parity import MAX_LENGTH, MIN_LENGTH, PrefixParity
 from pgmech.thresholds import CURVES, PAPER_THRESHOLDS, UNSEEN, Levels, Thresholds
 
 PARITY = "prefix-parity"
-SPINS_NEED_TRUTH = "`spins` go with `truth`. With `labels`, give logits, probabilities or predictions."
 # The named arrays that say what is known of the replicas' training.
 EXTRAS = (
     "reach",
@@ -48,6 +40,7 @@ def from_outputs(
     form: str,
     outputs: Any,
     *,
+    is_truth: bool = False,
     n_classes: int | None = None,
     order_assumed: bool = False,
     seeds: Any = None,
@@ -56,10 +49,14 @@ def from_outputs(
 ) -> Predictions:
     """Predictions from labels, and outputs in one of FORMS, as a user gave them.
 
-    `n_classes` is the user's `--classes`. With `order_assumed`, nothing said which output is for which class,
-    so the accuracy must not speak against the sorted order.
+    With `is_truth` the labels are binary targets, as bits or spins. `n_classes` is the user's `--classes`.
+    With `order_assumed`, nothing said which output is for which class, so the accuracy must not speak against
+    the sorted order.
     """
-    found = classify(labels, form, outputs, n_classes)
+    read = (
+        classify_truth if is_truth and form != "predictions" else classify
+    )  # Answers are spelt as truth is.
+    found = read(labels, form, outputs, n_classes)
     if n_classes not in (None, found.n_classes):
         raise UsageError(f"--classes is {n_classes}, but `{form}` is for {found.n_classes} classes.")
     warnings = [*refuse_other_form(form, found), *found.warnings]
@@ -98,37 +95,6 @@ def checked_accuracies(key: str, value: Any, **axes: int | None) -> Array:
         # Convert through text: cast directly, a single-precision 0.9 would fall below a threshold of 0.9.
         array = array.astype(str)
     return array.astype(np.float64)
-
-
-def labels_of_truth(given: Any) -> Indices:
-    """`truth` is binary targets, as bits or as spins. Class 1 is bit 1, which is spin −1."""
-    truth = numbers("truth", given)
-    if truth.ndim not in (1, 2):
-        raise UsageError(f"`truth` must be [input, position] or [input], but its shape is {truth.shape}.")
-    truth = truth.reshape(len(truth), -1)
-    # An array of all ones could be either. It is read as spins, unless its type is boolean or unsigned.
-    if truth.dtype.kind not in "bu" and np.isin(truth, (-1, 1)).all():
-        return (truth < 0).astype(np.intp)
-    if np.isin(truth, (0, 1)).all():
-        return truth.astype(np.intp)
-    raise UsageError(
-        f"`truth` must be all ±1 or all 0/1, but it holds {np.unique(truth)[:5].tolist()}. Give other "
-        "classes as `labels`."
-    )
-
-
-def _with_truth(truth: Any, form: str, given: Any, n_classes: int | None) -> tuple[Indices, NDArray[Any]]:
-    """The labels and the outputs. Beside `truth` there is one output for each target, and no class axis."""
-    labels = labels_of_truth(truth)
-    n_inputs, n_positions = labels.shape
-    check_one_hot(numbers("truth", truth).reshape(labels.shape), n_classes, "truth")
-    outputs = checked_scores(form, given)
-    if n_positions == 1 and outputs.ndim == 2:
-        return labels, shaped(form, outputs, replica=None, input=n_inputs)
-    try:
-        return labels, shaped(form, outputs, replica=None, input=n_inputs, position=n_positions)
-    except UsageError as error:
-        raise UsageError(f"{error} If its last axis is the class, give `labels`, not `truth`.") from None
 
 
 def _history(arrays: Mapping[str, Any], count: int) -> AccuracyHistory | None:
@@ -219,16 +185,12 @@ def from_arrays(
             f"`predictions` and `spins`; found {sorted(arrays)}."
         )
     [form], [target] = forms, targets
-    labels, outputs = arrays[target], arrays[form]
-    if target == "truth" and form != "predictions":  # Hard answers are spelt as their truth is.
-        labels, outputs = _with_truth(labels, form, outputs, n_classes)
-    elif form == "spins":
-        raise UsageError(SPINS_NEED_TRUTH)
     found = from_outputs(
         name,
-        labels,
+        arrays[target],
         form,
-        outputs,
+        arrays[form],
+        is_truth=target == "truth",
         n_classes=n_classes,
         order_assumed=order_assumed,
         seeds=arrays.get("seeds"),

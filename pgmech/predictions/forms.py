@@ -43,12 +43,12 @@ class Classified:
     labels: Indices  # [input, position], from 0 to `n_classes` − 1.
     n_classes: int
     outputs: NDArray[Any]  # [replica, input, position], or [replica, input, position, class]
-    notes: list[str]
-    warnings: list[str]
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
     sorted_names: Sequence[str] = ()  # The labels, if only their sorted order says which output is for which.
 
 
-def check_one_hot(labels: NDArray[Any], n_classes: int | None, key: str = "labels") -> None:
+def _check_one_hot(labels: NDArray[Any], n_classes: int | None, key: str = "labels") -> None:
     """For labels with one output each. With over two columns, `--classes 2` confirms that they are meant."""
     if labels.shape[1] == 2:
         refuse_one_hot(labels, "give the outputs a last axis for the two answers", key)
@@ -56,9 +56,35 @@ def check_one_hot(labels: NDArray[Any], n_classes: int | None, key: str = "label
         refuse_one_hot(labels, "give --classes 2", key)
 
 
-def checked_scores(form: str, given: Any) -> NDArray[Any]:
-    """Outputs of any form but hard predictions, as numbers within that form's range."""
-    return numbers(form, given, *_RANGES[form])
+def labels_of_truth(truth: NDArray[Any]) -> Indices:
+    """`truth` is binary targets, as bits or as spins. Class 1 is bit 1, which is spin −1."""
+    # An array of all ones could be either. It is read as spins, unless its type is boolean or unsigned.
+    if truth.dtype.kind not in "bu" and np.isin(truth, (-1, 1)).all():
+        return (truth < 0).astype(np.intp)
+    if np.isin(truth, (0, 1)).all():
+        return truth.astype(np.intp)
+    raise UsageError(
+        f"`truth` must be all ±1 or all 0/1, but it holds {np.unique(truth)[:5].tolist()}. Give other "
+        "classes as `labels`."
+    )
+
+
+def classify_truth(given: Any, form: str, values: Any, n_classes: int | None) -> Classified:
+    """Binary targets, and one score for each: there is no class axis."""
+    truth = numbers("truth", given)
+    if truth.ndim not in (1, 2):
+        raise UsageError(f"`truth` must be [input, position] or [input], but its shape is {truth.shape}.")
+    truth = truth.reshape(len(truth), -1)
+    labels, (n_inputs, n_positions) = labels_of_truth(truth), truth.shape
+    _check_one_hot(truth, n_classes, "truth")
+    outputs = numbers(form, values, *_RANGES[form])
+    if n_positions == 1 and outputs.ndim == 2:
+        outputs = shaped(form, outputs, replica=None, input=n_inputs)[:, :, None]
+    try:
+        shaped(form, outputs, replica=None, input=n_inputs, position=n_positions)
+    except UsageError as error:
+        raise UsageError(f"{error} If its last axis is the class, give `labels`, not `truth`.") from None
+    return Classified(labels, 2, outputs)
 
 
 def _refuse_misspelt(strangers: NDArray[Any], classes: NDArray[Any]) -> None:
@@ -106,7 +132,7 @@ def _hard(labels: NDArray[Any], values: Any, n_classes: int | None) -> Classifie
             f"The labels ({listed(np.unique(labels))}) and the predictions ({listed(np.unique(answers))}) "
             "must both be names, or both be whole numbers. Scores belong in `logits` or `probabilities`."
         )
-    check_one_hot(labels, n_classes)
+    _check_one_hot(labels, n_classes)
     given, answered = np.unique(labels), np.unique(answers)
     refuse_unlabelled(given, answered.tolist())
     classes = np.union1d(given, answered)
@@ -129,8 +155,8 @@ def _hard(labels: NDArray[Any], values: Any, n_classes: int | None) -> Classifie
             f"Some predictions are never a label ({listed(strangers)}), and count as further classes. Check "
             "that both name the classes alike, or confirm their number with --classes K."
         )
-    indices = np.searchsorted(classes, labels), np.searchsorted(classes, answers)
-    return Classified(indices[0], n_classes or len(classes), indices[1], [], warnings)
+    labels, answers = np.searchsorted(classes, labels), np.searchsorted(classes, answers)
+    return Classified(labels, n_classes or len(classes), answers, warnings=warnings)
 
 
 def _with_axes(form: str, outputs: NDArray[Any], labels: NDArray[Any], n_classes: int | None) -> NDArray[Any]:
@@ -145,7 +171,7 @@ def _with_axes(form: str, outputs: NDArray[Any], labels: NDArray[Any], n_classes
             f"{given}."
         )
     if outputs.ndim == 3:
-        check_one_hot(labels, n_classes)
+        _check_one_hot(labels, n_classes)
     return outputs[..., 0] if outputs.shape[3:] == (1,) else outputs
 
 
@@ -174,10 +200,12 @@ def _class_warnings(form: str, outputs: NDArray[Any], labels: Indices) -> Iterat
 
 def classify(given: Any, form: str, values: Any, n_classes: int | None = None) -> Classified:
     """Labels of any number of classes, and hard answers, a score for each class, or one for two classes."""
+    if form == "spins":
+        raise UsageError("`spins` go with `truth`. With `labels`, give logits, probabilities or predictions.")
     labels = as_labels(given)
     if form == "predictions":
         return _hard(labels, values, n_classes)
-    outputs = _with_axes(form, checked_scores(form, values), labels, n_classes)
+    outputs = _with_axes(form, numbers(form, values, *_RANGES[form]), labels, n_classes)
     has_class_axis = outputs.ndim == 4
     count = outputs.shape[3] if has_class_axis else 2
     numbered, classes = class_numbers(labels, count)

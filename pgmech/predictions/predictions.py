@@ -78,11 +78,6 @@ class ParityData:
     train_inputs: Bits
     inputs: Bits
 
-    @classmethod
-    def of(cls, task: Parities, train_inputs: Bits, labels: NDArray[Any]) -> ParityData:
-        """The inputs are found from their labels."""
-        return cls(task, train_inputs, inputs_with(task, labels))
-
     @property
     def unseen(self) -> Mask:
         return ~np.isin(self.task.index(self.inputs), self.task.index(self.train_inputs))
@@ -158,14 +153,15 @@ class Predictions:
             raise Undefined(
                 f"the class {name} needs `block_acc` [replica, epoch]; add it, or leave --class out"
             )
+        also = ""
         if name == "memorization":
-            fitting = self._fit_the_training_set()
-            chosen, also = (
-                fitting & history.never_generalized(thresholds),
-                f"; {fitting.sum()} fit the training set",
-            )
+            accuracy = self.train_acc()
+            if accuracy is None:
+                raise Undefined("memorization needs train_acc, each replica's final training accuracy")
+            chosen = (accuracy == 1) & history.never_generalized(thresholds)
+            also = f"; {(accuracy == 1).sum()} fit the training set"
         else:
-            chosen, also = history.in_class(name, thresholds), ""
+            chosen = history.in_class(name, thresholds)
         if not chosen.any():
             counts = ", ".join(f"{count} {other}" for other, count in history.counts(thresholds).items())
             raise EmptyClass(
@@ -174,12 +170,6 @@ class Predictions:
                 f"(Table C1's classes have {counts}{also})"
             )
         return np.flatnonzero(chosen)
-
-    def _fit_the_training_set(self) -> Mask:
-        accuracy = self.train_acc()
-        if accuracy is None:
-            raise Undefined("memorization needs train_acc, each replica's final training accuracy")
-        return np.asarray(accuracy == 1)
 
     def unseen_inputs(self) -> Mask:
         """`unseen`. Raises `Undefined` if it is not known, or no input is."""

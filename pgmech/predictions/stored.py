@@ -13,7 +13,7 @@ from pgmech.errors import UsageError
 from pgmech.observables.retreats import trained_accuracy
 from pgmech.predictions.arrays import PARITY
 from pgmech.predictions.forms import suspected_form
-from pgmech.predictions.predictions import AccuracyHistory, ParityData, Predictions
+from pgmech.predictions.predictions import AccuracyHistory, ParityData, Predictions, inputs_with
 from pgmech.progress import Progress, silent
 from pgmech.stats.estimate import Array
 from pgmech.store.replicas import Replica
@@ -35,17 +35,19 @@ class _Loader:
         members = [self._cell.members[place] for place in missing]
         logits, rows = outputs(members, inputs=inputs, jobs=self._jobs, progress=self._progress)
         for place, member, own, row in zip(missing, members, logits, rows, strict=True):
-            if member.replica.is_recorded and suspected_form(own[None], self._labels) == (
-                "probabilities",
-                True,
-            ):
-                raise UsageError(
-                    f"{self._cell.label}: what seed {member.seed} recorded as logits are probabilities. "
-                    "Write them to an .npz with `pgmech export`, and give that with --outputs probabilities."
-                )
+            if member.replica.is_recorded:
+                self._refuse_probabilities(own, member.seed)
             self._logits[inputs, place] = own
             if inputs == self._cell.spec.eval_inputs:
                 self._train_acc[place] = row["train_bit_acc"]
+
+    def _refuse_probabilities(self, logits: NDArray[Any], seed: int) -> None:
+        form, is_certain = suspected_form(logits[None], self._labels)
+        if form == "probabilities" and is_certain:
+            raise UsageError(
+                f"{self._cell.label}: what seed {seed} recorded as logits are probabilities. Write them to "
+                "an .npz with `pgmech export`, and give that with --outputs probabilities."
+            )
 
     def logits(self, places: Sequence[int]) -> list[NDArray[Any]]:
         self._fetch(self._inputs, places)
@@ -118,7 +120,7 @@ def from_cell(
         unseen=known.get("unseen"),
         groups=_groups(cell, known, group_by),
         thresholds=spec.thresholds,
-        parity=ParityData.of(task, training_set(first.trained), labels) if task else None,
+        parity=ParityData(task, training_set(first.trained), inputs_with(task, labels)) if task else None,
         cell=cell,
         notes=tuple(notes),
     )

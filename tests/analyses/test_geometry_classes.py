@@ -179,6 +179,12 @@ def test_what_only_looks_like_a_mistake_can_be_confirmed():
     assert measure_arrays(labels=LABELS, logits=1 + softmax(LOGITS, -1)).bit_acc == accuracy
 
 
+def test_target_spins_with_one_minus_each_are_separate_positions():
+    truth = 1 - 2 * np.eye(3)[LABELS]
+    found = measure_arrays(truth=truth, spins=[truth, truth])
+    assert (found.n_positions, found.bit_acc) == (3, 1)
+
+
 def test_only_the_chosen_outputs_are_loaded():
     asked = []
 

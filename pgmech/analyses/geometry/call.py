@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
@@ -239,12 +239,14 @@ def geometry(
     if arrays.keys() - {"labels"}:
         _refuse_rivals(arrays)
         subjects, labels = (*subjects, arrays), None
-    with _in_memory():
+    try:
         opened, sources, skipped = gather(
             subjects, store, project, options, progress, labels=labels, groups=groups
         )
         single = len(sources) * len(options.endpoint_class) + len(skipped) == 1
         found, empty = _analyse_each(sources, options, single, progress)
+    except MemoryError as error:
+        raise PgmechError(f"The outputs do not fit in memory ({first_line(error)}). {LESS}") from error
     skipped += empty
     if not found:
         others = " Nor can any other set be analysed." if len(skipped) > 1 else ""
@@ -266,14 +268,6 @@ def _refuse_rivals(arrays: dict[str, Any]) -> None:
         given = [f"`{name}`" for name in rivals if name in arrays]
         if len(given) > 1:
             raise UsageError(f"Give exactly one of {' and '.join(given)}.")
-
-
-@contextmanager
-def _in_memory() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise PgmechError(f"The outputs do not fit in memory ({first_line(error)}). {LESS}") from error
 
 
 def _sizes(sources: Sequence[Predictions], options: GeometryOptions) -> Iterator[int]:

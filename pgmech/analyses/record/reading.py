@@ -73,15 +73,12 @@ class Reader:
         if array.dtype.kind == "f" and not (array < np.inf).all():
             raise PgmechError(f"The logits of epoch {epoch} hold NaN or ∞, so the training has diverged.")
         found = classify(labels, "logits", array[None])
+        doubts = []
         if self._may_be_probabilities and _is_one_hot(found.outputs):
-            notes = [
-                *notes,
-                "The logits are one-hot, so they are read as hard answers, which count as certain.",
-            ]
+            notes.append("The logits are one-hot, so they are read as hard answers, which count as certain.")
             found = replace(found, outputs=np.where(found.outputs == 1, 0.0, -np.inf))
-            doubts = []
-        else:
-            doubts = self._refuse_probabilities(found, bounded) if self._may_be_probabilities else []
+        elif self._may_be_probabilities:
+            doubts = self._refuse_probabilities(found, bounded)
         if self._numbered is None:
             log.info("%s: The logits are read as %s.", name, _axes(found))
             # As warnings, which a script shows by default: nothing else says what was assumed.

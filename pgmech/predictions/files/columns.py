@@ -18,8 +18,6 @@ from pgmech.predictions.forms import SUM_SLACK
 INDEX_COLUMNS = ("", "unnamed:_0", "index")  # What pandas calls its own.
 _ID = re.compile(r"(.*[_.])?(ids?|idx|index|u?uid|guid|key)|(image|img|file)?_?(id|name|path)|inputs?|file")
 _OF_CLASSES = re.compile(r"class|label|pred|target|answer|top")  # As in `class_id`, which names no input.
-
-
 LABEL_COLUMNS = ("label", "labels")
 GROUP_COLUMNS = ("group", "groups")
 _NO_OUTPUTS = (*LABEL_COLUMNS, *GROUP_COLUMNS, "seed", "position", "epoch", "step")

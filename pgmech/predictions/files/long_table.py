@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +111,8 @@ def _predictions(table: pd.DataFrame, name: str, options: ReadOptions, groups: R
     def common(column: str, rows: NDArray[np.intp]) -> NDArray[Any]:
         """A column that must not vary along the first axis of `rows`."""
         values = cells(table[[column]])[rows, 0]
-        if len(differing := np.argwhere(values != values[0])):
+        differing = np.argwhere(values != values[0])
+        if len(differing):
             other, item, position = differing[0]
             lines = table.index[[rows[0, item, position], rows[other, item, position]]]
             raise UsageError(f"lines {listed(lines)} give input {_shown(inputs[item])} different {column}s.")
@@ -159,18 +159,16 @@ def _predictions(table: pd.DataFrame, name: str, options: ReadOptions, groups: R
 
 def read_long_table(path: Path, options: ReadOptions, groups: Rows | None) -> Predictions:
     sheet = read_sheet(path)
-    ids = [
-        name for name in sheet.table if isinstance(name, str) and is_id(name) and name not in INDEX_COLUMNS
-    ]
-    if "input" not in sheet.table and len(ids) == 1:
-        sheet = replace(sheet, table=sheet.table.rename(columns={ids[0]: "input"}))
+    table = sheet.table
+    ids = [name for name in table if isinstance(name, str) and is_id(name) and name not in INDEX_COLUMNS]
+    if "input" not in table and len(ids) == 1:
+        table = table.rename(columns={ids[0]: "input"})
+    missing = [name for name in _NEEDED if name not in table]
     with naming(path):
-        if missing := [name for name in _NEEDED if name not in sheet.table]:
-            found = (
-                f"has the columns {listed(sheet.table.columns, 12)}" if sheet.has_header else "has no header"
-            )
+        if missing:
+            found = f"has the columns {listed(table.columns, 12)}" if sheet.has_header else "has no header"
             raise UsageError(
                 f"a table of all seeds needs the columns {', '.join(missing)}, and this {found}. If it holds "
                 "one seed's outputs, add --labels FILE."
             )
-        return _predictions(_chosen_rows(sheet.table, options.where or {}), path.name, options, groups)
+        return _predictions(_chosen_rows(table, options.where or {}), path.name, options, groups)

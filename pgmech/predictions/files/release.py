@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from pgmech.arrays import numbers, shaped
 from pgmech.data import named_inputs, training_set
 from pgmech.errors import UsageError
-from pgmech.predictions.arrays import checked_accuracies, checked_seeds, from_outputs, labels_of_truth
+from pgmech.predictions.arrays import checked_accuracies, checked_seeds, from_outputs
 from pgmech.predictions.files.containers import naming, opening
+from pgmech.predictions.forms import labels_of_truth
 from pgmech.predictions.predictions import AccuracyHistory, ParityData, Predictions
 from pgmech.spec import Spec
 from pgmech.stats.estimate import Array, Indices
@@ -76,7 +77,7 @@ def _predictions(name: str, part: _Part, folder: Path, inputs: str, remarks: lis
     if parity:
         notes.append(f"The training set is taken to be the paper's for {folder.resolve().name}.")
     return replace(
-        from_outputs(name, part.labels, "spins", part.spins, seeds=part.seeds),
+        from_outputs(name, 1 - 2 * part.labels, "spins", part.spins, is_truth=True, seeds=part.seeds),
         history=AccuracyHistory(np.arange(1.0, part.block_acc.shape[1] + 1), part.block_acc),
         unseen=parity.unseen if parity else None,
         thresholds=PAPER_THRESHOLDS,

@@ -225,9 +225,10 @@ def _array_ids(arrays: Mapping[str, Any], used: str, count: int) -> Ids:
 def _one_array(path: Path, wanted: Sequence[str], *, or_only: bool) -> Rows:
     arrays = named_arrays(path)
     others = [key for key in arrays if not is_id(key)] or list(arrays)
-    key = next((key for key in wanted if key in arrays), others[0] if or_only and len(others) == 1 else None)
-    if key is None:
+    found = [key for key in wanted if key in arrays]
+    if not found and not (or_only and len(others) == 1):
         raise UsageError(f"{path}: none of {listed(arrays, 8) or 'its arrays'} is called `{wanted[0]}`.")
+    key = (found or others)[0]
     values = np.atleast_1d(as_array(f"{key}` in `{path}", arrays[key]))
     return Rows(str(path), values, ids=_array_ids(arrays, key, len(values)))
 
@@ -310,16 +311,8 @@ def _table_outputs(origin: str, sheet: Sheet, asked: str | None, labels: Rows, n
             "its two columns of whole numbers may be one column with decimal commas. Write decimal points."
         )
     own = [name for name in LABEL_COLUMNS if name in table and name not in used][:1]
-    ids = _table_ids(table, [*used, *own])
-    return Rows(
-        origin,
-        values,
-        sheet.doubtful,
-        ids,
-        form=form,
-        columns=columns,
-        labels=cells(table[own]) if own else None,
-    )
+    ids, own_labels = _table_ids(table, [*used, *own]), cells(table[own]) if own else None
+    return Rows(origin, values, sheet.doubtful, ids, form=form, columns=columns, labels=own_labels)
 
 
 def frame_outputs(origin: str, frame: Frame, form: str, labels: Rows, n_classes: int | None = None) -> Rows:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pgmech.arrays import listed, names
 from pgmech.errors import UsageError
-from pgmech.predictions.arrays import SPINS_NEED_TRUTH, from_arrays, from_outputs
+from pgmech.predictions.arrays import from_arrays, from_outputs
 from pgmech.predictions.files.columns import natural
 from pgmech.predictions.files.containers import READERS, naming
 from pgmech.predictions.files.rows import (
@@ -105,15 +105,15 @@ def _layout(one: Rows) -> tuple[Any, ...]:
     return one.form, one.values.shape, tuple(named)
 
 
+def _described(one: Rows) -> str:
+    columns = f" in {listed(one.columns.names)}" if one.columns else ""
+    return f"{one.origin} has {one.form} {one.values.shape}{columns}"
+
+
 def _check_alike(files: Sequence[Rows], labels: Rows) -> None:
     for one in files:
         if _layout(one) != _layout(files[0]):
-            this, that = (
-                f"{x.origin} has {x.form} {x.values.shape}"
-                + (f" in {listed(x.columns.names)}" if x.columns else "")
-                for x in (one, files[0])
-            )
-            raise UsageError(f"{this}, but {that}. Every seed needs the same.")
+            raise UsageError(f"{_described(one)}, but {_described(files[0])}. Every seed needs the same.")
         if one.labels is not None:
             own, common = same_kind(names("labels", one.labels).ravel(), labels.values.ravel())
             if not np.array_equal(own, common):
@@ -211,8 +211,6 @@ def from_seed_files(
             notes.append(f"The seeds are numbered from 0, in this order: {listed(paths, 4)}.")
     name = subjects[0].name if len(subjects) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     with naming(name):
-        if files[0].form == "spins":
-            raise UsageError(SPINS_NEED_TRUTH)
         found = from_outputs(
             name or str(subjects[0]),
             classes,

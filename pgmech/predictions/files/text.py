@@ -98,15 +98,16 @@ def _header(first: list[str], below: list[list[str]]) -> bool | None:
         return True
     if numbers == filled:
         return False
-    if any(map(_USUAL_HEADER.fullmatch, filled)) or (
-        _ID_HEADER.fullmatch(filled[0]) and (len(filled) > 1 or "_" in filled[0])
-    ):
+    begins_with_id = _ID_HEADER.fullmatch(filled[0]) and (len(filled) > 1 or "_" in filled[0])
+    if begins_with_id or any(map(_USUAL_HEADER.fullmatch, filled)):
         return True
     for name, *column in zip(first, *below, strict=False):
         if column and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, column)):
             return True
     recurs = any(name and name in column for name, *column in zip(first, *below, strict=False))
-    return False if recurs or any(map(_NUMBER.fullmatch, filled)) else (len(filled) > 1 or None)
+    if recurs or numbers:
+        return False
+    return True if len(filled) > 1 else None
 
 
 def as_numbers(column: "pd.Series[Any]") -> NDArray[np.float64] | None:
@@ -214,7 +215,8 @@ def _delimited(path: Path) -> Sheet:
 
 def _with_header(table: pd.DataFrame) -> Sheet:
     table = table.set_axis(list(map(column_name, table.columns)), axis=1)
-    if (twice := table.columns.duplicated()).any():
+    twice = table.columns.duplicated()
+    if twice.any():
         raise UsageError(f"it has two columns called {table.columns[twice][0]!r}, in any letter case.")
     return Sheet(table, has_header=True)
 

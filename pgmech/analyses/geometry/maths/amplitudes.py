@@ -173,7 +173,7 @@ def _spreads(right: Mask, order: Indices, draws: int, seed: int) -> dict[str, Es
     total, independent = variance(whole), variance(by_input)
     of_variances = total.ci, independent.ci, difference_interval(total, independent)
     intervals = {
-        name: ends and tuple(np.sqrt(np.maximum(factor * np.array(ends), 0) / scale).tolist())
+        name: tuple(np.sqrt(np.maximum(factor * np.array(ends), 0) / scale).tolist()) if ends else None
         for name, ends, factor in zip(SPREADS, of_variances, (1, 1, correction), strict=True)
     }
     no_value = "needs at least 2 inputs"

@@ -120,8 +120,7 @@ class _Set:
 
     def __init__(self, predictions: Predictions, settings: SetOptions) -> None:
         self.predictions, self.settings = predictions, settings
-        self.n_positions = predictions.n_positions
-        self.window = window_of(settings.window, self.n_positions)
+        self.window = window_of(settings.window, predictions.n_positions)
         self.chosen = select(predictions, settings.endpoint_class, settings.thresholds)
         self.inputs = predictions.unseen_inputs() if settings.unseen_only else slice(None)
         self.outputs = predictions.outputs(self.chosen).take(inputs=self.inputs)
@@ -143,9 +142,9 @@ class _Set:
     def tail(self) -> SetSummary:
         if self.settings.window != "all":
             return self.summary
-        if self.n_positions < 3:
+        if self.predictions.n_positions < 3:
             raise Undefined("fewer than 3 positions have no tail")
-        tail = window_of("tail", self.n_positions)
+        tail = window_of("tail", self.predictions.n_positions)
         return summarize(self.outputs, self.seeds, tail, self.settings, control=True)
 
     def memorization(self) -> Memorization:
@@ -206,9 +205,8 @@ class _Set:
         unseen = self.predictions.unseen_inputs()[self.inputs]
         if unseen.all():
             raise Undefined("every input is unseen already")
-        return summarize(
-            self.outputs.take(inputs=unseen), self.seeds, self.window, self.settings, control=True
-        )
+        outputs = self.outputs.take(inputs=unseen)
+        return summarize(outputs, self.seeds, self.window, self.settings, control=True)
 
     def controls(self) -> Controls:
         why, whole, in_order = dict[str, str](), self.summary.decomposition, np.arange(self.summary.n_inputs)
@@ -237,7 +235,7 @@ def analyse(predictions: Predictions, settings: SetOptions) -> Geometry:
         undefined |= dict.fromkeys(("regime", "regime_rule", "position_gaps"), "needs at least 2 replicas")
     if history is None:
         undefined |= dict.fromkeys(("epoch", "classes"), "there is no block_acc history up to one epoch")
-    if chosen.n_positions == 1:
+    if predictions.n_positions == 1:
         undefined["frontier_depths"] = "there is one position"
     if predictions.unseen is None:
         undefined["n_unseen_inputs"] = "the training inputs are not known"
@@ -257,14 +255,14 @@ def analyse(predictions: Predictions, settings: SetOptions) -> Geometry:
         epoch=float(history.epochs[-1]) if history else None,
         inputs=predictions.inputs + (", unseen only" if settings.unseen_only else ""),
         n_unseen_inputs=None if predictions.unseen is None else int(predictions.unseen.sum()),
-        n_positions=chosen.n_positions,
+        n_positions=predictions.n_positions,
         seeds=chosen.seeds,
         classes=history.counts(settings.thresholds) if history else None,
         regime=label,
         regime_rule=rule,
         by_position=outputs.overlaps().by_position,
         position_gaps=position_gaps(outputs) if with_pairs else None,
-        frontier_depths=frontier(profiles) if chosen.n_positions > 1 else None,
+        frontier_depths=frontier(profiles) if predictions.n_positions > 1 else None,
         mean_profiles=profiles,
         by_group=groups,
         extreme_groups=extreme_groups,
