@@ -53,9 +53,8 @@ def from_outputs(
     With `order_assumed`, nothing said which output is for which class, so the accuracy must not speak against
     the sorted order.
     """
-    read = (
-        classify_truth if is_truth and form != "predictions" else classify
-    )  # Answers are spelt as truth is.
+    # Hard answers are spelt as their truth is, so the two are read as any classes are.
+    read = classify_truth if is_truth and form != "predictions" else classify
     found = read(labels, form, outputs, n_classes)
     if n_classes not in (None, found.n_classes):
         raise UsageError(f"--classes is {n_classes}, but `{form}` is for {found.n_classes} classes.")

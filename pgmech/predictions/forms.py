@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -289,21 +289,17 @@ def refuse_other_form(form: str, found: Classified) -> list[str]:
     return [f"{doubt}."]
 
 
-class BetterOrder(NamedTuple):
-    accuracy: float
-    best: float  # The accuracy if each class c is answered by `columns[c]`.
-    columns: Indices
-
-
-def better_order(labels: Indices, answers: Iterable[NDArray[Any]], n_classes: int) -> BetterOrder | None:
-    """Another order of the classes, if the replicas' answers fit the labels far better in it."""
+def better_order(
+    labels: Indices, answers: Iterable[NDArray[Any]], n_classes: int
+) -> tuple[float, float, Indices] | None:
+    """If another order of the classes fits far better: the accuracy, the best, and each class's column."""
     if n_classes > _MAX_REORDERED or labels.size < 10 * n_classes:  # On few inputs, some order always fits.
         return None
     cells = sum(np.bincount((labels * n_classes + one).ravel(), None, n_classes**2) for one in answers)
     confusion = np.reshape(cells, (n_classes, n_classes)) / np.sum(cells)
     classes, columns = linear_sum_assignment(confusion, maximize=True)
     accuracy, best = confusion.trace(), confusion[classes, columns].sum()
-    return BetterOrder(accuracy, best, columns) if best > accuracy + _REORDERING_GAIN else None
+    return (accuracy, best, columns) if best > accuracy + _REORDERING_GAIN else None
 
 
 def refuse_other_order(form: str, found: Classified) -> None:

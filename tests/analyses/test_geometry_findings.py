@@ -19,7 +19,8 @@ def text_of(spins, **settings):
 def test_the_numbers_are_the_results_own():
     found = measure(SPINS, TRUTH, permutations=39)
     first, *_ = sentences = set_findings(found)
-    assert f"less with each other than with themselves: χ_SG = {stated(found.estimates['chi_sg'])}" in first
+    assert "less with each other than with themselves" in first
+    assert f"χ_SG = {stated(found.estimates['chi_sg'])}" in first
     assert all("24 replicas" in sentence for sentence in sentences)
     assert "fit a tree better than they fit independent noise" in " ".join(sentences)
 

@@ -65,7 +65,9 @@ def test_the_verdict_allows_for_the_number_of_sets():
         for tie in np.linspace(0, 2, 21)
     ]
     marginal = next(one for one in sets if one.with_agreement(cka[:, 0]).ci[0] > 0)
-    assert similarity_findings([marginal])[1].startswith("Pairs there that answer more alike are also")
+    assert similarity_findings([marginal])[1].startswith(
+        "The pairs in a set that agree on more answers have more"
+    )
     assert "may be chance among so many sets" in similarity_findings([marginal] * 20)[1]
 
 

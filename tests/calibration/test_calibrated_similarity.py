@@ -41,10 +41,11 @@ def test_the_verdict(measured, replicas):
         return " ".join(similarity_findings([measured_set(rng, replicas, tie) for _ in range(sets)]))
 
     measured.false_findings(
-        what, "unrelated, 2 sets", replicas, ["Pairs there" in said(0, 2) for _ in range(300)]
+        what, "unrelated, 2 sets", replicas, ["The pairs in" in said(0, 2) for _ in range(300)]
     )
-    found = ["Pairs there that answer more alike are also" in said(0.95) for _ in range(20)]
-    found += ["are less alike" in said(-0.95) for _ in range(20)]
+    signs = {0.95: "have more similar", -0.95: "have less similar"}
+    texts = [(said(tie), words) for tie, words in signs.items() for _ in range(20)]
+    found = ["The pairs in" in text and words in text for text, words in texts]
     measured.power(
         what, "a correlation of ±0.95", replicas, found, least=0.8 if replicas > 5 else 0
     )  # Or only reported.

@@ -21,23 +21,23 @@ def _agreement(one: Geometry) -> Iterator[str]:
     elif one.chi_sg == 0:
         yield f"The {one.n_replicas:,} replicas give the same outputs: χ_SG = 0."
     else:
-        gap = one.estimates["chi_sg"]
+        gap, q_self = one.estimates["chi_sg"], one.estimates["q_self"]
         verdicts = {
             1: "Replicas agree less with each other than with themselves",
             -1: "Replicas agree with each other nearly as well as with themselves",
             0: f"The data can't tell whether replicas disagree by more than {SMALL_GAP:.0%} of q_self",
         }
         yield (
-            f"{verdicts[side(gap, SMALL_GAP * one.q_self)]}: χ_SG = {stated(gap)} {_over(one)}, "
-            f"where q_self = {stated(one.estimates['q_self'])}."
+            f"{verdicts[side(gap, SMALL_GAP * one.q_self)]}: their outputs have a variance of χ_SG = "
+            f"{stated(gap)} {_over(one)}, beside a self-overlap of q_self = {stated(q_self)}."
         )
 
 
 def _confidence(one: Geometry) -> Iterator[str]:
     gap = one.estimates["delta_n"]
-    right = f"{percent(one.estimates['bit_acc'])} of outputs are right, {_over(one)}"
+    right = f"Their accuracy is {percent(one.estimates['bit_acc'])} {_over(one)}."
     if one.q_self is None or abs(one.q_self - 1) < TOLERANCE:  # Hard answers have no confidence to judge.
-        yield f"{right}."
+        yield right
         return
     verdicts = {
         1: "They are more confident than right",
@@ -47,7 +47,7 @@ def _confidence(one: Geometry) -> Iterator[str]:
     verdict = verdicts[side(gap)]
     if negligible(gap, SMALL_DELTA_N):
         verdict = f"On average their confidence fits their accuracy, to within {SMALL_DELTA_N}"
-    yield f"{verdict}: Δ_N = {stated(gap)}; {right}."
+    yield f"{verdict}: their overconfidence is Δ_N = {stated(gap)}. {right}"
 
 
 def _errors(one: Geometry) -> Iterator[str]:
@@ -66,7 +66,7 @@ def _errors(one: Geometry) -> Iterator[str]:
     verdict = verdicts[side(kappa)]
     if negligible(kappa, SMALL_KAPPA):
         verdict = f"Their errors are nearly independent, to within {SMALL_KAPPA}"
-    yield f"{verdict}: κ = {stated(kappa)} {_over(one)}. Two of them answer {differ}."
+    yield f"{verdict}: the error consistency is κ = {stated(kappa)} {_over(one)}. Two answer {differ}."
 
 
 def _groups(one: Geometry) -> Iterator[str]:
@@ -88,8 +88,8 @@ def _spread(one: Geometry) -> Iterator[str]:
     if one.accuracy_sd and one.accuracy_sd_real is not None:
         whole, _, real = (percent(one.estimates[name]) for name in SPREADS)
         yield (
-            f"Accuracy has a standard deviation of {whole} {_over(one)}. Without the luck of these inputs, "
-            f"{real} would remain."
+            f"Accuracy has a standard deviation of {whole} {_over(one)}. With unlimited inputs to test on, "
+            f"it would be {real}."
         )
 
 
@@ -105,20 +105,22 @@ def _residual(one: Geometry) -> Iterator[str]:
 def _tree(one: Geometry) -> Iterator[str]:
     if one.r2_tree is None or not one.chi_sg:
         return
-    fit = f"R²_tree = {stated(one.estimates['r2_tree'])} over {one.n_with_residual:,} replicas"
+    fit = (
+        f"the tree explains a share R²_tree = {stated(one.estimates['r2_tree'])} of their variance over "
+        f"{one.n_with_residual:,} replicas"
+    )
     noise = one.controls.independent_noise
     if noise is None:
-        yield f"A tree fits their similarities with {fit}; that was not tested against independent noise."
-    elif one.r2_tree < noise.r2 + SMALL_TREE_GAIN:
-        yield (
-            "A tree explains their similarities little or no better than independent noise does: "
-            f"{fit}, against {noise.r2:z.2f}."
-        )
-    else:
-        verdict = "The data can't tell whether a tree beats independent noise"
-        if noise.p_value <= LEVEL:
-            verdict = "Their similarities fit a tree better than they fit independent noise"
-        yield f"{verdict}: {fit}, against {noise.r2:z.2f} (p = {noise.p_value:.2g} on held-out inputs)."
+        yield f"The replicas' similarities were not tested against independent noise, but {fit}."
+        return
+    fits = f"{fit}, and noise explains {noise.r2:z.2f}"
+    if one.r2_tree < noise.r2 + SMALL_TREE_GAIN:
+        yield f"The replicas' similarities fit a tree little or no better than independent noise: {fits}."
+        return
+    verdict = "The data can't tell whether a tree beats independent noise for the replicas' similarities"
+    if noise.p_value <= LEVEL:
+        verdict = "The replicas' similarities fit a tree better than they fit independent noise"
+    yield f"{verdict}: {fits} (p = {noise.p_value:.2g} on held-out inputs)."
 
 
 def set_findings(one: Geometry) -> list[str]:

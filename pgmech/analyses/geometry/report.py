@@ -60,7 +60,7 @@ def _tree_row(geometry: Geometry, name: str) -> dict[str, Any]:
     row: dict[str, Any] = {"value": own.value, "se": own.se}
     for kind, label in (("entry_permutation", "entries"), ("row_centred", "rows")):
         null: Null | None = getattr(getattr(geometry.controls, kind), name, None)
-        row |= {f"{label}_permuted": null and null.mean, f"{label}_p": null and null.p_value}
+        row[f"{label}_permuted"], row[f"{label}_p"] = (null.mean, null.p_value) if null else (None, None)
     return row
 
 
@@ -240,8 +240,8 @@ def _control_notes(geometry: Geometry) -> Iterator[str]:
     for name, half in (("in order", controls.split_half), ("at random", controls.random_split_half)):
         if half:
             yield (
-                f"{half.n_obtuse:,} pairs are obtuse (R^W < 0). With the inputs halved {name}, "
-                f"{half.kept:.0%} of them are obtuse on both halves, which have {half.ratios[0]:.2f} and "
+                f"With the inputs halved {name}, {half.kept:.0%} of the {half.n_obtuse:,} obtuse pairs "
+                f"(R^W < 0) are obtuse on both halves. The halves have {half.ratios[0]:.2f} and "
                 f"{half.ratios[1]:.2f} times as many obtuse pairs as the whole."
             )
     kept = controls.persistence
@@ -275,7 +275,9 @@ def _title(geometry: Geometry) -> str:
 
 
 def _main_groups(groups: pd.DataFrame) -> pd.DataFrame:
-    rows = groups[["group", "n_inputs", "bit_acc", "q_self", "chi_sg", "chi_sg_se"]]
+    rows = groups[
+        ["group", "n_inputs", "bit_acc", "bit_acc_se", "q_self", "q_self_se", "chi_sg", "chi_sg_se"]
+    ]
     if len(rows) <= _MOST_GROUPS:
         return rows
     return rows.sort_values("chi_sg", ascending=False, kind="stable").head(_MOST_GROUPS)

@@ -49,19 +49,18 @@ def _sentences(one: Similarity, correlation: Correlation, p_adjusted: float | No
         f"{'undefined' if cka.value is None else stated(cka)} after {layer}" for layer, cka in layers.items()
     )
     yield (
-        f"In {one.name} ({over}), CKA is {values}. Two replicas answer alike on "
-        f"{percent(one.mean(one.agreement).within(0, 1))} of the inputs."
+        f"In {one.name} ({over}), the similarity (CKA) of two replicas' hidden states is {values}. "
+        f"They answer alike on {percent(one.mean(one.agreement).within(0, 1))} of the inputs."
     )
     if correlation.value is None:
         return
-    found = f"after {one.layers[-1]}: the rank correlation is {stated(correlation)}"
+    pairs = f"pairs in {one.name} that agree on more answers"
+    found = f"hidden states after {one.layers[-1]}: the rank correlation is {stated(correlation)}"
     if p_adjusted is not None and p_adjusted < 0.05:
-        alike = "also more alike" if correlation.value > 0 else "less alike"
-        yield f"Pairs there that answer more alike are {alike} {found}."
+        yield f"The {pairs} have {'more' if correlation.value > 0 else 'less'} similar {found}."
     else:
         why = ", which may be chance among so many sets" if side(correlation) else ""
-        claim = "pairs there that answer more alike are also more alike"
-        yield f"The data can't tell whether {claim} {found}{why}."
+        yield f"The data can't tell whether {pairs} have more similar {found}{why}."
 
 
 def similarity_findings(sets: Sequence[Similarity]) -> list[str]:
@@ -106,13 +105,13 @@ def similarity_report(
     named = [table.assign(set=one.name)[["set", *table]] for one, table in zip(sets, tables, strict=True)]
     layers = pd.concat(named, ignore_index=True)
     notes = [
-        "Both measures are 1 for states that differ only by a rotation and a scale. Networks that share "
-        "their inputs are alike even untrained: --epoch 0 shows how much. The 95% intervals are over "
-        "replicas.",
+        "CKA (centred kernel alignment) and Procrustes similarity are 1 for hidden states that differ only "
+        "by a rotation and a scale. Even untrained networks are similar on the same inputs: --epoch 0 shows "
+        "how much. The 95% intervals are over replicas.",
         *cautions,
     ]
     title = f"Inside {ensemble}, on the inputs `{inputs}`"
-    shown = ["layer", "cka", "cka_ci", "procrustes"]
+    shown = ["layer", "cka", "cka_ci", "procrustes", "procrustes_ci"]
     if len(sets) > 1:
         shown.insert(0, "set")
     return Report(

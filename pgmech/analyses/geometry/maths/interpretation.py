@@ -41,9 +41,10 @@ def mismatch_warnings(outputs: Outputs) -> Iterator[str]:
     if outputs.n_classes > 2:
         found = better_order(outputs.labels, outputs.answers, outputs.n_classes)
         if found:
+            accuracy, best, _ = found
             yield (
                 "The labels and the outputs may number the classes differently: accuracy is "
-                f"{found.accuracy:.0%}, and would be {found.best:.0%} in another order. Labels that are "
+                f"{accuracy:.0%}, and would be {best:.0%} in another order. Labels that are "
                 "names count in sorted order."
             )
         return
