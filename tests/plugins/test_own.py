@@ -31,6 +31,12 @@ def mine(tmp_path):
     return Path(path)
 
 
+@pytest.fixture
+def other(tmp_path, empty_store_template):
+    """A second store, to copy into."""
+    return shutil.copytree(empty_store_template, tmp_path / "other")
+
+
 def edit(path, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
@@ -95,7 +101,7 @@ def test_a_killed_run_resumes_extends_and_replays(mine, store):
 
 
 @pytest.mark.usefixtures("mirrored")
-def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeypatch):
+def test_a_sweep_goes_through_every_analysis(mine, cli, store, other, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
     sweep = (
         "--task thirds --set task.size=3 --vary model.hidden=4,6 --seeds 0-2 --name s --epochs 30 --jobs 1"
@@ -122,7 +128,7 @@ def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeyp
         "probe gradient w.safetensors",
         "export s --where model.hidden=4 --out p.npz",
         "geometry p.npz --group-by side --bootstrap 0",
-        "copy s --to other",
+        f"copy s --to {other.name}",
     ):
         result = cli(*command.split())
         assert result.code == 0, (command, result.err)
@@ -136,7 +142,7 @@ def test_a_sweep_goes_through_every_analysis(mine, cli, store, tmp_path, monkeyp
     assert any(key.startswith("weight-norm.") for key in client.get_run(run).data.metrics)
 
 
-def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
+def test_a_store_opens_without_its_plugin(mine, cli, store, other, monkeypatch):
     monkeypatch.setenv("PGMECH_STORE", str(store))
     run = pgmech.ensemble("0-2", task="thirds", name="e", epochs=30, jobs=1).replicas["run_id"][0]
     asked = [["runs"], ["show", run], ["events", "e"], ["events"]]
@@ -149,7 +155,7 @@ def test_a_store_opens_without_its_plugin(mine, cli, store, monkeypatch):
     assert [cli(*words, "--json").json for words in asked] == before
     dynamics = cli("dynamics", "e", "--jobs", 1, "--json")
     assert dynamics.json["cells"][0]["overlaps"] is None and "--plugin" in dynamics.err
-    assert cli("copy", "e", "--to", "other").code == cli("export", "e", "--out", "p.npz").code == 0
+    assert cli("copy", "e", "--to", other).code == cli("export", "e", "--out", "p.npz").code == 0
     for words in (["probe", "gradient", run], ["geometry", "e", "--epoch", 7], ["branch", run, "--epoch", 3]):
         result = cli(*words)
         assert result.code == 2 and "--plugin" in result.err, (words, result.err)
