@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pgmech.context import own_context
 from pgmech.errors import PluginError, UsageError
-from pgmech.options import Option, Rule, checked_integer, flag, option, plain, real, whole
+from pgmech.options import SWITCH, WORDS, Option, Rule, checked_integer, flag, option, plain, real, whole
 from pgmech.plugins.registry import Plugin, add, check_name, find, names
 from pgmech.probes.result import OwnResult, Result
 from pgmech.spec import SEED, SETTINGS
@@ -94,14 +94,19 @@ def register_probe(
     check_name("probe", name)
     if not (isinstance(result, type) and issubclass(result, Result)):
         raise UsageError(f"`result` must be a subclass of Result, not {reprlib.repr(result)}.")
+    inputs = WORDS.check("inputs", inputs)
     if unlisted_inputs is None:
         unlisted_inputs = "heldout" if inputs == "all" else inputs
+    unlisted_inputs = WORDS.check("unlisted_inputs", unlisted_inputs)
+    needs_optimizer, quick = SWITCH.check("needs_optimizer", needs_optimizer), SWITCH.check("quick", quick)
+    version = checked_integer("version", version, 1, 10**9)
 
     def register(function: F) -> F:
         options = Plugin("probe", name, function).options
         _give_plain_defaults(function)
-        for taken in sorted(options.keys() & SHARED_OPTIONS):
-            raise UsageError(f"Every probe has an option `{taken}` already. Rename that of {name}.")
+        taken = sorted(options.keys() & SHARED_OPTIONS)
+        if taken:
+            raise UsageError(f"Every probe has an option `{taken[0]}` already. Rename that of {name}.")
         traits = Traits(options, result, inputs, unlisted_inputs, needs_optimizer, quick, version)
         function.traits = traits  # type: ignore[attr-defined]
         add("probe", name, function)

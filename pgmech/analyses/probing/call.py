@@ -147,7 +147,7 @@ def probe(
         _require_one_checkpoint("A weights file", options)
         return probe_file(prober, path, about_file, options, store, project)
     if of_file:
-        stray = "--set" if of_file[0].endswith("_options") else flag(of_file[0])
+        stray = f"--set, or `{of_file[0]}`," if of_file[0].endswith("_options") else flag(of_file[0])
         raise UsageError(f"{stray} describes a weights file. A run records its own.")
 
     from pgmech.store.client import open_store
