@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from pgmech.analyses.selection import select_cell
 from pgmech.data import named_inputs
 from pgmech.errors import StoreError
 from pgmech.probes.kinds import SHARED_OPTIONS, built_in_kinds, probe_named
+from pgmech.results import style
 from pgmech.spec import Spec
 from pgmech.store.artifacts import Artifacts
 from pgmech.store.client import Store
@@ -61,9 +63,13 @@ def test_hessian_is_logged_reused_and_kept_apart_by_settings(cli, lab, monkeypat
 
 
 @pytest.mark.parametrize("kind", built_in_kinds())
-def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, drawn, kind):
-    replica, quick = lab[0].replica, {"attribution": ["--steps", 4], "hessian": ["--trace", 3]}.get(kind, [])
-    result = cli("probe", kind, replica.name, "--inputs", "all", "--full", *quick)
+def test_every_kind_prints_a_table_and_logs_a_figure(cli, lab, drawn, kind, monkeypatch):
+    monkeypatch.setattr(style, "render", partial(style.render, dpi=20))
+    replica, quick = (
+        lab[0].replica,
+        {"attribution": ["--steps", 4, "--samples", 2], "hessian": ["--trace", 3]},
+    )
+    result = cli("probe", kind, replica.name, "--inputs", "all", "--full", *quick.get(kind, []))
     assert result.code == 0, result.err
     assert all(name in result.out for name in probe_named(kind).traits.result.SCALARS)
     assert " nan" not in result.out.lower()
@@ -334,8 +340,9 @@ def test_contrast_equals_the_papers_formulas_on_stock_gradients(cli, lab):
 
 
 def test_contrast_profiles_are_the_means_of_the_probes_results(lab):
-    result = pgmech.contrast("small", "ablation", compare="peak", settings={"modes": "1-16"})
-    readings = pgmech.probe("ablation", "small", "peak", modes="1-16").readings
+    options = {"modes": "1-16", "controls": 1}
+    result = pgmech.contrast("small", "ablation", compare="peak", settings=options)
+    readings = pgmech.probe("ablation", "small", "peak", **options).readings
     assert all(reading.reused for reading in readings)
     profile = result.profiles.query("quantity == 'accuracy_drop'")
     assert profile.peak.tolist() == pytest.approx(np.mean([r.result.accuracy_drop for r in readings], 0))
