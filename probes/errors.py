@@ -54,15 +54,19 @@ class Errors(Result):
                 f"{self.baseline_agreement:.1%} for guessing the commoner outcome.",
             ]
         if self.cut is not None:
-            found.append(f"No cut on {self.group_by} does clearly better than guessing the commoner outcome.")
+            found.append(
+                f"No threshold on `{self.group_by}` tells right from wrong answers clearly better than "
+                "guessing the commoner outcome."
+            )
         if groups_differ:
             worst = self.group_block_acc.index(min(self.group_block_acc))
             found.append(
-                f"It differs by {self.group_by}. On these inputs it is lowest for {self.group[worst]}: "
-                f"{self.group_block_acc[worst]:.3f}, over {counted(self.group_size[worst], 'input')}."
+                f"The accuracy differs by `{self.group_by}`. On these inputs it is lowest for "
+                f"{self.group[worst]}: {self.group_block_acc[worst]:.3f}, over "
+                f"{counted(self.group_size[worst], 'input')}."
             )
         elif min(self.group_block_acc) < max(self.group_block_acc):
-            found.append(f"Its differences by {self.group_by} are no larger than chance would make them.")
+            found.append(f"The accuracy differs by `{self.group_by}` no more than chance would make it.")
         return found
 
     def beyond_chance(self) -> tuple[bool, bool]:
@@ -87,8 +91,10 @@ class Errors(Result):
 
         ordered, name = self.cut is not None, plain(self.group_by)
         figure, axes = panels(1, 2, title=title, sharex=ordered, sharey=not ordered)
-        looks = zip(axes, (self.group_block_acc, self.group_size), ("block accuracy", "inputs"), strict=True)
-        for (axis, values, label), colour in zip(looks, (None, GREY), strict=True):
+        for axis, values, label, colour in [
+            (axes[0], self.group_block_acc, "block accuracy", None),
+            (axes[1], self.group_size, "inputs", GREY),
+        ]:
             if self.cut is None:
                 axis.barh(range(len(self.group)), values, color=colour)
                 label_rows(axis, [plain(str(one)) for one in self.group])

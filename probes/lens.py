@@ -42,11 +42,13 @@ class Lens(Result):
 
     def findings(self) -> list[str]:
         last, first = (f"stage {self.stage[end]}" for end in (-1, 0))
-        one = len(self.final_profile) == 1
-        value = with_error(self.final_accuracy, self.accuracy_se[-1][0] if one else None)
+        if len(self.final_profile) == 1:
+            accuracy = f"an accuracy of {with_error(self.final_accuracy, self.accuracy_se[-1][0])}"
+        else:
+            accuracy = f"a mean accuracy of {self.final_accuracy:.3f}"
         found = [
-            f"After {last}, a linear readout has {'an' if one else 'a mean'} accuracy of {value}, on "
-            f"{self.n_scored:,} inputs that it was not fitted to."
+            f"After {last}, a linear readout has {accuracy}, on {self.n_scored:,} inputs that it was not "
+            "fitted to."
         ]
         if first != last:
             found.append(f"After {first} it has {self.mean_accuracy[0]:.3f}.")

@@ -251,7 +251,8 @@ class Prober:
                     arguments = self.probe, spec, state, self.inputs_for(spec), self.device, name, trial
                     pool.submit((replica, state), measure_state, *arguments)
                 elif chain := next(chains, None):
-                    replica, order = chain[0], chain[0].replay(chain[1])
+                    replica, updates = chain
+                    order = replica.replay(updates)
                     if set(order.updates) <= set(order.starts):
                         ready.extend((replica, state) for state in order.states())
                     else:

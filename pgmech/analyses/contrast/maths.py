@@ -94,7 +94,7 @@ def pairings(
     """
     events = find_retreats(accuracy, thresholds, times=times)
     if not offset:
-        return [event.stable and Pairing(event.last_high, event.retreat, *event.stable) for event in events]
+        return [Pairing(one.last_high, one.retreat, *one.stable) if one.stable else None for one in events]
 
     clock, high = np.asarray(times), np.asarray(accuracy) >= thresholds.reach
     index = {time: position for position, time in enumerate(clock.tolist())}

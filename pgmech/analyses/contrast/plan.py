@@ -135,14 +135,11 @@ class Plan:
         if not self._n_retreats:
             yield f"No replica of {label} retreats, so there is no retreat to compare."
         for offset, count in sorted(self._unpaired.items()):
-            lack = (
-                "no control interval of their length"
-                if not offset
-                else "too little high accuracy around them"
-            )
+            lack = "too little high accuracy around them" if offset else "no control interval of their length"
             yield f"Left out of {label} at offset {offset}: {count} of {self._n_retreats} retreats ({lack})."
         results = [found[point].result for point in {one.point for one in self._all}]
-        if failed := sum(not getattr(result, "converged", True) for result in results):
+        failed = sum(not getattr(result, "converged", True) for result in results)
+        if failed:
             yield f"In {label}, {failed} of {len(results)} solves did not converge."
         reasons = Counter(
             (name, r.undefined[name]) for r in results for name in r.SCALARS if name in r.undefined

@@ -197,18 +197,15 @@ def _sentence(effect: Effect, name_the_cell: bool) -> str:
         verb = "is higher" if sign > 0 else "is lower"
     else:
         verb = "differs"
+    over = counted(effect.seeds[0], "seed")
     if effect.comparison == "classes":
         claim = f"the median {name} {verb} in the class retreat, against the class endpoint-stable"
+        over = f"{effect.seeds[0]} and {effect.seeds[1]} seeds"
     elif effect.comparison == "peak":
         claim = f"{name} {verb} at the first retreat, against the peak before it"
     else:
         when = f"before a fall (offset {effect.offset})" if effect.offset else "across a fall"
         claim = f"the change of {name} {when} {verb}, against its control interval"
-    over = (
-        " and ".join(map(str, effect.seeds)) + " seeds"
-        if effect.seeds[1:]
-        else counted(effect.seeds[0], "seed")
-    )
     text = f"{claim}: {stated(effect.difference)} over {over}"
     if effect.is_negligible:
         text += f", which is under {_NEGLIGIBLE:.0%} of its typical size, {effect.difference.size:.3g}"
