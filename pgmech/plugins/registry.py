@@ -275,6 +275,8 @@ def register_model(name: str, *, check: Callable[..., None] | None = None) -> Ca
         'torch'
     """
     check_name("model", name)
+    if check is not None and not callable(check):
+        raise UsageError(f"`check` must be a function of the model's options, not {reprlib.repr(check)}.")
 
     def register(code: Any) -> Any:
         add("model", name, code, check)
