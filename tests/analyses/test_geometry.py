@@ -32,6 +32,12 @@ CONTRACT = (
 )
 
 
+@pytest.fixture(autouse=True)
+def few_half_samples(monkeypatch):
+    """The error of a tree's fit takes most of a set's time, and no test here is about its value."""
+    monkeypatch.setattr("pgmech.analyses.geometry.maths.tree.HALF_SAMPLES", 10)
+
+
 def test_an_ensemble_is_logged_and_written_out(drawn, cli, trained_store, tmp_path, monkeypatch):
     monkeypatch.setattr(set_plots, "FIGURES", {"residual": set_plots.residual_figure})
     found = cli(

@@ -12,6 +12,12 @@ from pgmech.results.wording import stated
 SPINS, TRUTH = ensemble(24)
 
 
+@pytest.fixture(autouse=True)
+def few_half_samples(monkeypatch):
+    """The error of a tree's fit takes most of a set's time, and no test here is about its value."""
+    monkeypatch.setattr("pgmech.analyses.geometry.maths.tree.HALF_SAMPLES", 10)
+
+
 def text_of(spins, **settings):
     return " ".join(set_findings(measure(spins, TRUTH, **settings)))
 
