@@ -9,7 +9,6 @@ import numpy as np
 
 from pgmech.cells import Cell
 from pgmech.results.report import Report
-from pgmech.spec import Spec
 from pgmech.store.replicas import Replica
 from pgmech.training.evaluation import scores
 
@@ -27,13 +26,19 @@ class Optimum:
     def __str__(self) -> str:
         shown = ", ".join(f"{name} = {self.sampled[name]:.4f}" for name in ("block_acc", "m", "q_self"))
         exact = ", ".join(f"{name} = {value:.5f}" for name, value in self.exact.items())
-        return f"The best possible answers have {shown} on the evaluation set" + (
-            f"; over all inputs, exactly {exact}." if exact else "."
-        )
+        sampled = f"The best possible answers have {shown} on the evaluation set"
+        return f"{sampled}; over all inputs, exactly {exact}." if exact else f"{sampled}."
+
+
+def _evaluation_digest(replica: Replica) -> str | None:
+    return None if replica.is_recorded else replica.trained.evaluation_digest
 
 
 def optimum_of(replica: Replica) -> Optimum | None:
-    stored = replica.evaluation_set() if replica.done >= 0 else {}
+    """None unless the task's true probabilities are stored with the run's evaluation set."""
+    if replica.done < 0 or _evaluation_digest(replica) is None:
+        return None
+    stored = replica.evaluation_set()
     if "posterior" not in stored:
         return None
     found = scores(np.log(np.maximum(stored["posterior"], np.finfo(float).tiny)), stored["labels"])
@@ -47,8 +52,7 @@ def with_optima(report: Report, cells: Sequence[Cell]) -> Report:
     """
     notes, listed = [], []
     for cell in cells:
-        specs = (member.replica.spec for member in cell.members)
-        sets = {spec.evaluation_digest for spec in specs if isinstance(spec, Spec)}
+        sets = {_evaluation_digest(member.replica) for member in cell.members}
         optimum = optimum_of(cell.members[0].replica) if len(sets) == 1 else None
         if optimum:
             notes.append(f"{cell.label}: {optimum}")
