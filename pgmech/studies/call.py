@@ -91,19 +91,19 @@ def reproduce(
     asked, folder = Scale(options.scale, options.replicas), options.out
     chosen = [known[name] for name in studies or (known if options.list_only else STUDIES)]
     summaries = read_summaries(folder, known)
-    wanted = [one for one in chosen if options.again or not _is_held(one, summaries, asked)]
     if options.report_only:
-        wanted = []
+        check_folder(folder)
+        if not summaries:
+            raise UsageError(f"{folder} holds no study. Give the --out of an earlier `pgmech reproduce`.")
+        return _scored(chosen, {}, existing_store(store, project), folder)
+    wanted = [one for one in chosen if options.again or not _is_held(one, summaries, asked)]
     pending = _with_parts(wanted, summaries, asked)
     if options.list_only:
         return _listing(chosen, pending, summaries, asked, existing_store(store, project), folder)
     check_folder(folder)
-    if options.report_only and not summaries:
-        raise UsageError(f"{folder} holds no study. Give the --out of an earlier `pgmech reproduce`.")
-    if not options.report_only and len(wanted) < len(chosen):
-        log.info(
-            "%s holds %d of the studies already; --again redoes them.", folder, len(chosen) - len(wanted)
-        )
+    held = len(chosen) - len(wanted)
+    if held:
+        log.info("%s holds %d of the studies already; --again redoes them.", folder, held)
 
     failures: dict[str, str] = {}
     if not pending:

@@ -84,7 +84,8 @@ def read_study(study: Study, lab: Lab) -> tuple[Summary, Report]:
     ensembles += [lab.scale.runs(ensemble).name for ensemble in study.ensembles]
     findings = study.read(lab)
     shown = dict(findings.tables)
-    if reasons := findings.reasons_for(claims().get(study.name, ())):
+    reasons = findings.reasons_for(claims().get(study.name, ()))
+    if reasons:
         shown[NOT_MEASURABLE] = pd.DataFrame(list(reasons.items()), columns=["key", "reason"])
     summary = Summary(
         study=study.name,

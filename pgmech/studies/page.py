@@ -112,20 +112,11 @@ def page(
         "interval, a stretch of the same run without a retreat.</p>",
         overview,
         _table(differing, "What differs"),
-        *(
-            part
-            for name, study in studies.items()
-            for part in _section(study, summaries.get(name), card[card["study"] == name], folder)
-        ),
-        _table(
-            card.loc[~card["study"].isin(list(studies)), _COLUMNS],
-            "Claims without a study",
-        ),
-        *(
-            part
-            for name in further
-            if name in summaries
-            for part in _section(further[name], summaries[name], card[:0], folder)
-        ),
     ]
+    for name, study in studies.items():
+        parts += _section(study, summaries.get(name), card[card["study"] == name], folder)
+    parts.append(_table(card.loc[~card["study"].isin(list(studies)), _COLUMNS], "Claims without a study"))
+    for name, study in further.items():
+        if name in summaries:
+            parts += _section(study, summaries[name], card[:0], folder)
     return "\n".join(parts) + "\n</html>\n"

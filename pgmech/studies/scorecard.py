@@ -88,7 +88,8 @@ def judge(claim: PaperClaim, ours: Value | None) -> Judgement:
         return Judgement(DIFFERS if outside else AGREES, note="exact")
     if claim.n == 1:
         return Judgement(TOO_FEW, note="the paper's value is of one run")
-    if not ours.se or (units := ours.units or ours.n) < 2:
+    units = ours.units or ours.n
+    if not ours.se or units < 2:
         return Judgement(TOO_FEW, note="no error can be estimated")
     count = claim.n or ours.n
     if claim.same_count and not _SAME_COUNT <= ours.n / count <= 1 / _SAME_COUNT:

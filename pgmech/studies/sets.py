@@ -69,11 +69,6 @@ def over_pairs(statistic: Callable[[Array], Any], matrix: Array) -> Value:
     return over_replicas(lambda kept: float(statistic(pair_values(matrix[np.ix_(kept, kept)]))), len(matrix))
 
 
-def similarity(summary: GeometryResult) -> Array:
-    """The residual similarity R^W, between the replicas whose residual is not zero."""
-    return summary.decomposition.similarity(summary.decomposition.with_residual)
-
-
 def _outline(one: GeometryResult) -> Outline:
     """A set's outline, with the further estimates that `regimes` compares."""
     found, more = one.outline(), dict[str, Estimate]()
@@ -114,6 +109,6 @@ def pairs_table(geometry: GeometryResult) -> pd.DataFrame:
             "seed": seeds[first],
             "other_seed": seeds[second],
             **columns,
-            "similarity": similarity(geometry)[first, second],
+            "similarity": parts.similarity(members)[first, second],
         }
     )

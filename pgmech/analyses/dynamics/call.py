@@ -41,7 +41,10 @@ class DynamicsResult(Displayed):
         return {**self.report.tables, **self.report.data}
 
     def gap_figure(self, *others: "DynamicsResult", until: float = math.inf) -> Figure:
-        """Fig. 3 up to the epoch `until`, with a column for each cell of this result and of the others."""
+        """Fig. 3 up to the epoch `until`, with a column for each cell of this result and of the others.
+
+        All columns show the band, the accuracy and the thresholds of the first.
+        """
         columns = []
         for found in (one for result in (self, *others) for one in result.cells):
             cell, last = found.cell, until * found.cell.spec.updates_per_epoch

@@ -61,25 +61,14 @@ class TimeScale:
 
 def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
     """A function to draw each figure that the cell has."""
-    cell, settings, outputs = result.cell, result.settings, result.outputs
-    runs = {member.seed: member.history for member in cell.members}
-    scale = TimeScale.of(cell)
+    cell, thresholds, outputs = result.cell, result.thresholds, result.outputs
+    runs, scale = {member.seed: member.history for member in cell.members}, TimeScale.of(cell)
     figures: dict[str, Drawing] = {
-        "hidden_progress": partial(
-            progress_figure,
-            runs,
-            result.over_time,
-            result.crossing,
-            scale,
-            result.thresholds,
-            cell.label,
-        ),
-        "nishimori_gap": partial(gap_figure, [(cell.label, runs, scale)], settings.band, result.thresholds),
+        "hidden_progress": partial(progress_figure, result, runs, scale),
+        "nishimori_gap": partial(gap_figure, [(cell.label, runs, scale)], result.settings.band, thresholds),
     }
     if result.retreat and cell.spec.positions > 1:
-        figures["retreat_profiles"] = partial(
-            retreat_figure, result.retreat, scale, result.thresholds, cell.label
-        )
+        figures["retreat_profiles"] = partial(retreat_figure, result.retreat, scale, thresholds, cell.label)
     if outputs:
         title = f"{cell.label}, {counted(len(outputs.seeds), 'replica')}"
         if outputs.shared:
@@ -88,20 +77,19 @@ def cell_figures(result: CellDynamics) -> dict[str, Drawing]:
     return figures
 
 
-def _draw_mean(axis: Any, x: Any, mean: Mean, colour: Any, label: str | None = None, **options: Any) -> None:
+def _draw_mean(axis: Any, x: Any, mean: Mean, colour: Any, label: str, lw: float = 1.5) -> None:
     """A line through the defined values, in a band of one standard error."""
     defined = ~np.ma.getmaskarray(mean.value)
     if defined.any():
         x, mean, marker = x[defined], mean[defined], "." if defined.sum() < 20 else None
-        axis.plot(x, mean.value, color=colour, label=label, marker=marker, **{"lw": 1.5, **options})
+        axis.plot(x, mean.value, color=colour, label=label, marker=marker, lw=lw)
         axis.fill_between(x, mean.value - mean.se, mean.value + mean.se, color=colour, alpha=0.2, lw=0)
 
 
-def _legend_below(axis: Any, columns: int = 4, **options: Any) -> None:
+def _legend_below(axis: Any) -> None:
     """Put the legend below the panel, where no curve can run through it."""
     if axis.get_legend_handles_labels()[0]:
-        place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "columnspacing": 1.2}
-        style.legend(axis, ncols=columns, **place, **options)
+        style.legend(axis, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.2), columnspacing=1.2)
 
 
 def _levels(axis: Any, *levels: float) -> None:
@@ -121,19 +109,13 @@ def _share(axis: Any, tau: Any, aligned: Aligned) -> None:
         axis.step(tau, share, where="mid", color=style.GREY, lw=0.8, ls="--", label="share of replicas")
 
 
-def progress_figure(
-    runs: Runs,
-    over_time: Aligned,
-    crossing: Aligned | None,
-    scale: TimeScale,
-    thresholds: Thresholds,
-    title: str,
-) -> Figure:
+def progress_figure(result: CellDynamics, runs: Runs, scale: TimeScale) -> Figure:
     """Fig. 2: progress before the first crossing. Panel (c) shows the first replica that crosses.
 
     If no replica crosses, the means are drawn against the epoch instead of τ.
     """
-    figure, (every, accuracies, one, overlaps) = style.panels(2, 2, height=2.6, title=title)
+    over_time, crossing, thresholds = result.over_time, result.crossing, result.thresholds
+    figure, (every, accuracies, one, overlaps) = style.panels(2, 2, height=2.6, title=result.cell.label)
     for place, (seed, history) in enumerate(islice(runs.items(), _MOST_DRAWN)):
         look = {"color": style.CYCLE[place], "label": f"seed {seed}", "zorder": 3} if place < 3 else {}
         look = {"color": style.LIGHT_GREY, "lw": 0.9, **look}

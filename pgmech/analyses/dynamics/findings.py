@@ -49,7 +49,8 @@ def _nearest(aligned: Aligned, updates: float) -> int:
 
 
 def _delay(result: CellDynamics) -> Iterator[str]:
-    if not (fit := result.fit):
+    fit = result.fit
+    if fit is None:
         return
 
     def epochs(updates: list[int]) -> str:
@@ -63,7 +64,8 @@ def _delay(result: CellDynamics) -> Iterator[str]:
         f"{_accuracy(accuracy)}."
     )
     crossings = result.crossing.origins if result.crossing else {}
-    if delays := [crossings[i] - update for i, update in fit.origins.items() if i in crossings]:
+    delays = [crossings[i] - update for i, update in fit.origins.items() if i in crossings]
+    if delays:
         text += (
             f" From then to reaching {result.thresholds.reach:g} took {epochs(delays)} epochs, over "
             f"{counted(len(delays), 'replica')}."
@@ -72,19 +74,20 @@ def _delay(result: CellDynamics) -> Iterator[str]:
 
 
 def _hidden_progress(result: CellDynamics) -> Iterator[str]:
-    spec, aligned = result.cell.spec, result.crossing or result.over_time
-    # Where only the slowest replicas have been trained at all, their mean would mislead.
-    earliest = aligned.tau[(aligned.rows > 0).all(0)].min(initial=0)
-    row = _nearest(aligned, max(-_LOOK_BACK * spec.updates_per_epoch, earliest)) if result.crossing else -1
-    epochs = spec.epoch(abs(aligned.tau[row]))
-    if result.crossing and not epochs:
-        return
-    thresholds, over = result.thresholds, f"over {counted(aligned.n[row], 'replica')}"
-    if result.crossing:
+    spec, thresholds, aligned = result.cell.spec, result.thresholds, result.crossing
+    if aligned:
+        # Where only the slowest replicas have been trained at all, their mean would mislead.
+        earliest = aligned.tau[(aligned.rows > 0).all(0)].min(initial=0)
+        row = _nearest(aligned, max(-_LOOK_BACK * spec.updates_per_epoch, earliest))
+        epochs = spec.epoch(abs(aligned.tau[row]))
+        if not epochs:
+            return
         unit = "epoch" if epochs == 1 else "epochs"
         when = f"{epochs:g} {unit} before they first reach {thresholds.reach:g}"
     else:
-        when = f"At epoch {epochs:g}"
+        aligned, row = result.over_time, -1
+        when = f"At epoch {spec.epoch(aligned.tau[row]):g}"
+    over = f"over {counted(aligned.n[row], 'replica')}"
     block, bit = (_accuracy(aligned.mean(name)[row]) for name in (thresholds.curve, "bit_acc"))
     if spec.positions == 1:
         yield f"{when}, the {thresholds.curve_name.replace('block ', '')} is {block}, {over}."
@@ -145,9 +148,9 @@ def _fragmentation(result: CellDynamics) -> Iterator[str]:
 
 
 def _forgetting(result: CellDynamics) -> Iterator[str]:
-    if not (outputs := result.outputs):
+    if result.outputs is None:
         return
-    window, two_time = list(outputs.two_time.items())[-1]
+    window, two_time = list(result.outputs.two_time.items())[-1]
     memory = two_time.by_regime.get("retreat")
     if memory and memory.cross_pairs and memory.pairs[1:].any():
         yield f"{memory_finding(memory, two_time.lags, result.cell.spec.epoch)} (positions: {window})."

@@ -54,11 +54,10 @@ def dynamics_report(results: Sequence[CellDynamics], left_out: Sequence[str] = (
         shown = {"summary": pd.DataFrame([summary]), **_excerpts(result, tables)}
         values = " ".join(f"{name}={value}" for name, value in cell.values.items())
         for name, table in (shown | tables).items():
-            labelled = (
-                pd.concat([pd.Series(values, table.index, name="cell"), table], axis=1) if values else table
-            )
-            (printed if name in shown else data)[name].append(labelled)
-        suffix = values and "-" + re.sub(r"[^\w.=-]", "-", values)
+            if values:
+                table = pd.concat([pd.Series(values, table.index, name="cell"), table], axis=1)
+            (printed if name in shown else data)[name].append(table)
+        suffix = "-" + re.sub(r"[^\w.=-]", "-", values) if values else ""
         figures |= {name + suffix: figure for name, figure in cell_figures(result).items()}
         notes += [f"{cell.label}: {note}" for note in context(result, undefined)]
         cautions += [f"{cell.label}: {note}" for note in caveats(result)]
@@ -107,7 +106,8 @@ def _summary(result: CellDynamics, replicas: pd.DataFrame) -> dict[str, Any]:
 
 
 def _replayed(result: CellDynamics) -> dict[str, Any] | None:
-    if not (outputs := result.outputs):
+    outputs = result.outputs
+    if outputs is None:
         return None
     windows = result.settings.positions(result.cell.spec.positions)
     return {

@@ -66,7 +66,8 @@ def train_ensemble(
         outcomes = train_requests(store, requests, pool, progress=progress)
         _pin(store, run, roster, requests, outcomes)
 
-    if reused := sum(outcome.started_at is None and not outcome.error for outcome in outcomes):
+    reused = sum(outcome.started_at is None and not outcome.error for outcome in outcomes)
+    if reused:
         log.info("Reused %s from the store.", counted(reused, "finished replica"))
     pairs = zip(outcomes, requests, strict=True)
     asked = {
@@ -102,8 +103,9 @@ def _planned(store: Store, name: str, run: Run | None, grid: Grid, new: bool) ->
         )
     # Not by spec: a plugin's may differ by rounding. `_joined` has refused any other difference.
     known = {(one.seed, cell_key(one.cell)): one for one in listed}
+    wanted = _not_deleted(joined, stored, grid) if stored else joined.requests
     entries, requests = [], []
-    for cell, asked in _not_deleted(joined, stored, grid) if stored else joined.requests:
+    for cell, asked in wanted:
         entry = known.get((asked.seed, cell_key(cell)))
         if new and grid.holds(asked.seed, cell):
             asked = renewed(store, asked)

@@ -31,6 +31,7 @@ from pgmech.stats.intervals import mean_of
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.protocols import BEYOND
 from pgmech.studies.study import Findings, Study
+from pgmech.text import counted
 from pgmech.training.evaluation import answers
 
 if TYPE_CHECKING:
@@ -147,30 +148,29 @@ def _sentences(sets: list[Decoders]) -> list[str]:
     lengths = large.by_length.query("correction > 0")
     within = ", ".join(_rank_correlation([one]) for one in sets)
     worst = np.concatenate([one.worst_calibrated for one in sets])
+    excess = ends(mean_of(small.excess[:, -1]), mean_of(large.excess[:, -1]))
+    retreating = f"Retreating: {reached} of {count * len(sets)} reached an accuracy of {levels.reach:g}"
+    if reached:
+        retreating += f", and {fell} of these then fell below {levels.fall:g}: {share(fell, reached)}"
+    of_the_gap = (
+        f"At the end, Δ_N has a rank correlation with the failure rate of {_rank_correlation(sets)} over all "
+        f"sizes, and within each of {within}."
+    )
+    if len(worst):
+        of_the_gap += (
+            f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further "
+            f"{stated(mean_of(worst))}, over {counted(len(worst), 'replica')}."
+        )
     return [
         f"The best possible decoder fails on {small.best:.4f} of the evaluation set. Learned ones, {count} "
-        "of each "
-        f"size N, fail on a further {ends(mean_of(small.excess[:, -1]), mean_of(large.excess[:, -1]))}.",
+        f"of each size N, fail on a further {excess}.",
         f"Memorizing: on its own training set, a learned decoder's accuracy less the best one's is "
         f"{ends(small.memorized, large.memorized)}.",
         f"Fragmenting: χ_SG is {ends(small.estimate('chi_sg'), large.estimate('chi_sg'))}.",
-        f"Retreating: {reached} of {count * len(sets)} reached an accuracy of {levels.reach:g}"
-        + (
-            f", and {fell} of these then fell below {levels.fall:g}: {share(fell, reached)}."
-            if reached
-            else "."
-        ),
+        f"{retreating}.",
         f"By the shortest correction, at N = {large.size:,}, χ_SG is {at_length(lengths.iloc[0])} and "
         f"{at_length(lengths.iloc[-1])}.",
-        f"At the end, Δ_N has a rank correlation with the failure rate of {_rank_correlation(sets)} over all "
-        f"sizes, and within each of {within}."
-        + (
-            f" While |Δ_N| ≤ {BAND:g}, a replica at its worst still fails on a further "
-            f"{stated(mean_of(worst))}, "
-            f"over {len(worst)}."
-            if len(worst)
-            else ""
-        ),
+        of_the_gap,
     ]
 
 
@@ -182,25 +182,10 @@ def _figure(sets: list[Decoders]) -> Figure:
         time.fill_between(updates, failure.min(0), failure.max(0), color=colour, alpha=0.15, lw=0)
         table = one.by_length
         lengths.errorbar(table["correction"], table["chi_sg"], table["chi_sg_se"], color=colour, marker="o")
-        gap.plot(
-            one.curves("delta_n")[:, 1:-1].ravel(),
-            one.excess[:, 1:-1].ravel(),
-            ".",
-            color=colour,
-            ms=1.5,
-            alpha=0.25,
-            rasterized=True,
-        )
-        gap.plot(
-            one.curves("delta_n")[:, -1],
-            one.excess[:, -1],
-            "o",
-            color=colour,
-            ms=3,
-            mec="white",
-            mew=0.3,
-            zorder=3,
-        )
+        delta_n, excess = one.curves("delta_n"), one.excess
+        before = delta_n[:, 1:-1].ravel(), excess[:, 1:-1].ravel()
+        gap.plot(*before, ".", color=colour, ms=1.5, alpha=0.25, rasterized=True)
+        gap.plot(delta_n[:, -1], excess[:, -1], "o", color=colour, ms=3, mec="white", mew=0.3, zorder=3)
     time.axhline(sets[0].best, color=style.BLACK, lw=0.8, ls="--", label="best possible")
     time.set(
         title="(a) mean and range of the replicas", xlabel="update", ylabel="failure rate", ylim=(0.1, 0.4)
@@ -239,9 +224,5 @@ def _read(lab: Lab) -> Findings:
 
 
 STUDY = Study(
-    "decoders",
-    BEYOND,
-    "Do learned quantum decoders memorize, fragment and retreat?",
-    DECODERS,
-    _read,
+    "decoders", BEYOND, "Do learned quantum decoders memorize, fragment and retreat?", DECODERS, _read
 )

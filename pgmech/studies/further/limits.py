@@ -79,7 +79,8 @@ class Limits:
         return np.array([getattr(one, measure) for one in self.errors[moment].values()], np.float64)
 
     def mean(self, moment: str, measure: str) -> Estimate:
-        return _mean(self.values(moment, measure), *(() if measure == "cut" else (0, 1)))
+        found = _mean(self.values(moment, measure))
+        return found if measure == "cut" else found.within(0, 1)
 
     def gain(self, moment: str) -> Estimate:
         return _mean(self.values(moment, "cut_agreement") - self.values(moment, "baseline_agreement"))
@@ -89,9 +90,9 @@ class Limits:
         return _mean(self.values("last-high", "cut") - self.values("retreat", "cut"))
 
 
-def _mean(values: Array, *bounds: float) -> Estimate:
+def _mean(values: Array) -> Estimate:
     values = values[~np.isnan(values)]
-    return mean_of(values).within(*bounds) if len(values) else Estimate(None)
+    return mean_of(values) if len(values) else Estimate(None)
 
 
 def _share_within(one: Errors) -> float:
@@ -105,13 +106,14 @@ def tree_correlation(linkage: Array, shares: Array) -> tuple[float, float]:
     def correlation(values: Array) -> float:
         return float(np.corrcoef(heights, stats.rankdata(pdist(values[:, None])))[0, 1])
 
-    options = {
-        "permutation_type": "pairings",
-        "alternative": "greater",
-        "n_resamples": PERMUTATIONS,
-        "rng": 0,
-    }
-    test = stats.permutation_test((shares,), correlation, **options)
+    test = stats.permutation_test(
+        (shares,),
+        correlation,
+        permutation_type="pairings",
+        alternative="greater",
+        n_resamples=PERMUTATIONS,
+        rng=0,
+    )
     return float(test.statistic), float(test.pvalue)
 
 
@@ -135,11 +137,10 @@ def _tree(lab: Lab, ensemble: Ensemble, last: dict[int, Errors]) -> TreeFit | No
 def _measure(lab: Lab, ensemble: Ensemble) -> Limits:
     cell = lab.cell(ensemble)
     errors: dict[str, dict[int, Errors]] = {"last": {}, "last-high": {}, "retreat": {}}
-    for moment in errors if any(retreats(one.history) for one in cell.members) else ["last"]:
-        readings = pgmech.probe(
-            "errors", cell.ensemble, moment, inputs="eval", **lab.running(ensemble)
-        ).readings
-        errors[moment] = {cast(int, one.seed): cast(Errors, one.result) for one in readings}
+    moments = list(errors) if any(retreats(one.history) for one in cell.members) else ["last"]
+    for moment in moments:
+        probed = pgmech.probe("errors", cell.ensemble, moment, inputs="eval", **lab.running(ensemble))
+        errors[moment] = {cast(int, one.seed): cast(Errors, one.result) for one in probed.readings}
     return Limits(cell, errors, _tree(lab, ensemble, errors["last"]))
 
 
@@ -169,10 +170,9 @@ def _of_retreats(one: Limits) -> str:
         f"lower than at last-high, and fits {percent(one.mean('retreat', 'cut_agreement'))} of the inputs: "
         f"{stated(one.gain('retreat'), scale=100)} points above the baseline."
     )
-    if kept := int(np.isfinite(within).sum()):
-        text += (
-            f" In the {kept} with any input up to it, block accuracy there is {stated(_mean(within, 0, 1))}."
-        )
+    kept, accuracy = int(np.isfinite(within).sum()), one.mean("retreat", "block_acc_within")
+    if kept:
+        text += f" In the {kept} with any input up to it, block accuracy there is {stated(accuracy)}."
     return text
 
 
@@ -219,11 +219,7 @@ def _plateaus_panel(axis: Any, one: Limits) -> None:
         axis.axvline(level, color=style.VERMILION, lw=0.7, zorder=0)
     accuracy = np.concatenate([member.history["block_acc"][1:] for member in one.cell.members])
     axis.hist(accuracy, np.linspace(0, 1, 101), color=style.GREY)
-    axis.set(
-        title="all epochs; red: the binomial steps",
-        xlabel="block accuracy",
-        ylabel="evaluations",
-    )
+    axis.set(title="all epochs; red: the binomial steps", xlabel="block accuracy", ylabel="evaluations")
 
 
 def _drops_panel(axis: Any, one: Limits) -> None:

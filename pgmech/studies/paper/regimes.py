@@ -38,12 +38,13 @@ class _Bands:
         units = GROUPS if name == _FIRST_PERCENTILE else None
         values = []
         for one in self.sets:
-            if one.endpoint_class in regimes:
-                value = estimated(one[name], one.n_replicas, units)
-                lack = f"{one.name} in {one.endpoint_class} has no estimate {name!r}" + (
-                    f" ({value.reason})" if value.reason else ""
-                )
-                values.append(undefined(lack) if value.value is None else value)
+            if one.endpoint_class not in regimes:
+                continue
+            value = estimated(one[name], one.n_replicas, units)
+            if value.value is None:
+                why = f" ({value.reason})" if value.reason else ""
+                value = undefined(f"{one.name} in {one.endpoint_class} has no estimate {name!r}{why}")
+            values.append(value)
         return values
 
     def ends(self, name: str, *regimes: str, skip: bool = False) -> tuple[Value, Value]:

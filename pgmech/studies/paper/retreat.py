@@ -13,14 +13,7 @@ from pgmech.observables.overlaps import GAPS, TREE_STATISTICS
 from pgmech.stats.estimate import Array, Indices, Undefined
 from pgmech.studies.lab import Ensemble, Lab
 from pgmech.studies.protocols import LARGE, MAIN
-from pgmech.studies.sets import (
-    BRIEFLY,
-    estimates,
-    lacking,
-    outlines,
-    over_replicas,
-    pairs_table,
-)
+from pgmech.studies.sets import BRIEFLY, estimates, lacking, outlines, over_replicas, pairs_table
 from pgmech.studies.study import Findings, Study, figure_of, if_defined, not_measurable
 from pgmech.studies.tables import among, everything, seen_and_unseen
 from pgmech.studies.values import Value, Values, difference, measured, share, undefined
