@@ -146,16 +146,6 @@ class Cell:
         return trained(self.spec)
 
     @property
-    def is_log_spaced(self) -> bool:
-        """Whether pgmech evaluated its replicas at log-spaced epochs."""
-        return isinstance(self.spec, Spec) and self.spec.eval_every == "log"
-
-    @property
-    def tracks_training_set(self) -> bool:
-        """Whether every evaluation may score the training set. For a recording, that is up to the user."""
-        return isinstance(self.spec, Recording) or self.spec.track_train
-
-    @property
     def stride(self) -> int:
         """The updates before the first evaluation, which are the fewest between two regular ones."""
         return next_evaluation(self.spec, 0) if isinstance(self.spec, Spec) else 1
@@ -214,10 +204,7 @@ def common_history(members: Sequence[Member]) -> History | None:
 def cadence_notes(label: str, spec: Setup) -> list[str]:
     """A note for a run that was not evaluated at every epoch, since that changes which retreats are seen."""
     if isinstance(spec, Recording):
-        return [
-            f"{label} is recorded: its retreats are those seen at the logged epochs, each of which counts "
-            "as one update."
-        ]
+        return [f"{label} is recorded: its retreats are those seen at the logged epochs."]
     if spec.eval_every == "epoch":
         return []
     when = "at log-spaced epochs" if spec.eval_every == "log" else f"every {spec.eval_every} updates"

@@ -74,5 +74,5 @@ def cell_dynamics(
         gap_pools(histories, span, thresholds, settings.band),
         outputs,
         no_outputs,
-        align(histories, first_fits(histories), (0, 0)) if cell.tracks_training_set else None,
+        align(histories, first_fits(histories), (0, 0)) if cell.spec.track_train else None,
     )

@@ -47,7 +47,7 @@ class TimeScale:
 
     @classmethod
     def of(cls, cell: Cell) -> "TimeScale":
-        return cls(cell.spec.updates_per_epoch, log=cell.is_log_spaced)
+        return cls(cell.spec.updates_per_epoch, log=cell.spec.eval_every == "log")
 
     def epochs(self, updates: Any) -> Any:
         return updates / self.updates_per_epoch

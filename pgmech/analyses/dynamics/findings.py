@@ -262,7 +262,7 @@ def context(result: CellDynamics, undefined: dict[str, str]) -> list[str]:
 def caveats(result: CellDynamics) -> Iterator[str]:
     """The notes on one cell without which its numbers could mislead."""
     spec, outputs = result.cell.spec, result.outputs
-    if result.cell.is_log_spaced:
+    if spec.eval_every == "log":
         yield (
             "evaluations are log-spaced. Each counts once in a share, and different rows of τ or of lags "
             "may average different replicas."

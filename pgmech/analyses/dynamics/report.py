@@ -195,7 +195,7 @@ def _joined(parts: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def _trajectories(cell: Cell, aligned: Aligned, time: str) -> pd.DataFrame:
-    names = (*OBSERVED, "train_block_acc") if cell.tracks_training_set else OBSERVED
+    names = (*OBSERVED, "train_block_acc") if cell.spec.track_train else OBSERVED
     means = {name: aligned.mean(name) for name in names}
     return pd.DataFrame({time: _epochs(cell.spec, aligned.tau), "n": aligned.n, **_columns(**means)})
 

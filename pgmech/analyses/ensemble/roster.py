@@ -222,15 +222,14 @@ def _seeds_outside(store: Store, ensemble: Run | str, grid: Grid) -> str | None:
     """The seeds of the ensemble's runs that `grid` does not ask for, as text."""
     members = readable(store, labelled_runs(store, ensemble))
     asked = {lineage(request.spec) for _, request in grid.requests} if members else set()
-    seeds = [member.seed for member in members if member.is_recorded or lineage(member.trained) not in asked]
+    seeds = [member.seed for member in members if lineage(member.spec) not in asked]
     return spans(seeds, 40) if seeds else None
 
 
 def _say_cost(store: Store, requests: Sequence[Request], options: EnsembleOptions) -> None:
     stored: dict[str, list[Replica]] = defaultdict(list)
     for replica in all_replicas(store):
-        if not replica.is_recorded:
-            stored[lineage(replica.trained)].append(replica)
+        stored[lineage(replica.spec)].append(replica)
     runs = [stored_run(store, request, stored[lineage(request.spec)]) for request in requests]
     shares = [
         1 - max(run.done, 0) / one.budget if run else 1 for one, run in zip(requests, runs, strict=True)
