@@ -185,7 +185,7 @@ def _scored(
     summaries, paper = read_summaries(folder, every_study()), Scale("paper")
     planner = Planner(None, paper, folder)
     costs = {
-        name: f"needs about {duration(planner.need(_with_parts([study], summaries, paper)).seconds)}"
+        name: f"needs about {duration(planner.seconds(_with_parts([study], summaries, paper)))}"
         for name, study in STUDIES.items()
         if not _is_held(study, summaries, paper)
     }

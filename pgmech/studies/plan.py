@@ -9,7 +9,7 @@ from typing import Any
 from pgmech.analyses.grid import Grid
 from pgmech.progress import Progress
 from pgmech.runner.cost import hessian_seconds, replica_bytes, replica_seconds
-from pgmech.spec import Spec
+from pgmech.runner.request import Request
 from pgmech.store.client import Store
 from pgmech.store.replicas import all_replicas, current_replicas
 from pgmech.studies.lab import Ensemble, Scale
@@ -34,11 +34,9 @@ class Need:
 
 @dataclass(frozen=True)
 class _Run:
-    spec: Spec  # That of its cell's first seed.
+    first: Request  # That of its cell's first seed, which costs the same.
     seed: int
-    budget: int
     seconds: float
-    bytes: float
     missing: float  # The share of the budget that the store lacks.
 
 
@@ -47,14 +45,15 @@ class Planner:
 
     def __init__(self, store: Store | None, scale: Scale, folder: Path) -> None:
         self._scale = scale
-        self._kept = cache(lambda study, spec, budget: Parts(folder / study).read(spec, budget))
+        self._kept = cache(lambda study, first: Parts(folder / study).read(first.spec, first.budget))
+        self._bytes = cache(replica_bytes)
         self._stored = current_replicas(all_replicas(store)) if store else {}
         self._known: dict[str, dict[Hashable, _Run]] = {}
 
     def _cell(self, grid: Grid, cell: dict[str, Any]) -> Iterator[tuple[Hashable, _Run]]:
         """Each seed's run, with a key that is the same in every ensemble that shares the run."""
         first = grid.cell_requests(cell, [0])[0]
-        spec, key, cost = first.spec, first.spec.key, (replica_seconds(first), replica_bytes(first))
+        key, seconds = first.spec.key, replica_seconds(first)
         done = dict.fromkeys(grid.seeds, 0)
         if self._stored:  # Making every seed's spec takes seconds at the paper's scale.
             for seed, request in zip(grid.seeds, grid.cell_requests(cell, grid.seeds), strict=True):
@@ -62,7 +61,7 @@ class Planner:
                     done[seed] = max(self._stored[request.spec.key].done, 0)
         for seed in grid.seeds:
             missing = 1 - min(done[seed] / first.budget, 1)
-            yield (key, seed, grid.own_data and seed > 0), _Run(spec, seed, first.budget, *cost, missing)
+            yield (key, seed, grid.own_data and seed > 0), _Run(first, seed, seconds, missing)
 
     def _runs(self, ensemble: Ensemble) -> dict[Hashable, _Run]:
         runs = self._scale.runs(ensemble)
@@ -73,29 +72,34 @@ class Planner:
             self._known[runs.name] = {key: run for cell in grid.cells for key, run in self._cell(grid, cell)}
         return self._known[runs.name]
 
-    def need(self, studies: Sequence[Study]) -> Need:
+    def _distinct_runs(self, studies: Sequence[Study]) -> list[_Run]:
+        """Each run once, with the longest budget that a study asks of it."""
         longest: dict[Hashable, _Run] = {}
-        analyses = 0.0
         for study in studies:
             for ensemble in study.ensembles:
                 for key, run in self._runs(ensemble).items():
-                    if study.keeps and run.seed in self._kept(study.name, run.spec, run.budget):
+                    if study.keeps and run.seed in self._kept(study.name, run.first):
                         run = replace(run, missing=0)
-                    if key not in longest or longest[key].budget < run.budget:
+                    if key not in longest or longest[key].first.budget < run.first.budget:
                         longest[key] = run
+        return list(longest.values())
+
+    def seconds(self, studies: Sequence[Study]) -> float:
+        """`need(studies).seconds`, without the slower estimate of the disk."""
+        analyses = 0.0
+        for study in studies:
             if study.ensembles or study.builds_on:
                 analyses += _SECONDS_A_STUDY
             for work in study.work:
                 own = list(self._runs(work.ensemble).values())
                 analyses += work.replays * sum(run.seconds for run in own)
-                analyses += work.hessians * len(own) * hessian_seconds(own[0].spec)
-        runs = longest.values()
-        return Need(
-            len(runs),
-            sum(not run.missing for run in runs),
-            analyses + sum(run.missing * run.seconds for run in runs),
-            sum(run.missing * run.bytes for run in runs),
-        )
+                analyses += work.hessians * len(own) * hessian_seconds(own[0].first.spec)
+        return analyses + sum(run.missing * run.seconds for run in self._distinct_runs(studies))
+
+    def need(self, studies: Sequence[Study]) -> Need:
+        runs = self._distinct_runs(studies)
+        size = sum(run.missing * self._bytes(run.first) for run in runs)
+        return Need(len(runs), sum(not run.missing for run in runs), self.seconds(studies), size)
 
 
 class Overall:
@@ -107,13 +111,13 @@ class Overall:
 
     def __init__(self, planner: Planner, studies: Sequence[Study], progress: Progress) -> None:
         self._planner, self._studies, self._progress = planner, studies, progress
-        self._done, self._total = 0.0, planner.need(studies).seconds
+        self._done, self._total = 0.0, planner.seconds(studies)
 
     def _after(self, study: Study, steps: int) -> float:
         """The estimated seconds from the start until so many of this study's steps are done."""
         work = study.work[: max(steps - len(study.ensembles), 0)]
         begun = replace(study, ensembles=study.ensembles[:steps], work=work)
-        return self._planner.need([*self._studies[: self._studies.index(study)], begun]).seconds
+        return self._planner.seconds([*self._studies[: self._studies.index(study)], begun])
 
     def _span(self, study: Study, start: float, end: float) -> Progress:
         def report(done: float, total: float, detail: str) -> None:

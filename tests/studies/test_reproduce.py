@@ -32,6 +32,13 @@ def untimed(monkeypatch):
 
 
 @pytest.fixture
+def without_scans(monkeypatch):
+    """Every report estimates the cost of each study that it lacks, and the scans' many cells take longest."""
+    for name in ("crossover", "lengths", "intervention"):
+        monkeypatch.setitem(STUDIES, name, replace(STUDIES[name], ensembles=[], work=[]))
+
+
+@pytest.fixture
 def figures(monkeypatch):
     """Puts a cheap study in the place of `frontiers`, and gives the figures that it draws."""
     drawn = []
@@ -49,6 +56,7 @@ def figures(monkeypatch):
     return drawn
 
 
+@pytest.mark.usefixtures("without_scans")
 def test_a_report_grows_from_quick_to_paper_and_outlives_its_store(cli, trained_store, tmp_path, figures):
     def scored(*arguments, store=trained_store):
         found = cli("reproduce", *arguments, "--out", "out", "--store", store, "--jobs", 1, "--json").json
@@ -81,6 +89,7 @@ def test_a_report_grows_from_quick_to_paper_and_outlives_its_store(cli, trained_
     assert {"report.html", "scorecard.csv", "fig-4.png"} <= logged
 
 
+@pytest.mark.usefixtures("without_scans")
 def test_a_study_that_builds_on_another_needs_only_its_summary(trained_store, tmp_path, figures, monkeypatch):
     part = STUDIES["frontiers"]
 
@@ -100,6 +109,7 @@ def test_a_study_that_builds_on_another_needs_only_its_summary(trained_store, tm
     assert (len(figures), len(mlflow_runs(tmp_path / "new", "replicas")[1])) == (2, 0)
 
 
+@pytest.mark.usefixtures("without_scans")
 def test_a_study_that_another_command_finishes_meanwhile_stays_in_the_report(store, tmp_path, monkeypatch):
     def read(lab):
         pgmech.reproduce("facts", out=tmp_path / "out", store=store)
@@ -111,6 +121,7 @@ def test_a_study_that_another_command_finishes_meanwhile_stays_in_the_report(sto
     assert set(card.query("study == 'facts'")["verdict"]) == {"agrees"}
 
 
+@pytest.mark.usefixtures("without_scans")
 def test_a_failing_study_stops_no_other(cli, store, tmp_path, monkeypatch):
     def read(lab):
         raise Undefined("no replica retreats")
@@ -123,6 +134,7 @@ def test_a_failing_study_stops_no_other(cli, store, tmp_path, monkeypatch):
     assert "it has format 2" in cli("reproduce", "--report").err
 
 
+@pytest.mark.usefixtures("without_scans")
 def test_a_claim_needs_a_value_or_a_reason(store, tmp_path, monkeypatch):
     values = dict.fromkeys(claims()["ffn"], undefined("no replica retreats"))
     monkeypatch.setitem(STUDIES, "ffn", Study("ffn", "", "", [], lambda lab: Findings(values)))
