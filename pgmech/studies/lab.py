@@ -15,6 +15,7 @@ from pgmech.predictions.stored import from_cell
 from pgmech.progress import Progress, silent
 from pgmech.runner.request import make_request
 from pgmech.store.client import Store
+from pgmech.store.ensembles import ARM
 from pgmech.studies.summary import Parts, Rows, Summary
 
 if TYPE_CHECKING:
@@ -117,22 +118,22 @@ class Lab:
     def train_in_parts(
         self, scan: Ensemble, keep: Callable[[Member], dict[str, Any]], parts: Parts, progress: Progress
     ) -> None:
-        """Train the sizes of a scan that `parts` lacks, one by one, and add what is kept of each."""
+        """Train a scan that has an arm for each size, but only the arms that `parts` lacks, and add those."""
         runs, found = self.scale.runs(scan), dict[int, Rows]()
-        sizes = runs.vary["train_size"]
+        sizes = [own["train_size"] for own in runs.arms.values()]
 
         def advance(done: float, total: float, detail: str) -> None:
             progress(sum(found) + sizes[len(found)] * done / max(total, 1), sum(sizes), detail)
 
-        for size in sizes:
-            first = make_request(0, **runs.options, train_size=size)
+        for arm, own in runs.arms.items():
+            first = make_request(0, **runs.options, **own)
             rows = parts.read(first.spec, first.budget)
             if not rows.keys() >= set(range(runs.seeds)):
-                self._train(replace(runs, vary={"train_size": [size]}), advance)
-                cell = select_cell(self.store, runs.name, where={"train_size": size})
+                self._train(replace(runs, arms={arm: own}), advance)
+                cell = select_cell(self.store, runs.name, where={ARM: arm})
                 rows |= {member.seed: keep(member) for member in cell.members}
                 parts.write(first.spec, first.budget, rows)
-            found[size] = {seed: rows[seed] for seed in range(runs.seeds)}
+            found[own["train_size"]] = {seed: rows[seed] for seed in range(runs.seeds)}
         self._rows[runs.name] = found
 
     def rows(self, scan: Ensemble) -> dict[int, Rows]:

@@ -26,6 +26,10 @@ figure { margin: 1rem 0 } img { max-width: 100%; max-height: 46rem }
 .too-few-replicas { background: #eee } .not-run { color: #666 }
 .warning { border-left: 4px solid #d55e00; padding-left: .6rem }
 """
+_OTHER_PROTOCOL = (
+    "These results come from the ensembles named below, and the study trains others, by another protocol. "
+    "Run it with --again to replace them."
+)
 _COLUMNS = [
     "where",
     "claim",
@@ -79,7 +83,9 @@ def _section(study: Study, summary: Summary | None, rows: pd.DataFrame, folder: 
     yield f"<p>{escape(study.gives)}. <code>pgmech reproduce {study.name} --scale paper</code></p>"
     if summary and summary.caveat:
         yield f'<p class="warning">{escape(summary.caveat)}</p>'
-    if study.departures:
+    if summary and not study.is_protocol_of(summary):
+        yield f'<p class="warning">{_OTHER_PROTOCOL}</p>'
+    elif study.departures:
         yield f"<p>Unlike the paper: {escape(' '.join(study.departures))}</p>"
     yield _table(rows[_COLUMNS], "Scorecard")
     if summary:

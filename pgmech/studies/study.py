@@ -11,8 +11,8 @@ from pgmech.cells import Member
 from pgmech.errors import PgmechError
 from pgmech.results.report import Drawing, Report
 from pgmech.stats.estimate import Undefined
-from pgmech.studies.lab import Ensemble, Lab
-from pgmech.studies.summary import ANY_OTHER
+from pgmech.studies.lab import Ensemble, Lab, Scale
+from pgmech.studies.summary import ANY_OTHER, Summary
 from pgmech.studies.values import Value, undefined
 
 
@@ -103,7 +103,12 @@ class Study:
     read: Callable[[Lab], Findings]
     work: Sequence[Work] = ()
     departures: Sequence[str] = ()  # How it differs from the paper's protocol, even at the paper's scale.
-    # If the reader needs only these numbers of each replica, its scans are trained size by size, and the
-    # numbers kept in its folder. It reads them with `lab.rows`.
+    # If the reader needs only these numbers of each replica, its scans are trained size by size, each size as
+    # an arm, and the numbers kept in its folder. It reads them with `lab.rows`.
     keeps: Callable[[Member], dict[str, Any]] | None = field(default=None, kw_only=True)
     builds_on: Sequence["Study"] = ()  # It reads their summaries, and needs none of their runs.
+
+    def is_protocol_of(self, summary: Summary) -> bool:
+        """Whether a summary comes from this study's ensembles. A folder may outlive a change of protocol."""
+        scale = Scale(summary.scale, summary.cap)
+        return all(scale.runs(ensemble).name in summary.ensembles for ensemble in self.ensembles)

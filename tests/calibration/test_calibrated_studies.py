@@ -11,6 +11,7 @@ from worlds import PROMISED, by_replicas, by_skew, generator, standard
 from pgmech.studies.further import limits
 from pgmech.studies.further.foresight import RunUps
 from pgmech.studies.further.training_sets import variance_components
+from pgmech.studies.paper.scans import probability_of_runs
 from pgmech.studies.scorecard import AGREES, DIFFERS, PaperClaim, judge
 from pgmech.studies.values import mean
 
@@ -83,6 +84,22 @@ def test_the_correlation_of_a_tree_with_the_cuts(measured, monkeypatch, replicas
     measured.false_findings(what, "unrelated", replicas, [said(1000) for _ in range(400)])
     found = [said(0.01) for _ in range(30)]
     measured.power(what, "a tree of the cuts", replicas, found, least=0.8 if replicas > 5 else 0)
+
+
+@by_replicas
+def test_the_fit_to_independent_runs(measured, replicas):
+    """Each run learns by Eq. 16. Here the replicas are the runs at each size."""
+    rng, n_c, w = generator("lengths", replicas), 1000, 0.4
+    sizes = np.geomspace(250, 4000, 8).round().astype(int)
+
+    def scan():
+        learns = rng.random((replicas, len(sizes))) < special.expit(np.log(sizes / n_c) / w)
+        rows = [{seed: {"test": float(one)} for seed, one in enumerate(own)} for own in learns.T]
+        return probability_of_runs(dict(zip(sizes, rows, strict=True)), "test", 12)
+
+    curves = [scan() for _ in range(400)]
+    measured.coverage("lengths: N_c", "logistic", replicas, [one.n_c_ci for one in curves], n_c)
+    measured.coverage("lengths: w", "logistic", replicas, [one.fit and one.fit.w_ci for one in curves], w)
 
 
 @by_replicas

@@ -90,6 +90,19 @@ def test_a_report_grows_from_quick_to_paper_and_outlives_its_store(cli, trained_
 
 
 @pytest.mark.usefixtures("without_scans")
+def test_a_result_of_another_protocol_is_kept_and_marked(trained_store, tmp_path, figures, monkeypatch):
+    def page(**changes):
+        monkeypatch.setitem(STUDIES, "frontiers", replace(STUDIES["frontiers"], **changes))
+        pgmech.reproduce("frontiers", out=tmp_path / "out", store=trained_store, jobs=1)
+        return (tmp_path / "out/report.html").read_text()
+
+    html = page(departures=["By our rule."])
+    assert "By our rule." in html and "another protocol" not in html
+    html = page(ensembles=[MAIN])
+    assert "By our rule." not in html and "another protocol" in html and len(figures) == 1
+
+
+@pytest.mark.usefixtures("without_scans")
 def test_a_study_that_builds_on_another_needs_only_its_summary(trained_store, tmp_path, figures, monkeypatch):
     part = STUDIES["frontiers"]
 

@@ -9,6 +9,8 @@ import synthetic
 from common import RETREATING
 
 import pgmech
+from pgmech.analyses.grid import Grid
+from pgmech.analyses.selection import select_cells
 from pgmech.data import named_examples
 from pgmech.predictions.arrays import from_arrays
 from pgmech.predictions.decomposition import position_gaps
@@ -30,8 +32,11 @@ from pgmech.studies.summary import ANY_OTHER, FILE, NOT_MEASURABLE, Parts, read_
 class Tiny(Scale):
     def runs(self, ensemble):
         """Nearly all are the replicas that the store has already."""
+        options = {name: value for name, value in RETREATING.items() if name != "train_size"}
+        if ensemble.paper.arms:
+            arms = {f"N{size}": {"train_size": size, "data_seed": size} for size in (12, 24)}
+            return replace(ensemble.paper, seeds=2, options=options | {"seeding": "formula"}, arms=arms)
         if "train_size" in ensemble.paper.vary:
-            options = {name: value for name, value in RETREATING.items() if name != "train_size"}
             # Scans that are compared need names of their own. They still share their runs.
             return Runs(ensemble.paper.name, 2, options, {"train_size": (12, 24)})
         if "updates" in ensemble.paper.options:
@@ -186,15 +191,39 @@ def test_studies_finish_on_one_replica_that_learns_nothing(store, run):
     assert cell["crossing"] is cell["frontiers"] is cell["decay"] is None
 
 
+@pytest.mark.parametrize("scale", ["quick", "paper"])
+def test_no_two_runs_of_the_lengths_share_a_seed(scale, tmp_path, monkeypatch):
+    for cost in ("replica_seconds", "replica_bytes"):
+        monkeypatch.setattr(f"pgmech.studies.plan.{cost}", lambda request: 1)
+    study, seeds = STUDIES["lengths"], []
+    for runs in map(Scale(scale).runs, study.ensembles):
+        grid = Grid(range(runs.seeds), {}, dict(runs.options), runs.own_data, runs.arms)
+        for request in (one for cell in grid.cells for one in grid.cell_requests(cell, grid.seeds)):
+            spec, r = request.spec, request.seed
+            d = 100_000 * spec.positions + spec.train_size + r
+            seeds.append((spec.data_seed, spec.init_seed, spec.order_seed))
+            assert seeds[-1] == (d, 100_000 + 1003 * d + r, 200_000 + 1009 * d + r)  # As its departures say.
+    assert len(np.unique(seeds)) == 3 * len(seeds)
+
+    planner, crossover = Planner(None, Scale(scale), tmp_path), STUDIES["crossover"]
+    assert planner.need([study]).runs == len(seeds) == {"quick": 34, "paper": 635}[scale]
+    assert planner.need([study, crossover]).runs == len(seeds) + planner.need([crossover]).runs
+
+
 def test_a_long_scan_goes_on_from_its_kept_parts_without_the_store(trained_store, store, run, tmp_path):
     first = run("lengths", Lab(open_store(trained_store), Tiny("quick"), 1, None))
-    [on_test, _] = pgmech.crossover(first.ensembles[0], store=trained_store).curves
+    assert {(row["runs"], row["seeds"]) for row in first.tables["fit"]} == {(4, 4)}
+    cells = select_cells(open_store(trained_store), first.ensembles[0])
+    best = [[member.history["block_acc"][1:].max() for member in cell.members] for cell in cells]
     lab = Lab(open_store(store), Tiny("quick"), 1, None)
     next((tmp_path / "out" / "lengths" / "parts").glob("N12-*")).unlink()
     need = Planner(lab.store, lab.scale, tmp_path / "out").need([STUDIES["lengths"]])
     assert (need.runs, need.stored) == (4, 2)
     assert run("lengths", lab) == first and len(pgmech.runs(store=store)) == 2
-    assert scans._probability(lab, scans.TRANSFORMERS[12], "test").points == on_test.points
+    kept = lab.rows(scans.LENGTHS[12])
+    assert [[row["test"] for row in kept[size].values()] for size in (12, 24)] == best
+    points = scans.probability_of_runs(kept, "test", 5).points
+    assert [point.successes for point in points] == (np.array(best) >= 0.8).sum(1).tolist()
 
 
 def test_the_decoders_study_states_its_own_numbers_and_stays_off_the_scorecard(store, monkeypatch):

@@ -1,7 +1,7 @@
 """Scans over the training-set size: Secs. 3.1 and 3.5, and App. B."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -27,6 +27,7 @@ from pgmech.stats.estimate import Estimate
 from pgmech.studies.lab import Ensemble, Lab, Runs
 from pgmech.studies.protocols import QUICK, TAIL
 from pgmech.studies.study import Findings, Study, figure_of, not_measurable
+from pgmech.studies.summary import Rows
 from pgmech.studies.tables import among, curves_table
 from pgmech.studies.values import estimated, mean, share
 from pgmech.thresholds import PAPER_THRESHOLDS
@@ -39,24 +40,32 @@ def _scan(model: str, length: int, sizes: Sequence[int], seeds: int, **options: 
     return Runs(f"scan-{model}-L{length}", seeds, settings, {"train_size": sizes}, own_data=True)
 
 
+def _independent_scan(length: int, sizes: Sequence[int], seeds: int, **options: object) -> Runs:
+    """A scan by the rule `_OWN_RUNS`. A sweep has one data seed for all sizes, so each size is an arm."""
+    arms = {f"N{size}": {"train_size": size, "data_seed": 100_000 * length + size} for size in sizes}
+    settings = {**SCAN, "length": length, "seeding": "formula", **options}
+    return Runs(f"lengths-L{length}", seeds, settings, own_data=True, arms=arms)
+
+
 def _example(model: str, length: int, size: int, seeds: int, **options: object) -> Runs:
     settings = {**_MODELS[model], "length": length, "train_size": size, "keep": "last", **options}
     return Runs(f"example-{model}-L{length}", seeds, settings, own_data=True)
 
 
 _QUICK = {**QUICK, "epochs": 70}
-TRANSFORMERS = {
-    12: Ensemble(
-        _scan("transformer", 12, range(128, 2689, 128), 15),
-        _scan("transformer", 8, (128, 192, 256, 384), 4, **_QUICK),
-    ),
+_SIZES, _QUICK_SIZES = range(128, 2689, 128), (128, 192, 256, 384)  # At L = 12, and for its stand-in.
+TRANSFORMER = Ensemble(
+    _scan("transformer", 12, _SIZES, 15), _scan("transformer", 8, _QUICK_SIZES, 4, **_QUICK)
+)
+LENGTHS = {
+    12: Ensemble(_independent_scan(12, _SIZES, 15), _independent_scan(8, _QUICK_SIZES, 4, **_QUICK)),
     16: Ensemble(
-        _scan("transformer", 16, (256, 512, 768, 1024, 1536, 2048, 3072, 4096), 20),
-        _scan("transformer", 9, (192, 288, 448), 3, **_QUICK),
+        _independent_scan(16, (256, 512, 768, 1024, 1536, 2048, 3072, 4096), 20),
+        _independent_scan(9, (192, 288, 448), 3, **_QUICK),
     ),
     20: Ensemble(
-        _scan("transformer", 20, (2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576), 20),
-        _scan("transformer", 10, (256, 384, 576), 3, **_QUICK),
+        _independent_scan(20, (2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576), 20),
+        _independent_scan(10, (256, 384, 576), 3, **_QUICK),
     ),
 }
 CNN = Ensemble(
@@ -92,7 +101,7 @@ def _named(curves: Sequence[Curve], model: str) -> list[Curve]:
 
 
 def _read_crossover(lab: Lab) -> Findings:
-    result = pgmech.crossover(lab.train(TRANSFORMERS[12]), lab.train(CNN), store=lab.store)
+    result = pgmech.crossover(lab.train(TRANSFORMER), lab.train(CNN), store=lab.store)
     curves = _named(result.curves[:2], "Transformer") + _named(result.curves[2:], "CNN")
     scan, unseen, cnn, _ = curves
     values = {
@@ -114,19 +123,23 @@ def _best_accuracies(member: Member) -> dict[str, float | None]:
     return {inputs: None if math.isnan(value) else value for inputs, value in best.items()}
 
 
-def _probability(lab: Lab, scan: Ensemble, inputs: str) -> Probability:
-    length = lab.scale.runs(scan).options["length"]
+def probability_of_runs(by_size: Mapping[int, Rows], inputs: str, length: int) -> Probability:
+    """From each run's `_best_accuracies`. The runs are independent, so each counts as a seed of its own."""
+    runs = [(size, best[inputs]) for size, rows in by_size.items() for best in rows.values()]
     outcomes = [
-        (size, seed, best[inputs] >= PAPER_THRESHOLDS.reach)
-        for size, rows in lab.rows(scan).items()
-        for seed, best in rows.items()
-        if best[inputs] is not None
+        (size, number, accuracy >= PAPER_THRESHOLDS.reach)
+        for number, (size, accuracy) in enumerate(runs)
+        if accuracy is not None
     ]
     return learning_probability(f"Transformer, L = {length}", outcomes, inputs, length)
 
 
 def _read_lengths(lab: Lab) -> Findings:
-    curves = [_probability(lab, scan, inputs) for scan in TRANSFORMERS.values() for inputs in INPUTS]
+    curves = [
+        probability_of_runs(lab.rows(scan), inputs, lab.scale.runs(scan).options["length"])
+        for scan in LENGTHS.values()
+        for inputs in INPUTS
+    ]
     on_test = [curve for curve in curves if curve.inputs == "test"]
     fits = pd.DataFrame({"scan": curve.label, "inputs": curve.inputs, **fit_row(curve)} for curve in curves)
     points = pd.DataFrame(
@@ -165,6 +178,12 @@ def _read_tail(lab: Lab) -> Findings:
 
 
 _OWN_SEEDS = "Run r has the data seed 12345 + r, and all runs share their test draws."
+_OWN_RUNS = (
+    "Run r at the length L and the size N has the data seed d = 100,000 L + N + r. Its initial weights have "
+    "the seed 100,000 + 1003 d + r, and its minibatch order the seed 200,000 + 1009 d + r. So no two runs "
+    "share any of the three, and each is a unit of its own in the intervals. The runs at L = 12 are not "
+    "those of Fig. 1b. All runs of a length share their test draws."
+)
 STUDIES = (
     Study(
         "examples",
@@ -178,7 +197,7 @@ STUDIES = (
         "crossover",
         "Figs. 1b, B1b",
         "Learning probability at L = 12, for the Transformer and the CNN",
-        (TRANSFORMERS[12], CNN),
+        (TRANSFORMER, CNN),
         _read_crossover,
         departures=[_OWN_SEEDS, "The paper does not list its sizes. App. B's numbers depend on the choice."],
     ),
@@ -186,10 +205,10 @@ STUDIES = (
         "lengths",
         "Fig. 1c",
         "Learning probability at three lengths",
-        tuple(TRANSFORMERS.values()),
+        tuple(LENGTHS.values()),
         _read_lengths,
         keeps=_best_accuracies,
-        departures=[_OWN_SEEDS],
+        departures=[_OWN_RUNS],
     ),
     Study("tail", "Fig. 5", "The tail crossover from memorization to the rule", (TAIL,), _read_tail),
 )
