@@ -98,9 +98,8 @@ def test_a_crash_after_every_write_in_turn_loses_nothing(store, trained_store, m
     assert all("heatmap.png" in event.data.tags["mlflow.note.content"] for event in events)
 
 
-@pytest.mark.parametrize(
-    "stop, code", [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_marks_the_run_killed_and_it_resumes(store, cli, stop, code):
     long = {"eval_every": 500, "epochs": None, "keep": "last"}
     with started("pgmech", "train", "--store", store, *flags(**long, updates=10**7)) as process:
