@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
+from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from pgmech.errors import MissingPluginError, UsageError
@@ -74,6 +75,20 @@ class FrozenDict(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._values)
+
+
+class _Shorthand:
+    """An option of the task or the model, read by the short name that `Spec` also takes it by."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, spec: Spec | None, owner: type) -> int:
+        options = getattr(spec, f"{SHORTHAND[self._name]}_options", {})
+        if self._name not in options:
+            raise AttributeError(f"This spec's {SHORTHAND[self._name]} has no option {self._name}.")
+        value: int = options[self._name]
+        return value
 
 
 @dataclass(frozen=True, init=False)
@@ -174,6 +189,12 @@ class Spec(Options):
     model_options: Mapping[str, Any] = FrozenDict({})
     seal: Seal | None = None  # Set by `make_request`, as far as a store keeps it.
     judged: Thresholds | None = field(default=None, compare=False, repr=False)  # See `judged_by`.
+
+    length = _Shorthand()
+    depth = _Shorthand()
+    width = _Shorthand()
+    heads = _Shorthand()
+    ffn = _Shorthand()
 
     def __init__(self, **settings: Unpack[SpecSettings]) -> None:
         given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
@@ -427,6 +448,10 @@ def _every_setting() -> dict[str, Option]:
 _FIELDS = {one.name: one.default for one in fields(Spec)}
 _OWN_SETTINGS = Spec.declared()
 SETTINGS = _every_setting()
+# So that `help` and a notebook's completion list the keywords, as they do for `train`.
+Spec.__signature__ = Signature(  # type: ignore[attr-defined]
+    [Parameter(name, Parameter.KEYWORD_ONLY, default=_FIELDS.get(name)) for name in (*SHORTHAND, *_FIELDS)]
+)
 DERIVED = ("horizon", "decay_from", "branch_at")
 # What a branch may change. Any other setting would alter the meaning of the parent's state or history.
 BRANCH_SETTINGS = (

@@ -154,7 +154,7 @@ class Attribution(Result):
         return figure
 
 
-@register_probe("attribution", result=Attribution, quick=False)
+@register_probe("attribution", result=Attribution, quick=False, version=2)
 def attribution(
     subject: Subject,
     samples: int = option(16, whole(1, 2048), "Inputs drawn for Integrated Gradients; flips use all."),

@@ -124,3 +124,10 @@ def test_a_signature_has_each_option_with_its_default(name):
             assert default is inspect.Parameter.empty
         else:
             assert default == one.default or (default is None and one.shown), one.name
+
+
+def test_a_spec_gives_a_shorthand_back_and_lists_its_keywords():
+    spec = pgmech.Spec(length=7, model="cnn", width=8)
+    assert (spec.length, spec.width, spec.depth) == (7, 8, 16)
+    assert not hasattr(spec, "heads")
+    assert {"length", "lr", "task_options"} <= inspect.signature(pgmech.Spec).parameters.keys()
