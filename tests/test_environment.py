@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import warnings
-from dataclasses import replace
 
 import matplotlib
 import numpy as np

@@ -34,7 +34,8 @@ def test_the_public_api_is_documented(name):
 
 
 def test_no_private_part_of_torch_is_used():
-    private = re.compile(r'(?<!")torch(\.\w+)*\._[a-zA-Z]|(?<!self)\._(modules|parameters|buffers|\w+_hooks)\b')
+    of_a_module = r"(?<!self)\._(modules|parameters|buffers|\w+_hooks)\b"
+    private = re.compile(rf'(?<!")torch(\.\w+)*\._[a-zA-Z]|{of_a_module}')
     assert [path.name for path in SOURCES if private.search(path.read_text())] == []
 
 
