@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -261,14 +260,22 @@ def test_the_compiled_shuffle_is_torchs(count):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_ctrl_c_stops_a_long_call_at_once_and_leaves_the_engine_whole(threads):
+def test_ctrl_c_stops_a_long_call_at_once_and_leaves_the_engine_whole(threads, monkeypatch, request):
     spec = Spec(length=40, depth=40, train_size=64, eval_every="100000")  # One leg takes minutes.
     start = initial_state(spec)
     expected = advance(spec, start, 2, threads=threads)[0].digest
-    timer = threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
-    began = time.process_time()
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    train, legs = simd.Kernel.train, []
+
+    def interrupted(kernel, stack, leg, *table):
+        legs.append(leg)
+        threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+        train(kernel, stack, leg, *table)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(simd.Kernel, "train", interrupted)
         advance(spec, start, 50_000, threads=threads)
-    assert time.process_time() - began < 10
+    [leg] = legs
+    assert np.isnan(leg.losses).any()  # The update at which the kernel was told to stop.
     assert advance(spec, start, 2, threads=threads)[0].digest == expected
