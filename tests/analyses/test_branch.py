@@ -324,14 +324,15 @@ def test_a_replica_that_diverged_later_is_branched_too(store):
     pgmech.ensemble("0-1", name="e", jobs=1, store=store, **RETREATING | {"epochs": 2})
     train = SimdEngine._train
 
-    def diverging(self, stack, leg):
-        train(self, stack, leg)
+    def diverging(self, stack, leg, table):
+        train(self, stack, leg, table)
         leg.losses[[self.specs[one].init_seed == 2 and stack.update >= 6 for one in leg.replicas]] = np.inf
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SimdEngine, "_train", diverging)
         grown = pgmech.ensemble("0-2", name="e", jobs=1, store=store, **RETREATING | {"epochs": 2})
     assert grown.failures["seed"].tolist() == [2] and set(grown.classes["of"]) - {0} == {3}
+    assert "diverged" in grown.failures["error"].item()
     found = pgmech.branch("e", 1, horizon=1, control=False, jobs=1, store=store)
     assert found.branches["seed"].tolist() == [0, 1, 2]
 

@@ -119,7 +119,7 @@ def test_shorthand_is_the_option_of_that_name_of_any_task_or_model():
     assert spec == pgmech.Spec(task_options={"length": 7}, model="wide", model_options={"width": 5})
     assert spec.differences(replace(spec, width=6, length=8)) == {"length": (7, 8), "width": (5, 6)}
     assert spec.used()["model.act"] == "relu" and spec.uses("width") and not spec.uses("depth")
-    assert not hasattr(spec, "length")
+    assert (spec.length, spec.width) == (7, 5) and not hasattr(spec, "depth")
     assert pgmech.Spec(model="cnn", heads=4) == pgmech.Spec(model="cnn")  # At its default, it passes.
     assert {name: SETTINGS[name].default for name in SHORTHAND}.items() <= pgmech.Spec().settings().items()
     for wrong in ({"length": 1}, {"length": "7"}, {"depth": 0}, {"width": 15}, {"model": "cnn", "heads": 2}):
