@@ -24,7 +24,7 @@ class Retreat:
     retreat: int  # The first low point.
     trough: int  # The worst point before recovery; the earliest on ties.
     recovery: int | None  # The first high point afterwards; None if the curve ends first.
-    stable: tuple[int, int] | None = None  # Start and end of the matched stable interval, if there is one.
+    stable: tuple[int, int] | None = None  # Start and end of the control interval, if there is one.
     depth: float = field(default=np.nan, compare=False)  # The curve at the peak, less that at the trough.
 
     @property

@@ -27,7 +27,7 @@ from pgmech.analyses.geometry.maths.resampling import Distribution
 from pgmech.analyses.geometry.maths.summary import SetNumbers, SetSummary, Tree
 from pgmech.analyses.geometry.maths.tree import Cut
 from pgmech.analyses.geometry.report import comparison_report, outline, set_report
-from pgmech.analyses.geometry.subjects import Subject, gather
+from pgmech.analyses.geometry.subjects import Given, gather
 from pgmech.analyses.options import Assignments, Words
 from pgmech.analyses.options.predictions import PAPER_MATCHED, GeometryOptions, SetOptions
 from pgmech.analyses.outlines import Outline
@@ -148,7 +148,7 @@ class GeometryResult(Displayed, SetNumbers):
 
 @public(GeometryOptions)
 def geometry(
-    *subjects: Subject,
+    *subjects: Given,
     endpoint_class: Words = ("all",),
     inputs: str = "eval",
     epoch: Epochs | None = None,

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from pgmech.analyses.options.predictions import GeometryOptions
 from pgmech.arrays import checked_groups
 from pgmech.errors import PgmechError, UsageError
-from pgmech.files import PathLike, user_path
+from pgmech.files import user_path
+from pgmech.options import as_name
 from pgmech.predictions.files.containers import READERS
 from pgmech.predictions.files.rows import Rows, read_groups
 from pgmech.predictions.files.seeds import from_seed_files
@@ -24,6 +25,7 @@ from pgmech.predictions.options import ReadOptions
 from pgmech.predictions.predictions import GIVEN, Predictions
 from pgmech.predictions.read import from_file, from_mapping, with_groups
 from pgmech.progress import Progress
+from pgmech.public import Name
 from pgmech.store.location import locate
 
 if TYPE_CHECKING:
@@ -31,11 +33,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pgmech")
 
-Subject = PathLike | Mapping[str, Any] | Predictions
+Given = Name | Mapping[str, Any] | Predictions
 
 
 def gather(
-    subjects: Sequence[Subject],
+    subjects: Sequence[Given],
     store: StoreLike,
     project: str | None,
     options: GeometryOptions,
@@ -80,9 +82,10 @@ def gather(
             cells, empty = _of_ensemble(opened, subject, options, reading, grouping, progress)
             found, skipped, any_ensemble = found + cells, skipped + empty, True
         else:
-            of_file = from_file(user_path(subject), reading, grouping)
+            path = as_name("subjects", subject)
+            of_file = from_file(user_path(path), reading, grouping)
             if len(subjects) > 1:  # Files of one name in several folders must stay apart.
-                of_file = replace(of_file, name=os.fspath(subject))
+                of_file = replace(of_file, name=path)
             found.append(_as_given(of_file, reading))
     any_table = any(_exists(str(one), is_table) for one in paths)
     _check_options_apply(found, options, cells=any_ensemble, rows=any_table)

@@ -20,7 +20,7 @@ from pgmech.files import PathLike, user_path
 from pgmech.options import as_name, flag
 from pgmech.probes.kinds import FILE_SETTINGS, Probe, every_option, probe_named
 from pgmech.progress import Progress, as_progress
-from pgmech.public import public
+from pgmech.public import Name, public
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -35,7 +35,7 @@ _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 @public(ProbingOptions, settings=every_option())
 def probe(
     kind: str,
-    source: str | os.PathLike[str] | Module,
+    source: Name | Module,
     epoch: Epochs | None = None,
     *,
     reach: float | None = None,
