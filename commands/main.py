@@ -23,7 +23,7 @@ from pgmech.text import first_line, without_passwords
 # Each command's module, and its line in --help, which therefore need not import them.
 COMMANDS = {
     "train": ("training", "Train one replica; the defaults are the paper's."),
-    "ensemble": ("training", "Train many replicas, and count their endpoint classes."),
+    "ensemble": ("ensembles", "Train many replicas, and count their endpoint classes."),
     "tasks": ("training", "List the tasks, with their options."),
     "models": ("training", "List the models, with their options."),
     "runs": ("store", "List the replicas' runs, oldest first."),

@@ -6,15 +6,12 @@ from typing import Any
 
 import click
 
+from pgmech.commands.session import given
 from pgmech.errors import UsageError
 from pgmech.options import ASSIGNMENTS, PLUGIN_PREFIXES, REQUIRED, Option, Options
 from pgmech.settings import TRAINING_KEYWORDS, TRAINING_OPTIONS, split_settings
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
 def _click_option(one: Option) -> Decorator:

@@ -12,8 +12,8 @@ from pgmech.analyses.options.retreats import (
     EventsOptions,
     ZoomOptions,
 )
-from pgmech.commands.options import flags, given
-from pgmech.commands.session import Session, with_session
+from pgmech.commands.options import flags
+from pgmech.commands.session import Session, given, with_session
 from pgmech.errors import PgmechError
 
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pgmech.commands.options import given
 from pgmech.plugins.loading import load
 from pgmech.progress import Progress, is_watched, progress_bar, say, silent
 from pgmech.text import command_line, without_passwords
@@ -25,6 +24,10 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LINE_SECONDS = 5, 60  # Between progress lines that go to a file: at first, and at most.
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
 class _Notes(logging.Handler):

@@ -7,8 +7,8 @@ import click
 import pgmech
 from pgmech.analyses.options.predictions import ExportOptions
 from pgmech.analyses.options.store import CopyOptions, DeleteOptions, RunsOptions, UiOptions
-from pgmech.commands.options import flags, given
-from pgmech.commands.session import Session, with_session
+from pgmech.commands.options import flags
+from pgmech.commands.session import Session, given, with_session
 from pgmech.text import counted, disk_size
 
 if TYPE_CHECKING:
